@@ -1,0 +1,155 @@
+"""Build the development environments: `python3 tools/envs.py main xla cerebras`.
+
+The vendors pin different versions of torch, so each gets its own environment.
+Packages live in a cache outside the checkout, keyed by what was asked for.
+`.envs/NAME` is a thin environment over that cache with this checkout installed
+in it, so that clones share the gigabytes and never each other's code.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import platform
+import shutil
+import ssl
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+REQUIREMENTS = ROOT / "tools" / "requirements"
+HOROVOD_BUILD = ROOT / "samestep" / "build_horovod.py"
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+CACHE = Path(os.environ.get("SAMESTEP_ENV_CACHE", USER_CACHE / "samestep" / "envs"))
+PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
+CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
+
+# The Pythons for which each vendor publishes wheels, on x86-64 Linux only.
+VENDOR_PYTHONS = {"xla": {(3, 10), (3, 11), (3, 12), (3, 13)}, "cerebras": {(3, 11)}}
+
+
+def run(*command: str | Path) -> None:
+    subprocess.run(command, check=True, cwd=ROOT)
+
+
+def why_unpublished(name: str) -> str | None:
+    if name not in VENDOR_PYTHONS:
+        return None
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return f"its vendor publishes nothing for {sys.platform} on {platform.machine()}"
+    if sys.version_info[:2] not in VENDOR_PYTHONS[name]:
+        return f"its vendor publishes nothing for {PYTHON}; try `make PYTHON=python3.11`"
+    return None
+
+
+def requirements(file: str) -> list[str]:
+    found: list[str] = []
+    for line in (REQUIREMENTS / file).read_text().splitlines():
+        if line.startswith("-r "):
+            found += requirements(line[3:])
+        elif line and not line.startswith("#"):
+            found.append(line)
+    return found
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def uv_install(python: Path, *arguments: str | Path) -> None:
+    home = CACHE / f"uv-{PYTHON}"
+    if not (home / "bin" / "uv").exists():
+        venv.create(home, with_pip=True, clear=True, symlinks=True)
+        run(home / "bin" / "python", "-m", "pip", "install", "--quiet", "uv")
+    # uv carries its own certificates, which know no company's proxy.
+    if bundle := ssl.get_default_verify_paths().cafile:
+        os.environ.setdefault("SSL_CERT_FILE", bundle)
+    run(home / "bin" / "uv", "pip", "install", "--quiet", "--python", python, *arguments)
+
+
+def install_torch(python: Path, pin: str, *, for_horovod: bool) -> None:
+    # pip, not uv: it honours a machine's own wheel folders, where CPU builds live.
+    pip = (python, "-m", "pip", "install", "--quiet")
+    run(*pip, pin)
+    cuda = subprocess.check_output(
+        [python, "-Wignore", "-c", "import torch; print(torch.version.cuda)"]
+    )
+    if for_horovod and cuda.strip() != b"None" and not shutil.which("nvcc"):
+        print("No CUDA toolkit to build Horovod with: switching to torch's CPU build.")
+        run(*pip, "--force-reinstall", "--no-deps", "--index-url", CPU_TORCH_INDEX, pin)
+
+
+def cached_packages(name: str) -> Path:
+    """The cached environment for `name`, brought up to date."""
+    wanted = requirements(f"{name}.txt")
+    # Only the pins that are slow to satisfy name the folder; the rest update in place.
+    pins = [pin for pin in wanted if pin.startswith(("torch==", "torch-xla", "cerebras"))]
+    home = CACHE / f"{name}-{digest(pins, sys.version, platform.machine())}"
+    python, stamp = home / "bin" / "python", home / "installed"
+    if stamp.exists() and stamp.read_text() == digest(wanted):
+        return home
+
+    print(f"Installing the {name} environment into {home}", flush=True)
+    if not stamp.exists():
+        venv.create(home, with_pip=True, clear=True, symlinks=True)
+        if name not in VENDOR_PYTHONS:
+            install_torch(python, pins[0], for_horovod=name == "main")
+    # Without bytecode, every one of the tests' many processes would compile torch anew.
+    uv_install(python, "--compile-bytecode", *wanted)
+    if name == "main" and not stamp.exists():
+        print("Building Horovod from source, which takes a few minutes", flush=True)
+        run(python, "-I", HOROVOD_BUILD)
+    stamp.write_text(digest(wanted))
+    return home
+
+
+def link_checkout(name: str, cached: Path) -> None:
+    """Make `.envs/NAME`: the cached packages and commands, with this checkout's code."""
+    home = ROOT / ".envs" / name
+    python, stamp = home / "bin" / "python", home / "linked"
+    key = digest(
+        ROOT, cached, (cached / "installed").read_text(), (ROOT / "pyproject.toml").read_text()
+    )
+    if stamp.exists() and stamp.read_text() == key:
+        return
+
+    venv.create(home, clear=True, symlinks=True)
+    uv_install(python, "--no-deps", "--editable", ROOT)
+    packages = Path("lib", PYTHON, "site-packages")
+    (home / packages / "cached.pth").write_text(
+        f"import site; site.addsitedir({str(cached / packages)!r})\n"
+    )
+    for command in (cached / "bin").iterdir():
+        copy = home / "bin" / command.name
+        if copy.exists() or not command.is_file():
+            continue
+        with command.open("rb") as file:
+            is_script = file.read(2) == b"#!"
+        if is_script:
+            copy.write_text(
+                command.read_text().replace(str(cached / "bin" / "python"), str(python))
+            )
+            copy.chmod(0o755)
+        else:
+            copy.symlink_to(command)
+    stamp.write_text(key)
+
+
+def main(names: list[str]) -> None:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        if reason := why_unpublished(name):
+            print(f"LEFT OUT: the {name} environment and its tests, because {reason}.")
+            if os.environ.get("CI"):
+                sys.exit("CI must test every vendor.")
+            continue
+        with (CACHE / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # another clone may be installing it
+            link_checkout(name, cached_packages(name))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
