@@ -1,0 +1,295 @@
+"""The backend interface. As it stands it runs eager torch; adapters override what differs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from samestep._errors import SetupError
+from samestep.backends import replicas
+from samestep.backends.batches import LoaderSource, check_steps, map_tensors, share_of, stream
+from samestep.backends.collectives import Group
+from samestep.backends.rules import Cohort, State
+from samestep.backends.transport import Transport
+from samestep.state.slots import Slot
+
+P = ParamSpec("P")
+R = TypeVar("R")
+M = TypeVar("M", bound=nn.Module)
+
+Evidence = Literal["hardware", "vendor-cpu", "lowered", "emulated", "not-run"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a backend can do. Optimizers ask about these, and never about its name.
+
+    Attributes:
+        numbers: it computes values, and does not only trace.
+        ranks: it can run several ranks.
+        eager: operations run as they are called, so code may look at their results.
+        retrace: a step's Python runs every time, so what it decides may change.
+        decompositions: it has `eigh` and `inv_ex`.
+        float64: it computes in float64.
+    """
+
+    numbers: bool = True
+    ranks: bool = True
+    eager: bool = True
+    retrace: bool = True
+    decompositions: bool = True
+    float64: bool = True
+
+
+class Backend(Group):
+    """A device, the collectives among all ranks, and a way to run a training step.
+
+    Get one from `samestep.get_backend`.
+
+    Attributes:
+        name: what it was selected by.
+        evidence: what a result from it shows: "hardware", "vendor-cpu", "lowered" or "emulated".
+        capabilities: what it can do.
+    """
+
+    name = "torch"
+    evidence: Evidence = "hardware"
+    capabilities = Capabilities()
+
+    def __init__(
+        self,
+        device: torch.device | str = "cpu",
+        transport: Transport | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(torch.device(device), transport, timeout)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} backend on {self.device}, rank {self.rank} of {self.world_size}>"
+
+    def __deepcopy__(self, memo: object) -> Backend:
+        return self  # a copied optimizer still belongs to this rank
+
+    @property
+    def device_name(self) -> str:
+        """What the device really is, for reports."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return self.device.type.upper()
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        """The packages that it runs on."""
+        return {"torch": str(torch.__version__)}
+
+    # Tensors
+
+    def tensor(self, data: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """A copy of numbers, an array or a host tensor, on the device."""
+        return torch.as_tensor(data, dtype=dtype).detach().to(self.device, copy=True)
+
+    def full(self, shape: Sequence[int], value: float, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor on the device, filled with `value`. The default dtype is float32."""
+        return torch.full(tuple(shape), value, dtype=dtype or torch.float32, device=self.device)
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+        """`full` with zeros."""
+        return self.full(shape, 0, dtype)
+
+    def ones(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+        """`full` with ones."""
+        return self.full(shape, 1, dtype)
+
+    def scalars(self, values: Sequence[float], dtype: torch.dtype) -> list[Tensor]:
+        """0-dim device tensors for host numbers, whose values never shape a graph."""
+        # XLA folds 0-dim tensors of 0, 1 or equal values into its graph, but not a vector.
+        vector = torch.tensor(values, dtype=dtype, device="cpu")
+        if self.device.type == "cuda":
+            return list(vector.pin_memory().to(self.device, non_blocking=True).unbind())
+        return list(vector.to(self.device).unbind())
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """The value of `tensor` on the CPU, which may share its memory. Not for use in a step."""
+        return tensor.detach().cpu()
+
+    # State
+
+    def allocate(self, slot: Slot, param: Tensor) -> Tensor:
+        """The first value of `slot` for `param`, ready to be carried from step to step."""
+        dtype = slot.dtype_beside(param)
+        if isinstance(slot.initial, str):
+            return param.detach().to(dtype).clone()
+        if slot.shape is None:  # keeps the parameter's layout and sharding
+            return torch.full_like(param.detach(), slot.initial, dtype=dtype)
+        return torch.full(slot.shape, slot.initial, dtype=dtype, device=param.device)
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        """Fill a weight or a slot from any device, in place, so that no graph changes."""
+        with torch.no_grad():
+            tensor.copy_(value)
+
+    @contextlib.contextmanager
+    def initializing(self) -> Iterator[None]:
+        """Wraps calls of `allocate` and `assign`. State is on the device when it ends."""
+        yield
+
+    # The runner
+
+    def prepare(self, model: M) -> M:
+        """Move `model` to the device, keeping tied weights tied, and give it rank 0's values."""
+        self._move_model(model)
+        if self.world_size > 1:
+            tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+            facts = {name: replicas.describe(tensor) for name, tensor in tensors.items()}
+            replicas.require_same(self, "model", facts)
+            with self.graph():
+                replicas.copy_from_first(self, list(tensors.values()), "model")
+        return model
+
+    def step(self, function: Callable[P, R]) -> Callable[P, R]:
+        """Mark `function` as one step: an eager call, an XLA graph or a Cerebras trace."""
+
+        @functools.wraps(function)
+        def run_step(*args: P.args, **kwargs: P.kwargs) -> R:
+            with self.graph():
+                return function(*args, **kwargs)
+
+        return run_step
+
+    def batches(
+        self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
+    ) -> Iterator[Any]:
+        """This rank's share of each batch, on the device.
+
+        Args:
+            make_loader: a picklable function that returns an iterable of batches, or
+                such an iterable. Ranks shuffle it alike, and split each batch by rows.
+            steps: how many batches to give, starting over as needed. None means one pass.
+            sharded: the loader already gives this rank only its own data.
+        """
+        check_steps(steps)
+        rank, ranks = (0, 1) if sharded else (self.rank, self.world_size)
+
+        def place(tensor: Tensor) -> Tensor:
+            return share_of(tensor, rank, ranks).to(self.device, non_blocking=tensor.is_pinned())
+
+        whole_batches = stream(make_loader, steps, shuffled_with=self if ranks > 1 else None)
+        return (map_tensors(place, batch) for batch in whole_batches)
+
+    def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        """Call `function` on this rank with its tensors on the CPU, once the step has run."""
+        function(*map_tensors(self.to_host, args), **map_tensors(self.to_host, kwargs))
+
+    @contextlib.contextmanager
+    def graph(self, *, run: bool = True) -> Iterator[None]:
+        """Keep the enclosed operations in one graph, on backends that record them.
+
+        The outermost block runs that graph as it ends. With `run=False` it leaves the
+        operations for the next block to run.
+        """
+        yield
+
+    # Launching
+
+    @classmethod
+    def check_ranks(cls, ranks: int) -> None:
+        """Raise a `SetupError` if this machine cannot run so many ranks."""
+        if ranks > 1 and not cls.capabilities.ranks:
+            raise SetupError(f"This backend runs as one rank, not {ranks}. Ask for one.")
+
+    @classmethod
+    @contextlib.contextmanager
+    def rendezvous(cls, ranks: int, folder: Path) -> Iterator[list[dict[str, str]]]:
+        """Give the environment variables of each process that `samestep.launch` is to start.
+
+        `folder` is private to the job, and the block lasts as long as the job does.
+        """
+        shared = {
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": str(ranks),
+            "SAMESTEP_RENDEZVOUS": (folder / "store").as_uri(),
+            "GLOO_SOCKET_IFNAME": LOOPBACK,
+            "NCCL_SOCKET_IFNAME": LOOPBACK,
+        }
+        yield [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+    # What follows is between the library's own layers.
+
+    @classmethod
+    def _start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
+        """Call `serve` once for each rank that this process stands for."""
+        serve()
+
+    @contextlib.contextmanager
+    def _running(self, *, last: bool) -> Iterator[None]:
+        """Wraps a launched function."""
+        yield
+
+    def _move_model(self, model: nn.Module) -> None:
+        # Some devices replace every Parameter on the way, once for each name that it has.
+        names = [
+            (module, name, id(tensor))
+            for module in model.modules()
+            for members in (module._parameters, module._buffers)
+            for name, tensor in members.items()
+            if tensor is not None
+        ]
+        model.to(self.device)
+        moved: dict[int, Tensor] = {}
+        for module, name, identity in names:
+            setattr(module, name, moved.setdefault(identity, getattr(module, name)))
+
+    def _cohort(
+        self,
+        params: Sequence[Tensor],
+        states: Sequence[State],
+        sparse_names: frozenset[str],
+        fused: bool | None,
+    ) -> Cohort:
+        """Choose how rules will run over these parameters."""
+        return Cohort(params, states, sparse_names)
+
+    def _adopt(self, optimizer: Any) -> None:
+        """Hears of an optimizer whenever its groups or its state have been laid out anew."""
+
+    def _run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
+        """Run the device's part of `optimizer.step()`."""
+        with self.graph():
+            update()
+
+    def _after_step(self, callback: Callable[[], None]) -> None:
+        """Have the host call `callback` after this step, and after every replay of it."""
+        callback()
+
+    def _graph_counts(self) -> dict[str, int] | None:
+        """Running totals of "compilations" and of each kind of host read, if any are kept."""
+        return None
+
+    def _trace_id(self) -> object:
+        """Without `retrace`: something that stays the same while one trace is being replayed."""
+        return None
+
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def local_backend(device: torch.device) -> Backend:
+    """The backend of an optimizer that was given none: one device, and no communication."""
+    backend = Backend(device)
+    if device.type in ("xla", "lazy"):
+        backend.capabilities = Capabilities(eager=False)
+    return backend
+
+
+def parameters_may_be_replaced() -> bool:
+    """Whether this process has a device to which `model.to` moves by making new Parameters."""
+    return "torch_xla" in sys.modules

@@ -1,0 +1,47 @@
+"""Reads what Cerebras's tracer lowered. A clean exit alone proves little."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from samestep._errors import SetupError
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """The inputs of one lowered step.
+
+    Attributes:
+        path: the IR itself.
+        carried: the state that the step reads and hands on to the next, by names
+            such as "optimizer.state.0.exp_avg" and "model.fc.weight".
+        constant: the state that it only reads.
+        frozen: how many host tensors it captured, which would never change again.
+    """
+
+    path: Path
+    carried: frozenset[str]
+    constant: frozenset[str]
+    frozen: int
+
+
+def read_lowering(path: Path) -> Lowering:
+    """Parse the signature of the graph in a `cirh.mlir` file."""
+    text = path.read_text() if path.exists() else ""
+    signature = re.search(r"func @\w+\((.*?)\) ->", text)
+    if signature is None:
+        raise SetupError(
+            f"Cerebras traced the step but lowered nothing to {path}: it holds an operation that "
+            "the wafer lacks, or no step ran. `samestep check` lists such operations."
+        )
+    carried: set[str] = set()
+    constant: set[str] = set()
+    frozen = 0
+    for argument in signature[1].split("%arg")[1:]:
+        if "placeholder" in argument:
+            frozen += 1
+        elif name := re.search(r'tf\.resource_name = "state\.([^"]+)"', argument):
+            (carried if "tf.aliasing_output" in argument else constant).add(name[1])
+    return Lowering(path, frozenset(carried), frozenset(constant), frozen)

@@ -1,0 +1,138 @@
+"""Finds a backend by name. No vendor is imported until its backend is selected."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import threading
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import torch
+
+from samestep._errors import SetupError, UsageError
+from samestep.backends.base import Backend
+from samestep.backends.deadline import resolve_timeout
+
+_ENTRY_POINTS = "samestep.backends"
+_BUILT_IN = {
+    "cpu": "samestep.backends.torch_native:CPUBackend",
+    "cuda": "samestep.backends.torch_native:CUDABackend",
+    "horovod": "samestep.backends.horovod:HorovodBackend",
+    "xla": "samestep.backends.xla:XLABackend",
+    "cerebras": "samestep.backends.cerebras:CerebrasBackend",
+    "cerebras:cpu": "samestep.backends.cerebras:CerebrasCPUBackend",
+    "cerebras:validate": "samestep.backends.cerebras:CerebrasValidateBackend",
+}
+_FIXES = {
+    "horovod": "Build it for this torch with `python -m samestep.build_horovod`, or select "
+    "cpu or cuda, which use torch.distributed.",
+    "xla": "Install matching versions with `pip install torch==2.9.0 torch-xla==2.9.0`, "
+    "or select strict, which applies XLA's rules on the CPU.",
+    "cerebras": "In an environment of its own, since it pins torch, run "
+    "`pip install cerebras-pytorch==2.10.0`. Or select strict, which applies its rules on the CPU.",
+}
+
+_shared: dict[str, tuple[Backend, dict[str, Any]]] = {}
+_this_thread = threading.local()  # XLA's replicas are threads, each with a backend of its own
+
+
+def _entries() -> dict[str, EntryPoint]:
+    ours = {name: EntryPoint(name, target, _ENTRY_POINTS) for name, target in _BUILT_IN.items()}
+    return ours | {e.name: e for e in entry_points(group=_ENTRY_POINTS) if e.name not in ours}
+
+
+def backend_names() -> list[str]:
+    """Every name that `get_backend` knows, usable here or not."""
+    return list(_entries())
+
+
+def resolve_name(name: str | None) -> str:
+    """`name`, else `$SAMESTEP_BACKEND`, else cuda if there is a GPU, else cpu."""
+    if name is None:
+        name = os.environ.get("SAMESTEP_BACKEND") or (
+            "cuda" if torch.cuda.is_available() else "cpu"
+        )
+    if name not in _BUILT_IN and name not in backend_names():
+        raise UsageError(f"Unknown backend {name!r}. Choose from: {', '.join(backend_names())}.")
+    return name
+
+
+def fix_for(name: str) -> str:
+    """What to do about a backend whose package is missing or broken."""
+    general = f"Reinstall the package that has {_entries()[name].value}."
+    return _FIXES.get(name.partition(":")[0], general)
+
+
+def backend_class(name: str) -> type[Backend]:
+    """Import the adapter for `name`, or raise a `SetupError` that says how to fix it."""
+    entry = _entries()[resolve_name(name)]
+    try:
+        loaded = entry.load()
+    except Exception as error:  # a broken install can raise anything
+        cause = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+        raise SetupError(
+            f"The {name} backend cannot be loaded ({cause}). {fix_for(name)}"
+        ) from error
+    if not (isinstance(loaded, type) and issubclass(loaded, Backend)):
+        raise SetupError(
+            f"The {name} backend's entry point, {entry.value}, is no samestep.Backend."
+        )
+    return loaded
+
+
+def get_backend(
+    name: str | None = None, *, timeout: float | None = None, **options: Any
+) -> Backend:
+    """The backend called `name`. It is never swapped for another.
+
+    Args:
+        name: None means `$SAMESTEP_BACKEND`, else "cuda" if there is a GPU, else "cpu".
+        timeout: the deadline of each collective, in seconds. The default is
+            `$SAMESTEP_TIMEOUT`, else 600.
+        options: for the vendor, such as Cerebras's `cluster_config`.
+
+    Raises:
+        SetupError: it cannot be used here. The message says what would fix that.
+    """
+    name = resolve_name(name)
+    running = getattr(_this_thread, "backends", {}).get(name) or _shared.get(name)
+    if running is None:
+        backend = create_backend(name, timeout=timeout, **options)
+        # Only one rank running eagerly has nothing that a second caller must share.
+        if backend.world_size > 1 or not backend.capabilities.eager:
+            _shared[name] = backend, options
+        return backend
+    backend, first_options = running
+    if options and options != first_options:
+        raise SetupError(
+            f"The {name} backend is already running. Give its options when first selecting it."
+        )
+    if timeout is not None:
+        backend._timeout = resolve_timeout(timeout)
+    return backend
+
+
+def create_backend(name: str, **options: Any) -> Backend:
+    """A new backend, whatever is already running."""
+    backend = backend_class(name)(**options)
+    backend.name = name
+    return backend
+
+
+def start_launched_rank(name: str, *, timeout: float | None = None, **options: Any) -> Backend:
+    """Make this thread's backend, which `get_backend` will then return."""
+    backend = create_backend(name, timeout=timeout, **options)
+    _this_thread.backends = {name: (backend, options)}
+    _shared.setdefault(name, (backend, options))
+    return backend
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add `--backend` to `parser`. Pass its value to `get_backend` or `launch`."""
+    parser.add_argument(
+        "--backend",
+        choices=backend_names(),
+        metavar="NAME",
+        help="one of %(choices)s (default: $SAMESTEP_BACKEND, else cuda if there is one, else cpu)",
+    )

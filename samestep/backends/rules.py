@@ -1,0 +1,185 @@
+"""What a rule is, and what running one means. Every faster path gives these results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samestep.state.slots import MASK, REMAINDER, STEP, working_dtype
+
+State = Mapping[str, Tensor]
+Grads = Sequence[Tensor | None]
+#: The new weight (None to leave it alone), and the new value of each slot that changed.
+Update = tuple[Tensor | None, dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class OptionLayout:
+    """All that a rule may branch on. Each layout is one graph."""
+
+    static: tuple[tuple[str, Hashable], ...]
+    numbers: tuple[tuple[str, int | None], ...]  # with the length of those that are tuples
+    zeros: frozenset[str]
+
+
+class Options:
+    """A parameter group's hyperparameters, as a rule sees them.
+
+    Numbers are 0-dim tensors on the device, so they can change without a new graph.
+    Flags, strings and the optimizer's `static_options` are plain Python values.
+    """
+
+    def __init__(self, layout: OptionLayout, scalars: Sequence[Tensor]) -> None:
+        self._layout, self._scalars = layout, tuple(scalars)
+        remaining = iter(scalars)
+        vars(self).update(layout.static)
+        for name, length in layout.numbers:
+            value = next(remaining) if length is None else [next(remaining) for _ in range(length)]
+            setattr(self, name, value)
+
+    def uses(self, name: str) -> bool:
+        """Whether a number such as `weight_decay` is not zero. A rule may branch on this."""
+        getattr(self, name)
+        return name not in self._layout.zeros
+
+    def __getattr__(self, name: str) -> Any:
+        known = ", ".join(key for key in vars(self) if not key.startswith("_"))
+        raise AttributeError(f"There is no option {name!r}. This optimizer has: {known}.")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One parameter's update, as a pure function of (weight, grad, state, options).
+
+    Args:
+        function: returns the new weight and a dict of new state, and modifies nothing.
+        elementwise: it treats every entry alike, so it may run on a slice of a
+            tensor, or on many tensors joined together.
+        any_shape: it needs whole tensors (for their norms, say) but not their shapes,
+            so one compiled kernel can serve them all, flattened.
+    """
+
+    function: Callable[[Tensor, Tensor, State, Options], Update]
+    elementwise: bool = False
+    any_shape: bool = False
+
+
+class Gate(NamedTuple):
+    """What the whole step decided before any rule ran."""
+
+    grad_scale: Tensor | None = None  # unscales and clips every gradient
+    proceed: Tensor | None = None  # False leaves every tensor as it was
+
+    def increment(self) -> Tensor | int:
+        """What this step adds to a count of steps."""
+        return 1 if self.proceed is None else self.proceed.to(STEP.dtype)
+
+    def to(self, device: torch.device) -> Gate:
+        """The same decisions, for parameters on `device`."""
+        return Gate(*(None if part is None else part.to(device) for part in self))
+
+
+def evaluate(
+    rule: Rule,
+    weight: Tensor,
+    grad: Tensor,
+    state: State,
+    options: Options,
+    gate: Gate,
+    sparse_names: frozenset[str],
+) -> tuple[Tensor | None, list[tuple[Tensor, Tensor]]]:
+    """Call `rule` in working precision. Returns its first result and its writes, both masked."""
+    dtype = working_dtype(weight.dtype)
+    remainder, mask = state.get(REMAINDER.name), state.get(MASK.name)
+    exact = weight.to(dtype) if remainder is None else weight.to(dtype) + remainder
+    grad = grad.to(dtype) if gate.grad_scale is None else grad.to(dtype) * gate.grad_scale
+
+    def pruned(tensor: Tensor) -> Tensor:
+        return tensor if mask is None else torch.where(mask, tensor, torch.zeros_like(tensor))
+
+    result, new_state = rule.function(exact, pruned(grad), state, options)
+    _check_results(rule, weight, state, result, new_state)
+    writes = [
+        (state[name], pruned(value) if name in sparse_names else value)
+        for name, value in new_state.items()
+    ]
+    return None if result is None else pruned(result), writes
+
+
+def run_rule(
+    rule: Rule,
+    weight: Tensor,
+    grad: Tensor,
+    state: State,
+    options: Options,
+    gate: Gate,
+    sparse_names: frozenset[str],
+) -> None:
+    """Evaluate `rule`, and commit the new weight and state in place."""
+    new_weight, writes = evaluate(rule, weight, grad, state, options, gate, sparse_names)
+    if new_weight is not None:
+        rounded = new_weight.to(weight.dtype)
+        writes.append((weight, rounded))
+        if REMAINDER.name in state:
+            writes.append((state[REMAINDER.name], new_weight - rounded.to(new_weight.dtype)))
+    commit(writes, gate.proceed)
+
+
+def commit(writes: Sequence[tuple[Tensor, Tensor]], proceed: Tensor | None) -> None:
+    """Copy each (target, value) at once, unless `proceed` holds False."""
+    targets = {id(target) for target, _ in writes}
+    values = []
+    for target, value in writes:
+        if proceed is not None:
+            value = torch.where(proceed, value.to(target.dtype), target)
+        # One slot may take another's old value, which an earlier copy would overwrite.
+        values.append(value.clone() if id(value) in targets else value)
+    for (target, _), value in zip(writes, values, strict=True):
+        target.copy_(value)
+
+
+def _check_results(
+    rule: Rule, weight: Tensor, state: State, new_weight: Tensor | None, new_state: State
+) -> None:
+    who = getattr(rule.function, "__qualname__", "The rule")
+    for name, value in new_state.items():
+        if name not in state or name == STEP.name:
+            raise RuntimeError(f"{who} returned {name!r}, which its `slots` does not declare.")
+        if value.shape != state[name].shape:
+            raise RuntimeError(
+                f"{who} returned {name!r} with shape {tuple(value.shape)}, "
+                f"but declared {tuple(state[name].shape)}."
+            )
+    if new_weight is not None and new_weight.shape != weight.shape:
+        raise RuntimeError(
+            f"{who} turned a weight of shape {tuple(weight.shape)} into {tuple(new_weight.shape)}."
+        )
+
+
+class Cohort:
+    """Parameters of one dtype and device, with the same slots, over which rules run together.
+
+    `grads` has an entry for each parameter, and None skips that parameter.
+    """
+
+    def __init__(
+        self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
+    ) -> None:
+        self.params, self.states, self.sparse_names = params, states, sparse_names
+
+    def apply(self, rule: Rule, grads: Grads, options: Options, gate: Gate) -> None:
+        """Update the weights and the state."""
+        for param, grad, state in zip(self.params, grads, self.states, strict=True):
+            if grad is not None:
+                run_rule(rule, param, grad, state, options, gate, self.sparse_names)
+
+    def count(self, grads: Grads, gate: Gate) -> None:
+        """Advance the step counters."""
+        done = gate.increment()
+        for grad, state in zip(grads, self.states, strict=True):
+            if grad is not None:
+                state[STEP.name].add_(done)

@@ -1,0 +1,84 @@
+"""Lets several XLA replicas share one process, as they must on a CPU.
+
+The replicas are threads. Left alone they would draw from one random generator, and each
+would compile its own executable, after which XLA aborts the process. So they take turns,
+and meet before and after each graph that holds a collective.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from samestep._errors import CollectiveError
+
+
+class Turns:
+    """One replica runs at a time, with a random generator of its own."""
+
+    def __init__(self, replicas: int) -> None:
+        self._turn = threading.Lock()
+        self._holder: int | None = None
+        self._generators = [torch.get_rng_state() for _ in range(replicas)]
+        self._news = threading.Condition()
+        self._meetings = [0] * replicas
+        # Two are kept, since a replica may reach the next meeting before another leaves this one.
+        self._agendas: list[list[list[str]]] = [[[], []] for _ in range(replicas)]
+        self._gone: set[int] = set()
+
+    @contextlib.contextmanager
+    def running(self, rank: int, timeout: float, *, last: bool) -> Iterator[None]:
+        """Hold the turn, except during meetings."""
+        self._take(rank, timeout, "The launch")
+        try:
+            yield
+        finally:
+            self._give_up(rank)
+            if last:
+                with self._news:
+                    self._gone.add(rank)
+                    self._news.notify_all()
+
+    def meet(self, rank: int, collectives: list[str], timeout: float) -> None:
+        """Wait until every replica is about to run the same `collectives`."""
+        self._give_up(rank)
+        with self._news:
+            self._meetings[rank] += 1
+            meeting = self._meetings[rank]
+            self._agendas[rank][meeting % 2] = collectives
+            self._news.notify_all()
+
+            def missing() -> set[int]:
+                return {other for other, count in enumerate(self._meetings) if count < meeting}
+
+            self._news.wait_for(lambda: not missing() or missing() & self._gone, timeout)
+            if absent := missing():
+                raise CollectiveError(
+                    f"{collectives[0]} did not finish on rank {rank}: rank {min(absent)} never "
+                    "arrived (it failed, is late or has finished). Every rank must run the same "
+                    "collectives, so give each the same number of batches."
+                )
+            for other, agendas in enumerate(self._agendas):
+                if agendas[meeting % 2] != collectives:
+                    raise CollectiveError(
+                        f"Rank {rank} recorded {collectives}, but rank {other} recorded "
+                        f"{agendas[meeting % 2]}. On XLA every replica must run the same graph, "
+                        "with gradients for the same parameters."
+                    )
+        self._take(rank, timeout, collectives[0])
+
+    def _take(self, rank: int, timeout: float, doing: str) -> None:
+        # The holder may be compiling, which no deadline for a collective should cut short.
+        if not self._turn.acquire(timeout=max(timeout, 60)):
+            raise CollectiveError(f"{doing} stalled on rank {rank}: rank {self._holder} is stuck.")
+        self._holder = rank
+        torch.set_rng_state(self._generators[rank])
+
+    def _give_up(self, rank: int) -> None:
+        if self._holder == rank:
+            self._generators[rank] = torch.get_rng_state()
+            self._holder = None
+            self._turn.release()

@@ -1,0 +1,56 @@
+"""Slots declare an optimizer's state, so that it can exist before the first step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor that an optimizer keeps for each parameter.
+
+    Args:
+        name: its key in `optimizer.state[param]` and in checkpoints.
+        shape: None for the parameter's own shape.
+        dtype: None for float32, or float64 beside float64 weights.
+        initial: a number to fill it with, or "weight" for a copy of the parameter.
+        sparse: whether it is zero wherever the weight is pruned. A slot with a
+            `shape` of its own never is, even if that happens to be the weight's.
+        per_rank: whether each rank holds a different value, as for a residual.
+    """
+
+    name: str
+    shape: tuple[int, ...] | None = None
+    dtype: torch.dtype | None = None
+    initial: float | Literal["weight"] = 0
+    sparse: bool = True
+    per_rank: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.name.isidentifier():
+            raise ValueError(f"A slot's name must be an identifier, not {self.name!r}.")
+        if isinstance(self.initial, str) and (self.initial != "weight" or self.shape is not None):
+            raise ValueError(
+                f"Slot {self.name!r} must start as a number, or as 'weight' if it has no shape."
+            )
+        if self.shape is not None:
+            object.__setattr__(self, "shape", tuple(self.shape))
+            object.__setattr__(self, "sparse", False)
+
+    def dtype_beside(self, param: torch.Tensor) -> torch.dtype:
+        """The dtype of this slot's tensor for `param`."""
+        return self.dtype or working_dtype(param.dtype)
+
+
+# The slots that the library itself keeps.
+STEP = Slot("step", shape=(), dtype=torch.int32)  # the parameter's completed steps
+REMAINDER = Slot("remainder")  # what rounding took from a bf16 or fp16 weight
+MASK = Slot("mask", dtype=torch.bool, initial=1, sparse=False)  # False where a weight is pruned
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which weights of `dtype` are updated."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
