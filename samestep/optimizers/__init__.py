@@ -1,0 +1,5 @@
+"""The optimizers. These names are for optimizer authors, beside `samestep.Optimizer`."""
+
+from samestep.backends.rules import Options, Rule
+
+__all__ = ["Options", "Rule"]

@@ -1,0 +1,107 @@
+"""Sorts an optimizer's parameters into cohorts, and notices when that is out of date."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from samestep.backends.base import Backend, local_backend
+from samestep.backends.replicas import into_buckets
+from samestep.backends.rules import Cohort, Options, Rule
+from samestep.optimizers.hyperparameters import HostOptions, OptionUploader
+from samestep.state.slots import working_dtype
+
+if TYPE_CHECKING:
+    from samestep.optimizers.base import Optimizer
+
+_gradient = attrgetter("grad")
+
+
+@dataclass
+class Job:
+    """One cohort's part in one step."""
+
+    cohort: Cohort
+    rule: Rule
+    options: Options
+    grads: list[Tensor | None]
+
+    @property
+    def device(self) -> torch.device:
+        return self.cohort.params[0].device
+
+    def active(self) -> list[tuple[Tensor, Tensor, Any]]:
+        """(param, grad, state) for each parameter that takes this step."""
+        members = zip(self.cohort.params, self.grads, self.cohort.states, strict=True)
+        return [(param, grad, state) for param, grad, state in members if grad is not None]
+
+
+class Plan:
+    """The cohorts of an optimizer as it was when the plan was made."""
+
+    def __init__(self, optimizer: Optimizer, host_options: list[HostOptions]) -> None:
+        self._layouts = [options.layout for options in host_options]
+        self._uploaders: dict[Hashable, tuple[int, OptionUploader]] = {}
+        self._entries: list[tuple[Cohort, Rule, Hashable]] = []
+        for index, group in enumerate(optimizer.param_groups):
+            params = [param for param in group["params"] if param in optimizer._slots]
+            limit = optimizer._cohort_entries
+
+            def kind(param: Tensor, group: dict[str, Any] = group) -> Hashable:
+                slots = tuple(optimizer._slots[param].values())
+                return optimizer.rule_for(param, group), param.dtype, param.device, slots
+
+            for members in into_buckets(params, Tensor.numel, kind, limit):
+                self._add(optimizer, index, members)
+        self._eager = optimizer._backend.capabilities.eager
+        # Holding these keeps their ids from being used again.
+        self._held = _objects(optimizer)
+        self._fingerprint = self._fingerprint_of(optimizer)
+
+    def is_current(self, optimizer: Optimizer, host_options: list[HostOptions]) -> bool:
+        """Whether the options, the parameters and the state are still those that were planned."""
+        layouts = [options.layout for options in host_options]
+        return layouts == self._layouts and self._fingerprint_of(optimizer) == self._fingerprint
+
+    def jobs(self, host_options: list[HostOptions]) -> list[Job]:
+        """This step's work, with the gradients as they are now."""
+        options = {
+            key: uploader.upload(host_options[index])
+            for key, (index, uploader) in self._uploaders.items()
+        }
+        return [
+            Job(cohort, rule, options[key], list(map(_gradient, cohort.params)))
+            for cohort, rule, key in self._entries
+        ]
+
+    def _add(self, optimizer: Optimizer, index: int, params: list[Tensor]) -> None:
+        first = params[0]
+        backend: Backend = optimizer._backend
+        if not optimizer._communicates:  # then parameters may be on several devices
+            backend = local_backend(first.device)
+        key = (index, first.device, working_dtype(first.dtype))
+        self._uploaders.setdefault(key, (index, OptionUploader(backend, key[2])))
+        states = [optimizer.state[param] for param in params]
+        sparse = frozenset(name for name, slot in optimizer._slots[first].items() if slot.sparse)
+        cohort = backend._cohort(params, states, sparse, optimizer._fused)
+        self._entries.append(
+            (cohort, optimizer.rule_for(first, optimizer.param_groups[index]), key)
+        )
+
+    def _fingerprint_of(self, optimizer: Optimizer) -> tuple[list[int], list[Any]]:
+        params = chain.from_iterable(group["params"] for group in optimizer.param_groups)
+        # An address changes with any move, cast or change of layout, and is quick to get.
+        placement = Tensor.data_ptr if self._eager else attrgetter("dtype", "device")
+        return list(map(id, _objects(optimizer))), list(map(placement, params))
+
+
+def _objects(optimizer: Optimizer) -> list[object]:
+    states = optimizer.state.values()
+    params = (group["params"] for group in optimizer.param_groups)
+    return [*chain.from_iterable(params), *states, *chain.from_iterable(map(dict.values, states))]
