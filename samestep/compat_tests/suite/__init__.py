@@ -1,0 +1,1 @@
+"""The checks. Each runs on every rank of the backend under test."""

@@ -1,0 +1,65 @@
+"""The GPU's code path, as far as a machine without one can take it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import samestep as ss
+from samestep.backends import Transfer, Transport
+from samestep.compat_tests.recipes import RECIPES
+
+
+class OneDeviceOnly(TorchDispatchMode):
+    """Fails on an operation that mixes devices. Meta tensors themselves fail any host read."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        assert len({tensor.device for tensor in tensors}) <= 1, f"{func} mixes devices"
+        return func(*args, **(kwargs or {}))
+
+
+class Echo(Transport):
+    """Two ranks that hold the same tensors."""
+
+    rank, size = 0, 2
+
+    def sum(self, tensor, name):
+        return Transfer(tensor.mul_(2))
+
+    def gather(self, tensor, name):
+        return Transfer(torch.cat([tensor, tensor]))
+
+    def broadcast(self, tensor, source, name):
+        return Transfer(tensor)
+
+    def subgroup(self, partition):
+        raise AssertionError("two ranks have no subgroup that communicates")
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "kfac"])
+@pytest.mark.parametrize("transport", [None, Echo()], ids=["one rank", "two ranks"])
+def test_a_step_stays_on_its_device(name, transport, monkeypatch):
+    # Comparing the ranks at start-up is the one thing that must read the device.
+    monkeypatch.setattr("samestep.backends.replicas.require_same", lambda *_: None)
+    backend, recipe = ss.Backend("meta", transport), RECIPES[name]
+    model = backend.prepare(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)).bfloat16())
+    options = {"max_grad_norm": 1.0, "skip_nonfinite": True, **recipe.options}
+    optimizer = recipe.optimizer(model.parameters(), recipe.schedule(), backend=backend, **options)
+    with OneDeviceOnly():
+        for _ in range(2):
+            model(backend.ones((2, 3), torch.bfloat16)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert all(t.is_meta for state in optimizer.state.values() for t in state.values())
+
+
+def test_the_mode_above_notices_a_stray_host_tensor():
+    with OneDeviceOnly(), pytest.raises(AssertionError, match="mixes devices"):
+        torch.ones(2, device="meta") * torch.tensor(2.0)
+
+
+def test_an_optimizer_built_before_the_move_says_why_it_cannot_train():
+    with pytest.raises(ValueError, match=r"backend\.prepare\(model\)"):
+        ss.SGD(nn.Linear(1, 1).parameters(), lr=0.1, backend=ss.Backend("meta"))

@@ -1,0 +1,68 @@
+"""Selecting a backend, and its runner on one rank."""
+
+import argparse
+import collections
+import sys
+
+import pytest
+import torch
+
+import samestep as ss
+from tests.support import run
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+def test_importing_loads_no_vendor_and_changes_no_setting():
+    script = """
+import os, sys, warnings, torch
+def settings():
+    return (dict(os.environ), list(warnings.filters), torch.get_rng_state().tolist(),
+            torch.get_num_threads(), torch.get_default_dtype(), torch.nn.utils.clip_grad_norm_)
+before = settings()
+import samestep
+assert settings() == before
+assert not {"horovod", "torch_xla", "cerebras.pytorch", "pytest"} & set(sys.modules)
+"""
+    run(sys.executable, "-c", script)
+
+
+def test_the_flag_then_the_environment_choose_the_backend(monkeypatch):
+    parser = argparse.ArgumentParser()
+    ss.add_arguments(parser)
+    monkeypatch.setenv("SAMESTEP_BACKEND", "abacus")
+    assert ss.get_backend(parser.parse_args(["--backend", "cpu"]).backend).name == "cpu"
+    with pytest.raises(ValueError, match=r"'abacus'.*cpu, cuda"):
+        ss.get_backend(parser.parse_args([]).backend)
+
+
+def test_ranks_from_the_wrong_launcher_are_refused(monkeypatch):
+    monkeypatch.setenv("HOROVOD_SIZE", "2")
+    with pytest.raises(ss.SetupError, match="each one alone"):
+        ss.get_backend("cpu")
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan"), "soon"])
+def test_a_bad_timeout_is_refused(timeout):
+    with pytest.raises(ValueError, match="positive number of seconds"):
+        ss.get_backend("cpu", timeout=timeout)
+
+
+@pytest.mark.parametrize("source", [[1, 2, 3], lambda: [1, 2, 3], lambda: iter([1, 2, 3])])
+def test_batches_start_over_until_the_steps_are_done(source):
+    backend = ss.get_backend("cpu")
+    assert list(backend.batches(source)) == [1, 2, 3]
+    assert list(backend.batches(source, steps=7)) == [1, 2, 3, 1, 2, 3, 1]
+    assert list(backend.batches(source, steps=0)) == []
+
+
+def test_a_loader_that_runs_dry_is_an_error():
+    with pytest.raises(ValueError, match="2 of 3 steps to go"):
+        list(ss.get_backend("cpu").batches(iter([1]), steps=3))
+
+
+def test_batches_keep_their_structure():
+    (batch,) = ss.Backend("meta").batches(
+        [{"pair": Pair(torch.ones(2), [torch.ones(2)]), "id": "a"}]
+    )
+    assert batch["pair"].x.is_meta and batch["pair"].y[0].is_meta and batch["id"] == "a"
