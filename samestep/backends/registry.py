@@ -18,6 +18,7 @@ _ENTRY_POINTS = "samestep.backends"
 _BUILT_IN = {
     "cpu": "samestep.backends.torch_native:CPUBackend",
     "cuda": "samestep.backends.torch_native:CUDABackend",
+    "strict": "samestep.backends.strict:StrictBackend",
     "horovod": "samestep.backends.horovod:HorovodBackend",
     "xla": "samestep.backends.xla:XLABackend",
     "cerebras": "samestep.backends.cerebras:CerebrasBackend",

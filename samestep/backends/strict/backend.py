@@ -1,0 +1,155 @@
+"""Runs each step eagerly while recording it, and raises for whatever would not port."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from samestep._errors import UsageError
+from samestep.backends.base import Capabilities
+from samestep.backends.batches import LoaderSource, map_tensors
+from samestep.backends.findings import CEREBRAS, VENDORS, XLA, Finding, PortabilityError, distinct
+from samestep.backends.strict.history import History
+from samestep.backends.strict.holdings import watching_optimizers
+from samestep.backends.strict.placement import tensors_in
+from samestep.backends.strict.trace import Trace
+from samestep.backends.strict.tracer import Tracer
+from samestep.backends.torch_native import CPUBackend
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class StrictBackend(CPUBackend):
+    """The CPU, with only what the vendors have in common.
+
+    A step that breaks a rule runs to its end, and then raises a `PortabilityError`.
+
+    Args:
+        vendors: whose rules to apply, of "xla" and "cerebras".
+    """
+
+    name = "strict"
+    evidence = "emulated"
+    capabilities = Capabilities(eager=False, retrace=False, decompositions=False, float64=False)
+
+    def __init__(self, *, timeout: float | None = None, vendors: Sequence[str] = VENDORS) -> None:
+        self._vendors = (vendors,) if isinstance(vendors, str) else tuple(vendors)
+        if not self._vendors or not set(self._vendors) <= set(VENDORS):
+            raise UsageError(f"vendors must be one or both of {VENDORS}, not {vendors!r}.")
+        super().__init__(timeout=timeout)
+        if CEREBRAS not in self._vendors:
+            self.capabilities = Capabilities(eager=False, float64=False)
+        self._tracer = Tracer()
+        self._ours: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._loops: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
+        self._run: object = None  # stands for the loop over `batches` that is under way
+        self._host_calls: list[Callable[[], None]] = []
+        self._graphs: set[int] = set()
+        self._host_reads = 0
+        self._collected: list[Finding] | None = None
+
+    def scalars(self, values: Sequence[float], dtype: torch.dtype) -> list[Tensor]:
+        with self._tracer.paused():
+            return super().scalars(values, dtype)
+
+    @contextlib.contextmanager
+    def initializing(self) -> Iterator[None]:
+        with self._tracer.paused():
+            yield
+
+    def step(self, function: Callable[P, R]) -> Callable[P, R]:
+        history = History()
+
+        @functools.wraps(function)
+        def run_step(*args: P.args, **kwargs: P.kwargs) -> R:
+            with self._watching(history, (args, kwargs), replayed=True):
+                return function(*args, **kwargs)
+
+        return run_step
+
+    def batches(
+        self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
+    ) -> Iterator[Any]:
+        return self._as_one_run(super().batches(make_loader, steps, sharded=sharded))
+
+    def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        call = functools.partial(super().on_host, function, *args, **kwargs)
+        if self._tracer.trace is None:
+            call()
+        else:
+            self._host_calls.append(call)
+
+    def _as_one_run(self, batches: Iterator[Any]) -> Iterator[Any]:
+        self._run = object()
+        try:
+            for batch in batches:
+                yield map_tensors(Tensor.clone, batch)  # a transfer would end any sharing too
+        finally:
+            self._run = None
+
+    @contextlib.contextmanager
+    def _watching(self, history: History, inputs: object, *, replayed: bool) -> Iterator[None]:
+        if self._tracer.trace is not None:  # part of a larger step
+            yield
+            return
+        self._host_calls.clear()
+        tracer, arguments = self._tracer, list(tensors_in(inputs))
+        trace = Trace([(tensor.shape, tensor.dtype) for tensor in arguments], self._run, replayed)
+        with watching_optimizers(tracer, self._ours), tracer.recording(trace, arguments):
+            yield
+        self._graphs.add(trace.xla_graph)
+        self._host_reads += trace.host_reads
+        self._report(trace.findings + history.add(trace))
+        while self._host_calls:
+            self._host_calls.pop(0)()
+
+    def _report(self, findings: list[Finding]) -> None:
+        findings = distinct(filter(self._applies, findings))
+        if self._collected is not None:
+            self._collected += findings
+        elif findings:
+            raise PortabilityError(findings)
+
+    def _applies(self, finding: Finding) -> bool:
+        # A wafer is one rank, so it never meets the operations that serve an exchange.
+        if self.world_size > 1 and finding.kind in ("operation", "host-tensor"):
+            return XLA in finding.vendors and XLA in self._vendors
+        return any(vendor in self._vendors for vendor in finding.vendors)
+
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[list[Finding]]:
+        """Gather findings in a list instead of raising them, so that later steps run too."""
+        self._collected = findings = []
+        try:
+            yield findings
+        finally:
+            self._collected = None
+            findings[:] = distinct(findings)
+
+    def _around_collective(self) -> contextlib.AbstractContextManager[None]:
+        return self._tracer.paused()
+
+    def _adopt(self, optimizer: Any) -> None:
+        self._ours.add(optimizer)
+
+    def _run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
+        # Outside `step` this is an ordinary loop, which XLA runs and no wafer replays.
+        with self._watching(self._loops.setdefault(optimizer, History()), (), replayed=False):
+            update()
+
+    def _after_step(self, callback: Callable[[], None]) -> None:
+        with self._tracer.paused():
+            callback()
+
+    def _graph_counts(self) -> dict[str, int]:
+        return {"compilations": len(self._graphs), "transfers to the host": self._host_reads}
+
+    def _trace_id(self) -> object:
+        return self._run

@@ -1,0 +1,155 @@
+"""What each vendor does with each operation. The facts are in operations.tsv."""
+
+from __future__ import annotations
+
+import csv
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samestep.backends.findings import CEREBRAS, XLA, Finding, Kind, Site
+
+#: Operations that give Python a value, and how to name them by the call that led there.
+READS = {
+    "_local_scalar_dense": {
+        "": "A tensor given where a number is expected, such as `alpha=`,",
+        "item": "`.item()`",
+        "__bool__": "Testing a tensor, as `if`, `and`, `min` or `max` does,",
+        "__float__": "Making a tensor a float, as `float` and `math` do,",
+        "__int__": "Making a tensor an int",
+        "__index__": "Using a tensor as a Python index",
+    },
+    "equal": {"": "`torch.equal`"},
+    "allclose": {"": "`torch.allclose`"},
+}
+
+_VERDICTS = {
+    (XLA, "cpu"): "XLA runs it on the CPU, which stops the graph",
+    (XLA, "error"): "XLA raises an error",
+    (XLA, "wrong"): "XLA gives a wrong result, without an error",
+    (CEREBRAS, "error"): "Cerebras cannot lower it",
+    (CEREBRAS, "frozen"): "Cerebras makes it an input that nothing feeds",
+}
+_USUAL_DTYPES = {
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.int32,
+    torch.int64,
+    torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One operation, or one way of calling it.
+
+    Attributes:
+        key: aten's name without a trailing underscore, then any variant after a colon.
+        xla: "ok", "static" (its numbers are built into the graph), "cpu", "error" or "wrong".
+        cerebras: "ok", "error" or "frozen".
+        example: an expression that the tests give to the vendors themselves.
+    """
+
+    key: str
+    kind: Kind
+    xla: str
+    cerebras: str
+    example: str
+    instead: str
+
+    @functools.cached_property
+    def troubled(self) -> dict[str, str]:
+        """What goes wrong, for each vendor where something does."""
+        verdicts = [(XLA, self.xla), (CEREBRAS, self.cerebras)]
+        return {pair[0]: _VERDICTS[pair] for pair in verdicts if pair in _VERDICTS}
+
+    def findings(self, site: Site) -> list[Finding]:
+        name, _, variant = self.key.partition(":")
+        subject = f"`{name}`" + (f" ({variant})" if variant else "")
+        if self.kind == "dynamic-shape":
+            subject += " has a shape that depends on values"
+        reason = f"{subject}: {', and '.join(self.troubled.values())}."
+        fix = self.instead or "Write it with other operations, or move it out of the step."
+        return [Finding(self.kind, *site, reason, fix, tuple(self.troubled))]
+
+
+@functools.cache
+def table() -> dict[str, Row]:
+    """Every row, by its key."""
+    lines = (files(__package__) / "operations.tsv").read_text("utf-8").splitlines()
+    rows: Any = csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE, restval="")
+    return {row["key"]: Row(**row) for row in rows}
+
+
+@functools.cache
+def plain_name(op: Any) -> str:
+    """One name for an operation and its in-place and foreach forms."""
+    name: str = op.overloadpacket.__name__.removeprefix("_foreach_")
+    if name.startswith("__"):  # such as __rshift__ and __irshift__
+        return name.strip("_").removeprefix("i")
+    return name.removesuffix("_")
+
+
+class Role(NamedTuple):
+    """What an operation does with an argument."""
+
+    is_data: bool  # a Python number here reaches XLA's graph as an input
+    is_modified: bool
+
+
+@functools.cache
+def signature(op: Any) -> dict[str, Role]:
+    """An operation's arguments, by name and in order."""
+    row = table().get(plain_name(op))
+    static = row is not None and row.xla == "static"
+    return {
+        argument.name: Role(
+            not static and any(word in str(argument.type) for word in ("number", "Tensor")),
+            argument.alias_info is not None and argument.alias_info.is_write,
+        )
+        for argument in op._schema.arguments
+    }
+
+
+def keys_of(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) -> Iterator[str]:
+    """The rows that apply to one call."""
+    variants = (f"{name}:{variant}" for variant in _variants(name, arguments, tensors))
+    yield next((key for key in variants if key in table()), name)
+    if arguments.get("generator") is not None:
+        yield "random:with a generator"
+    for dtype in {arguments.get("dtype"), *(t.dtype for t in tensors)} - _USUAL_DTYPES - {None}:
+        yield f"dtype:{str(dtype).removeprefix('torch.')}"
+
+
+def _variants(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) -> Iterator[str]:
+    if any(index is not None and index.dtype is torch.bool for index in _indices(arguments)):
+        yield "by a mask"
+    if arguments.get("stable"):
+        yield "stable"
+    if (order := arguments.get("ord", arguments.get("p"))) not in (2, None):
+        yield f"order {order}"
+        yield "other orders"
+    if name == "view" and "dtype" in arguments:
+        yield "as a dtype"
+    if tensors and tensors[0].dtype is torch.bool:
+        yield "of bools"
+    if isinstance(arguments.get("other"), int | float):
+        yield "with a number"
+
+
+def _indices(arguments: Mapping[str, Any]) -> Sequence[Tensor | None]:
+    indices = arguments.get("indices")
+    return indices if isinstance(indices, list | tuple) else ()
+
+
+def host_tensor_key(tensor: Tensor, uploading: bool) -> str:
+    """The row for a host tensor that an operation on the device is given."""
+    if uploading:
+        return "host tensor:moved in a step"
+    return "host tensor:0-dim" if tensor.ndim == 0 else "host tensor:mixed in"

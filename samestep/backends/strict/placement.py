@@ -1,0 +1,71 @@
+"""Tells host tensors from device tensors, on a machine where both are on the CPU.
+
+A tensor is on the host if it was made without a device or for "cpu", or only from such
+tensors. Any other is on the device, including all that were made before anyone watched.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Place = Literal["host", "device"]
+
+#: What `.device` gives for a host tensor: equal to any other CPU device, but not identical.
+HOST_DEVICE = torch.device("cpu")
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """The tensors in nested lists, tuples and mappings."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+
+
+def memory_of(tensor: Tensor) -> object:
+    """What a tensor shares with its views. It can be the key of a weak dictionary."""
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage() if tensor.layout is torch.strided else _NO_MEMORY
+
+
+class _NoMemory:
+    """Stands for the memory of sparse tensors, which they do not show."""
+
+
+_NO_MEMORY = _NoMemory()
+
+
+class Placement:
+    """Remembers which tensors are on the host."""
+
+    def __init__(self) -> None:
+        self._host: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return bool(self._host) and memory_of(tensor) in self._host
+
+    def put_on_host(self, result: object) -> None:
+        self._host.update({memory_of(tensor) for tensor in tensors_in(result)} - {_NO_MEMORY})
+
+    def asked_for(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Place | None:
+        """Where a call says that its result belongs, if it says."""
+        if function is Tensor.cpu:
+            return "host"
+        device = kwargs.get("device")
+        if device is None and function in (Tensor.to, Tensor.type_as) and len(args) > 1:
+            device = args[1]
+        if isinstance(device, Tensor):
+            return "host" if self.is_on_host(device) else "device"
+        if isinstance(device, str) or device is HOST_DEVICE:
+            return "host"
+        return "device" if isinstance(device, torch.device) else None

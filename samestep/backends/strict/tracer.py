@@ -1,0 +1,293 @@
+"""Records a step as it runs, and notes what no vendor could have recorded.
+
+It takes two of torch's modes. The dispatch mode sees each operation as a vendor would,
+those of `backward()` too. Only the function mode sees `.tolist()`, `.data` and `device=`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from samestep.backends.findings import CEREBRAS, Finding, Site, calling_site
+from samestep.backends.strict import operations
+from samestep.backends.strict.placement import HOST_DEVICE, Placement, memory_of, tensors_in
+from samestep.backends.strict.trace import Operation, Trace
+
+_READS = {
+    "tolist": "`.tolist()`",
+    "numpy": "`.numpy()`",
+    "__array__": "Giving a tensor to numpy",
+    "__repr__": "Printing a tensor",
+    "__format__": "Formatting a tensor",
+}
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+
+
+class Origin(NamedTuple):
+    """Where a tensor's memory came from."""
+
+    serial: int
+    step: int | None  # the step that made it, if any did
+    site: Site | None
+
+
+class Tracer:
+    """Watches the thread that entered it.
+
+    Attributes:
+        trace: the step being recorded, if any.
+        unverified: the operations it has met that the table says nothing about.
+        listener: hears of each operation on the device, with its arguments and its result.
+    """
+
+    def __init__(self) -> None:
+        self.placement = Placement()
+        self.trace: Trace | None = None
+        self.unverified: set[str] = set()
+        self.listener: Callable[[Any, Any, Any, Any], None] | None = None
+        self._origins: weakref.WeakKeyDictionary[object, Origin] = weakref.WeakKeyDictionary()
+        self._serials = itertools.count()
+        self._steps = self._pauses = self._thread = 0
+        self._calling = ""
+        self._uploading = False
+
+    @contextlib.contextmanager
+    def recording(self, trace: Trace, arguments: list[Tensor]) -> Iterator[None]:
+        """Record the block's operations in `trace`."""
+        self._steps += 1
+        self.trace, self._thread = trace, threading.get_ident()
+        for tensor in arguments:
+            self._made(tensor, None)
+        try:
+            with self.placing(), _Operations(self):
+                yield
+        finally:
+            self.trace = None
+        trace.finish(alive={origin.serial for origin in self._origins.values()})
+
+    def placing(self) -> contextlib.AbstractContextManager[object]:
+        """Learn which of the tensors that the block makes are on the host."""
+        return _Calls(self)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The block is the host's own work, and is neither recorded nor judged."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+
+    def origin_of(self, tensor: Tensor) -> Origin:
+        memory = memory_of(tensor)
+        if memory not in self._origins:
+            self._origins[memory] = Origin(next(self._serials), None, None)
+        return self._origins[memory]
+
+    def forgive(self, tensor: Tensor) -> None:
+        """Stop reporting that `tensor` was made in a step."""
+        self._origins[memory_of(tensor)] = self.origin_of(tensor)._replace(step=None)
+
+    # Calls, as Python makes them
+
+    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._pauses:
+            return function(*args, **kwargs)
+        name = getattr(function, "__name__", "")
+        inputs = list(tensors_in((args, kwargs)))
+        on_host = [self.placement.is_on_host(tensor) for tensor in inputs]
+        if name in ("__get__", "__set__"):
+            return self._on_attribute(function, args, on_host)
+        asked = self.placement.asked_for(function, args, kwargs)
+        if asked == "host" or (asked is None and all(on_host)):
+            return self._on_host_call(function, args, kwargs, moved=not all(on_host))
+
+        if name in _READS or (function in _FROM_DATA and self._lists_device_tensors(args)):
+            self._read(_READS.get(name, "`torch.tensor` of a list of tensors"), inputs)
+            with self.paused():
+                return function(*args, **kwargs)
+        outer = self._calling, self._uploading
+        self._calling = name
+        self._uploading = asked == "device" or function in _FROM_DATA or name == "copy_"
+        try:
+            result = function(*args, **kwargs)
+            if asked == "device" and any(map(self.placement.is_on_host, tensors_in(result))):
+                result = result.clone()  # the CPU had nothing to move
+            return result
+        finally:
+            self._calling, self._uploading = outer
+
+    def _lists_device_tensors(self, args: tuple[Any, ...]) -> bool:
+        lists = [arg for arg in args if isinstance(arg, list | tuple)]
+        return not all(map(self.placement.is_on_host, tensors_in(lists)))
+
+    def _on_attribute(self, function: Any, args: tuple[Any, ...], on_host: list[bool]) -> Any:
+        attribute = getattr(function.__self__, "__name__", "")
+        if attribute == "device" and on_host[0]:
+            return HOST_DEVICE
+        if attribute == "data" and not on_host[0]:
+            self._judge("data" if function.__name__ == "__get__" else "data:assigned")
+        with self.paused() if on_host[0] else contextlib.nullcontext():
+            return function(*args)
+
+    def _on_host_call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, moved: bool
+    ) -> Any:
+        copied = moved and (function in (Tensor.cpu, Tensor.to, Tensor.type_as, *_FROM_DATA))
+        if copied:
+            self._read("A move to the CPU", list(tensors_in(args)))
+        with self.paused():
+            result = function(*args, **kwargs)
+            result = result.clone() if copied else result
+        self.placement.put_on_host(result)
+        return result
+
+    # Operations, as a vendor would get them
+
+    def on_operation(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        trace = self.trace
+        if trace is None or threading.get_ident() != self._thread or op.namespace == "profiler":
+            return result
+        with torch._C.DisableTorchFunction():
+            name, inputs = operations.plain_name(op), list(tensors_in((args, kwargs)))
+            site = None if self._pauses else calling_site()
+            # `torch.tensor` hands over what it has made, as if it were an input.
+            old = set() if name == "lift_fresh" else set(map(memory_of, inputs))
+            for tensor in tensors_in(result):
+                if memory_of(tensor) not in old:
+                    self._made(tensor, site)
+            if site is None:
+                trace.needed.update(self.origin_of(tensor).serial for tensor in inputs)
+                return result
+            if name in operations.READS:
+                self._on_value(name, inputs)
+                return result
+            named = dict(zip(operations.signature(op), args, strict=False)) | kwargs
+            for key in operations.keys_of(name, named, inputs):
+                self._judge(key, site)
+            for tensor in filter(self.placement.is_on_host, inputs):
+                self._judge(operations.host_tensor_key(tensor, self._uploading), site)
+            if name not in ("detach", "alias"):  # autograd adds these as it pleases
+                trace.operations.append(self._describe(trace, op, named, result, site))
+            if self.listener is not None:
+                self.listener(op, args, kwargs, result)
+        return result
+
+    def _on_value(self, name: str, inputs: list[Tensor]) -> None:
+        # The CPU's one_hot checks its labels, and the vendors' do not.
+        if not all(map(self.placement.is_on_host, inputs)) and self._calling != "one_hot":
+            wordings = operations.READS[name]
+            self._read(wordings.get(self._calling, wordings[""]), inputs)
+
+    def _made(self, tensor: Tensor, site: Site | None) -> None:
+        self._origins[memory_of(tensor)] = Origin(next(self._serials), self._steps, site)
+
+    def _describe(
+        self, trace: Trace, op: Any, named: dict[str, Any], result: object, site: Site
+    ) -> Operation:
+        name = operations.plain_name(op)
+        numbers: list[Hashable] = []
+        origins: list[Origin] = []
+
+        def describe(value: Any, is_data: bool) -> Hashable:
+            if isinstance(value, list | tuple):
+                return tuple(describe(item, is_data) for item in value)
+            if isinstance(value, Tensor):
+                if name == "lift_fresh" or self.placement.is_on_host(value):
+                    numbers.append(_contents(value))
+                else:
+                    origins.append(self.origin_of(value))
+                return value.shape, value.dtype
+            if is_data and isinstance(value, int | float):
+                numbers.append(value if value == value else "nan")
+                return None
+            return "a generator" if isinstance(value, torch.Generator) else str(value)
+
+        signature = operations.signature(op)
+        form = tuple(describe(named.get(key), role.is_data) for key, role in signature.items())
+        targets = [named.get(key) for key, role in signature.items() if role.is_modified]
+        modified = [self.origin_of(tensor).serial for tensor in tensors_in(targets)]
+        trace.modified.update(modified)
+        for _, step, made_at in origins:
+            if step not in (None, self._steps) and made_at is not None and trace.replayed:
+                trace.findings.append(_left_over(made_at))
+                trace.settling = True
+        return Operation(
+            name,
+            site,
+            form,
+            tuple(numbers),
+            reads=tuple(origin.serial for origin in origins),
+            writes=(*modified, *(self.origin_of(tensor).serial for tensor in tensors_in(result))),
+            kept=tuple(origin.serial for origin in origins if origin.step is None),
+            after_read=trace.host_reads > 0,
+        )
+
+    def _judge(self, key: str, site: Site | None = None) -> None:
+        if self.trace is None:
+            return
+        row = operations.table().get(key)
+        if row is None:
+            self.unverified.add(key)
+        elif row.troubled:
+            self.trace.findings += row.findings(site or calling_site())
+
+    def _read(self, how: str, tensors: list[Tensor]) -> None:
+        if self.trace is None:
+            return
+        self.trace.needed.update(self.origin_of(tensor).serial for tensor in tensors)
+        self.trace.host_reads += 1
+        reason = (
+            f"{how} takes a value to the host. XLA must stop and run its graph so far, "
+            "and the wafer's tracer has no value to give."
+        )
+        fix = (
+            "Keep it a tensor: `torch.where` for `if`, `torch.sqrt` for `math.sqrt`, `x * t` "
+            "for `alpha=t`. To log it, pass it to `backend.on_host`."
+        )
+        self.trace.findings.append(Finding("host-read", *calling_site(), reason, fix))
+
+
+def _left_over(site: Site) -> Finding:
+    reason = (
+        "A tensor made here is used by a later step, but a wafer carries only the state "
+        "that exists before the first."
+    )
+    fix = "Allocate it beforehand, as optimizer state or a buffer, and update it with `copy_`."
+    return Finding("late-state", *site, reason, fix, (CEREBRAS,))
+
+
+def _contents(tensor: Tensor) -> Hashable:
+    flat = tensor.detach().reshape(-1).clone()
+    if tensor.ndim == 0 and not flat.isnan():
+        return flat.item()
+    return f"a host tensor ({hash(flat.view(torch.uint8).numpy().tobytes()):x})"
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._tracer.on_call(func, args, kwargs or {})
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._tracer.on_operation(func, args, kwargs or {})
