@@ -20,6 +20,7 @@ from typing import Any, ParamSpec, TypeVar
 import cerebras.pytorch as cstorch
 import torch
 from cerebras.appliance.cluster.config import CSCONFIG_PATH
+from cerebras.pytorch.utils.step_closures import StepClosureContext
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
@@ -117,7 +118,9 @@ class _CerebrasMode(Backend):
         return [torch.full((), value, dtype=dtype, device=self.device) for value in values]
 
     def to_host(self, tensor: Tensor) -> Tensor:
-        return tensor.detach() if tensor.device.type == "cpu" else self._vendor.to_cpu(tensor)
+        if tensor.device.type == "cpu":
+            return tensor.detach()
+        return self._vendor.to_cpu(tensor).to("cpu")  # makes one of its deferred tensors real
 
     def allocate(self, slot: Slot, param: Tensor) -> Tensor:
         if isinstance(slot.initial, str):
@@ -177,8 +180,10 @@ class _CerebrasMode(Backend):
             steps = 1  # spares the vendor's warning that it will trace only one
         elif steps is None and not hasattr(loader.dataloader, "__len__"):
             raise SetupError("Cerebras must know the number of steps beforehand. Pass `steps=`.")
+        # A wafer hands its state over only at steps named beforehand, so name the last at least.
+        every = self._checkpoint_steps or steps or len(loader.dataloader)
         self._executor = cstorch.utils.data.DataExecutor(
-            loader, num_steps=steps, checkpoint_steps=self._checkpoint_steps
+            loader, num_steps=steps, checkpoint_steps=every
         )
         try:
             yield from self._executor
@@ -214,6 +219,24 @@ class _CerebrasMode(Backend):
             callback()
         else:
             self._traced_callbacks.append(callback)
+
+    def _when_state_is_readable(self, callback: Callable[[], None]) -> None:
+        def on_a_checkpoint_step() -> None:
+            if self._vendor.is_csx and not self._vendor._impl.run_context.is_checkpoint_step:
+                raise SetupError(
+                    "A wafer hands over its state only at the last step, and at every Nth with "
+                    "get_backend(..., checkpoint_steps=N). Save at one of those."
+                )
+            callback()
+
+        if self._executor is None:
+            callback()
+        elif StepClosureContext.step_closure_stack:  # `on_host` has waited for the step already
+            on_a_checkpoint_step()
+        elif self._vendor.is_csx or self._traced_callbacks is not None:
+            self.on_host(on_a_checkpoint_step)
+        else:  # the vendor would drop a closure if the loop were left early
+            callback()
 
     def _trace_id(self) -> object:
         return self._executor

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import copy
-import re
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from samestep.optimizers.arguments import require_number
+from samestep.state.names import plain_name
+from samestep.state.parts import MAX_COUNT, torch_counter
 from samestep.state.slots import MASK, REMAINDER, STEP, Slot
 
 if TYPE_CHECKING:
@@ -18,12 +22,6 @@ if TYPE_CHECKING:
 
 # Keys of a saved group that say which parameters it has, or how torch would run it.
 _NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))_orig_mod\.|^(?:(?:module|_orig_mod)\.)+")
-
-
-def plain_name(name: str) -> str:
-    """A parameter's name without what DDP and torch.compile add to it."""
-    return _WRAPPERS.sub("", _WRAPPERS.sub("", name))
 
 
 def export(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
@@ -32,9 +30,7 @@ def export(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
     if not backend.capabilities.numbers:
         return packed
     for index, state in packed["state"].items():
-        step = int(backend.to_host(state[STEP.name]))
-        # torch counts in floats on the CPU, and float32 is exact only so far.
-        counter = torch.tensor(step, dtype=torch.float32 if step < 2**24 else torch.float64)
+        counter = torch_counter(int(backend.to_host(state[STEP.name])))
         packed["state"][index] = {**state, STEP.name: counter}
     packed["samestep"] = {
         "optimizer": type(optimizer).__name__,
@@ -71,19 +67,26 @@ class Restoration:
             backend.assign(optimizer._shared_state["updates"], torch.tensor(self.updates))
 
 
-def check(optimizer: Optimizer, saved: Mapping[str, Any]) -> Restoration:
-    """Match `saved` to the optimizer's parameters, or raise a `ValueError`. Changes nothing."""
+def check(
+    optimizer: Optimizer, saved: Mapping[str, Any], labels: Sequence[str] = ()
+) -> Restoration:
+    """Match `saved` to the optimizer's parameters, or raise a `ValueError`. Changes nothing.
+
+    `labels` are what errors call the parameters, where the optimizer has no names for them.
+    """
     if not {"state", "param_groups"} <= set(saved):
         raise ValueError(
             f"An optimizer's state has the keys 'state' and 'param_groups', not {list(saved)[:6]}."
         )
     header = saved.get("samestep", {})
     _check_kind(optimizer, header.get("optimizer"), saved["param_groups"])
-    options, states = [], []
+    options, states, given = [], [], iter(labels)
     for index, group in enumerate(optimizer.param_groups):
         saved_group, keys = _match_group(optimizer, index, saved["param_groups"])
         options.append({k: copy.copy(v) for k, v in saved_group.items() if k not in _NOT_OPTIONS})
-        names = group.get("param_names") or [f"parameter {key}" for key in keys]
+        _check_options(optimizer, group | options[-1])
+        names = list(itertools.islice(given, len(keys))) or group.get("param_names")
+        names = names or [f"parameter {key}" for key in keys]
         for param, name, key in zip(group["params"], names, keys, strict=True):
             if param.is_floating_point():
                 slots = optimizer._slots_of(param, group | options[-1]) | {MASK.name: MASK}
@@ -92,6 +95,13 @@ def check(optimizer: Optimizer, saved: Mapping[str, Any]) -> Restoration:
                 )
     steps = [int(state[STEP.name]) for _, state in states if STEP.name in state]
     return Restoration(optimizer, options, states, header.get("updates", max(steps, default=0)))
+
+
+def _check_options(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    if "lr" in group:  # a scheduler may have taken it to 0, which a constructor would refuse
+        require_number("lr", group["lr"], at_least=0)
+        group = group | {"lr": 1.0}
+    optimizer._check_group(group)
 
 
 def _check_kind(optimizer: Optimizer, saved_by: str | None, groups: list[dict[str, Any]]) -> None:
@@ -147,7 +157,15 @@ def _match_group(
 def _check_state(
     name: str, param: Tensor, slots: Mapping[str, Slot], saved: Mapping[str, Any]
 ) -> dict[str, Tensor]:
-    state = {key: torch.as_tensor(value) for key, value in saved.items() if value is not None}
+    if odd := [key for key, value in saved.items() if not isinstance(value, Tensor | Real | None)]:
+        raise ValueError(f"In the state of {name}, {odd} are no tensors.")
+    if (step := saved.get(STEP.name)) is not None:
+        require_number(f"The step of {name}", step, at_least=0, at_most=MAX_COUNT)
+    state = {
+        key: value if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float64)
+        for key, value in saved.items()
+        if value is not None
+    }
     if REMAINDER.name not in slots:  # the weights have since been widened
         state.pop(REMAINDER.name, None)
     if unknown := set(state) - set(slots):

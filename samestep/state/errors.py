@@ -1,0 +1,27 @@
+"""How trouble with a checkpoint is reported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from samestep._errors import UsageError
+
+
+class CheckpointError(UsageError):
+    """A checkpoint cannot be written, read or used here. Nothing was changed."""
+
+
+class DamagedCheckpoint(CheckpointError):
+    """A checkpoint's files are not as they were written."""
+
+
+def damaged(file: object, how: str) -> DamagedCheckpoint:
+    """The error for a `file` that is not as it was written."""
+    return DamagedCheckpoint(f"{file} {how}. Copy the checkpoint again, or use an earlier one.")
+
+
+def some(names: Iterable[object], limit: int = 6) -> str:
+    """The first few of `names`, for a message."""
+    texts = [str(name)[:120] for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest

@@ -1,0 +1,164 @@
+"""manifest.json: format 1's table of contents. docs/checkpoint-format.md specifies it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samestep.state.errors import CheckpointError, damaged
+from samestep.state.shards import ShardEntry, crc32
+
+NAME = "manifest.json"
+FORMAT = "samestep-checkpoint"
+VERSION = 1
+
+MAX_BYTES = 64 << 20
+MAX_DEPTH = 64
+MAX_RANKS = 1 << 16
+
+KINDS = ("module", "optimizer", "object")
+SHARD_NAME = re.compile(r"[0-9a-f]{8}-(?:shared|rank[0-9]{1,5})-[0-9]{1,6}\.safetensors")
+
+_CHECKSUM = re.compile(rb'"crc32"\s*:\s*"([0-9a-f]{8})"')
+
+
+@dataclass(frozen=True)
+class PartEntry:
+    """One saved object. `states` holds its encoded state: once, or once for each rank."""
+
+    kind: str
+    class_name: str | None
+    states: list[Any]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a checkpoint holds. `written` says where it came from, and decides nothing."""
+
+    ranks: int
+    written: dict[str, Any]
+    files: list[ShardEntry]
+    parts: dict[str, PartEntry]
+
+    def to_bytes(self) -> bytes:
+        """The file's contents."""
+        content = {
+            "format": FORMAT,
+            "version": VERSION,
+            "crc32": "0" * 8,
+            "ranks": self.ranks,
+            "written": self.written,
+            "files": [dataclasses.asdict(entry) for entry in self.files],
+            "parts": {
+                name: {"kind": part.kind, "class": part.class_name, "states": part.states}
+                for name, part in self.parts.items()
+            },
+        }
+        data = sign(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+        _check_limits("The manifest", data)
+        return data
+
+
+def sign(data: bytes) -> bytes:
+    """Set the first "crc32" field to the checksum of `data` with zeros in that field."""
+    field = _CHECKSUM.search(data)
+    if field is None:
+        return b""
+    before, after = data[: field.start(1)], data[field.end(1) :]
+    return before + crc32(before + b"0" * 8 + after).encode() + after
+
+
+def read(folder: Path) -> Manifest:
+    """The manifest in `folder`, if it is intact and well formed."""
+    path = folder / NAME
+    data, content = read_unverified(path)
+    if sign(data) != data:
+        raise damaged(path, "has been altered: it fails its checksum")
+    try:
+        return _parse(content)
+    except ValueError as error:
+        raise damaged(path, f"is malformed: {error}") from None
+
+
+def read_unverified(path: Path) -> tuple[bytes, dict[str, Any]]:
+    """The bytes and the JSON of a manifest, if it claims a format that this version knows."""
+    if not path.is_file():
+        raise damaged(path, "is missing")
+    with path.open("rb") as file:
+        data = file.read(min(path.stat().st_size, MAX_BYTES) + 1)
+    _check_limits(path, data)
+    try:
+        content = json.loads(data.decode())
+    except ValueError as error:
+        raise damaged(path, f"is truncated or altered: it is no JSON ({error})") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise CheckpointError(f"{path} is not the manifest of a samestep checkpoint.")
+    version = content.get("version")
+    if type(version) is not int or version < 1:
+        raise damaged(path, "is malformed: it has no version number")
+    if version > VERSION:
+        raise CheckpointError(
+            f"{path} is in format {version}, but this samestep knows only format {VERSION}. "
+            "Run `pip install --upgrade samestep`."
+        )
+    return data, content
+
+
+def _check_limits(subject: object, data: bytes) -> None:
+    if len(data) > MAX_BYTES:
+        raise CheckpointError(
+            f"{subject} is past the limit of {MAX_BYTES >> 20} MiB. Large state belongs in tensors."
+        )
+    # Measured before parsing, which would recurse. Brackets inside strings do not count.
+    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    bare = text[~np.logical_xor.accumulate(text == ord('"'))].tobytes()
+    brackets = np.frombuffer(bare.translate(None, bytes(set(range(256)) - set(b"[]{}"))), np.uint8)
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.cumsum(opens.astype(np.int8) * 2 - 1, dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise CheckpointError(f"{subject} is nested past the limit of {MAX_DEPTH} levels.")
+
+
+def field(holder: Any, key: str, *types: type) -> Any:
+    """`holder[key]`, or a `ValueError` unless that exists and has one of `types` exactly."""
+    if not isinstance(holder, dict) or key not in holder:
+        raise ValueError(f"{key!r} is missing")
+    if type(holder[key]) not in types:
+        raise ValueError(f"{key!r} must be {types[0].__name__}, not {str(holder[key])[:40]}")
+    return holder[key]
+
+
+def _parse(content: dict[str, Any]) -> Manifest:
+    ranks = field(content, "ranks", int)
+    if not 1 <= ranks <= MAX_RANKS:
+        raise ValueError(f"'ranks' must be between 1 and {MAX_RANKS}")
+    files = [_parse_file(entry, ranks) for entry in field(content, "files", list)]
+    if len({entry.name for entry in files}) < len(files):
+        raise ValueError("it lists a file twice")
+    parts = {
+        name: _parse_part(name, part, ranks) for name, part in field(content, "parts", dict).items()
+    }
+    return Manifest(ranks, field(content, "written", dict), files, parts)
+
+
+def _parse_file(entry: Any, ranks: int) -> ShardEntry:
+    name, rank = field(entry, "name", str), field(entry, "rank", int, type(None))
+    if not SHARD_NAME.fullmatch(name):
+        raise ValueError(f"{name[:200]!r} is not the name of a file inside the checkpoint")
+    if rank is not None and not 0 <= rank < ranks:
+        raise ValueError(f"{name} belongs to rank {rank} of {ranks}")
+    return ShardEntry(name, rank, field(entry, "size", int), field(entry, "header_crc32", str))
+
+
+def _parse_part(name: str, part: Any, ranks: int) -> PartEntry:
+    kind, states = field(part, "kind", str), field(part, "states", list)
+    if kind not in KINDS:
+        raise ValueError(f"{name} is of an unknown kind, {kind[:40]!r}")
+    if len(states) not in (1, ranks):
+        raise ValueError(f"{name} has {len(states)} states for {ranks} ranks")
+    return PartEntry(kind, field(part, "class", str, type(None)), states)

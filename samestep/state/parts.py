@@ -1,0 +1,131 @@
+"""The objects in a checkpoint, and the form that each kind of state takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.state.errors import some
+from samestep.state.manifest import field
+from samestep.state.slots import MASK, REMAINDER, STEP
+
+MAX_COUNT = 2**31 - 1  # counters are int32 on the device
+
+
+@dataclass
+class Part:
+    """One saved object.
+
+    Attributes:
+        kind: "module", "optimizer", or "object" for anything else.
+        class_name: what wrote it, where that is known.
+        state: for a module or an object, its `state_dict()`. For an optimizer:
+            "groups", each with its "options" and the names of its "params";
+            "slots", by the name of the parameter and then of the slot;
+            "named", false where those names are only positions;
+            "updates", the steps that it has taken;
+            "extra", any further entries of its `state_dict()`.
+    """
+
+    kind: str
+    class_name: str | None
+    state: Any
+
+    def check(self) -> None:
+        """Raise a `ValueError` unless the state has the form of its kind."""
+        if self.kind == "module":
+            _require_names(self.state, "the state")
+        elif self.kind == "optimizer":
+            _check_optimizer(self.state)
+
+
+def from_packed(
+    packed: dict[str, Any], names: list[str] | None, updates: int | None = None
+) -> dict[str, Any]:
+    """An optimizer's state from torch's form, given its parameters' names in that order."""
+    keys = [key for group in packed["param_groups"] for key in group["params"]]
+    name_of = dict(zip(keys, names or map(str, range(len(keys))), strict=True))
+    slots = {name_of[key]: dict(packed["state"][key]) for key in keys if key in packed["state"]}
+    if updates is None:
+        counts = [int(state["step"]) for state in slots.values() if "step" in state]
+        updates = packed.get("samestep", {}).get("updates", max(counts, default=0))
+    groups = [
+        {
+            "options": {k: v for k, v in group.items() if k not in ("params", "param_names")},
+            "params": [name_of[key] for key in group["params"]],
+        }
+        for group in packed["param_groups"]
+    ]
+    extra = {k: v for k, v in packed.items() if k not in ("state", "param_groups", "samestep")}
+    return {
+        "updates": updates,
+        "named": names is not None,
+        "groups": groups,
+        "slots": slots,
+        "extra": extra,
+    }
+
+
+def to_packed(state: dict[str, Any]) -> dict[str, Any]:
+    """Undo `from_packed`."""
+    key_of = {name: key for key, name in enumerate(parameter_names(state))}
+    groups = [
+        group["options"]
+        | {"params": [key_of[name] for name in group["params"]]}
+        | ({"param_names": list(group["params"])} if state["named"] else {})
+        for group in state["groups"]
+    ]
+    slots = {key_of[name]: dict(slots) for name, slots in state["slots"].items()}
+    return state["extra"] | {"state": slots, "param_groups": groups}
+
+
+def for_torch(packed: dict[str, Any]) -> list[str]:
+    """Make packed state fit torch's own optimizers, in place. Returns the slots that it lost."""
+    lost = set()
+    for group in packed["param_groups"]:
+        for state in (packed["state"].get(key, {}) for key in group["params"]):
+            lost |= {name for name in (MASK.name, REMAINDER.name) if name in state}
+            for name in lost:
+                state.pop(name, None)
+            if STEP.name in state:
+                state[STEP.name] = step = torch_counter(int(state[STEP.name]))
+                # torch's SGD tells a first step, which it does not dampen, by its missing buffer.
+                if step == 0 and group.get("dampening") and "momentum_buffer" in state:
+                    state["momentum_buffer"] = None
+    return sorted(lost)
+
+
+def torch_counter(step: int) -> Tensor:
+    """torch counts in floats on the CPU, and float32 is exact only so far."""
+    return torch.tensor(step, dtype=torch.float32 if step < 2**24 else torch.float64, device="cpu")
+
+
+def parameter_names(state: dict[str, Any]) -> list[str]:
+    """The names in an optimizer's state, in the order of its groups."""
+    return [name for group in state["groups"] for name in group["params"]]
+
+
+def _check_optimizer(state: Any) -> None:
+    if not 0 <= field(state, "updates", int) <= MAX_COUNT:
+        raise ValueError(f"'updates' must be between 0 and {MAX_COUNT}")
+    field(state, "named", bool)
+    _require_names(field(state, "extra", dict), "'extra'")
+    for group in field(state, "groups", list):
+        _require_names(field(group, "options", dict), "'options'")
+        if not all(isinstance(name, str) for name in field(group, "params", list)):
+            raise ValueError("'params' must hold names")
+    names = parameter_names(state)
+    if len(set(names)) < len(names):
+        raise ValueError("a parameter is in its groups twice")
+    if strays := field(state, "slots", dict).keys() - set(names):
+        raise ValueError(f"{some(strays)} have slots but are in no group")
+    for name, slots in state["slots"].items():
+        _require_names(slots, f"the slots of {name}")
+
+
+def _require_names(value: Any, subject: str) -> None:
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise ValueError(f"{subject} must map names to values")

@@ -1,0 +1,112 @@
+"""Reads a checkpoint, for as many ranks as wrote it or for any other number."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from samestep.state import manifest, shards
+from samestep.state.errors import CheckpointError, damaged, some
+from samestep.state.folder import is_our_file
+from samestep.state.parts import Part
+from samestep.state.shards import Shard
+from samestep.state.values import decode
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` looks like one of our checkpoints, intact or not."""
+    if not path.is_dir():
+        return False
+    names = os.listdir(path)
+    return manifest.NAME in names or any(map(is_our_file, names))
+
+
+class Checkpoint:
+    """A folder with an intact manifest.
+
+    Attributes:
+        manifest: what it should hold.
+    """
+
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise CheckpointError(f"There is no checkpoint at {path}: the path does not exist.")
+        if not is_checkpoint(path):
+            raise CheckpointError(
+                f"{path} is no samestep checkpoint, which is a folder with a {manifest.NAME}. "
+                "`samestep convert` makes one from a torch or Cerebras checkpoint."
+            )
+        self.path, self.manifest = path, manifest.read(path)
+        self._shards: dict[int | None, dict[str, Shard]] = {}
+        self._unverified: dict[tuple[Shard, str], None] = {}
+
+    def read(self, names: Iterable[str], rank: int = 0, ranks: int = 1) -> dict[str, Part]:
+        """These parts for one of `ranks` ranks, verified. Tensors are mostly views of the files."""
+        names = list(names)
+        if missing := [name for name in names if name not in self.manifest.parts]:
+            raise CheckpointError(
+                f"{self.path} holds no {some(missing)}, only {some(self.manifest.parts)}."
+            )
+        self._check_presence()
+        parts = {name: self._part(name, rank, ranks) for name in names}
+        shards.verify(self._unverified)
+        self._unverified.clear()
+        return parts
+
+    def verify(self) -> None:
+        """Raise unless every byte of every file is as it was written."""
+        self._check_presence()
+        for rank in dict.fromkeys(entry.rank for entry in self.manifest.files):
+            shards.verify((shard, key) for key, shard in self._open(rank).items())
+
+    def _check_presence(self) -> None:
+        for entry in self.manifest.files:
+            shards.check_presence(self.path, entry)
+
+    def _part(self, name: str, rank: int, ranks: int) -> Part:
+        entry, same_ranks = self.manifest.parts[name], ranks == self.manifest.ranks
+        source = rank if same_ranks else 0
+        shared = len(entry.states) == 1
+        try:
+            state = decode(
+                entry.states[0 if shared else source],
+                tensor=partial(self._tensor, None if shared else source),
+                residual=partial(self._tensor, rank) if same_ranks else self._mean,
+            )
+            part = Part(entry.kind, entry.class_name, state)
+            part.check()
+        except CheckpointError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise damaged(self.path / manifest.NAME, f"is malformed: in {name}, {error}") from None
+        return part
+
+    def _tensor(self, rank: int | None, key: str) -> Tensor:
+        shard = self._open(rank).get(key)
+        if shard is None:
+            raise ValueError(f"no file holds {key[:200]}")
+        self._unverified[shard, key] = None
+        return shard.tensor(key)
+
+    def _mean(self, key: str) -> Tensor:
+        first, *others = (self._tensor(rank, key) for rank in range(self.manifest.ranks))
+        if any((other.shape, other.dtype) != (first.shape, first.dtype) for other in others):
+            raise ValueError(f"{key} has different shapes on different ranks")
+        if not others or not first.is_floating_point():  # a count or a flag has no mean
+            return first
+        total = first.to(torch.float64, copy=True)
+        for other in others:
+            total += other.double()
+        return total.div_(self.manifest.ranks).to(first.dtype)
+
+    def _open(self, rank: int | None) -> dict[str, Shard]:
+        """The file that holds each of a rank's keys, or of the shared ones."""
+        if rank not in self._shards:
+            files = [Shard(self.path, entry) for entry in self.manifest.files if entry.rank == rank]
+            self._shards[rank] = {key: shard for shard in files for key in shard.checksums}
+        return self._shards[rank]

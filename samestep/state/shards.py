@@ -1,0 +1,182 @@
+"""A checkpoint's safetensors files. Each header holds its tensors' checksums."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.state.errors import damaged, some
+
+SHARD_BYTES = 2 << 30
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+#: Brings a tensor from its device to the host.
+Fetch = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class ShardEntry:
+    """What the manifest says of a file. `rank` is None for state that all ranks share."""
+
+    name: str
+    rank: int | None
+    size: int
+    header_crc32: str
+
+
+def crc32(data: Any) -> str:
+    """The checksum of a buffer, as eight hexadecimal digits."""
+    return f"{zlib.crc32(data):08x}"
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """A host tensor's entries in row-major order, without a copy if they lie that way."""
+    if tensor.numel() == 0:
+        return memoryview(b"")
+    # A tensor of one entry counts as contiguous whatever its stride, which `view` then refuses.
+    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def size_of(tensor: Tensor) -> int:
+    """The bytes that a tensor takes in a file."""
+    return tensor.numel() * tensor.element_size()
+
+
+def split(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Runs of tensors, each of which fits in a file of `SHARD_BYTES` or is one tensor."""
+    run: dict[str, Tensor] = {}
+    used = 0
+    for key, tensor in tensors.items():
+        if run and used + size_of(tensor) > SHARD_BYTES:
+            yield run
+            run, used = {}, 0
+        run[key] = tensor
+        used += size_of(tensor)
+    if run:
+        yield run
+
+
+def write(path: Path, rank: int | None, tensors: Mapping[str, Tensor], fetch: Fetch) -> ShardEntry:
+    """Write a new file through to the disk.
+
+    The safetensors package wants all of a file's tensors on the host together. This
+    holds one at a time, and takes its checksum while it is being written.
+    """
+    # The widest first, so that every tensor is aligned when the file is mapped.
+    keys = sorted(tensors, key=lambda key: -tensors[key].element_size())
+    checksums = dict.fromkeys(keys, crc32(b""))
+    layout: dict[str, Any] = {"__metadata__": checksums}
+    end = 0
+    for key in keys:
+        tensor, start = tensors[key], end
+        end += size_of(tensor)
+        layout[key] = {
+            "dtype": DTYPES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+    with path.open("xb") as file, ThreadPoolExecutor(1) as helper:
+        file.seek(len(_header(layout)))  # the true checksums will be just as long
+        for key in keys:
+            data = bytes_of(fetch(tensors[key]))
+            checksum = helper.submit(crc32, data)
+            file.write(data)
+            checksums[key] = checksum.result()
+        header = _header(layout)
+        file.seek(0)
+        file.write(header)
+        file.flush()
+        os.fsync(file.fileno())
+    return ShardEntry(path.name, rank, len(header) + end, crc32(header))
+
+
+def _header(layout: dict[str, Any]) -> bytes:
+    text = json.dumps(layout, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def check_presence(folder: Path, entry: ShardEntry) -> None:
+    """Raise unless the file is in the folder, and as long as it was."""
+    path = folder / entry.name
+    if path.is_symlink() and path.resolve().parent != folder.resolve():
+        raise damaged(path, "is a link that leads out of the checkpoint (`cp -rL` follows links)")
+    if not path.is_file():
+        raise damaged(path, "is missing")
+    if (size := path.stat().st_size) != entry.size:
+        how = "is truncated" if size < entry.size else "has grown"
+        raise damaged(path, f"{how}: it has {size:,} bytes, not {entry.size:,}")
+
+
+class Shard:
+    """A file whose header is intact, mapped into memory.
+
+    Attributes:
+        checksums: by the key of each tensor.
+    """
+
+    def __init__(self, folder: Path, entry: ShardEntry) -> None:
+        from safetensors import SafetensorError, safe_open
+
+        self.path = folder / entry.name
+        with self.path.open("rb") as file:
+            prefix = file.read(8)
+            header = file.read(min(int.from_bytes(prefix, "little"), entry.size, MAX_HEADER_BYTES))
+        if crc32(prefix + header) != entry.header_crc32:
+            raise damaged(self.path, "has been altered: its header fails its checksum")
+        try:
+            self._file: Any = safe_open(self.path, framework="pt")
+        except SafetensorError as error:
+            raise damaged(self.path, f"is no safetensors file ({error})") from error
+        stated = self._file.metadata() or {}
+        self.checksums = {key: stated.get(key) for key in self._file.keys()}  # noqa: SIM118
+        self._tensors: dict[str, Tensor] = {}
+
+    def tensor(self, key: str) -> Tensor:
+        """A view of the file, not yet verified. The same key gives the same object."""
+        if key not in self._tensors:
+            self._tensors[key] = self._file.get_tensor(key)
+        return self._tensors[key]
+
+
+def verify(wanted: Iterable[tuple[Shard, str]]) -> None:
+    """Raise unless these tensors match their checksums."""
+    jobs = [(shard, key, bytes_of(shard.tensor(key))) for shard, key in wanted]
+    jobs.sort(key=lambda job: -len(job[2]))
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        found = list(pool.map(crc32, (data for _, _, data in jobs)))
+    altered: dict[Path, list[str]] = {}
+    for (shard, key, _), checksum in zip(jobs, found, strict=True):
+        if checksum != shard.checksums[key]:
+            altered.setdefault(shard.path, []).append(key)
+    if altered:
+        keys = some(key for keys in altered.values() for key in keys)
+        raise damaged(some(altered), f"has been altered: the checksum fails for {keys}")

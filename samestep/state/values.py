@@ -1,0 +1,144 @@
+"""Nested state as JSON, with references in the place of its tensors.
+
+What JSON lacks is written as an object with one key that starts with "$".
+"""
+
+from __future__ import annotations
+
+import base64
+import enum
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.state.errors import CheckpointError
+from samestep.state.shards import DTYPES
+
+_MAX_DEPTH = 16  # a level takes up to three of the manifest's
+
+
+@dataclass(frozen=True)
+class Residual:
+    """Marks a tensor that differs between ranks, and whose mean over them must be kept."""
+
+    tensor: Tensor
+
+
+class Encoder:
+    """Turns values into JSON, and collects their tensors by key.
+
+    Attributes:
+        tensors: each tensor once, however often it appears.
+        residuals: those that were marked `Residual`.
+    """
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.residuals: dict[str, Tensor] = {}
+        self._keys: dict[int, str] = {}
+
+    def encode(self, value: Any, where: str, depth: int = 0) -> Any:
+        """`value` as JSON. `where` is its path, which names its tensors."""
+        if depth > _MAX_DEPTH:
+            raise CheckpointError(f"{where} is nested more than {_MAX_DEPTH} levels deep.")
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+            value = value.item()
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else {"$float": str(value)}
+        if value is None or isinstance(value, int | str):
+            return value.value if isinstance(value, enum.Enum) else value
+        if isinstance(value, Residual):
+            return {"$residual": self._keep(self.residuals, value.tensor, where)}
+        if isinstance(value, Tensor):
+            if id(value) not in self._keys:
+                self._keys[id(value)] = self._keep(self.tensors, value, where)
+            return {"$tensor": self._keys[id(value)]}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return {"$array": self._keep(self.tensors, torch.from_numpy(value.copy()), where)}
+        if isinstance(value, bytes):
+            return {"$bytes": base64.b64encode(value).decode()}
+        if isinstance(value, Mapping):
+            return self._encode_mapping(value, where, depth + 1)
+        if isinstance(value, list | tuple | set):
+            ordered = sorted(value, key=repr) if isinstance(value, set) else value
+            items = [self.encode(item, f"{where}/{i}", depth + 1) for i, item in enumerate(ordered)]
+            if isinstance(value, list):
+                return items
+            return {"$set" if isinstance(value, set) else "$tuple": items}
+        raise CheckpointError(
+            f"{where} is a {type(value).__name__}, which only pickle could store. A checkpoint "
+            "holds tensors, arrays, numbers, strings and containers of them."
+        )
+
+    def _encode_mapping(self, value: Mapping[Any, Any], where: str, depth: int) -> Any:
+        items = {key: self.encode(item, f"{where}/{key}", depth) for key, item in value.items()}
+        counts = isinstance(value, Counter)  # torch's MultiStepLR keeps one
+        if not counts and all(type(key) is str and not key.startswith("$") for key in items):
+            return items
+        pairs = [[self.encode(key, where, depth), item] for key, item in items.items()]
+        return {"$counter" if counts else "$dict": pairs}
+
+    def _keep(self, kept: dict[str, Tensor], tensor: Tensor, key: str) -> str:
+        if hasattr(tensor, "full_tensor"):
+            raise CheckpointError(
+                f"{key} is sharded. Save an FSDP run with torch.distributed.checkpoint."
+            )
+        if tensor.layout != torch.strided or tensor.dtype not in DTYPES or tensor.is_meta:
+            raise CheckpointError(
+                f"{key} is a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}. "
+                "A checkpoint holds dense tensors of real numbers."
+            )
+        while key in self.tensors or key in self.residuals or key == "__metadata__":
+            key += "'"
+        kept[key] = tensor
+        return key
+
+
+def decode(value: Any, tensor: Callable[[str], Tensor], residual: Callable[[str], Tensor]) -> Any:
+    """Undo `Encoder.encode`. Raises a `ValueError` or `TypeError` for what it never writes."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, list):
+            return [visit(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if not any(key.startswith("$") for key in node):
+            return {key: visit(item) for key, item in node.items()}
+        match list(node.items()):
+            case [("$tensor", str(key))]:
+                return tensor(key)
+            case [("$residual", str(key))]:
+                return residual(key)
+            case [("$array", str(key))]:
+                return tensor(key).numpy().copy()
+            case [("$float", "nan" | "inf" | "-inf" as text)]:
+                return float(text)
+            case [("$bytes", str(text))]:
+                return base64.b64decode(text, validate=True)
+            case [("$tuple" | "$set" as tag, list(items))]:
+                return (tuple if tag == "$tuple" else set)(visit(items))
+            case [("$dict" | "$counter" as tag, list(pairs))]:
+                mapping = dict(visit(pairs))
+                return Counter(mapping) if tag == "$counter" else mapping
+        raise ValueError(f"{str(node)[:80]} is no value of this format")
+
+    return visit(value)
+
+
+def map_leaves(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of nested containers, with `function` applied to their tensors."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        mapped = {key: map_leaves(function, item) for key, item in value.items()}
+        return Counter(mapped) if isinstance(value, Counter) else mapped
+    if isinstance(value, list | tuple):
+        items = [map_leaves(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
