@@ -1,56 +1,167 @@
-"""Every collective, on inputs that depend on the rank."""
+"""Every collective, over dtypes and layouts, on inputs that depend on the rank."""
+
+import math
+import time
 
 import pytest
 import torch
 
+from samestep.compat_tests.judging import assert_identical
+
 pytestmark = pytest.mark.needs("numbers")
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
+FLOATS = ["float32", "float16", "bfloat16", "float64"]
+DTYPES = [*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool"]
+# A detour through a narrower dtype would lose these.
+OFFSETS = {"float32": 2**-12, "float64": 2**-40, "int32": 2**25, "int64": 2**55}
+LAYOUTS = {
+    "matrix": lambda tensor: tensor,
+    "0-dim": lambda tensor: tensor[0, 1],
+    "empty": lambda tensor: tensor[:, :0],
+    "transposed": lambda tensor: tensor.t(),
+    "strided": lambda tensor: tensor[:, ::2],
+}
 
 
-def held_by(rank, dtype=torch.float32, rows=2):
-    return ((torch.arange(rows * 3).view(rows, 3) + 2 * rank) % 5).to(dtype)
+def over(dtypes):
+    needs_float64 = pytest.param("float64", marks=pytest.mark.needs("float64"))
+    return pytest.mark.parametrize(
+        "dtype", [needs_float64 if d == "float64" else d for d in dtypes]
+    )
 
 
-def same(backend, result, expected):
-    torch.testing.assert_close(backend.to_host(result), expected, rtol=0, atol=0, equal_nan=True)
+def held_by(rank, dtype="float32", side=2):
+    """Values whose sums are exact, in whatever order they are added."""
+    values = (torch.arange(side * side).view(side, side) + 2 * rank) % 5
+    return (values.to(getattr(torch, dtype)) + OFFSETS.get(dtype, 0)).to(getattr(torch, dtype))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_collectives(backend, dtype):
-    ranks = backend.world_size
-    everyone = torch.stack([held_by(rank, dtype, 2 * ranks) for rank in range(ranks)])
-    mine, total = backend.tensor(everyone[backend.rank]), everyone.double().sum(0).to(dtype)
-    same(backend, backend.all_reduce(mine), total)
-    same(backend, backend.all_reduce(mine, "max"), everyone.amax(0))
-    same(backend, backend.all_gather(mine), everyone)
-    same(backend, backend.broadcast(mine, ranks - 1), everyone[-1])
-    same(backend, backend.reduce_scatter(mine), total.chunk(ranks)[backend.rank])
-    backend.barrier()
-    same(backend, mine, everyone[backend.rank])
+def total(stack):
+    wide = torch.float64 if stack.is_floating_point() else torch.int64
+    return stack.to(wide).sum(0).to(stack.dtype)
+
+
+def compare(backend, found, expected):
+    found = {name: backend.to_host(tensor) for name, tensor in found.items()}
+    assert_identical(found, expected, f"Rank {backend.rank} got a wrong result")
+
+
+def in_every_layout(backend, dtype, collective, answer, layouts=LAYOUTS):
+    """Check `collective(mine)` against `answer(everyone's, stacked)`, all in one graph."""
+    side = 2 * backend.world_size
+    everyone = [held_by(rank, dtype, side) for rank in range(backend.world_size)]
+    mine = backend.tensor(everyone[backend.rank])
+    with backend.graph():
+        found = {name: collective(LAYOUTS[name](mine)) for name in layouts}
+    expected = {name: answer(torch.stack([LAYOUTS[name](t) for t in everyone])) for name in layouts}
+    compare(backend, found | {"input": mine}, expected | {"input": everyone[backend.rank]})
+
+
+@over(DTYPES)
+def test_sum(backend, dtype):
+    in_every_layout(backend, dtype, backend.all_reduce, total)
+
+
+@over(FLOATS)
+def test_mean(backend, dtype):
+    # Near float16's greatest value, so that adding in half precision would overflow.
+    everyone = torch.stack([held_by(rank) * 1024 + 2**15 for rank in range(backend.world_size)])
+    everyone = everyone.to(getattr(torch, dtype))
+    mean = backend.all_reduce(backend.tensor(everyone[backend.rank]).t(), "mean")
+    expected = everyone.double().mean(0).t().to(everyone.dtype)
+    torch.testing.assert_close(backend.to_host(mean), expected)
+
+
+@over(DTYPES)
+def test_max_and_min(backend, dtype):
+    in_every_layout(
+        backend,
+        dtype,
+        lambda mine: torch.stack([backend.all_reduce(mine, op) for op in ("max", "min")]),
+        lambda stack: torch.stack([stack.amax(0), stack.amin(0)]),
+    )
+
+
+@over(DTYPES)
+def test_all_gather(backend, dtype):
+    in_every_layout(backend, dtype, backend.all_gather, lambda stack: stack)
+
+
+@over(DTYPES)
+def test_broadcast(backend, dtype):
+    last = backend.world_size - 1
+    in_every_layout(backend, dtype, lambda mine: backend.broadcast(mine, last), lambda s: s[last])
+
+
+@over(DTYPES)
+def test_reduce_scatter(backend, dtype):
+    in_every_layout(
+        backend,
+        dtype,
+        backend.reduce_scatter,
+        lambda stack: total(stack).chunk(backend.world_size)[backend.rank],
+        [name for name in LAYOUTS if name != "0-dim"],
+    )
 
 
 def test_nan_travels_only_where_it_should(backend):
     last = backend.world_size - 1
-    mine = backend.tensor([float("nan") if backend.rank == last else 1.0])
-    same(backend, backend.all_reduce(mine, "max"), torch.tensor([float("nan")]))
-    same(backend, backend.broadcast(mine), torch.tensor([1.0 if last else float("nan")]))
+    mine = backend.tensor([math.nan if backend.rank == last else 1.0, 0.0])
+    found = {op: backend.all_reduce(mine, op) for op in ("sum", "mean", "max", "min")}
+    expected = dict.fromkeys(found, torch.tensor([math.nan, 0]))
+    found["broadcast"] = backend.broadcast(mine)
+    compare(backend, found, expected | {"broadcast": torch.tensor([1.0 if last else math.nan, 0])})
 
 
 def test_async_results_can_be_awaited_in_any_order(backend):
     mine = backend.tensor(held_by(backend.rank))
     first, second = backend.all_reduce_async(mine), backend.all_reduce_async(mine * 2)
-    total = sum(held_by(rank) for rank in range(backend.world_size))
-    same(backend, second.wait(), total * 2)
-    same(backend, first.wait(), total)
+    right = sum(held_by(rank) for rank in range(backend.world_size))
+    found = {"second": second.wait(), "first": first.wait()}
+    compare(backend, found, {"second": right * 2, "first": right})
 
 
 def test_subgroups(backend):
-    ranks = backend.world_size
-    for parts in (count for count in range(1, ranks + 1) if ranks % count == 0):
-        group = backend.subgroup([range(first, ranks, parts) for first in range(parts)])
-        members = torch.stack([held_by(r) for r in range(backend.rank % parts, ranks, parts)])
-        mine = backend.tensor(held_by(backend.rank))
-        same(backend, group.all_gather(mine), members)
-        same(backend, group.all_reduce(mine), members.sum(0))
-        same(backend, group.broadcast(mine, group.world_size - 1), members[-1])
+    size, found, expected = backend.world_size, {}, {}
+    mine = backend.tensor(held_by(backend.rank))
+    for parts in (count for count in range(1, size + 1) if size % count == 0):
+        group = backend.subgroup([range(first, size, parts) for first in range(parts)])
+        members = torch.stack([held_by(r) for r in range(backend.rank % parts, size, parts)])
+        for name, result, right in [
+            ("all_gather", group.all_gather(mine), members),
+            ("all_reduce", group.all_reduce(mine), members.sum(0)),
+            ("broadcast", group.broadcast(mine, group.world_size - 1), members[-1]),
+        ]:
+            found[f"{name} in {parts} parts"], expected[f"{name} in {parts} parts"] = result, right
+    compare(backend, found, expected)
+
+
+@pytest.mark.several_ranks
+def test_barrier(backend, tmp_path):
+    late = tmp_path / "the last rank came"
+    if backend.rank == backend.world_size - 1:
+        time.sleep(0.5)
+        late.touch()
+    backend.barrier()
+    assert late.exists(), f"Rank {backend.rank} left the barrier before the last rank came"
+
+
+def test_bytes_are_counted(backend):
+    before = backend.bytes_sent
+    backend.all_gather(backend.tensor([1.0] * 8))
+    sent = backend.bytes_sent - before
+    assert sent == 32 * (backend.world_size - 1), f"Gathering 32 bytes counted as {sent}"
+
+
+def test_bad_arguments(backend):
+    mine = backend.tensor([1, 2])
+    with pytest.raises(ValueError, match="truncated"):
+        backend.all_reduce(mine, "mean")
+    with pytest.raises(ValueError, match="op must be"):
+        backend.all_reduce(mine, "product")
+    with pytest.raises(ValueError, match="source"):
+        backend.broadcast(mine, backend.world_size)
+    with pytest.raises(ValueError, match="cannot split"):
+        backend.reduce_scatter(backend.tensor(1.0))
+    with pytest.raises(ValueError, match="must split"):
+        backend.subgroup([[0], [0]])

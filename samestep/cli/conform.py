@@ -1,0 +1,135 @@
+"""Run the conformance suite on a backend, with every registered optimizer.
+
+It prints a matrix of optimizer by check, and exits 1 if any cell failed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+from samestep._errors import UsageError
+from samestep.backends import registry
+from samestep.cli.output import Output
+from samestep.cli.train import EVIDENCE
+from samestep.compat_tests import reports
+from samestep.compat_tests.conformance import run_suite
+from samestep.compat_tests.recipes import recipe, recipe_names
+from samestep.compat_tests.results import Results
+
+_TIMEOUT, _FUSED_TIMEOUT = 120, 600
+_COLOURS = {"pass": "green", "fail": "bold red", "xfail": "yellow", "self": "cyan"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    registry.add_arguments(parser)
+    add = parser.add_argument
+    add("--ranks", type=int, default=1, metavar="N", help="local ranks to start (default: 1)")
+    add(
+        "--optimizer",
+        action="append",
+        default=[],
+        choices=recipe_names(),
+        metavar="NAME",
+        help="only this row, one of %(choices)s; may be repeated",
+    )
+    add("-k", default="", metavar="EXPR", help="only tests that match, as in 'reference and lars'")
+    add("--fused", action="store_true", help="build every optimizer with fused=True")
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"when a check counts as hung (default: {_TIMEOUT}, or {_FUSED_TIMEOUT} with --fused)",
+    )
+    add("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
+    add("--markdown", type=Path, metavar="FILE", help="also write Markdown")
+
+
+def run(args: argparse.Namespace, output: Output) -> int:
+    _check(args)
+    console = Console(stderr=True)
+    columns = [*Progress.get_default_columns()[:2], MofNCompleteColumn()]
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("conform", total=None)
+        results = run_suite(
+            registry.resolve_name(args.backend),
+            args.ranks,
+            optimizers=args.optimizer,
+            keywords=args.k,
+            fused=args.fused,
+            timeout=args.timeout or (_FUSED_TIMEOUT if args.fused else _TIMEOUT),
+            on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    output.json(results.as_json())
+    _show(results, output)
+    for path, render in [(args.junit, reports.junit), (args.markdown, reports.markdown)]:
+        try:
+            if path is not None:
+                path.write_text(render(results), encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise UsageError(f"{path} cannot be written: {error.strerror}.") from error
+    return 0 if results.passed else 1
+
+
+def _check(args: argparse.Namespace) -> None:
+    """Refuse what cannot work before minutes have been spent."""
+    if args.ranks < 1:
+        raise UsageError(f"--ranks must be 1 or more, not {args.ranks}.")
+    if args.timeout is not None and not 0 < args.timeout <= 86400:
+        raise UsageError(f"--timeout must be above 0 and at most 86400, not {args.timeout:g}.")
+    for name in args.optimizer:
+        recipe(name)
+    for path in filter(None, [args.junit, args.markdown]):
+        writable = os.access(path if path.exists() else path.parent, os.W_OK)
+        if path.is_dir() or not path.parent.is_dir() or not writable:
+            raise UsageError(f"{path} cannot be written. Name a file in a folder that exists.")
+    if args.junit and args.markdown and args.junit.resolve() == args.markdown.resolve():
+        raise UsageError("--junit and --markdown name the same file. Give each its own.")
+
+
+def _show(results: Results, output: Output) -> None:
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="bold")
+    for name, value in reports.facts(results).items():
+        meaning = f": {EVIDENCE[value]}" if name == "evidence" and value in EVIDENCE else ""
+        facts.add_row(name, Text(value + meaning))
+    output.show(facts)
+    for rows in reports.tables(results):
+        for heading, *body in _fitted(rows, shutil.get_terminal_size().columns):
+            table = Table(*heading, box=None, pad_edge=False)
+            for row in body:
+                table.add_row(*(Text(cell, _COLOURS.get(cell.rstrip("*"), "")) for cell in row))
+            output.show("", table)
+    output.show()
+    for line in reports.legend(results):
+        output.show(Text(line))
+    for heading_line, test in reports.problems(results):
+        output.show(Text.assemble((test.status, _COLOURS[test.status]), f" {heading_line}"))
+        output.show(Padding(Text(test.message), (0, 0, 1, 2), expand=False))
+    if not results.passed:
+        output.show("--json and --junit give the tracebacks.")
+    output.show(Text(reports.tally(results), _COLOURS["pass" if results.passed else "fail"]))
+
+
+def _fitted(rows: list[list[str]], width: int) -> Iterator[list[list[str]]]:
+    """Split a table by columns into as few as fit, each with the rows' names."""
+    names, *widths = (max(map(len, column)) + 2 for column in zip(*rows, strict=True))
+    for parts in range(1, len(widths) + 1):
+        size = math.ceil(len(widths) / parts)
+        starts = range(0, len(widths), size)
+        if all(names + sum(widths[start : start + size]) <= width for start in starts):
+            break
+    for start in starts:
+        yield [[name, *cells[start : start + size]] for name, *cells in rows]

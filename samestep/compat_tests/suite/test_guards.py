@@ -1,0 +1,14 @@
+"""Accumulation, clipping, and skipping a step in which one rank overflowed."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from samestep.compat_tests.judging import assert_follows_reference
+
+
+@pytest.mark.needs("numbers")
+def test_weights(ranks, trial, record_property):
+    record_property("own rule", trial.subject.reference is None)
+    assert_follows_reference(ranks, replace(trial, guarded=True), torch.float32)

@@ -1,0 +1,181 @@
+"""A trial is one optimizer's run on gradients chosen beforehand, with a known right answer.
+
+All its option sets and dtypes are groups of that one run, since each graph costs a compilation.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.backends.base import Backend
+from samestep.compat_tests.recipes import recipe
+from samestep.compat_tests.subjects import OptionSet, Subject, subject
+
+Number = TypeVar("Number", float, Tensor)
+
+STEPS = 6
+UNUSED = "unused"  # the parameter that never gets a gradient
+MAX_GRAD_NORM = 4.0
+OVERFLOW_STEP = 2  # in a guarded trial, when the last rank's gradient is infinite
+_IDLE_STEP = 3  # when a matrix's gradient is all zeros
+_SHAPES = {"matrix": (4, 5), "bias": (5,)}
+_ODD_SHAPES = {"kernel": (9, 2, 1, 2), "scalar": (), "zeros": (2, 3), UNUSED: (2, 2)}
+
+
+class Parameter(NamedTuple):
+    """One weight of a trial."""
+
+    kind: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    group: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Everything about a run, such that the ranks and the judge can each rebuild it.
+
+    Attributes:
+        float64: the backend can compute in it.
+        guarded: it accumulates, clips, and meets an overflow that it must skip.
+    """
+
+    optimizer: str
+    ranks: int
+    float64: bool
+    guarded: bool = False
+
+    @property
+    def subject(self) -> Subject:
+        return subject(self.optimizer)
+
+    @cached_property
+    def groups(self) -> list[tuple[OptionSet, torch.dtype]]:
+        """The options and dtype of each parameter group. The first has a schedule."""
+        sets = [{"lr": self.subject.lr, **options} for options in self.subject.option_sets]
+        if self.guarded:
+            return [(sets[-1], torch.float32)]
+        others = [torch.bfloat16, torch.float16, *([torch.float64] if self.float64 else [])]
+        return [(options, torch.float32) for options in sets] + [(sets[-1], d) for d in others]
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        """By name."""
+        found = {}
+        for index, (_, dtype) in enumerate(self.groups):
+            shapes = _SHAPES | _ODD_SHAPES if index == 0 and not self.guarded else _SHAPES
+            for kind, shape in shapes.items():
+                found[f"{kind}_{index}"] = Parameter(kind, shape, dtype, index)
+        return found
+
+    def describe(self, name: str) -> str:
+        """A parameter, for a message."""
+        kind, shape, dtype, group = self.parameters[name]
+        return f"{kind} {list(shape)} in {dtype}, with {self.groups[group][0]}"
+
+    def build(self, params: Sequence[tuple[str, Tensor]], backend: Backend, **common: Any) -> Any:
+        """The optimizer."""
+        groups = [
+            {"params": [(n, p) for n, p in params if self.parameters[n].group == index], **options}
+            for index, (options, _) in enumerate(self.groups)
+        ]
+        groups[0]["lr"] = partial(_falling_rate, groups[0]["lr"])
+        if self.guarded:
+            common |= {"accumulation_steps": 2, "skip_nonfinite": True}
+            common |= {"max_grad_norm": MAX_GRAD_NORM}
+        make: Any = recipe(self.optimizer).optimizer
+        return make(groups, lr=self.subject.lr, backend=backend, **self.subject.keywords, **common)
+
+    def weights(self) -> dict[str, Tensor]:
+        """The weights before the first step."""
+        return {
+            name: torch.tensor(_random(name).standard_normal(shape) * (kind != "zeros")).to(dtype)
+            for name, (kind, shape, dtype, _) in self.parameters.items()
+        }
+
+    def gradients(self, step: int, rank: int) -> dict[str, Tensor]:
+        """What `rank` computes at `step`."""
+        used = [name for name, param in self.parameters.items() if param.kind != UNUSED]
+        return {name: self._gradient(name, step, rank) for name in used}
+
+    def mean_gradients(self, step: int) -> dict[str, Tensor]:
+        """Their mean over ranks, in float64."""
+        each = [self.gradients(step, rank) for rank in range(self.ranks)]
+        return {name: torch.stack([g[name] for g in each]).double().mean(0) for name in each[0]}
+
+    def expected(self) -> list[dict[str, Tensor]]:
+        """The weights after each step, by the subject's reference."""
+        reference, own_exchange = self.subject.reference, self.subject.own_exchange
+        assert reference is not None
+        weights = {name: weight.double().numpy() for name, weight in self.weights().items()}
+        states: dict[str, list[dict[str, Any]]] = {
+            name: [defaultdict(partial(np.zeros, weight.shape)) for _ in range(self.ranks)]
+            for name, weight in weights.items()
+        }
+        history, updates = [], 0
+        for step in range(STEPS):
+            if not (self.guarded and step == OVERFLOW_STEP):
+                received = self._received(step)
+                for name in received[0]:
+                    group = self.parameters[name].group
+                    options = dict(self.groups[group][0])
+                    if group == 0:
+                        options["lr"] = _falling_rate(options["lr"], updates)
+                    grads = [each[name] for each in received]
+                    for state in states[name]:
+                        state["step"] = updates
+                    given = (grads, states[name]) if own_exchange else (grads[0], states[name][0])
+                    weights[name] = np.asarray(reference(weights[name], *given, **options))
+                updates += 1
+            history.append({name: torch.tensor(weight) for name, weight in weights.items()})
+        return history
+
+    def _received(self, step: int) -> list[dict[str, Any]]:
+        """The gradients that reach the reference: each rank's, or just their mean."""
+        if self.subject.own_exchange:
+            each = [self.gradients(step, rank) for rank in range(self.ranks)]
+        else:
+            each = [self.mean_gradients(step)]
+        received = []
+        for grads in each:
+            arrays = {name: grad.double().numpy() for name, grad in grads.items()}
+            norm = np.sqrt(sum(np.sum(array**2) for array in arrays.values()))
+            scale = min(1, MAX_GRAD_NORM / (norm + 1e-6)) if self.guarded else 1
+            received.append({name: array * scale for name, array in arrays.items()})
+        return received
+
+    def _gradient(self, name: str, step: int, rank: int) -> Tensor:
+        kind, shape, dtype, _ = self.parameters[name]
+        # Ranks stray from the mean in opposite pairs. In half precision both lie on a grid, so
+        # that the mean is exact, and the answer does not hang on how it was rounded.
+        mean = _random(name, step).uniform(-2, 2, shape)
+        stray = _random(name, step, rank // 2).uniform(-2, 2, shape)
+        if dtype.itemsize == 2:
+            mean, stray = np.floor(mean * 32) / 32 + 1 / 64, np.round(stray * 32) / 32
+        side = -1 if rank % 2 else 1 if rank + 1 < self.ranks else 0
+        grad = torch.tensor(mean + side * stray).to(dtype)
+        if kind == "bias":
+            grad[0] = 0
+        if kind == "matrix" and step == _IDLE_STEP:
+            grad.zero_()
+        if self.guarded and kind == "bias" and (step, rank) == (OVERFLOW_STEP, self.ranks - 1):
+            grad[1] = torch.inf
+        return grad
+
+
+def _falling_rate(lr: float, step: Number) -> Number:
+    return lr / (1 + step / 4)
+
+
+def _random(*key: object) -> np.random.RandomState:
+    # numpy's legacy generator gives the same numbers in every version.
+    return np.random.RandomState(zlib.crc32(repr(key).encode()))
