@@ -1,0 +1,133 @@
+"""K-FAC against kfac-pytorch's weights, and its strategies against one worker."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import samestep as ss
+from samestep.compat_tests.supplied import as_tensors, trajectories
+
+
+def train(backend, model, optimizers, batches):
+    """One step for each of this rank's batches."""
+
+    @backend.step
+    def step(x, y):
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        optimizers[-1].zero_grad()
+        return loss
+
+    for x, y in backend.batches(partial(list, batches), len(batches), sharded=True):
+        step(x, y)
+
+
+def weights_of(backend, model):
+    return {name: backend.to_host(param).clone() for name, param in model.named_parameters()}
+
+
+@pytest.mark.needs("numbers")
+@pytest.mark.parametrize("optimizer", ["kfac"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id="eigen", marks=pytest.mark.needs("decompositions"))
+        if case["args"]["use_eigen_decomp"]
+        else pytest.param(case, id="inverse")
+        for case in trajectories("KFAC")
+    ],
+)
+def test_kfac_trajectory(backend, optimizer, case):
+    model = nn.Sequential(*(getattr(nn, kind)(**options) for kind, options in case["layers"]))
+    model.load_state_dict(as_tensors(case["params"]))
+    model = backend.prepare(model)
+    kfac = ss.KFAC(model, backend=backend, **case["args"])
+    sgd = ss.SGD(model.named_parameters(), backend=backend, **case["sgd"])
+    batches = [(torch.tensor(batch["x"]), torch.tensor(batch["y"])) for batch in case["batches"]]
+    train(backend, model, [kfac, sgd], batches)
+    weights = weights_of(backend, model)
+    torch.testing.assert_close(weights, as_tensors(case["expected"]), rtol=0, atol=1e-4)
+
+
+def twin_layers():
+    """Three layers of one shape, which even ranks that run one graph can share out."""
+    torch.manual_seed(0)
+    twins = [part for _ in range(3) for part in (nn.Linear(4, 4), nn.Tanh())]
+    return nn.Sequential(*twins, nn.Linear(4, 3, bias=False))
+
+
+def batches_of(rank, steps=3):
+    random = torch.Generator().manual_seed(rank)
+    return [
+        (torch.randn(6, 4, generator=random), torch.randint(3, (6,), generator=random))
+        for _ in range(steps)
+    ]
+
+
+def one_worker(model, ranks, options):
+    """The same batches in plain eager torch: undivided losses, and averaged gradients."""
+    kfac = ss.KFAC(model, backend=ss.Backend(), accumulation_steps=ranks, **options)
+    sgd = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for window in zip(*map(batches_of, range(ranks)), strict=True):
+        for x, y in window:
+            F.cross_entropy(model(x), y).backward()
+        for param in model.parameters():
+            param.grad /= ranks
+        kfac.step()
+        sgd.step()
+        sgd.zero_grad()
+    return {name: param.detach() for name, param in model.named_parameters()}
+
+
+@pytest.mark.needs("numbers")
+@pytest.mark.parametrize("optimizer", ["kfac"])
+@pytest.mark.parametrize("strategy", [method.value for method in ss.CommMethod])
+def test_kfac_strategy_matches_one_worker(backend, optimizer, strategy):
+    ranks = backend.world_size
+    options = {
+        "damping": 0.01,
+        "factor_decay": 0.5,
+        "inv_update_freq": 2,
+        "use_eigen_decomp": backend.capabilities.decompositions and strategy != "hybrid-opt",
+    }
+    expected = one_worker(twin_layers(), ranks, options)
+    model = backend.prepare(twin_layers())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Every rank of the")
+        kfac = ss.KFAC(
+            model,
+            backend=backend,
+            comm_method=strategy,
+            grad_worker_fraction=0.5 if ranks % 2 == 0 else 1,
+            **options,
+        )
+    sgd = ss.SGD(model.named_parameters(), lr=0.1, momentum=0.9, backend=backend)
+    train(backend, model, [kfac, sgd], batches_of(backend.rank))
+    torch.testing.assert_close(weights_of(backend, model), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["kfac"])
+def test_kfac_state_is_carried_between_steps(backend, optimizer):
+    model = backend.prepare(twin_layers()[-3:])
+    kfac = ss.KFAC(model, backend=backend, use_eigen_decomp=False, inv_update_freq=2)
+    sgd = ss.SGD(model.named_parameters(), lr=0.1, backend=backend)
+    train(backend, model, [kfac, sgd], batches_of(backend.rank, steps=1))
+    if backend.capabilities.numbers:
+        state = kfac.state_dict()
+        assert state["steps"] == 1
+        for layer in state["layers"].values():
+            for name in "AG":
+                identity = torch.eye(len(layer[name]))
+                assert not torch.allclose(layer[name], identity, atol=0.01)
+                product = (layer[name] + 0.001 * identity) @ layer[f"{name}_inverse"]
+                torch.testing.assert_close(product, identity, rtol=0, atol=1e-4)
+    else:
+        carried = [name.rpartition(".")[2] for name in backend.lowering.carried]
+        assert [carried.count(name) for name in ("A", "G", "A_inverse", "G_inverse")] == [2] * 4
+        assert "steps" in carried and not backend.lowering.frozen

@@ -1,0 +1,101 @@
+"""Checks K-FAC's arguments, and refuses what the backend cannot do."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from samestep._errors import UsageError
+from samestep.backends.base import Backend, local_backend
+from samestep.backends.registry import get_backend
+from samestep.optimizers.arguments import require_integer, require_number
+from samestep.optimizers.kfac.curvature import Curvature
+from samestep.optimizers.kfac.methods import Eigen, Inverse, Method
+from samestep.optimizers.kfac.placement import Grid
+from samestep.optimizers.kfac.selection import Block
+from samestep.optimizers.rates import rate_at
+
+
+def check_hyperparameters(group: Mapping[str, Any]) -> None:
+    """Raise a `ValueError` for any that makes no sense."""
+    lr = group["lr"]
+    require_number("lr", rate_at(lr, 0) if callable(lr) else lr, at_least=0)
+    require_number("damping", group["damping"], above=0, below=float("inf"))
+    require_number("factor_decay", group["factor_decay"], above=0, at_most=1)
+    require_integer("factor_update_freq", group["factor_update_freq"], at_least=1)
+    require_integer("inv_update_freq", group["inv_update_freq"], at_least=1)
+    if group["kl_clip"] is not None:
+        require_number("kl_clip", group["kl_clip"], above=0)
+
+
+def check_model_and_scaler(model: Any, scaler: Any) -> None:
+    """Raise a `ValueError` if either is of the wrong kind."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"K-FAC needs the model itself, not a {type(model).__name__}.")
+    if not (scaler is None or hasattr(scaler, "get_scale") or callable(scaler)):
+        raise ValueError(
+            f"grad_scaler must be a GradScaler or a function giving the scale, not {scaler!r}."
+        )
+
+
+def backend_for(blocks: Sequence[Block], backend: Backend | str | None) -> Backend:
+    """The backend that was asked for, or else one for the layers' device."""
+    if not isinstance(backend, Backend | str | None):
+        raise ValueError(f"backend must come from samestep.get_backend, not be {backend!r}.")
+    distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if backend is None and distributed:
+        warnings.warn(
+            "Without `backend=`, each rank keeps factors of its own, and replicas of a model "
+            "drift apart even under DDP. Pass `backend=samestep.get_backend()`.",
+            stacklevel=3,
+        )
+    if isinstance(backend, str):
+        backend = get_backend(backend)
+    backend = backend or local_backend(blocks[0].weight.device)
+    here = backend.device
+    for block in blocks:
+        device = block.weight.device
+        if device.type != here.type or (here.type == "cuda" and device != here):
+            raise ValueError(
+                f"Layer {block.name!r} is on {device}, but K-FAC is on {here}. Call "
+                "`backend.prepare(model)` before building it, or name the layer in skip_layers."
+            )
+    return backend
+
+
+def method_for(backend: Backend, use_eigen_decomp: bool) -> Method:
+    """The method that was asked for, in the form that `backend` can run."""
+    if not use_eigen_decomp:
+        return Inverse(matmuls_only=not backend.capabilities.decompositions)
+    if not backend.capabilities.decompositions:
+        raise UsageError(
+            f"The {backend.name} backend has no eigendecomposition. Choose the inverse method, "
+            "which needs only matmuls there: use_eigen_decomp=False, or --use-inv-kfac."
+        )
+    return Eigen()
+
+
+def warn_of_replicated_layers(curvature: Curvature, grid: Grid) -> None:
+    """Say so where ranks hold more decompositions than the strategy promises."""
+    crowded = sum(len(workers) > grid.workers for workers in curvature.workers)
+    if crowded:
+        warnings.warn(
+            f"Every rank of the {curvature.backend.name} backend runs the same graph, so K-FAC "
+            f"can share out only layers of equal shape. {crowded} of {len(curvature.workers)} "
+            f"layers are held by more than {grid.workers} rank(s): see `report()`.",
+            stacklevel=3,
+        )
+
+
+def check_unmoved(curvature: Curvature) -> None:
+    """Raise a `RuntimeError` if the model has left K-FAC's state behind."""
+    for block, factors in zip(curvature.blocks, curvature.factors, strict=True):
+        if block.weight.device != factors["A"].device or block.is_replaced():
+            raise RuntimeError(
+                f"The weight of layer {block.name!r} was moved or replaced after K-FAC was built. "
+                "Build K-FAC after `backend.prepare(model)`."
+            )

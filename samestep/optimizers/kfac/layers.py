@@ -1,0 +1,142 @@
+"""How each kind of module looks to K-FAC: as a matrix that maps rows to rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_PIECE_ENTRIES = 1 << 18  # a piece of patches stays in a core's cache while it is multiplied
+_PIECE_ROWS = 512
+
+
+class Layer:
+    """A module that computes `x @ weight.T + bias`. Subclasses describe other layouts.
+
+    Attributes:
+        module: it has a `weight`, and may have a `bias`.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def obstacle(self) -> str | None:
+        """Why this module cannot be preconditioned, if it cannot."""
+        return None
+
+    def to_matrix(self, weight: Tensor) -> Tensor:
+        """The weight, or its gradient, with one row for each output."""
+        return weight.flatten(1)
+
+    def from_matrix(self, matrix: Tensor) -> Tensor:
+        """Undo `to_matrix`."""
+        return matrix.reshape(self.module.weight.shape)
+
+    def input_rows(self, inputs: Tensor) -> Tensor:
+        """X without its column of ones: each vector that the matrix is applied to, as a row."""
+        return inputs.reshape(-1, inputs.shape[-1])
+
+    def output_rows(self, grad: Tensor) -> Tensor:
+        """Y: the gradient of the module's output, with one row for each row of X."""
+        return grad.reshape(-1, grad.shape[-1])
+
+    def positions(self, output: Tensor) -> int:
+        """S, which scales both factors: a convolution's output positions, and otherwise 1."""
+        return 1
+
+    def _pieces(self, tensor: Tensor, entries: int, rows: int) -> Iterator[Tensor]:
+        """An input or a gradient, cut so that its `rows` of `entries` need not exist at once."""
+        yield tensor
+
+
+class TransposedLayer(Layer):
+    """A module that computes `x @ weight + bias`, as transformers' `Conv1D` does."""
+
+    def to_matrix(self, weight: Tensor) -> Tensor:
+        return weight.T
+
+    def from_matrix(self, matrix: Tensor) -> Tensor:
+        return matrix.T
+
+
+class Conv2dLayer(Layer):
+    """A convolution, whose rows are patches: Grosse and Martens, "A Kronecker-factored
+    approximate Fisher matrix for convolution layers" (2016).
+    """
+
+    def obstacle(self) -> str | None:
+        groups = self.module.groups
+        return f"it is a grouped convolution (groups={groups})" if groups > 1 else None
+
+    def input_rows(self, inputs: Tensor) -> Tensor:
+        conv = self.module
+        mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+        images = _batched(inputs)
+        if any(conv._reversed_padding_repeated_twice):
+            images = F.pad(images, conv._reversed_padding_repeated_twice, mode)
+        # `unfold` would send XLA to the CPU. One slice for each tap of the kernel does the same.
+        rows, columns = map(_taps, images.shape[2:], conv.kernel_size, conv.stride, conv.dilation)
+        channels_first = images.transpose(0, 1)
+        taps = [channels_first[:, :, row, column] for row in rows for column in columns]
+        return torch.stack(taps, dim=1).reshape(conv.in_channels * len(taps), -1).T
+
+    def output_rows(self, grad: Tensor) -> Tensor:
+        return _batched(grad).transpose(0, 1).reshape(self.module.out_channels, -1).T
+
+    def positions(self, output: Tensor) -> int:
+        return output.shape[-2] * output.shape[-1]
+
+    def _pieces(self, tensor: Tensor, entries: int, rows: int) -> Iterator[Tensor]:
+        images = _batched(tensor)
+        wanted_rows = max(_PIECE_ROWS, _PIECE_ENTRIES // entries)
+        if images.device.type != "cpu":  # an accelerator wants few, large kernels
+            wanted_rows *= 256
+        yield from images.split(math.ceil(wanted_rows * len(images) / rows))
+
+
+def _batched(images: Tensor) -> Tensor:
+    return images if images.ndim == 4 else images[None]
+
+
+def _taps(size: int, kernel: int, stride: int, dilation: int) -> list[slice]:
+    """Along one axis, the inputs that each entry of the kernel meets."""
+    span = size - dilation * (kernel - 1)
+    return [slice(tap * dilation, tap * dilation + span, stride) for tap in range(kernel)]
+
+
+def _path(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+_KINDS: dict[type | str, type[Layer]] = {
+    nn.Linear: Layer,
+    nn.Conv2d: Conv2dLayer,
+    "transformers.pytorch_utils.Conv1D": TransposedLayer,
+}
+
+
+def register_layer(module_class: type[nn.Module] | str, layer: type[Layer]) -> None:
+    """Have every `KFAC` built from now on precondition a class of module, and its subclasses.
+
+    Args:
+        module_class: the class, or its path as "package.module.Class", which imports nothing.
+        layer: how to read such a module.
+    """
+    is_class = isinstance(module_class, type) and issubclass(module_class, nn.Module)
+    if not (is_class or isinstance(module_class, str)):
+        raise ValueError(f"Give a class of module or its dotted path, not {module_class!r}.")
+    if not (isinstance(layer, type) and issubclass(layer, Layer)):
+        raise ValueError(f"layer must be samestep.optimizers.kfac.Layer or a subclass: {layer!r}.")
+    _KINDS[module_class] = layer
+
+
+def layer_for(module: nn.Module) -> Layer | None:
+    """`module` as its nearest registered class reads it, if it has one."""
+    for cls in type(module).__mro__:
+        if kind := _KINDS.get(cls) or _KINDS.get(_path(cls)):
+            return kind(module)
+    return None
