@@ -14,7 +14,9 @@ def kfac_for_digits(model: nn.Module, backend: Backend, lr: Schedule) -> KFAC:
     return KFAC(
         model,
         lr=lr,
-        damping=0.03,
+        damping=0.1,
+        kl_clip=0.01,
+        factor_update_freq=2,
         inv_update_freq=10,
         use_eigen_decomp=False,  # a wafer has no eigendecomposition
         # A rank's mean loss has gradients W times those of the global batch's. Calling that a
