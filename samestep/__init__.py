@@ -3,30 +3,69 @@
 from samestep._errors import CollectiveError, SetupError
 from samestep._version import __version__
 from samestep.backends import Backend
+from samestep.backends.findings import Finding, PortabilityError
 from samestep.backends.launch import launch
 from samestep.backends.registry import add_arguments, get_backend
+from samestep.compat_tests.checking import check
 from samestep.optimizers import schedules
+from samestep.optimizers.adagrad import Adagrad
 from samestep.optimizers.adam import Adam, AdamW
 from samestep.optimizers.base import Optimizer
+from samestep.optimizers.checkpointing import load, save
+from samestep.optimizers.dgc import DGCSGD
+from samestep.optimizers.dgc_memory import DGCSGDMemory, Memory
+from samestep.optimizers.kfac import (
+    KFAC,
+    CommMethod,
+    KFACParamScheduler,
+    add_kfac_arguments,
+    get_optimizer,
+)
+from samestep.optimizers.lamb import LAMB
 from samestep.optimizers.lars import LARS
+from samestep.optimizers.lion import Lion
+from samestep.optimizers.muon import Muon
+from samestep.optimizers.rmsprop import RMSprop
 from samestep.optimizers.sgd import SGD
 from samestep.optimizers.sign_sgd import SignSGD
+from samestep.optimizers.sparsified_sgd import SparsifiedSGD
 from samestep.state import Slot
+from samestep.state.errors import CheckpointError
 
 __all__ = [
+    "DGCSGD",
+    "KFAC",
+    "LAMB",
     "LARS",
     "SGD",
+    "Adagrad",
     "Adam",
     "AdamW",
     "Backend",
+    "CheckpointError",
     "CollectiveError",
+    "CommMethod",
+    "DGCSGDMemory",
+    "Finding",
+    "KFACParamScheduler",
+    "Lion",
+    "Memory",
+    "Muon",
     "Optimizer",
+    "PortabilityError",
+    "RMSprop",
     "SetupError",
     "SignSGD",
     "Slot",
+    "SparsifiedSGD",
     "__version__",
     "add_arguments",
+    "add_kfac_arguments",
+    "check",
     "get_backend",
+    "get_optimizer",
     "launch",
+    "load",
+    "save",
     "schedules",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,8 @@ from samestep._errors import SetupError
 from samestep.backends import replicas
 from samestep.backends.batches import LoaderSource, check_steps, map_tensors, share_of, stream
 from samestep.backends.collectives import Group
-from samestep.backends.rules import Cohort, State
+from samestep.backends.fusion.cohort import FastCohort
+from samestep.backends.rules import Cohort, State, is_sharded
 from samestep.backends.transport import Transport
 from samestep.state.slots import Slot
 
@@ -134,6 +136,11 @@ class Backend(Group):
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         """Fill a weight or a slot from any device, in place, so that no graph changes."""
+        if is_sharded(tensor) and not is_sharded(value):
+            from torch.distributed.tensor import distribute_tensor
+
+            sharded: Any = tensor
+            value = distribute_tensor(value, sharded.device_mesh, sharded.placements)
         with torch.no_grad():
             tensor.copy_(value)
 
@@ -256,6 +263,11 @@ class Backend(Group):
         fused: bool | None,
     ) -> Cohort:
         """Choose how rules will run over these parameters."""
+        plain = all(type(param) in (Tensor, nn.Parameter) for param in params)
+        if plain and self.capabilities.eager:
+            return FastCohort(params, states, sparse_names, fused)
+        if fused and self.capabilities.eager:  # a backend that records graphs fuses them itself
+            warnings.warn(f"{type(params[0]).__name__} parameters run unfused.", stacklevel=2)
         return Cohort(params, states, sparse_names)
 
     def _adopt(self, optimizer: Any) -> None:
@@ -269,6 +281,10 @@ class Backend(Group):
     def _after_step(self, callback: Callable[[], None]) -> None:
         """Have the host call `callback` after this step, and after every replay of it."""
         callback()
+
+    def _when_state_is_readable(self, callback: Callable[[], None]) -> None:
+        """Call `callback` as soon as the host can read the weights and the state."""
+        self.on_host(callback)
 
     def _graph_counts(self) -> dict[str, int] | None:
         """Running totals of "compilations" and of each kind of host read, if any are kept."""

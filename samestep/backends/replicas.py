@@ -27,6 +27,9 @@ def into_buckets(
     full: list[list[T]] = []
     filling: dict[Hashable, tuple[list[T], int]] = {}
     for item in items:
+        if size(item) >= limit:
+            full.append([item])
+            continue
         bucket, used = filling.pop(kind(item), ([], 0))
         bucket.append(item)
         if used + size(item) >= limit:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -78,9 +78,32 @@ class Gate(NamedTuple):
         """What this step adds to a count of steps."""
         return 1 if self.proceed is None else self.proceed.to(STEP.dtype)
 
+    def scaled(self, grad: Tensor) -> Tensor:
+        """`grad` as a rule gets it: in working precision, unscaled and clipped."""
+        grad = grad.to(working_dtype(grad.dtype))
+        return grad if self.grad_scale is None else grad * self.grad_scale
+
     def to(self, device: torch.device) -> Gate:
         """The same decisions, for parameters on `device`."""
         return Gate(*(None if part is None else part.to(device) for part in self))
+
+
+def exact_weight(weight: Tensor, state: State) -> Tensor:
+    """`weight` in working precision, with whatever rounding has taken from it."""
+    wide = weight.to(working_dtype(weight.dtype))
+    return wide + state[REMAINDER.name] if REMAINDER.name in state else wide
+
+
+def pruned(tensor: Tensor, state: State) -> Tensor:
+    """`tensor`, with zeros wherever its parameter is pruned."""
+    if MASK.name not in state:
+        return tensor
+    return torch.where(state[MASK.name], tensor, torch.zeros_like(tensor))
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is one of FSDP's DTensors, whose class is slow to import."""
+    return hasattr(tensor, "placements")
 
 
 def evaluate(
@@ -93,21 +116,14 @@ def evaluate(
     sparse_names: frozenset[str],
 ) -> tuple[Tensor | None, list[tuple[Tensor, Tensor]]]:
     """Call `rule` in working precision. Returns its first result and its writes, both masked."""
-    dtype = working_dtype(weight.dtype)
-    remainder, mask = state.get(REMAINDER.name), state.get(MASK.name)
-    exact = weight.to(dtype) if remainder is None else weight.to(dtype) + remainder
-    grad = grad.to(dtype) if gate.grad_scale is None else grad.to(dtype) * gate.grad_scale
-
-    def pruned(tensor: Tensor) -> Tensor:
-        return tensor if mask is None else torch.where(mask, tensor, torch.zeros_like(tensor))
-
-    result, new_state = rule.function(exact, pruned(grad), state, options)
+    grad = pruned(gate.scaled(grad), state)
+    result, new_state = rule.function(exact_weight(weight, state), grad, state, options)
     _check_results(rule, weight, state, result, new_state)
     writes = [
-        (state[name], pruned(value) if name in sparse_names else value)
+        (state[name], pruned(value, state) if name in sparse_names else value)
         for name, value in new_state.items()
     ]
-    return None if result is None else pruned(result), writes
+    return None if result is None else pruned(result, state), writes
 
 
 def run_rule(
@@ -139,6 +155,8 @@ def commit(writes: Sequence[tuple[Tensor, Tensor]], proceed: Tensor | None) -> N
         # One slot may take another's old value, which an earlier copy would overwrite.
         values.append(value.clone() if id(value) in targets else value)
     for (target, _), value in zip(writes, values, strict=True):
+        if is_sharded(value):  # a matmul may have sharded it another way
+            value = cast(Any, value).redistribute(placements=cast(Any, target).placements)
         target.copy_(value)
 
 

@@ -8,12 +8,21 @@ from collections.abc import Sequence
 
 from samestep._errors import CollectiveError, SetupError, UsageError
 from samestep._version import __version__
-from samestep.cli import backends, train
+from samestep.backends.findings import PortabilityError
+from samestep.cli import backends, check, compare, conform, convert, inspect, train
 from samestep.cli.output import Output
 
 __all__ = ["main"]
 
-_COMMANDS = {"train": train, "backends": backends}
+_COMMANDS = {
+    "train": train,
+    "backends": backends,
+    "conform": conform,
+    "check": check,
+    "compare": compare,
+    "convert": convert,
+    "inspect": inspect,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,10 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     with Output(as_json=args.json) as output:
         try:
             return int(_COMMANDS[args.command].run(args, output))
-        except (SetupError, UsageError, CollectiveError) as error:
+        except (SetupError, UsageError, CollectiveError, PortabilityError) as error:
             print(f"samestep {args.command}: {error}", file=sys.stderr)
             output.json({"error": str(error)})
-            return 1 if isinstance(error, CollectiveError) else 2
+            return 1 if isinstance(error, CollectiveError | PortabilityError) else 2
         except KeyboardInterrupt:
             print(f"samestep {args.command}: interrupted", file=sys.stderr)
             return 130

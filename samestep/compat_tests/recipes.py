@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +12,20 @@ from torch import nn
 
 from samestep._errors import UsageError
 from samestep.backends.base import Backend
+from samestep.compat_tests.kfac_recipe import kfac_for_digits
 from samestep.optimizers import registry, schedules
+from samestep.optimizers.adagrad import Adagrad
 from samestep.optimizers.adam import Adam, AdamW
 from samestep.optimizers.base import Optimizer
+from samestep.optimizers.dgc import DGCSGD
+from samestep.optimizers.lamb import LAMB
 from samestep.optimizers.lars import LARS
+from samestep.optimizers.lion import Lion
+from samestep.optimizers.muon import Muon
+from samestep.optimizers.rmsprop import RMSprop
 from samestep.optimizers.sgd import SGD
 from samestep.optimizers.sign_sgd import SignSGD
+from samestep.optimizers.sparsified_sgd import SparsifiedSGD
 
 # The schedule has a fixed length, so that a short run is the start of a long one.
 DEFAULT_STEPS = 300
@@ -30,6 +39,7 @@ class Recipe:
     optimizer: type[Optimizer]
     lr: float
     options: dict[str, Any] = field(default_factory=dict)
+    preconditioner: Callable[[nn.Module, Backend, schedules.Schedule], Any] | None = None
 
     def schedule(self) -> schedules.Schedule:
         """Warm-up, then a cosine down to a twentieth of the peak."""
@@ -39,7 +49,10 @@ class Recipe:
     def build(self, model: nn.Module, backend: Backend) -> list[torch.optim.Optimizer]:
         """What to call `step` on, in order."""
         make: Any = self.optimizer
-        return [make(model.named_parameters(), lr=self.schedule(), backend=backend, **self.options)]
+        last = make(model.named_parameters(), lr=self.schedule(), backend=backend, **self.options)
+        if self.preconditioner is None:
+            return [last]
+        return [self.preconditioner(model, backend, self.schedule()), last]
 
 
 RECIPES = {
@@ -48,6 +61,15 @@ RECIPES = {
     "adamw": Recipe(AdamW, 0.01),
     "lars": Recipe(LARS, 0.3, {"eta": 0.02, "weight_decay": 1e-4}),
     "signsgd": Recipe(SignSGD, 0.003, {"momentum": 0.9}),
+    "signsgd-vote": Recipe(SignSGD, 0.003, {"momentum": 0.9, "majority_vote": True}),
+    "dgcsgd": Recipe(DGCSGD, 0.1, {"momentum": 0.9, "weight_decay": 1e-4, "compress_ratio": 0.01}),
+    "sparsifiedsgd": Recipe(SparsifiedSGD, 0.3, {"sparse_grad_size": 64, "selection": "topk"}),
+    "lamb": Recipe(LAMB, 0.03),
+    "lion": Recipe(Lion, 0.001),
+    "muon": Recipe(Muon, 0.03, {"weight_decay": 0.01}),
+    "rmsprop": Recipe(RMSprop, 0.003),
+    "adagrad": Recipe(Adagrad, 0.05),
+    "kfac": Recipe(SGD, 0.03, {"momentum": 0.9, "weight_decay": 1e-4}, kfac_for_digits),
 }
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from samestep.backends.rules import Options, State, Update
-from samestep.optimizers.arguments import require_number
+from samestep.optimizers.arguments import require_non_negative, require_number
 from samestep.optimizers.base import Common, Optimizer, ParamGroup, Params
 from samestep.optimizers.schedules import Schedule
-from samestep.optimizers.sgd import with_decay
+from samestep.optimizers.sgd import with_decay, with_decoupled_decay
 from samestep.state.slots import Slot
 
 if TYPE_CHECKING:
@@ -65,8 +65,7 @@ class Adam(Optimizer):
 
     def check_options(self, group: ParamGroup) -> None:
         check_betas(group)
-        require_number("eps", group["eps"], at_least=0)
-        require_number("weight_decay", group["weight_decay"], at_least=0)
+        require_non_negative(group, "eps", "weight_decay")
 
     def slots(self, param: Tensor, group: ParamGroup) -> Iterator[Slot]:
         yield Slot("exp_avg")
@@ -80,10 +79,10 @@ class Adam(Optimizer):
     @staticmethod
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
         grad = -grad if options.maximize else grad
-        if not options.decoupled_weight_decay:
+        if options.decoupled_weight_decay:
+            weight = with_decoupled_decay(weight, options)
+        else:
             grad = with_decay(grad, weight, options)
-        elif options.uses("weight_decay"):
-            weight = torch.addcmul(weight, weight, options.lr * options.weight_decay, value=-1)
         changed = new_moments(grad, state, options)
         second = changed["exp_avg_sq"]
         if options.amsgrad:

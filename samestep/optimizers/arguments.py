@@ -35,6 +35,12 @@ def require_number(
         raise ValueError(f"{name} must be a number{wanted}, not {value!r}.")
 
 
+def require_non_negative(group: dict[str, Any], *names: str) -> None:
+    """Raise a `ValueError` unless each of these options is a number, 0 or more."""
+    for name in names:
+        require_number(name, group[name], at_least=0)
+
+
 def require_integer(name: str, value: Any, *, at_least: int | None = None) -> None:
     """Raise a `ValueError` unless `value` is a whole number within the bound."""
     if isinstance(value, bool) or not isinstance(value, Integral):

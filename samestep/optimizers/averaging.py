@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from samestep.backends.base import Backend
 from samestep.backends.collectives import Pending
 from samestep.backends.replicas import into_buckets, join, split_like
+from samestep.optimizers.wrappers import ids_under_ddp
 from samestep.state.slots import working_dtype
 
 SPARSE_GRADIENT = (
@@ -24,11 +26,13 @@ def is_sparse(grad: Tensor | None) -> bool:
     return grad is not None and grad.layout is not torch.strided
 
 
-class _Bucket:
-    """Some parameters' gradients in one buffer, followed by a flag for each.
+def presence(grad: Tensor | None) -> float:
+    """A flag whose sum tells whether any rank has a gradient, and is NaN if one is sparse."""
+    return 0.0 if grad is None else math.nan if is_sparse(grad) else 1.0
 
-    A flag's sum tells whether any rank had that gradient, and is NaN if one was sparse.
-    """
+
+class _Bucket:
+    """Some parameters' gradients in one buffer, followed by the `presence` of each."""
 
     def __init__(self, params: list[Tensor], dtype: torch.dtype, name: str) -> None:
         self.params, self._name = params, name
@@ -45,7 +49,7 @@ class _Bucket:
         flags = []
         for param, view in zip(self.params, self._views, strict=True):
             grad = param.grad
-            flags.append(0.0 if grad is None else math.nan if is_sparse(grad) else 1.0)
+            flags.append(presence(grad))
             if grad is None or is_sparse(grad):
                 view.zero_()
             else:  # dividing first keeps an fp16 sum in range
@@ -88,15 +92,14 @@ class GradientAverager:
 
     def __init__(self, backend: Backend, window: int, fp16: bool) -> None:
         self._backend, self._window, self._fp16 = backend, window, fp16
-        self._params: list[Tensor] = []
         self._planned: list[int] | None = None
         self._buckets: list[_Bucket] = []
-        self._name = ""
+        self.watch([])
         self.reset()
 
     def watch(self, params: Iterable[Tensor]) -> None:
         """Average these parameters' gradients, in place of any averager that did so before."""
-        self._params = list(params)
+        self._params, self._looked_for_ddp = list(params), False
         self._name = f"gradients of {len(self._params)} parameters"
         for param in self._params:
             if param.requires_grad:
@@ -148,6 +151,9 @@ class GradientAverager:
             self._exchange()
 
     def _plan(self) -> None:
+        if not self._looked_for_ddp:  # only now, since the model may be wrapped after all else
+            self._looked_for_ddp = True
+            self._leave_to_ddp()
         if not self._backend.capabilities.eager:
             return
         # Gradients tend to arrive from the last parameter to the first.
@@ -158,6 +164,16 @@ class GradientAverager:
                 _Bucket(members, self._wire_dtype(members[0]), f"{self._name}, bucket {index}")
                 for index, members in enumerate(self._into_buckets(params))
             ]
+
+    def _leave_to_ddp(self) -> None:
+        wrapped = ids_under_ddp()
+        if not wrapped.isdisjoint(map(id, self._params)):
+            self._params = [param for param in self._params if id(param) not in wrapped]
+            warnings.warn(
+                "DistributedDataParallel already averages these gradients, so the optimizer "
+                "does not. Leave out `backend=`, or the wrapper.",
+                stacklevel=2,
+            )
 
     @torch.no_grad()
     def _exchange(self) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any, ClassVar, TypedDict
 
 import torch
@@ -13,13 +14,15 @@ from samestep._errors import SetupError
 from samestep.backends import replicas
 from samestep.backends.base import Backend, local_backend, parameters_may_be_replaced
 from samestep.backends.registry import get_backend
-from samestep.backends.rules import Gate, Options, Rule, State, Update
+from samestep.backends.rules import Gate, Options, Rule, State, Update, is_sharded, pruned
 from samestep.optimizers import gate, state_dicts
 from samestep.optimizers.arguments import require_integer, require_number
 from samestep.optimizers.averaging import SPARSE_GRADIENT, GradientAverager, stop_averaging
+from samestep.optimizers.claims import claim
 from samestep.optimizers.hyperparameters import HostOptions
 from samestep.optimizers.plan import Job, Plan
 from samestep.optimizers.rates import Rates, rate_at
+from samestep.optimizers.sparsity import prune, set_masks
 from samestep.state.slots import MASK, REMAINDER, STEP, Slot, working_dtype
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -61,6 +64,7 @@ class Optimizer(torch.optim.Optimizer):
     _beyond_torch: ClassVar[tuple[str, ...]] = ()  # options that torch's namesake may not save
     _cohort_entries = sys.maxsize
     _averages_gradients = True
+    _compresses = False  # it exchanges something other than dense gradients, in its own way
 
     _plan: Plan | None
     _proceeded: Tensor | None  # the last step's verdict on its gradients
@@ -84,6 +88,10 @@ class Optimizer(torch.optim.Optimizer):
             require_number("max_grad_norm", max_grad_norm, above=0)
         if not isinstance(backend, Backend | str | None):
             raise ValueError(f"backend must come from samestep.get_backend, not be {backend!r}.")
+        if fp16_exchange and self._compresses:
+            raise ValueError(
+                "fp16_exchange is for dense gradients, which this optimizer never sends."
+            )
         self._check_group(defaults)
         self._communicates = backend is not None
         self._backend = get_backend(backend) if isinstance(backend, str) else backend or Backend()
@@ -160,6 +168,14 @@ class Optimizer(torch.optim.Optimizer):
         slots = (slot for declared in self._slots.values() for slot in declared.values())
         return list(dict.fromkeys(slot.name for slot in slots if slot.sparse))
 
+    def set_masks(self, masks: Mapping[Any, Tensor]) -> None:
+        """Hold weights and their state at zero where `masks`, by parameter or name, are False."""
+        set_masks(self, masks)
+
+    def prune(self, sparsity: float | Mapping[Any, float]) -> None:
+        """Mask that share of each matrix's entries, smallest in magnitude first."""
+        prune(self, sparsity)
+
     @property
     def step_skipped(self) -> bool:
         """Whether the last `step()` met non-finite gradients, and changed nothing."""
@@ -194,6 +210,14 @@ class Optimizer(torch.optim.Optimizer):
             self._backend._run_update(self, self._update)
         self._backend._after_step(self._after_step)
         return loss
+
+    def average_gradients(self) -> None:
+        """Average `.grad` over the ranks now, unless `backward()` already has.
+
+        `step()` does this itself. Call it to clip by hand at the end of a short window.
+        """
+        if self._averager is not None:
+            self._averager.ensure_averaged()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, and begin a new window of accumulation."""
@@ -230,8 +254,8 @@ class Optimizer(torch.optim.Optimizer):
     # The order of a step
 
     def _update(self) -> None:
+        self.average_gradients()
         if self._averager is not None:
-            self._averager.ensure_averaged()
             self._averager.reset()
         jobs = self._jobs()
         decision = self._decide(jobs)
@@ -252,7 +276,6 @@ class Optimizer(torch.optim.Optimizer):
         options = self._host_options()
         if self._plan is None or not self._plan.is_current(self, options):
             self.preinitialize()
-            options = self._host_options()
             self._plan = Plan(self, options)
         return self._plan.jobs(options)
 
@@ -260,6 +283,9 @@ class Optimizer(torch.optim.Optimizer):
         grads = [grad for job in jobs for grad in job.grads if grad is not None]
         if any([grad.layout is not torch.strided for grad in grads]):  # noqa: C419 (quicker)
             raise RuntimeError(SPARSE_GRADIENT)
+        if self._masked and self._max_grad_norm is not None:  # pruned entries have no say
+            members = (zip(*job.active(), strict=True) for job in jobs)
+            grads = [pruned(grad, state) for _, grad, state in chain.from_iterable(members)]
         device = self._shared_state["updates"].device
         return gate.decide(self, grads, device, self._max_grad_norm, self._skip_nonfinite)
 
@@ -316,12 +342,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def _reset_caches(self) -> None:
         self._plan = self._proceeded = self._traced = self._averager = None
-        if self._backend.world_size > 1 and self._averages_gradients:
+        if self._backend.world_size > 1 and self._averages_gradients and not self._compresses:
             self._averager = GradientAverager(self._backend, self._window, self._fp16_exchange)
 
     def _settle(self) -> None:
         for index, group in enumerate(self.param_groups):
             self._rates.schedule_of(index, group)
+        claim(self._params(), self)
         if self._backend.world_size > 1:
             replicas.require_same(self._backend, "optimizer", self._facts())
         stop_averaging(self._params())  # an earlier optimizer's exchange is no longer wanted
@@ -330,6 +357,7 @@ class Optimizer(torch.optim.Optimizer):
     def _facts(self) -> dict[str, str]:
         facts = {
             "the class": type(self).__name__,
+            "compression": str(self._compresses),
             "accumulation_steps": str(self._window),
             "max_grad_norm": str(self._max_grad_norm),
             "skip_nonfinite": str(self._skip_nonfinite),
@@ -387,9 +415,13 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError("Complex parameters are not supported. Store them as pairs of reals.")
         if torch.nn.parameter.is_lazy(param):
             raise ValueError("A lazy module has no shapes yet. Call the model once beforehand.")
+        if is_sharded(param) and self._compresses:
+            raise ValueError(
+                "Compression needs whole parameters, and FSDP shards them. Use a dense optimizer."
+            )
         if not self._communicates:
             return
-        if hasattr(param, "full_tensor"):
+        if is_sharded(param):
             raise ValueError("FSDP exchanges its sharded gradients itself. Leave out `backend=`.")
         here = self._backend.device
         if param.device.type != here.type or (here.type == "cuda" and param.device != here):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Gate
+from samestep.backends.rules import Gate, is_sharded
 from samestep.state.slots import working_dtype
 
 
@@ -20,7 +20,7 @@ def total_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor:
         return torch.zeros((), device=device)
     norms = [torch.linalg.vector_norm(grad.to(working_dtype(grad.dtype))) for grad in grads]
     # A sharded gradient's norm is only this rank's part, until it is asked for whole.
-    whole = [norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms]
+    whole = [norm.full_tensor() if is_sharded(norm) else norm for norm in norms]
     return torch.linalg.vector_norm(torch.stack([norm.to(device) for norm in whole]))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep.backends.rules import Options, Rule, State, Update
-from samestep.optimizers.arguments import require_number
+from samestep.optimizers.arguments import require_non_negative, require_number
 from samestep.optimizers.base import Common, Optimizer, ParamGroup, Params
 from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import with_decay
@@ -57,8 +57,7 @@ class LARS(Optimizer):
     def check_options(self, group: ParamGroup) -> None:
         for name in ("lr", "eta", "eps"):
             require_number(name, group[name], above=0)
-        for name in ("weight_decay", "momentum"):
-            require_number(name, group[name], at_least=0)
+        require_non_negative(group, "weight_decay", "momentum")
 
     def slots(self, param: Tensor, group: ParamGroup) -> Iterator[Slot]:
         yield Slot("momentum_buffer")

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend, local_backend
 from samestep.backends.replicas import into_buckets
-from samestep.backends.rules import Cohort, Options, Rule
+from samestep.backends.rules import Cohort, Options, Rule, State
 from samestep.optimizers.hyperparameters import HostOptions, OptionUploader
 from samestep.state.slots import working_dtype
 
 if TYPE_CHECKING:
     from samestep.optimizers.base import Optimizer
 
+# With fewer entries than this, an eager step takes milliseconds and compiling takes seconds.
+_WORTH_COMPILING = 1 << 22
 _gradient = attrgetter("grad")
+
+
+class Members(NamedTuple):
+    """Some parameters, with their gradients and their state."""
+
+    params: list[Tensor]
+    grads: list[Tensor]
+    states: list[State]
 
 
 @dataclass
@@ -36,10 +46,19 @@ class Job:
     def device(self) -> torch.device:
         return self.cohort.params[0].device
 
-    def active(self) -> list[tuple[Tensor, Tensor, Any]]:
-        """(param, grad, state) for each parameter that takes this step."""
-        members = zip(self.cohort.params, self.grads, self.cohort.states, strict=True)
-        return [(param, grad, state) for param, grad, state in members if grad is not None]
+    def active(self) -> Members:
+        """The parameters that take this step."""
+        present = [grad is not None for grad in self.grads]
+        return Members(
+            list(compress(self.cohort.params, present)),
+            [grad for grad in self.grads if grad is not None],
+            list(compress(self.cohort.states, present)),
+        )
+
+    def spread(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        """One tensor for each active parameter, laid out as `grads` is."""
+        remaining = iter(tensors)
+        return [None if grad is None else next(remaining) for grad in self.grads]
 
 
 class Plan:
@@ -47,10 +66,15 @@ class Plan:
 
     def __init__(self, optimizer: Optimizer, host_options: list[HostOptions]) -> None:
         self._layouts = [options.layout for options in host_options]
+        self._fused = optimizer._fused
+        if self._fused is None and sum(map(Tensor.numel, optimizer._slots)) < _WORTH_COMPILING:
+            self._fused = False
         self._uploaders: dict[Hashable, tuple[int, OptionUploader]] = {}
         self._entries: list[tuple[Cohort, Rule, Hashable]] = []
         for index, group in enumerate(optimizer.param_groups):
-            params = [param for param in group["params"] if param in optimizer._slots]
+            params = [
+                param for param in group["params"] if param in optimizer._slots and param.numel()
+            ]
             limit = optimizer._cohort_entries
 
             def kind(param: Tensor, group: dict[str, Any] = group) -> Hashable:
@@ -89,7 +113,7 @@ class Plan:
         self._uploaders.setdefault(key, (index, OptionUploader(backend, key[2])))
         states = [optimizer.state[param] for param in params]
         sparse = frozenset(name for name, slot in optimizer._slots[first].items() if slot.sparse)
-        cohort = backend._cohort(params, states, sparse, optimizer._fused)
+        cohort = backend._cohort(params, states, sparse, self._fused)
         self._entries.append(
             (cohort, optimizer.rule_for(first, optimizer.param_groups[index]), key)
         )

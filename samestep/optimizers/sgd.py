@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep.backends.rules import Options, State, Update
-from samestep.optimizers.arguments import require_number
+from samestep.optimizers.arguments import require_non_negative, require_number
 from samestep.optimizers.base import Common, Optimizer, ParamGroup, Params
 from samestep.optimizers.schedules import Schedule
 from samestep.state.slots import Slot
@@ -91,6 +91,13 @@ def with_decay(grad: Tensor, weight: Tensor, options: Options) -> Tensor:
     return torch.addcmul(grad, weight, options.weight_decay)
 
 
+def with_decoupled_decay(weight: Tensor, options: Options) -> Tensor:
+    """w − lr·λw."""
+    if not options.uses("weight_decay"):
+        return weight
+    return torch.addcmul(weight, weight, options.lr * options.weight_decay, value=-1)
+
+
 def with_momentum(
     grad: Tensor, state: State, options: Options, dampen_first_step: bool = False
 ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -110,9 +117,8 @@ def with_momentum(
 
 def check_momentum_options(group: ParamGroup) -> None:
     """The checks that all relatives of SGD share."""
-    require_number("momentum", group["momentum"], at_least=0)
+    require_non_negative(group, "momentum", "weight_decay")
     require_number("dampening", group["dampening"])
-    require_number("weight_decay", group["weight_decay"], at_least=0)
     if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
         raise ValueError("nesterov needs a momentum above 0 and no dampening.")
 

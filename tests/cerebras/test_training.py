@@ -31,7 +31,7 @@ def lower(backend, name, dtype, common):
 
     def make(params):
         return recipe.optimizer(
-            params, recipe.schedule(), backend=backend, **recipe.options, **common
+            params, recipe.schedule(), backend=backend, **recipe.options | common
         )
 
     run = SuppliedRun(backend, random_tensors(0, dtype=dtype), make)
@@ -48,7 +48,10 @@ def lower(backend, name, dtype, common):
     ids=["plain", "bf16, clipped and guarded"],
 )
 def test_every_optimizer_lowers_with_all_its_state_carried(tracer, name, dtype, common):
-    ((names, ir),) = tracer.run(lower, name, dtype, common)
+    assert_carried(*tracer.run(lower, name, dtype, common)[0])
+
+
+def assert_carried(names, ir):
     carried = re.findall(r'tf\.aliasing_output[^}]*resource_name = "state\.optimizer\.([^"]+)"', ir)
     assert {"updates", *(name for name in names if "estimated_w" not in name)} <= set(carried)
     assert "placeholder" not in ir
@@ -106,3 +109,17 @@ def test_what_cannot_run_is_refused_in_one_message(flags, message):
     no_cluster = {"CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS": ""}
     (line,) = samestep("train", *flags.split(), status=2, env=no_cluster).stderr.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("sparsifiedsgd", {"selection": "block", "sparse_grad_size": 3}),
+        ("sparsifiedsgd", {"selection": "random", "sparse_grad_size": 3}),
+        ("sparsifiedsgd", {"selection": "topk", "sparse_grad_size": 3}),
+        ("dgcsgd", {"fp16_values": True, "int32_indices": True, "nesterov": True}),
+    ],
+    ids=str,
+)
+def test_every_way_to_compress_lowers(tracer, name, options):
+    assert_carried(*tracer.run(lower, name, torch.float32, options)[0])

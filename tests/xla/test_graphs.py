@@ -127,3 +127,24 @@ def test_small_updates_survive_bf16(xla):
     run = SuppliedRun(xla, ones, lambda params: ss.AdamW(params, weight_decay=0, backend=xla))
     run.take([ones] * 100)
     assert run.weights()["weight"].tolist() == pytest.approx([0.9] * 3, abs=2**-9)
+
+
+def test_dgc_compiles_once_a_phase(xla):
+    options = {"lr": 0.1, "momentum": 0.9, "compress_ratio": 0.1, "warmup_epochs": 2}
+    run = SuppliedRun(xla, random_tensors(0), lambda p: ss.DGCSGD(p, backend=xla, **options))
+    compilations = []
+    for epoch in range(4):
+        run.optimizer.set_epoch(epoch)
+        metrics.clear_all()
+        run.take([random_tensors(step) for step in range(3)])
+        compilations.append(metrics.counter_value("UncachedCompile") or 0)
+    assert compilations == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("selection", ["block", "random"])
+def test_random_selection_stays_on_the_device(xla, selection):
+    model, batches = small_net(xla)
+    options = {"sparse_grad_size": 3, "selection": selection, "skip_nonfinite": True}
+    train_quietly(
+        xla, model, ss.SparsifiedSGD(model.parameters(), 0.1, backend=xla, **options), batches
+    )

@@ -1,0 +1,134 @@
+"""Turns a rule into graphs over flat tensors of any length, shaped so that they compile well."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from samestep.backends.rules import Gate, OptionLayout, Options, Rule, exact_weight, run_rule
+from samestep.state.slots import REMAINDER, STEP
+
+_LIKELY_LENGTH = 1 << 20  # Inductor decides by this whether to use threads
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that one kernel is specific to. Lengths and hyperparameters' values are not.
+
+    A kernel's *vectors* are the weight, the gradient and the slots. Its *scalars* are the
+    step, the options and the gate.
+    """
+
+    rule: Rule
+    layout: OptionLayout
+    sparse_names: frozenset[str]
+    device: torch.device
+    slot_names: tuple[str, ...]
+    vectors: tuple[torch.dtype, ...]
+    scalars: tuple[tuple[torch.dtype, int], ...]  # with their ndim: a pack may have many steps
+    gated: tuple[bool, bool]
+
+
+def trace(signature: Signature) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """One graph for the work on scalars alone, and one that takes the vectors and its results."""
+    names = (*signature.slot_names, STEP.name)
+
+    def update(weight: Tensor, grad: Tensor, *others: Tensor) -> None:
+        state, rest = dict(zip(names, others, strict=False)), list(others[len(names) :])
+        proceed = rest.pop() if signature.gated[1] else None
+        gate = Gate(rest.pop() if signature.gated[0] else None, proceed)
+        arguments = Options(signature.layout, rest), gate, signature.sparse_names
+        if REMAINDER.name not in state:
+            run_rule(signature.rule, weight, grad, state, *arguments)
+            return
+        # Inductor would skip a rounding whose result is widened again, and so find no
+        # remainder. The slot gets the whole value, and the caller takes the weight off it.
+        wide, remainder = exact_weight(weight, state), state.pop(REMAINDER.name)
+        run_rule(signature.rule, wide, grad, state, *arguments)
+        weight.copy_(wide)
+        remainder.copy_(wide)
+
+    examples = _vectors(signature, _LIKELY_LENGTH) + [
+        torch.empty((_LIKELY_LENGTH,) * ndim, dtype=dtype, device=signature.device)
+        for dtype, ndim in signature.scalars
+    ]
+    traced = _symbolic(update, examples)
+    length = example_inputs(traced)[0].shape[0]
+    if not isinstance(length, torch.SymInt) or length.node.shape_env.guards:
+        raise ValueError("it branches on the size of a tensor")
+    return _hoist_scalars(traced, len(signature.vectors))
+
+
+def repeat(update: fx.GraphModule, signature: Signature, times: int) -> fx.GraphModule:
+    """`update` for several parameters' vectors, one after another, with the same scalars."""
+    width = len(signature.vectors)
+
+    def updates(*tensors: Tensor) -> None:
+        for start in range(0, times * width, width):
+            update(*tensors[start : start + width], *tensors[times * width :])
+
+    # Equal lengths would be taken for the same length.
+    examples = [v for i in range(times) for v in _vectors(signature, _LIKELY_LENGTH + 64 * i)]
+    for scalar in example_inputs(update)[width:]:
+        examples.append(torch.empty((), dtype=scalar.dtype, device=signature.device))
+    return _symbolic(updates, examples)
+
+
+def example_inputs(module: fx.GraphModule) -> list[Tensor]:
+    """The fake tensors with which a graph was traced."""
+    return [node.meta["val"] for node in module.graph.nodes if node.op == "placeholder"]
+
+
+def _vectors(signature: Signature, length: int) -> list[Tensor]:
+    return [torch.empty(length, dtype=t, device=signature.device) for t in signature.vectors]
+
+
+def _symbolic(function: Callable[..., None], examples: Sequence[Tensor]) -> fx.GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def returning_nothing(*tensors: Tensor) -> tuple[()]:
+        function(*tensors)
+        return ()
+
+    traced: fx.GraphModule = make_fx(returning_nothing, tracing_mode="symbolic")(*examples)
+    return traced
+
+
+def _is_scalar(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.ndim == 0
+
+
+def _hoist_scalars(traced: fx.GraphModule, vectors: int) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Keep work on scalars out of the loops, where Inductor would redo it for every entry."""
+    nodes = [node for node in traced.graph.nodes if node.op != "output"]
+    inputs = [node for node in nodes if node.op == "placeholder"]
+    early = dict.fromkeys(inputs[vectors:])
+    for node in nodes:
+        sources = node.all_input_nodes
+        if sources and all(map(_is_scalar, [node, *sources])) and early.keys() >= set(sources):
+            early[node] = None
+    handed_over = [node for node in early if any(user not in early for user in node.users)]
+
+    def subgraph(takes: list[fx.Node], runs: list[fx.Node], gives: list[fx.Node]) -> fx.GraphModule:
+        graph, copies = fx.Graph(), {}
+        for node in takes:
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta["val"] = node.meta["val"]
+        for node in (node for node in runs if node not in inputs):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            # A scalar that comes from a norm stays here. A strided view makes Inductor store it.
+            if node not in early and _is_scalar(node) and not all(map(_is_scalar, node.users)):
+                view = torch.ops.aten.as_strided.default
+                copies[node] = graph.call_function(view, (copies[node], [], []))
+        graph.output(tuple(copies[node] for node in gives))
+        return fx.GraphModule(traced, graph)
+
+    late = [node for node in nodes if node not in early]
+    return (
+        subgraph(inputs[vectors:], list(early), handed_over),
+        subgraph(inputs[:vectors] + handed_over, late, []),
+    )

@@ -1,0 +1,80 @@
+"""What compression asks of a backend: the same ties, the same draws, and nothing lost."""
+
+import pytest
+import torch
+
+import samestep as ss
+from samestep.compat_tests.supplied import SuppliedRun, as_tensors, trajectories
+from samestep.optimizers.compression.draws import draw
+
+pytestmark = pytest.mark.needs("numbers")
+
+
+@pytest.mark.parametrize("optimizer", ["dgcsgd"])
+def test_authors_trajectories(backend, optimizer):
+    # Ranks that hold the same gradients in turn take the step of fewer ranks.
+    for case in (c for c in trajectories("DGCSGD") if backend.world_size % c["ranks"] == 0):
+        run = SuppliedRun(
+            backend,
+            as_tensors(case["params"]),
+            lambda params, case=case: ss.DGCSGD(params, backend=backend, **case["args"]),
+        )
+        run.take([as_tensors(ranks[backend.rank % case["ranks"]]) for ranks in case["grads"]])
+        torch.testing.assert_close(
+            run.weights(), as_tensors(case["expected"]), rtol=1e-5, atol=1e-6
+        )
+
+
+@pytest.mark.parametrize("optimizer", ["dgcsgd"])
+def test_ties_go_to_the_lower_index(backend, optimizer):
+    grad = torch.tensor([[1.0, -2, 0, 2], [2, 3, -2, 1]])
+    run = SuppliedRun(
+        backend,
+        {"w": torch.zeros(2, 4)},
+        lambda params: ss.DGCSGD(params, lr=1, compress_ratio=3 / 8, backend=backend),
+    )
+    run.take([{"w": grad}])
+    torch.testing.assert_close(run.weights()["w"], -torch.tensor([[0.0, -2, 0, 2], [0, 3, 0, 0]]))
+
+
+@pytest.mark.parametrize("optimizer", ["sparsifiedsgd"])
+def test_random_choices_are_the_hosts_and_lose_nothing(backend, optimizer):
+    sizes, k, steps, ranks = {"block": 11, "random": 13}, 4, 3, backend.world_size
+
+    def grads(rank):
+        return {name: torch.arange(1.0, size + 1) + 16 * rank for name, size in sizes.items()}
+
+    def make(params):
+        groups = [{"params": [(name, param)], "selection": name} for name, param in params]
+        options = {"sparse_grad_size": k, "average_world": False, "seed": 7}
+        return ss.SparsifiedSGD(groups, lr=1, backend=backend, **options)
+
+    run = SuppliedRun(backend, {name: torch.zeros(size) for name, size in sizes.items()}, make)
+    run.take([grads(backend.rank)] * steps)
+
+    for number, (name, param) in enumerate(run.model.named()):
+        memories, weight = torch.zeros(ranks, sizes[name]), torch.zeros(sizes[name])
+        for step in range(steps):
+            for rank, memory in enumerate(memories):
+                memory += grads(rank)[name]
+                draws = draw(7, torch.tensor(rank), [torch.tensor(step)], [number], k + 1)
+                chosen = CHOOSERS[name](draws[0].tolist(), sizes[name], k)
+                weight[chosen] -= memory[chosen]
+                memory[chosen] = 0
+        kept = backend.to_host(run.optimizer.state[param]["memory"])
+        assert run.weights()[name].tolist() == weight.tolist(), f"{name} sent other entries"
+        assert kept.tolist() == memories[backend.rank].tolist(), f"{name} kept other entries"
+
+
+def block_of(draws, size, k):
+    starts = range(0, size, k)
+    start = starts[draws[0] % len(starts)]
+    return list(range(start, min(start + k, size)))
+
+
+def scattered_over(draws, size, k):
+    stretches = [part.tolist() for part in torch.arange(size).tensor_split(k)]
+    return [(part[draws[i] % len(part)] + draws[k]) % size for i, part in enumerate(stretches)]
+
+
+CHOOSERS = {"block": block_of, "random": scattered_over}

@@ -1,0 +1,199 @@
+"""Deep Gradient Compression."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from samestep.backends.replicas import join, split_like
+from samestep.backends.rules import Gate, Options, Rule, State, Update
+from samestep.optimizers.arguments import (
+    require_integer,
+    require_number,
+)
+from samestep.optimizers.base import Common, ParamGroup, Params
+from samestep.optimizers.compression.base import CompressingOptimizer, offsets, take
+from samestep.optimizers.compression.exchange import Message, add_up
+from samestep.optimizers.compression.top_k import top_k
+from samestep.optimizers.dgc_memory import check_clipping, correct_momentum
+from samestep.optimizers.plan import Job
+from samestep.optimizers.schedules import Schedule
+from samestep.optimizers.sgd import (
+    check_momentum_options,
+    with_momentum,
+)
+from samestep.state.slots import Slot
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+_FP16_MAX = torch.finfo(torch.float16).max
+
+
+class DGCSGD(CompressingOptimizer):
+    """Lin et al., "Deep Gradient Compression: Reducing the Communication Bandwidth for
+    Distributed Training" (2018).
+
+        u ← μu + g,  v ← v + u                      on each rank
+        ĝ = the mean over ranks of v's top ⌈rn⌉     which are then cleared from v and u
+        w ← w − lr·(ĝ + d)                          where d is SGD's direction for the decay alone
+
+    The top entries are exact, where the paper estimates a threshold from a sample. Parameters
+    of fewer than two dimensions, and all at ratio 1, are averaged densely.
+
+    Args:
+        compress_ratio: r, the share of entries to send. A value above 1 means 1/r.
+        gradient_clipping: a function from tensor to tensor, applied to each gradient first.
+        momentum_masking: clear u, and not only v, where entries were sent.
+        fp16_values: send values as float16, saturating. The rounding is not remembered.
+        int32_indices: send indices as int32, not int64.
+        warmup_epochs: in epoch e below this, counted by `set_epoch`, r is at least c^(e+1).
+        warmup_coeff: c, by default r^(1/(warmup_epochs+1)), or a list of each epoch's ratio.
+    """
+
+    static_options = ("ratio",)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor | Schedule,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        compress_ratio: float = 0.001,
+        gradient_clipping: Callable[[Tensor], Tensor] | None = None,
+        momentum_masking: bool = True,
+        fp16_values: bool = False,
+        int32_indices: bool = False,
+        warmup_epochs: int = -1,
+        warmup_coeff: float | Sequence[float] | None = None,
+        **common: Unpack[Common],
+    ) -> None:
+        check_clipping(gradient_clipping)
+        self._gradient_clipping = gradient_clipping  # a function, so no part of a checkpoint
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "compress_ratio": compress_ratio,
+            "momentum_masking": momentum_masking,
+            "fp16_values": fp16_values,
+            "int32_indices": int32_indices,
+            "warmup_epochs": warmup_epochs,
+            "warmup_coeff": warmup_coeff,
+            "epoch": 0,
+        }
+        super().__init__(params, defaults, **common)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pick the stage of the warm-up. Each ratio is one graph."""
+        require_integer("epoch", epoch, at_least=0)
+        for group in (self.defaults, *self.param_groups):
+            group["epoch"] = int(epoch)
+
+    def check_options(self, group: ParamGroup) -> None:
+        check_momentum_options(group)
+        require_number("compress_ratio", group["compress_ratio"], above=0, below=math.inf)
+        require_integer("warmup_epochs", group["warmup_epochs"])
+        coefficients = group["warmup_coeff"]
+        if not isinstance(coefficients, list | tuple):
+            coefficients = [] if coefficients is None else [coefficients]
+        elif len(coefficients) < group["warmup_epochs"]:
+            raise ValueError(
+                f"warmup_coeff needs a ratio for each of {group['warmup_epochs']} epochs."
+            )
+        for coefficient in coefficients:
+            require_number("warmup_coeff", coefficient, above=0, at_most=1)
+
+    def slots(self, param: Tensor, group: ParamGroup) -> Iterator[Slot]:
+        if group["int32_indices"] and param.numel() > 2**31:
+            raise ValueError(f"int32_indices cannot address {param.numel()} entries. Turn it off.")
+        yield Slot("momentum", per_rank=param.ndim >= 2)
+        if param.ndim >= 2:
+            yield Slot("velocity", per_rank=True)
+        if group["momentum"] != 0 and group["weight_decay"] != 0:
+            yield Slot("momentum_buffer")
+
+    def hyperparameters(self, group: ParamGroup) -> dict[str, Any]:
+        phase = ("compress_ratio", "warmup_epochs", "warmup_coeff", "epoch")
+        rest = {k: v for k, v in super().hyperparameters(group).items() if k not in phase}
+        return rest | {"ratio": _ratio(group)}
+
+    def rule_for(self, param: Tensor, group: ParamGroup) -> Rule:
+        compressed = param.ndim >= 2 and _ratio(group) < 1
+        return Rule(self.rule if compressed else _dense_rule, elementwise=True)
+
+    @staticmethod
+    def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
+        changed: dict[str, Tensor] = {}
+        if options.uses("weight_decay"):  # `grad` has had its momentum, but the decay has not
+            decay, changed = with_momentum(weight * options.weight_decay, state, options)
+            grad = grad + decay
+        return torch.addcmul(weight, grad, options.lr, value=-1), changed
+
+    def _encode(self, job: Job, gate: Gate) -> list[Message]:
+        options, eager = job.options, self._backend.capabilities.eager
+        params, grads, states = job.active()
+        if job.rule.function is _dense_rule:
+            return [Message(_rounded(join([gate.scaled(g) for g in grads]), options), mean=True)]
+
+        if self._gradient_clipping is not None:
+            grads = [self._gradient_clipping(gate.scaled(grad).clone()) for grad in grads]
+            gate = Gate(proceed=gate.proceed)
+        job.cohort.apply(Rule(_accumulate, elementwise=True), job.spread(grads), options, gate)
+        values, indices = [], []
+        for state, offset in zip(states, offsets(params), strict=True):
+            velocity = state["velocity"]
+            chosen = top_k(velocity.reshape(-1), math.ceil(options.ratio * velocity.numel()), eager)
+            values.append(take(velocity, chosen, gate.proceed, eager))
+            indices.append(chosen + offset)
+            if options.momentum_masking:
+                take(state["momentum"], chosen, gate.proceed, eager)
+        index_dtype = torch.int32 if options.int32_indices else torch.int64
+        return [Message(_rounded(join(values), options)), Message(join(indices).to(index_dtype))]
+
+    def _decode(self, job: Job, replies: list[Tensor]) -> list[Tensor]:
+        params = job.active().params
+        if job.rule.function is not _dense_rule:
+            values, indices = replies
+            return add_up(values, indices, params, divisor=self._backend.world_size)
+        means = split_like(replies[0], params)
+        return means if self._gradient_clipping is None else [*map(self._gradient_clipping, means)]
+
+
+def _accumulate(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
+    momentum, direction = correct_momentum(
+        grad, state["momentum"], options.momentum, options.nesterov
+    )
+    return None, {"momentum": momentum, "velocity": state["velocity"] + direction}
+
+
+def _dense_rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
+    momentum, direction = correct_momentum(
+        grad, state["momentum"], options.momentum, options.nesterov
+    )
+    new_weight, changed = DGCSGD.rule(weight, direction, state, options)
+    return new_weight, changed | {"momentum": momentum}
+
+
+def _rounded(values: Tensor, options: Options) -> Tensor:
+    return values.clamp(-_FP16_MAX, _FP16_MAX).half() if options.fp16_values else values
+
+
+def _ratio(group: ParamGroup) -> float:
+    ratio = float(min(group["compress_ratio"], 1 / group["compress_ratio"]))
+    epoch, epochs, coefficient = group["epoch"], group["warmup_epochs"], group["warmup_coeff"]
+    if epoch >= epochs:
+        return ratio
+    if isinstance(coefficient, list | tuple):
+        return float(coefficient[epoch])
+    return float(max((coefficient or ratio ** (1 / (epochs + 1))) ** (epoch + 1), ratio))

@@ -1,0 +1,125 @@
+"""Deep Gradient Compression's memory, for users with an exchange of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.optimizers.arguments import require_number
+from samestep.optimizers.compression.base import take
+from samestep.state.slots import working_dtype
+
+
+def correct_momentum(
+    grad: Tensor, momentum: Tensor, factor: Tensor, nesterov: bool
+) -> tuple[Tensor, Tensor]:
+    """The new local momentum u, and the direction d that it gives."""
+    if nesterov:
+        momentum = (momentum + grad) * factor
+        return momentum, momentum + grad
+    momentum = torch.addcmul(grad, momentum, factor)
+    return momentum, momentum
+
+
+class Memory:
+    """The memory that remembers nothing."""
+
+    def initialize(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
+        """Allocate what is kept for each parameter."""
+
+    def compensate(self, grad: Tensor, name: str, accumulate: bool = True) -> Tensor:
+        """What to choose entries from, given a parameter's new gradient."""
+        return grad
+
+    def update(self, name: str, ctx: Sequence[Any]) -> None:
+        """Forget the entries that were sent, whose row-major indices are `ctx[0]`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that it keeps."""
+        return {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy from a `state_dict`."""
+
+
+class DGCSGDMemory(Memory):
+    """The local momentum u and the velocity v, which holds all that has not been sent.
+
+    Args:
+        gradient_clipping: a function from tensor to tensor, applied to each gradient first.
+        momentum_masking: forget u too where v was sent.
+    """
+
+    def __init__(
+        self,
+        momentum: float = 0.9,
+        nesterov: bool = False,
+        gradient_clipping: Callable[[Tensor], Tensor] | None = None,
+        momentum_masking: bool = True,
+    ) -> None:
+        require_number("momentum", momentum, at_least=0)
+        check_clipping(gradient_clipping)
+        self.momentum, self.nesterov = momentum, nesterov
+        self.gradient_clipping, self.momentum_masking = gradient_clipping, momentum_masking
+        self.momentums: dict[str, Tensor] = {}
+        self.velocities: dict[str, Tensor] = {}
+
+    def initialize(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
+        for name, param in named_parameters:
+            self.momentums[name] = param.new_zeros(param.shape, dtype=working_dtype(param.dtype))
+            self.velocities[name] = torch.zeros_like(self.momentums[name])
+
+    @torch.no_grad()
+    def compensate(self, grad: Tensor, name: str, accumulate: bool = True) -> Tensor:
+        """Add d to v and return v itself, or without `accumulate` return d and leave v alone."""
+        momentum, velocity = self._kept(name)
+        if grad.shape != momentum.shape:
+            raise ValueError(f"{name} has shape {tuple(momentum.shape)}, not {tuple(grad.shape)}.")
+        grad = grad.to(momentum.dtype, copy=self.gradient_clipping is not None)
+        if self.gradient_clipping is not None:
+            grad = self.gradient_clipping(grad)
+        factor = momentum.new_full((), self.momentum)
+        new_momentum, direction = correct_momentum(grad, momentum, factor, self.nesterov)
+        momentum.copy_(new_momentum)
+        return velocity.add_(direction) if accumulate else direction
+
+    def update(self, name: str, ctx: Sequence[Any]) -> None:
+        momentum, velocity = self._kept(name)
+        indices = torch.as_tensor(ctx[0]).to(velocity.device, torch.int64).reshape(-1)
+        for kept in (velocity, momentum) if self.momentum_masking else (velocity,):
+            take(kept, indices, clear=None, eager=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"momentums": dict(self.momentums), "velocities": dict(self.velocities)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy the entries that `state_dict` has, and keep the others."""
+        if not self.momentums:
+            raise RuntimeError("Call initialize(named_parameters) before load_state_dict.")
+        copies = [
+            (name, kept, state_dict[kind][name])
+            for kind, tensors in self.state_dict().items()
+            for name, kept in tensors.items()
+            if name in state_dict[kind]
+        ]
+        for name, kept, saved in copies:
+            if saved.shape != kept.shape:
+                raise ValueError(f"{name} has shape {tuple(kept.shape)}, not {tuple(saved.shape)}.")
+        for _, kept, saved in copies:
+            kept.copy_(saved)
+
+    def _kept(self, name: str) -> tuple[Tensor, Tensor]:
+        if name not in self.momentums:
+            raise ValueError(f"There is no memory for {name!r}. Pass it to initialize() first.")
+        return self.momentums[name], self.velocities[name]
+
+
+def check_clipping(gradient_clipping: object) -> None:
+    """Raise a `ValueError` unless it is a function or None."""
+    if gradient_clipping is not None and not callable(gradient_clipping):
+        raise ValueError(
+            f"gradient_clipping must be a function of a tensor, not {gradient_clipping!r}."
+        )

@@ -1,0 +1,197 @@
+"""Sparsified SGD with memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from samestep._errors import SetupError
+from samestep.backends.replicas import join
+from samestep.backends.rules import (
+    Cohort,
+    Gate,
+    Options,
+    Rule,
+    State,
+    Update,
+    exact_weight,
+)
+from samestep.optimizers.arguments import (
+    require_choice,
+    require_integer,
+    require_non_negative,
+)
+from samestep.optimizers.averaging import is_sparse
+from samestep.optimizers.base import Common, ParamGroup, Params
+from samestep.optimizers.compression.base import CompressingOptimizer, offsets, take
+from samestep.optimizers.compression.draws import draw
+from samestep.optimizers.compression.exchange import Message, add_up
+from samestep.optimizers.compression.sampling import Sampler
+from samestep.optimizers.compression.top_k import top_k
+from samestep.optimizers.hyperparameters import HostOptions, OptionUploader
+from samestep.optimizers.plan import Job
+from samestep.optimizers.schedules import Schedule
+from samestep.optimizers.sgd import (
+    with_decay,
+)
+from samestep.state.slots import MASK, Slot, working_dtype
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class SparsifiedSGD(CompressingOptimizer):
+    """Stich, Cordonnier and Jaggi, "Sparsified SGD with Memory" (2018).
+
+        m ← m + lr·(g + λw)                    on each rank
+        w ← w − the mean over ranks of m[I]    and then m[I] ← 0
+
+    Args:
+        sparse_grad_size: how many entries of each parameter a rank sends.
+        selection: I is a random "block", "random" entries, or m's "topk".
+        average_world: False adds the ranks' entries up.
+        seed: with the step, the rank and the parameter's place, it fixes every draw.
+    """
+
+    elementwise = True
+    static_options = ("sparse_grad_size", "seed")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor | Schedule,
+        weight_decay: float = 0.0,
+        sparse_grad_size: int = 10,
+        selection: str = "block",
+        average_world: bool = True,
+        seed: int = 0,
+        **common: Unpack[Common],
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "sparse_grad_size": sparse_grad_size,
+            "selection": selection,
+            "average_world": average_world,
+            "seed": seed,
+        }
+        super().__init__(params, defaults, **common)
+
+    def check_options(self, group: ParamGroup) -> None:
+        require_non_negative(group, "weight_decay")
+        require_integer("sparse_grad_size", group["sparse_grad_size"], at_least=1)
+        require_choice("selection", group["selection"], ("block", "random", "topk"))
+        require_integer("seed", group["seed"])
+
+    def slots(self, param: Tensor, group: ParamGroup) -> Iterator[Slot]:
+        yield Slot("memory", per_rank=True)
+        yield Slot("estimated_w", initial="weight")
+
+    def preinitialize(self) -> None:
+        super().preinitialize()
+        self._numbers = {param: number for number, param in enumerate(self._params())}
+
+    def hyperparameters(self, group: ParamGroup) -> dict[str, Any]:
+        return super().hyperparameters(group) | {"rank": self._backend.rank}
+
+    @staticmethod
+    def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
+        return weight - grad, {}  # the rate went in with the memory
+
+    @torch.no_grad()
+    def sparsify_gradients(self, param: Tensor, lr: float | Tensor) -> tuple[Tensor, Tensor]:
+        """For an exchange of your own: remember `param`'s gradient, and take out what to send.
+
+        Returns distinct row-major indices and their values, which are zero where they only pad
+        a short block. It counts as a step of `param`, so the next call draws anew.
+        """
+        job = self._job_for(param, {"lr": lr})
+        if is_sparse(param.grad) or param.grad is None:
+            raise RuntimeError("sparsify_gradients needs a dense gradient. Call backward() first.")
+        (values,), (indices,), _ = self._select(job, Gate())
+        job.cohort.count(job.grads, Gate())
+        return indices, values
+
+    @torch.no_grad()
+    def update_estimated_weights(self, t: int | Tensor, k: int) -> None:
+        """Fold the weights into their average, in which iterate t = 0, 1, ... weighs (t + n/k)²."""
+        require_integer("k", k, at_least=1)
+        if not isinstance(t, Tensor):
+            require_integer("t", t, at_least=0)
+            if self._backend._trace_id() is not None:
+                raise SetupError("This backend traces a step only once, so `t` must be a tensor.")
+        with self._backend.graph():
+            for param in self._slots:
+                state = self.state[param]
+                average, a = state["estimated_w"], param.numel() / k
+                count = t if isinstance(t, Tensor) else self._backend.scalars([t], average.dtype)[0]
+                count = count.to(average)
+                total = (count + 1) * (6 * a * a + 6 * a * count + 2 * count * count + count) / 6
+                share = (count + a) * (count + a) / total
+                average.copy_((1 - share) * average + share * exact_weight(param, state))
+
+    def get_estimated_weights(self) -> list[Tensor]:
+        """The averages, in the order of the parameters."""
+        return [self.state[param]["estimated_w"] for param in self._slots]
+
+    def _select(self, job: Job, gate: Gate) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Each parameter's values and indices, and the start of each block."""
+        options, eager = job.options, self._backend.capabilities.eager
+        job.cohort.apply(Rule(_remember, elementwise=True), job.grads, options, gate)
+        params, _, states = job.active()
+        sizes = [min(options.sparse_grad_size, param.numel()) for param in params]
+        if options.selection != "topk":
+            steps, numbers = [s["step"] for s in states], [self._numbers[p] for p in params]
+            count = 1 if options.selection == "block" else max(sizes) + 1
+            draws = draw(options.seed, options.rank, steps, numbers, count)
+
+        values, indices, starts = [], [], []
+        for place, (param, state, k) in enumerate(zip(params, states, sizes, strict=True)):
+            if options.selection == "topk":
+                indices.append(top_k(state["memory"].reshape(-1), k, eager))
+                values.append(take(state["memory"], indices[-1], gate.proceed, eager))
+                continue
+            sampler = Sampler(param, state.get(MASK.name), k)
+            if options.selection == "block":
+                starts.append(sampler.block_start(draws[place]))
+                chosen, real = sampler.block(starts[-1])
+            else:
+                chosen, real = sampler.scattered(draws[place])
+            clear = real if gate.proceed is None else real & gate.proceed
+            taken = take(state["memory"], chosen, clear, eager)
+            indices.append(chosen)
+            values.append(torch.where(real, taken, torch.zeros_like(taken)))
+        return values, indices, starts
+
+    def _encode(self, job: Job, gate: Gate) -> list[Message]:
+        values, indices, starts = self._select(job, gate)
+        return [Message(join(values)), Message(join(starts or indices))]
+
+    def _decode(self, job: Job, replies: list[Tensor]) -> list[Tensor]:
+        options, (params, _, states), (values, places) = job.options, job.active(), replies
+        sizes = [min(options.sparse_grad_size, param.numel()) for param in params]
+        if options.selection == "block":
+            starts = zip(params, states, sizes, places.split(1, dim=1), strict=True)
+            parts = [Sampler(p, s.get(MASK.name), k).block(at).indices for p, s, k, at in starts]
+        else:
+            parts = list(places.split(sizes, dim=1))
+        shifted = [part + offset for part, offset in zip(parts, offsets(params), strict=True)]
+        divisor = self._backend.world_size if options.average_world else 1
+        return add_up(values, torch.cat(shifted, dim=1), params, divisor)
+
+    def _job_for(self, param: Tensor, overrides: dict[str, Any]) -> Job:
+        if param not in self._slots:
+            raise ValueError("This parameter does not belong to the optimizer.")
+        group = next(g for g in self.param_groups if any(param is p for p in g["params"]))
+        host = HostOptions.split(self.hyperparameters(group | overrides), self.static_options)
+        options = OptionUploader(self._backend, working_dtype(param.dtype)).upload(host)
+        cohort = Cohort([param], [self.state[param]], frozenset({"memory"}))
+        return Job(cohort, self.rule_for(param, group), options, [param.grad])
+
+
+def _remember(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
+    grad = with_decay(grad, weight, options)
+    return None, {"memory": torch.addcmul(state["memory"], grad, options.lr)}

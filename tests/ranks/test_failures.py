@@ -1,0 +1,125 @@
+"""Ranks that die, freeze, come late or run out of batches. Nothing hangs, and nothing is left."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import samestep as ss
+from tests.support import ROOT
+
+
+def note_pid(backend, folder):
+    (folder / f"{backend.rank}.part").write_text(str(os.getpid()))
+    (folder / f"{backend.rank}.part").rename(folder / f"{backend.rank}.pid")
+
+
+def survivors(folder):
+    def is_running(pid):
+        with contextlib.suppress(FileNotFoundError):
+            return ") Z" not in Path(f"/proc/{pid}/stat").read_text()
+
+    pids = [file.read_text() for file in folder.glob("*.pid")]
+    assert pids
+    return list(filter(is_running, pids))
+
+
+def train_with(backend, fault, folder):
+    note_pid(backend, folder)
+    model = backend.prepare(nn.Linear(2, 1))
+    optimizer = ss.SGD(model.parameters(), lr=0.1, backend=backend)
+    for step in range(3):
+        if step == 2:
+            ss.get_backend(timeout=3)  # only now, since a busy machine starts ranks unevenly
+        if step == 2 and backend.rank == 1:
+            if fault == "runs out of batches":
+                return
+            if fault == "is late":
+                time.sleep(600)
+            time.sleep(0.5)  # lets the others finish the last step
+            os.kill(os.getpid(), signal.SIGKILL if fault == "dies" else signal.SIGSTOP)
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("name", ["cpu", "horovod"])
+@pytest.mark.parametrize(
+    ("fault", "ranks"), [("dies", 3), ("freezes", 2), ("is late", 3), ("runs out of batches", 2)]
+)
+def test_the_others_name_the_collective_and_the_rank(name, fault, ranks, tmp_path):
+    with pytest.raises(
+        ss.CollectiveError, match=r"all_reduce\(gradients.*rank 1 never arrived"
+    ) as raised:
+        ss.launch(train_with, name, ranks, args=(fault, tmp_path))
+    assert str(raised.value).count("never arrived") == 1
+    assert ("SIGKILL" in str(raised.value)) == (fault == "dies")
+    assert not survivors(tmp_path)
+
+
+def part_ways(backend):
+    backend.barrier()
+    ss.get_backend(timeout=3)
+    backend.barrier(name="epoch") if backend.rank else backend.all_reduce(
+        torch.ones(1), name="loss"
+    )
+
+
+@pytest.mark.parametrize("name", ["cpu", "horovod"])
+def test_ranks_in_different_collectives_say_so(name):
+    with pytest.raises(
+        ss.CollectiveError, match=r"is in (barrier\(epoch\)|all_reduce\(loss\)) instead"
+    ):
+        ss.launch(part_ways, name, ranks=2)
+
+
+def idle(backend, folder):
+    note_pid(backend, folder)
+    time.sleep(600)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+def test_ranks_end_with_their_launcher(ending, tmp_path):
+    script = (
+        "import pathlib, signal, sys, samestep; from tests.ranks.test_failures import idle\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "samestep.launch(idle, 'horovod', 2, (pathlib.Path(sys.argv[1]),))"
+    )
+    command = [sys.executable, "-c", script, tmp_path]
+    with subprocess.Popen(
+        command, cwd=ROOT, env=os.environ | {"TMPDIR": str(tmp_path)}
+    ) as launcher:
+        while len(list(tmp_path.glob("*.pid"))) < 2:
+            assert launcher.poll() is None
+            time.sleep(0.1)
+        launcher.send_signal(ending)
+    deadline = time.monotonic() + 20
+    while survivors(tmp_path) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not survivors(tmp_path)
+
+
+def unused_twins(backend):
+    twins = nn.ParameterDict({name: torch.zeros(2, 2) for name in "abcdef"})
+    optimizer = ss.DGCSGD(
+        backend.prepare(twins).named_parameters(), 1, compress_ratio=4, backend=backend
+    )
+    for name in {"a", "c", "e"} if backend.rank else {"c", "d"}:  # in this process's hash order
+        twins[name].grad = torch.full((2, 2), -2.0 * ord(name))
+    optimizer.step()
+    return hash("a"), {name: twin.sum().item() for name, twin in twins.items()}
+
+
+@pytest.mark.parametrize("name", ["cpu", "horovod"])
+def test_top_k_with_unused_twins_and_different_hash_seeds(name, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
+    (first_hash, first), (second_hash, second) = ss.launch(unused_twins, name, ranks=2)
+    assert first_hash != second_hash
+    assert first == second == {"a": 97, "b": 0, "c": 198, "d": 100, "e": 101, "f": 0}
