@@ -195,7 +195,8 @@ class _CerebrasMode(Backend):
         """Hears that a run of `batches` has ended."""
 
     def _move_model(self, model: nn.Module) -> None:
-        cstorch.compile(model, self._vendor)
+        with _device_assignable(model):
+            cstorch.compile(model, self._vendor)
         # That returns a bare function, which only names the active model and calls it.
         # A hook does the same, and lets users keep their Module.
         model.register_forward_pre_hook(_announce_model)
@@ -240,6 +241,18 @@ class _CerebrasMode(Backend):
 
     def _trace_id(self) -> object:
         return self._executor
+
+
+@contextlib.contextmanager
+def _device_assignable(model: nn.Module) -> Iterator[None]:
+    """The vendor assigns to `model.device`, which is read-only in transformers and Lightning."""
+    original = type(model)
+    if isinstance(getattr(original, "device", None), property):
+        model.__class__ = type(original.__name__, (original,), {"device": None})
+    try:
+        yield
+    finally:
+        model.__class__ = original
 
 
 def _announce_model(model: nn.Module, args: object) -> None:

@@ -1,5 +1,57 @@
-"""Placeholder."""
+"""Convert a checkpoint between samestep, torch and Cerebras.
+
+It reads torch.save, xm.save and safetensors files, Lightning and Trainer checkpoints, and
+Cerebras's HDF5. It needs no vendor's package, and runs no pickled code.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from samestep._errors import UsageError
+from samestep.cli.inspect import add_parts, add_row, describe, new_table
+from samestep.cli.output import Output
+from samestep.state.foreign.conversion import FORMATS, convert
+from samestep.state.reading import is_checkpoint
+
+_SUFFIXES = {
+    "torch": (".pt", ".pth", ".bin", ".ckpt"),
+    "cerebras": (".mdl", ".h5", ".hdf5"),
+}
 
 
-def add_arguments(parser):
-    pass
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, help="a checkpoint's file or folder")
+    parser.add_argument("target", type=Path, help="where to write")
+    usual = "; ".join(f"{kind} for {' '.join(ends)}" for kind, ends in _SUFFIXES.items())
+    parser.add_argument(
+        "--to", choices=FORMATS, help=f"the target's format (default: {usual}; else samestep)"
+    )
+
+
+def run(args: argparse.Namespace, output: Output) -> int:
+    by_suffix = (kind for kind, ends in _SUFFIXES.items() if args.target.suffix in ends)
+    to = args.to or next(by_suffix, "samestep")
+    if to == "samestep" and is_checkpoint(args.source):
+        raise UsageError(
+            f"{args.source} is a samestep checkpoint already. Pass --to torch or --to cerebras."
+        )
+    contents = convert(args.source, args.target, to)
+    parts = {name: describe(part) for name, part in contents.parts.items()}
+    output.json(
+        {
+            "source": str(args.source),
+            "from": contents.format,
+            "target": str(args.target),
+            "to": to,
+            "parts": parts,
+            "notes": contents.notes,
+        }
+    )
+    table = new_table()
+    add_row(table, "read", f"{args.source} ({contents.format})")
+    add_row(table, "wrote", f"{args.target} ({to})")
+    add_parts(table, parts, contents.notes)
+    output.show(table)
+    return 0

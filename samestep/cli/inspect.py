@@ -1,5 +1,154 @@
-"""Placeholder."""
+"""Show what a checkpoint holds, where it was written, and whether it is intact.
+
+Every byte of a samestep checkpoint is checked, and damage gives exit status 1. For a
+torch or Cerebras file, it shows what `samestep convert` would find.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+from torch import Tensor
+
+from samestep._errors import UsageError
+from samestep.cli.output import Output
+from samestep.state import manifest
+from samestep.state.errors import DamagedCheckpoint, some
+from samestep.state.foreign import conversion
+from samestep.state.parts import Part, parameter_names
+from samestep.state.reading import Checkpoint, is_checkpoint
+from samestep.state.shards import size_of
+from samestep.state.slots import MASK
+from samestep.state.values import map_leaves
 
 
-def add_arguments(parser):
-    pass
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, help="a checkpoint's folder or file")
+
+
+def run(args: argparse.Namespace, output: Output) -> int:
+    try:
+        report = _ours(args.path) if is_checkpoint(args.path) else _foreign(args.path)
+    except OSError as error:
+        raise UsageError(f"{args.path} cannot be read: {error}.") from error
+    output.json({"path": str(args.path), **report})
+    output.show(_summary(args.path, report))
+    return 1 if report["intact"] is False else 0
+
+
+def _ours(path: Path) -> dict[str, Any]:
+    report: dict[str, Any] = {"format": "samestep", "intact": True, "parts": {}, "notes": []}
+    try:
+        checkpoint = Checkpoint(path)
+        contents = checkpoint.manifest
+        report |= {
+            "version": manifest.VERSION,
+            "ranks": contents.ranks,
+            "written": contents.written,
+            "files": len(contents.files),
+            "bytes": sum(entry.size for entry in contents.files),
+        }
+        checkpoint.verify()
+        parts = checkpoint.read(contents.parts, 0, contents.ranks)
+        report["parts"] = {name: describe(part) for name, part in parts.items()}
+    except DamagedCheckpoint as error:
+        report |= {"intact": False, "problem": str(error)}
+    return report
+
+
+def _foreign(path: Path) -> dict[str, Any]:
+    contents = conversion.read(path)
+    parts = {name: describe(part) for name, part in contents.parts.items()}
+    return {"format": contents.format, "intact": None, "parts": parts, "notes": contents.notes}
+
+
+def describe(part: Part) -> dict[str, Any]:
+    """The facts about one part, for JSON."""
+    tensors: dict[int, Tensor] = {}
+    map_leaves(lambda tensor: tensors.setdefault(id(tensor), tensor), part.state)
+    facts: dict[str, Any] = {
+        "kind": part.kind,
+        "class": part.class_name,
+        "tensors": len(tensors),
+        "bytes": sum(map(size_of, tensors.values())),
+        "dtypes": sorted({str(it.dtype).removeprefix("torch.") for it in tensors.values()}),
+    }
+    if part.kind == "object" and isinstance(part.state, dict):
+        facts["keys"] = list(map(str, part.state))
+    if part.kind == "optimizer":
+        state, slots = part.state, part.state["slots"].values()
+        rates = [group["options"].get("lr") for group in state["groups"]]
+        masks = [it[MASK.name] for it in slots if isinstance(it.get(MASK.name), Tensor)]
+        facts |= {
+            "updates": state["updates"],
+            "parameters": len(parameter_names(state)),
+            "names": state["names"],
+            "lr": [rate if isinstance(rate, int | float) else None for rate in rates],
+            "slots": list(dict.fromkeys(name for it in slots for name in it)),
+            "pruned": sum(mask.numel() - int(mask.count_nonzero()) for mask in masks),
+        }
+    return facts
+
+
+def new_table() -> Table:
+    """Labels, and text beside them."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    return table
+
+
+def add_row(table: Table, label: str, text: str, style: str = "") -> None:
+    """Add text from a file, which must be neither markup nor terminal codes."""
+    label, text = ("".join(c if c.isprintable() else "?" for c in it) for it in (label, text))
+    table.add_row(Text(label), Text(text, style))
+
+
+def add_parts(table: Table, parts: dict[str, dict[str, Any]], notes: list[str]) -> None:
+    """Add a row for each of what `describe` gave, and for each note."""
+    for name, facts in parts.items():
+        details = []
+        if facts["kind"] == "optimizer":
+            rates = some((f"{rate:g}" for rate in facts["lr"] if rate is not None), 3)
+            details += [f"{facts['parameters']} parameters after {facts['updates']:,} updates"]
+            details += [f"lr {rates}"] * bool(rates) + [some(facts["slots"], 9) or "no state yet"]
+            details += [f"{facts['pruned']:,} weights pruned"] * bool(facts["pruned"])
+        if facts.get("keys"):
+            details.append(some(facts["keys"]))
+        if facts["tensors"]:
+            size, dtypes = decimal(facts["bytes"]), ", ".join(facts["dtypes"])
+            details.append(f"{facts['tensors']} tensors, {size} ({dtypes})")
+        kind = f"{facts['class']}: " if facts["class"] else ""
+        add_row(table, name, kind + ("; ".join(details) or "empty"))
+    for note in notes:
+        add_row(table, "note", note)
+
+
+def _summary(path: Path, report: dict[str, Any]) -> Table:
+    table = new_table()
+    version = f" format {report['version']}" if "version" in report else ""
+    size = f", {decimal(report['bytes'])}" if "bytes" in report else ""
+    add_row(table, "checkpoint", f"{path} ({report['format']}{version}{size})")
+    if written := report.get("written"):
+        ranks = "1 rank" if report["ranks"] == 1 else f"{report['ranks']} ranks"
+        where = f"by {written.get('backend')} on {written.get('device')}, {ranks}"
+        if "converted_from" in written:
+            where = f"converted from {written['converted_from']}"
+        add_row(table, "written", f"{written.get('time')}, {where}")
+        if "evidence" in written:
+            add_row(table, "evidence", str(written["evidence"]))
+        if isinstance(versions := written.get("versions"), dict):
+            add_row(table, "versions", ", ".join(f"{k} {v}" for k, v in versions.items()))
+    add_parts(table, report["parts"], report["notes"])
+    if report["intact"] is None:
+        add_row(table, "intact", "it can be read, but only samestep's format is checked in full")
+    elif report["intact"]:
+        add_row(table, "intact", "yes: every checksum matches", "green")
+    else:
+        add_row(table, "intact", f"no: {report['problem']}", "red")
+    return table

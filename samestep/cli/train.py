@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
+from rich.text import Text
 
 from samestep._errors import UsageError
 from samestep.backends import registry
@@ -20,7 +22,8 @@ from samestep.backends.launch import launch
 from samestep.cli.output import Output
 from samestep.compat_tests import digits
 from samestep.compat_tests.recipes import recipe, recipe_names
-from samestep.compat_tests.training import Report, Settings, train
+from samestep.compat_tests.training import Report, Settings, saved_settings, steps_before, train
+from samestep.state.folder import check_replaceable
 
 EVIDENCE = {
     "hardware": "it ran on the device named above",
@@ -35,29 +38,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     registry.add_arguments(parser)
     parser.add_argument(
         "--optimizer",
-        default=defaults.optimizer,
         choices=recipe_names(),
         metavar="NAME",
-        help="one of %(choices)s (default: %(default)s)",
+        help=f"one of %(choices)s (default: {defaults.optimizer})",
     )
     for flag, default, about in [
         ("--ranks", 1, "local ranks to start"),
-        ("--steps", defaults.steps, "optimizer steps"),
+        ("--steps", defaults.steps, "optimizer steps to take"),
         ("--seed", defaults.seed, "seeds the weights and the order of batches"),
         ("--batch-size", defaults.batch_size, "rows in a global batch"),
     ]:
-        parser.add_argument(
-            flag, type=int, default=default, metavar="N", help=f"{about} (default: {default})"
-        )
+        parser.add_argument(flag, type=int, metavar="N", help=f"{about} (default: {default})")
+    parser.set_defaults(ranks=1, steps=defaults.steps)
+    parser.add_argument("--save", type=Path, metavar="PATH", help="write a checkpoint at the end")
+    parser.add_argument(
+        "--resume",
+        type=Path,
+        metavar="PATH",
+        help="continue from a checkpoint, with its optimizer, seed and batch size",
+    )
 
 
 def run(args: argparse.Namespace, output: Output) -> int:
-    settings = Settings(args.optimizer, args.steps, args.seed, args.batch_size)
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
+    settings = dataclasses.replace(
+        Settings() if args.resume is None else saved_settings(args.resume),
+        **{name: value for name, value in given.items() if value is not None},
+    )
     _check(settings, args.backend, args.ranks)
     report = launch(_train_rank, args.backend, args.ranks, (settings, not args.json))[0]
     if report is not None:  # under torchrun, only rank 0 has one
         output.json(dataclasses.asdict(report))
-        output.show(_summary(report))
+        output.show(_summary(report, settings))
     return 0
 
 
@@ -73,7 +85,13 @@ def _check(settings: Settings, backend: str | None, ranks: int) -> None:
         if not low <= value <= high:
             raise UsageError(f"{flag} must be between {low} and {high}, not {value}.")
     recipe(settings.optimizer)
-    registry.backend_class(registry.resolve_name(backend)).check_ranks(ranks)
+    steps_before(settings)
+    kind = registry.backend_class(registry.resolve_name(backend))
+    kind.check_ranks(ranks)
+    if settings.save is not None:
+        if not kind.capabilities.numbers:
+            raise UsageError(f"{kind.name} computes nothing that it could save. Leave out --save.")
+        check_replaceable(settings.save)
     if settings.batch_size % ranks:
         fits = max(ranks, settings.batch_size // ranks * ranks)
         raise UsageError(
@@ -99,13 +117,15 @@ def _train_rank(backend: Backend, settings: Settings, show_progress: bool) -> Re
     return report if backend.rank == 0 else None
 
 
-def _summary(report: Report) -> Table:
+def _summary(report: Report, settings: Settings) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     ranks = "1 rank" if report.ranks == 1 else f"{report.ranks} ranks"
     table.add_row("backend", f"{report.backend}, {ranks}")
     table.add_row("device", report.device)
     table.add_row("evidence", f"{report.evidence}: {EVIDENCE.get(report.evidence, 'as declared')}")
+    if settings.resume is not None:
+        table.add_row("resumed", Text(f"{settings.resume}, after {report.first_step} steps"))
     if report.carried is not None:
         table.add_row("state", f"{len(report.carried)} tensors are carried from step to step")
     if report.losses:
@@ -117,4 +137,6 @@ def _summary(report: Report) -> Table:
         table.add_row("sent", f"{report.bytes_sent:,} bytes by each rank")
     if report.accuracy is not None:
         table.add_row("accuracy", f"{report.accuracy:.1%} on the held-out digits")
+    if settings.save is not None:
+        table.add_row("saved", Text(str(settings.save)))
     return table

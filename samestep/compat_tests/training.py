@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,16 +15,29 @@ from torch import Tensor, nn
 from samestep.backends.base import Backend
 from samestep.compat_tests import digits
 from samestep.compat_tests.recipes import DEFAULT_STEPS, recipe
+from samestep.optimizers.checkpointing import load, save
+from samestep.state.errors import CheckpointError
+from samestep.state.reading import Checkpoint
+
+_KEPT = ("optimizer", "seed", "batch_size")  # the settings that a resumed run cannot change
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What to train with. Every backend and number of ranks gives the same losses for it."""
+    """What to train with. Every backend and number of ranks gives the same losses for it.
+
+    Attributes:
+        steps: how many to take now, after any that `resume` has taken.
+        save: where to write a checkpoint after the last step.
+        resume: a checkpoint to continue from.
+    """
 
     optimizer: str = "sgd"
     steps: int = DEFAULT_STEPS
     seed: int = 0
     batch_size: int = digits.BATCH_SIZE
+    save: Path | None = None
+    resume: Path | None = None
 
 
 @dataclass
@@ -34,11 +49,36 @@ class Report:
     evidence: str
     ranks: int
     optimizer: str
+    first_step: int  # how many steps came before these losses
     losses: list[float]  # the mean over each global batch
     accuracy: float | None
     seconds: float
     bytes_sent: int  # by this rank, in the optimizer's exchanges
     carried: list[str] | None  # the state that a lowered step hands on to the next
+
+
+def saved_settings(path: Path) -> Settings:
+    """What the run that saved `path` trained with. `steps` counts all that it has taken."""
+    checkpoint, defaults = Checkpoint(path), Settings()
+    saved = checkpoint.read({"digits"} & checkpoint.manifest.parts.keys()).get("digits")
+    state = saved.state if saved and isinstance(saved.state, dict) else {}
+    if any(type(state.get(key)) is not type(getattr(defaults, key)) for key in (*_KEPT, "steps")):
+        raise CheckpointError(f"{path} was not saved by `samestep train`, so it cannot resume it.")
+    return Settings(**{key: state[key] for key in (*_KEPT, "steps")})
+
+
+def steps_before(settings: Settings) -> int:
+    """The steps taken by the run that `settings` resumes, which must have had the same ones."""
+    if settings.resume is None:
+        return 0
+    saved = saved_settings(settings.resume)
+    for key in _KEPT:
+        if getattr(saved, key) != getattr(settings, key):
+            raise CheckpointError(
+                f"{settings.resume} was trained with --{key.replace('_', '-')} "
+                f"{getattr(saved, key)}, not {getattr(settings, key)}. Leave that flag out."
+            )
+    return max(0, saved.steps)
 
 
 def train(
@@ -47,6 +87,12 @@ def train(
     """Train on this rank's share of each batch, then classify the held-out digits."""
     model = backend.prepare(digits.make_net(settings.seed))
     optimizers = recipe(settings.optimizer).build(model, backend)
+    objects: dict[str, Any] = {"model": model, "optimizer": optimizers[-1]}
+    objects["preconditioner"] = optimizers[0] if len(optimizers) > 1 else None
+    first_step = steps_before(settings)
+    if settings.resume is not None:
+        load(settings.resume, **objects)
+    progress = {key: getattr(settings, key) for key in _KEPT}
     losses: list[float] = []
     exchanged = 0
 
@@ -68,9 +114,11 @@ def train(
             on_loss(losses[-1])
 
     start = time.perf_counter()
-    loader = partial(digits.training_batches, settings.seed, settings.batch_size)
-    for images, labels in backend.batches(loader, steps=settings.steps):
+    loader = partial(digits.training_batches, settings.seed, settings.batch_size, first_step)
+    for done, (images, labels) in enumerate(backend.batches(loader, settings.steps), start=1):
         backend.on_host(record, train_step(images, labels))
+        if settings.save is not None and done == settings.steps:  # a wafer needs it in the loop
+            save(settings.save, **objects, digits=progress | {"steps": first_step + done})
     seconds = time.perf_counter() - start
 
     lowering = getattr(backend, "lowering", None)
@@ -80,6 +128,7 @@ def train(
         evidence=backend.evidence,
         ranks=backend.world_size,
         optimizer=settings.optimizer,
+        first_step=first_step,
         losses=losses,
         accuracy=_accuracy(backend, model) if backend.capabilities.numbers else None,
         seconds=seconds,

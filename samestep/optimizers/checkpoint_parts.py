@@ -19,7 +19,14 @@ from samestep.optimizers.base import Optimizer
 from samestep.optimizers.dgc_memory import DGCSGDMemory
 from samestep.state.errors import CheckpointError, some
 from samestep.state.names import plain_name, plain_names
-from samestep.state.parts import Part, for_torch, from_packed, parameter_names, to_packed
+from samestep.state.parts import (
+    Part,
+    drop_our_slots,
+    for_torch,
+    from_packed,
+    parameter_names,
+    to_packed,
+)
 from samestep.state.shards import bytes_of
 from samestep.state.values import Residual, map_leaves
 
@@ -75,8 +82,11 @@ class _Module(Saveable):
 
     def check(self, part: Part, backend: Backend) -> Loading:
         (keys, live), saved = self._entries(), part.state
-        require_same_names(live, saved, "model")
         tensors = {name: value for name, value in live.items() if isinstance(value, Tensor)}
+        # Trainer, for one, saves a tied weight under only one of its names.
+        values = {tensor: saved[name] for name, tensor in tensors.items() if name in saved}
+        saved = {name: values[it] for name, it in tensors.items() if it in values} | saved
+        require_same_names(live, saved, "model")
         self._check_tensors(tensors, saved)
         own = set(map(id, itertools.chain(self.target.parameters(), self.target.buffers())))
         hooked = any(
@@ -89,7 +99,10 @@ class _Module(Saveable):
                 with backend.initializing():
                     self.target.load_state_dict(state)
 
-            whole = {key: _owned(saved[name]) for key, name in zip(keys, live, strict=True)}
+            whole = {
+                key: saved[name] if id(live[name]) in own else _owned(saved[name])
+                for key, name in zip(keys, live, strict=True)
+            }
             with backend.initializing():
                 return _attempted(load, whole, self.target.state_dict())
 
@@ -160,8 +173,8 @@ class _Optimizer(Saveable):
                 "only by position. Pass the model too, or build it from named_parameters().",
                 stacklevel=2,
             )
-        updates = packed["samestep"]["updates"] if "samestep" in packed else None
-        return Part(self.kind, type(optimizer).__name__, from_packed(packed, names, updates))
+        state = from_packed(packed, names, "positions" if names is None else "given")
+        return Part(self.kind, type(optimizer).__name__, state)
 
     def check(self, part: Part, backend: Backend) -> Loading:
         optimizer = self.target
@@ -178,7 +191,8 @@ class _Optimizer(Saveable):
                 if name in _TORCH_SLOTS and isinstance(value, Tensor) and value.shape != shape:
                     raise ValueError(f"{name} of {labels[key]} has shape {tuple(value.shape)}.")
         packed = _owned(packed)
-        if lost := for_torch(packed):
+        for_torch(packed)
+        if lost := drop_our_slots(packed):
             warnings.warn(f"torch's optimizer has no use for the saved {some(lost)}.", stacklevel=6)
         for ours, saved in zip(optimizer.param_groups, packed["param_groups"], strict=True):
             saved.update({key: value for key, value in ours.items() if key not in saved})
@@ -194,8 +208,8 @@ class _Optimizer(Saveable):
 
     def _match(self, state: dict[str, Any]) -> list[str]:
         """The saved name of each of our parameters."""
-        saved = parameter_names(state)
-        if not state["named"]:
+        saved, naming = parameter_names(state), state["names"]
+        if naming == "positions" or (naming == "inferred" and self._best_names() is None):
             if len(saved) != len(self._params):
                 raise ValueError(f"It has {len(saved)} parameters, not {len(self._params)}.")
             return saved
@@ -208,6 +222,13 @@ class _Optimizer(Saveable):
         aliases = (self._names[param] for param in self._params)
         labels = [next((name for name in names if name in known), names[0]) for names in aliases]
         require_same_names(dict.fromkeys(labels), dict.fromkeys(saved), "optimizer")
+        if naming == "inferred" and labels != saved:
+            warnings.warn(
+                f"The {self.name} was matched by names that were inferred from the model's order. "
+                "If the one that was saved had this one's order instead, match by position: build "
+                "it without names, and load it without the model.",
+                stacklevel=7,
+            )
         return labels
 
     def _in_our_order(self, state: dict[str, Any], labels: list[str]) -> dict[str, Any]:
@@ -220,7 +241,7 @@ class _Optimizer(Saveable):
             if saved is None:
                 raise ValueError(f"{some(names)} form a group here, but did not when saved.")
             groups.append({"options": _owned(saved["options"]), "params": names})
-        return to_packed(state | {"groups": groups, "named": False})
+        return to_packed(state | {"groups": groups, "names": "positions"})
 
 
 # State that has its parameter's shape in all of torch's optimizers, which check none.

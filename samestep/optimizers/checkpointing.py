@@ -59,7 +59,7 @@ def save(
         )
         writing.write(path, parts, origin, backend.to_host, team)
 
-    getattr(backend, "_when_state_is_readable", backend.on_host)(write)
+    backend._when_state_is_readable(write)
 
 
 def load(

@@ -12,6 +12,7 @@ from samestep.state.errors import some
 from samestep.state.manifest import field
 from samestep.state.slots import MASK, REMAINDER, STEP
 
+NAMINGS = ("given", "inferred", "positions")
 MAX_COUNT = 2**31 - 1  # counters are int32 on the device
 
 
@@ -25,7 +26,7 @@ class Part:
         state: for a module or an object, its `state_dict()`. For an optimizer:
             "groups", each with its "options" and the names of its "params";
             "slots", by the name of the parameter and then of the slot;
-            "named", false where those names are only positions;
+            "names", which says what those names are: one of `NAMINGS`;
             "updates", the steps that it has taken;
             "extra", any further entries of its `state_dict()`.
     """
@@ -42,16 +43,15 @@ class Part:
             _check_optimizer(self.state)
 
 
-def from_packed(
-    packed: dict[str, Any], names: list[str] | None, updates: int | None = None
-) -> dict[str, Any]:
+def from_packed(packed: dict[str, Any], names: list[str] | None, naming: str) -> dict[str, Any]:
     """An optimizer's state from torch's form, given its parameters' names in that order."""
     keys = [key for group in packed["param_groups"] for key in group["params"]]
     name_of = dict(zip(keys, names or map(str, range(len(keys))), strict=True))
     slots = {name_of[key]: dict(packed["state"][key]) for key in keys if key in packed["state"]}
-    if updates is None:
-        counts = [int(state["step"]) for state in slots.values() if "step" in state]
-        updates = packed.get("samestep", {}).get("updates", max(counts, default=0))
+    if "samestep" in packed:
+        updates = packed["samestep"]["updates"]
+    else:
+        updates = max((int(it[STEP.name]) for it in slots.values() if STEP.name in it), default=0)
     groups = [
         {
             "options": {k: v for k, v in group.items() if k not in ("params", "param_names")},
@@ -62,7 +62,7 @@ def from_packed(
     extra = {k: v for k, v in packed.items() if k not in ("state", "param_groups", "samestep")}
     return {
         "updates": updates,
-        "named": names is not None,
+        "names": naming,
         "groups": groups,
         "slots": slots,
         "extra": extra,
@@ -75,27 +75,29 @@ def to_packed(state: dict[str, Any]) -> dict[str, Any]:
     groups = [
         group["options"]
         | {"params": [key_of[name] for name in group["params"]]}
-        | ({"param_names": list(group["params"])} if state["named"] else {})
+        | ({"param_names": list(group["params"])} if state["names"] == "given" else {})
         for group in state["groups"]
     ]
     slots = {key_of[name]: dict(slots) for name, slots in state["slots"].items()}
     return state["extra"] | {"state": slots, "param_groups": groups}
 
 
-def for_torch(packed: dict[str, Any]) -> list[str]:
-    """Make packed state fit torch's own optimizers, in place. Returns the slots that it lost."""
-    lost = set()
+def drop_our_slots(packed: dict[str, Any]) -> list[str]:
+    """Remove the slots that no other library's optimizer keeps up. Returns those it found."""
+    states, names = packed["state"].values(), (MASK.name, REMAINDER.name)
+    return sorted({name for it in states for name in names if it.pop(name, None) is not None})
+
+
+def for_torch(packed: dict[str, Any]) -> None:
+    """Give packed state the counters that torch's optimizers expect, in place."""
     for group in packed["param_groups"]:
         for state in (packed["state"].get(key, {}) for key in group["params"]):
-            lost |= {name for name in (MASK.name, REMAINDER.name) if name in state}
-            for name in lost:
-                state.pop(name, None)
             if STEP.name in state:
                 state[STEP.name] = step = torch_counter(int(state[STEP.name]))
                 # torch's SGD tells a first step, which it does not dampen, by its missing buffer.
-                if step == 0 and group.get("dampening") and "momentum_buffer" in state:
+                undampened = group.get("dampening") and not group.get("dampen_first_step")
+                if step == 0 and undampened and "momentum_buffer" in state:
                     state["momentum_buffer"] = None
-    return sorted(lost)
 
 
 def torch_counter(step: int) -> Tensor:
@@ -111,7 +113,8 @@ def parameter_names(state: dict[str, Any]) -> list[str]:
 def _check_optimizer(state: Any) -> None:
     if not 0 <= field(state, "updates", int) <= MAX_COUNT:
         raise ValueError(f"'updates' must be between 0 and {MAX_COUNT}")
-    field(state, "named", bool)
+    if field(state, "names", str) not in NAMINGS:
+        raise ValueError(f"'names' must be one of {some(NAMINGS)}")
     _require_names(field(state, "extra", dict), "'extra'")
     for group in field(state, "groups", list):
         _require_names(field(group, "options", dict), "'options'")

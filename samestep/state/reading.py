@@ -44,6 +44,7 @@ class Checkpoint:
         self.path, self.manifest = path, manifest.read(path)
         self._shards: dict[int | None, dict[str, Shard]] = {}
         self._unverified: dict[tuple[Shard, str], None] = {}
+        self._verified = False
 
     def read(self, names: Iterable[str], rank: int = 0, ranks: int = 1) -> dict[str, Part]:
         """These parts for one of `ranks` ranks, verified. Tensors are mostly views of the files."""
@@ -54,7 +55,7 @@ class Checkpoint:
             )
         self._check_presence()
         parts = {name: self._part(name, rank, ranks) for name in names}
-        shards.verify(self._unverified)
+        shards.verify(() if self._verified else self._unverified)
         self._unverified.clear()
         return parts
 
@@ -63,6 +64,7 @@ class Checkpoint:
         self._check_presence()
         for rank in dict.fromkeys(entry.rank for entry in self.manifest.files):
             shards.verify((shard, key) for key, shard in self._open(rank).items())
+        self._verified = True
 
     def _check_presence(self) -> None:
         for entry in self.manifest.files:

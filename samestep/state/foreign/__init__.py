@@ -1,0 +1,1 @@
+"""Other people's checkpoints: torch's, Trainer's, Lightning's and Cerebras's."""

@@ -1,0 +1,153 @@
+"""Any checkpoint in, any checkpoint out. Whatever is guessed, changed or lost gets a note."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep.state import writing
+from samestep.state.errors import CheckpointError
+from samestep.state.foreign import hdf5_files, torch_files, vendor_state
+from samestep.state.foreign.sorting import sort
+from samestep.state.parts import Part, for_torch, parameter_names, to_packed
+from samestep.state.reading import Checkpoint, is_checkpoint
+from samestep.state.slots import MASK
+from samestep.state.values import map_leaves
+
+FORMATS = ("samestep", "torch", "cerebras")
+
+
+@dataclass
+class Contents:
+    """A checkpoint in memory, as one rank would see it."""
+
+    format: str
+    parts: dict[str, Part]
+    notes: list[str]
+
+
+def read(path: Path) -> Contents:
+    """Open a checkpoint of any of `FORMATS`."""
+    if not path.exists() or is_checkpoint(path):
+        checkpoint = Checkpoint(path)
+        checkpoint.verify()
+        manifest, notes = checkpoint.manifest, []
+        if manifest.ranks > 1 and any(entry.rank is not None for entry in manifest.files):
+            notes.append(
+                f"It has state for each of {manifest.ranks} ranks. Residuals became their mean, "
+                "and anything else is rank 0's."
+            )
+        return Contents("samestep", checkpoint.read(manifest.parts), notes)
+    if path.is_dir():
+        kind, content = "torch", torch_files.read_folder(path)
+    elif not path.is_file():
+        raise CheckpointError(f"{path} is neither a file nor a folder.")
+    elif hdf5_files.is_hdf5(path):
+        kind, content = "cerebras", hdf5_files.read(path)
+    else:
+        kind, content = "torch", torch_files.read_file(path)
+    notes = []
+    try:
+        parts = sort(content, notes, from_vendor=kind == "cerebras")
+    except CheckpointError as error:
+        raise CheckpointError(f"{path} cannot be converted. {error}") from None
+    except (LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise CheckpointError(
+            f"{path} holds malformed state ({type(error).__name__}: {error})."
+        ) from error
+    return Contents(kind, parts, list(dict.fromkeys(notes)))
+
+
+def convert(source: Path, target: Path, to: str) -> Contents:
+    """Write `source` to `target` in the format `to`. Only our own checkpoints are replaced."""
+    if to != "samestep" and os.path.lexists(target):
+        raise CheckpointError(f"{target} exists, and was left alone. Choose another path.")
+    if target.exists() and source.exists() and target.samefile(source):
+        raise CheckpointError(f"{target} is the source too. Choose another path.")
+    try:
+        contents = read(source)
+        if to == "samestep":
+            writing.write(target, contents.parts, {"converted_from": contents.format})
+        elif to == "torch":
+            _publish(target, partial(_write_torch, _for_torch(contents)))
+        else:
+            _publish(target, partial(hdf5_files.write, state=_for_vendor(contents)))
+    except OSError as error:
+        raise CheckpointError(f"Converting {source} to {target} failed: {error}.") from error
+    contents.notes = list(dict.fromkeys(contents.notes))
+    return contents
+
+
+def _packed(part: Part) -> dict[str, Any]:
+    """What our own optimizer's `state_dict` would be."""
+    packed = to_packed(part.state)
+    for_torch(packed)
+    return packed | {"samestep": {"optimizer": part.class_name, "updates": part.state["updates"]}}
+
+
+def _for_torch(contents: Contents) -> dict[str, Any]:
+    nested = {}
+    for name, part in contents.parts.items():
+        nested[name] = _packed(part) if part.kind == "optimizer" else part.state
+        if part.kind == "optimizer" and any(MASK.name in it for it in part.state["slots"].values()):
+            contents.notes.append(f"The {name}'s masks were kept, but only ours will apply them.")
+    # torch saves a view's whole storage, which here would be a whole file.
+    copies: dict[int, torch.Tensor] = {}
+    return dict(map_leaves(lambda it: copies.setdefault(id(it), it.detach().clone()), nested))
+
+
+def _for_vendor(contents: Contents) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    weights = {
+        key if name == "model" else f"{name}/{key}": value
+        for name, part in contents.parts.items()
+        if part.kind == "module"
+        for key, value in part.state.items()
+    }
+    for name, part in contents.parts.items():
+        nested[name] = part.state
+        if part.kind == "optimizer":
+            nested[name] = vendor_state.to_vendor(part, weights, contents.notes)
+            if nested[name] is None:
+                nested[name] = _packed(part)
+                contents.notes.append(
+                    f"The {name} is no Adam, AdamW or SGD, so it was copied untranslated: "
+                    "samestep's optimizer can load it, but not one of Cerebras's."
+                )
+            elif part.state["names"] == "given":  # for the way back
+                nested.setdefault("samestep_param_names", {})[name] = parameter_names(part.state)
+            nested.setdefault("global_step", part.state["updates"])
+        elif part.kind == "object":
+            try:
+                hdf5_files.flatten({name: part.state})
+            except CheckpointError as error:
+                del nested[name]
+                contents.notes.append(f"{name} was left out: {error}")
+    return nested
+
+
+def _write_torch(nested: dict[str, Any], path: Path) -> None:
+    with path.open("wb") as file:
+        torch.save(nested, file)
+
+
+def _publish(target: Path, write: Callable[[Path], None]) -> None:
+    """Have `target` appear whole, or not at all."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+    try:
+        try:
+            write(draft)
+        except RuntimeError as error:  # how torch and h5py report a full disk
+            raise OSError(str(error.__context__ or error)) from error
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.rename(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,233 @@
+"""Sorts a nested dict, as people save one, into the parts of a checkpoint."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.state.errors import CheckpointError, some
+from samestep.state.foreign import vendor_state
+from samestep.state.foreign.hdf5_files import Unreadable
+from samestep.state.foreign.naming import Ambiguous, infer_names
+from samestep.state.names import plain_names
+from samestep.state.parts import Part, from_packed
+from samestep.state.values import Encoder
+
+# Keys that mean the main one, where a file holds several.
+_MAIN = {
+    "model": ("model", "state_dict", "model_state_dict", "model_state", "module", "net"),
+    "optimizer": ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt"),
+}
+_LIGHTNING_LISTS = {"optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
+_TORCH_CLASSES = {
+    "SGD": {"nesterov", "dampening"},
+    "RMSprop": {"alpha", "centered"},
+    "Adagrad": {"lr_decay", "initial_accumulator_value"},
+}
+
+
+def sort(content: Any, notes: list[str], *, from_vendor: bool) -> dict[str, Part]:
+    """The modules, optimizers and other state in `content`. Loose values go into "extra"."""
+    entries = _entries(content)
+    modules = _with_main("model", [k for k, v in entries.items() if _is_module(k, v)], entries)
+    optimizers = _with_main("optimizer", [k for k, v in entries.items() if _is_packed(v)], entries)
+    if not modules and not optimizers:
+        raise CheckpointError(
+            f"It holds no model's or optimizer's state_dict, only: {some(entries) or 'nothing'}."
+        )
+    for kind, found in [("model", modules), ("optimizer", optimizers)]:
+        if len(found) > 1 and kind not in found:
+            notes.append(
+                f"Any of {some(found)} could be the {kind}, so each keeps its key. "
+                f"Load them as {next(iter(found))}=... and so on."
+            )
+    steps = next((entries[k] for k in ("global_step", "step") if type(entries.get(k)) is int), None)
+    own_names = entries.pop("samestep_param_names", {})
+    parts = {name: _module(entries.pop(key)) for name, key in modules.items()}
+    weights = {name: part.state for name, part in parts.items()}
+    for name, key in optimizers.items():
+        optimizer = _Optimizer(name, entries.pop(key), notes)
+        parts[name] = optimizer.part(own_names.get(key), weights, steps, from_vendor=from_vendor)
+    for name, part in parts.items():
+        _require_readable(part.state, name)
+    return parts | _others(entries, set(parts), notes)
+
+
+def _entries(content: Any) -> dict[str, Any]:
+    if isinstance(content, list | tuple):
+        content = {f"item_{place}": item for place, item in enumerate(content)}
+    if not isinstance(content, Mapping):
+        raise CheckpointError(f"It holds a {type(content).__name__}, not a dict of state.")
+    if _is_packed(content):
+        return {"optimizer": content}
+    if _is_module("", content):
+        return {"model": content}
+    entries = {}
+    for key, value in content.items():
+        if key in _LIGHTNING_LISTS and isinstance(value, list):
+            for place, item in enumerate(value):
+                entries[_LIGHTNING_LISTS[key] + (f"_{place}" if place else "")] = item
+        else:
+            entries[re.sub(r"\W", "_", str(key))] = value
+    holders = [key for key, value in entries.items() if _holds_state(value)]
+    if len(holders) == 1 and not _holds_state(entries):  # one level further down
+        inner = _entries(entries.pop(holders[0]))
+        return entries | inner
+    return entries
+
+
+def _holds_state(value: Any) -> bool:
+    items = value.items() if isinstance(value, Mapping) else ()
+    return any(_is_packed(item) or _is_module(str(key), item) for key, item in items)
+
+
+def _is_packed(value: Any) -> bool:
+    return isinstance(value, Mapping) and {"state", "param_groups"} <= value.keys()
+
+
+def _is_module(key: str, value: Any) -> bool:
+    if not (isinstance(value, Mapping) and value) or re.search("scaler|rng|random", key):
+        return False
+    return all(
+        isinstance(name, str) and (isinstance(it, Tensor | Unreadable) or "_extra_state" in name)
+        for name, it in value.items()
+    )
+
+
+def _with_main(main: str, keys: list[str], entries: Mapping[str, Any]) -> dict[str, str]:
+    """The key for each part's name. The only one, or the usual one, is called `main`."""
+    chosen = keys[0] if len(keys) == 1 else next((k for k in _MAIN[main] if k in keys), None)
+    return {main if key == chosen else key: key for key in keys}
+
+
+def _module(state: Mapping[str, Any]) -> Part:
+    # Tied weights arrive as views of one storage. As one object, they are stored once.
+    views: dict[object, Tensor] = {}
+
+    def once(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.layout != torch.strided or not value.numel():
+            return value
+        return views.setdefault((value.data_ptr(), value.shape, value.stride(), value.dtype), value)
+
+    names = plain_names(list(state))
+    return Part("module", None, dict(zip(names, map(once, state.values()), strict=True)))
+
+
+class _Optimizer:
+    def __init__(self, name: str, packed: Mapping[str, Any], notes: list[str]) -> None:
+        self._name, self._notes = name, notes
+        self._groups = [dict(group) for group in packed["param_groups"]]
+        state = {key: dict(slots) for key, slots in packed["state"].items()}
+        self._packed = {**packed, "state": state, "param_groups": self._groups}
+
+    def part(
+        self,
+        names: list[str] | None,
+        weights: Mapping[str, Mapping[str, Any]],
+        steps: int | None,
+        *,
+        from_vendor: bool,
+    ) -> Part:
+        header = self._packed.get("samestep", {})
+        kind = header.get("optimizer")
+        if from_vendor and not header:
+            kind = vendor_state.from_vendor(self._packed, steps, self._notes)
+        names, source = (names, "given") if names else self._names(weights)
+        state = from_packed(self._packed, names, source)
+        counted = any("step" in slots for slots in state["slots"].values())
+        if not header and steps is not None and (from_vendor or not counted):
+            state["updates"] = steps
+        elif state["slots"] and not counted:
+            self._notes.append(
+                f"The {self._name} has no count of its steps, so a schedule of the step would "
+                "start again from 0."
+            )
+        part = Part("optimizer", kind or self._class(from_vendor), state)
+        part.check()
+        return part
+
+    def _class(self, from_vendor: bool) -> str | None:
+        options = self._groups[0] if self._groups else {}
+        if {"betas", "amsgrad"} <= options.keys():
+            if "decoupled_weight_decay" in options:
+                decoupled = all(group["decoupled_weight_decay"] for group in self._groups)
+                return "AdamW" if decoupled else "Adam"
+            if any(group.get("weight_decay") for group in self._groups):
+                self._notes.append(
+                    f"The {self._name} could be Adam or AdamW, which torch before 2.6 saved alike. "
+                    "The class that loads it decides how its weight decay acts."
+                )
+            return None
+        kind = next((name for name, keys in _TORCH_CLASSES.items() if keys <= options.keys()), None)
+        if from_vendor and kind != "SGD":
+            self._notes.append(f"The {self._name} is no Adam or SGD, and was copied untranslated.")
+        return kind
+
+    def _names(self, weights: Mapping[str, Mapping[str, Any]]) -> tuple[list[str] | None, str]:
+        keys = [key for group in self._groups for key in group["params"]]
+        given = [name for group in self._groups for name in group.get("param_names", ())]
+        if not given and all(isinstance(key, str) for key in keys):  # as FSDP keys it
+            given = keys
+        if len(set(given)) == len(keys):
+            return plain_names(given), "given"
+        found, reason = [], "it holds no model to take them from"
+        # An average of the model has its shapes too, so the model comes first.
+        for owners in (["model"] * ("model" in weights), [it for it in weights if it != "model"]):
+            for owner in owners if not found else ():
+                prefix = "" if owner == "model" else f"{owner}/"
+                try:
+                    found.append([prefix + it for it in infer_names(self._packed, weights[owner])])
+                except Ambiguous as ambiguity:
+                    reason = str(ambiguity)
+        if len(found) == 1:
+            self._notes.append(
+                f"The file has no names for the {self._name}'s parameters. They were inferred from "
+                "the shapes, on the assumption that each group is in the model's order."
+            )
+            return found[0], "inferred"
+        self._notes.append(
+            f"The file has no names for the {self._name}'s parameters, and "
+            f"{'several of its models fit' if found else reason}. It will load by position, as in "
+            "torch: build the optimizer with the same groups, in the same order."
+        )
+        return None, "positions"
+
+
+def _require_readable(value: Any, where: str) -> None:
+    if isinstance(value, Unreadable):
+        raise CheckpointError(
+            f"{where} is a {value.kind}, which only cerebras-pytorch can rebuild. Load the file "
+            "with it, clone each tensor, and save it again."
+        )
+    items = value.items() if isinstance(value, dict) else ()
+    for key, item in enumerate(value) if isinstance(value, list | tuple) else items:
+        _require_readable(item, f"{where}/{key}")
+
+
+def _others(entries: Mapping[str, Any], taken: set[str], notes: list[str]) -> dict[str, Part]:
+    parts, loose = {}, {}
+    for key, value in entries.items():
+        value = _as_data(value)
+        try:
+            Encoder().encode(value, key)
+        except CheckpointError as error:
+            notes.append(f"{key} was left out: {error}")
+            continue
+        if isinstance(value, Mapping) and key not in {*taken, *_MAIN, "extra", "backend", "path"}:
+            parts[key] = Part("object", None, value)
+        else:
+            loose[key] = value
+    name = "extra" + "_" * ("extra" in taken)
+    return parts | ({name: Part("object", None, loose)} if loose else {})
+
+
+def _as_data(value: Any) -> Any:
+    if isinstance(value, argparse.Namespace):
+        return {key: _as_data(item) for key, item in vars(value).items()}
+    return str(value) if isinstance(value, PurePath) else value
