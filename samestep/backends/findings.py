@@ -106,5 +106,11 @@ def calling_site() -> Site:
 def raising_site(error: BaseException) -> Site:
     """`calling_site`, for where `error` was raised."""
     frames = traceback.walk_tb(error.__traceback__)
-    sites = [Site(frame.f_code.co_filename, line) for frame, line in frames]
+    sites = [Site(_in_full(frame.f_code.co_filename), line) for frame, line in frames]
     return next((site for site in reversed(sites) if _can_be_at_fault(site.file)), NOWHERE)
+
+
+def _in_full(file: str) -> str:
+    # Cerebras rebuilds tracebacks from its IR, where files are named from an entry of sys.path.
+    places = (os.path.abspath(os.path.join(folder, file)) for folder in sys.path)
+    return next(filter(os.path.exists, places), file)

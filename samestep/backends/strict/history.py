@@ -9,7 +9,7 @@ from samestep.backends.findings import CEREBRAS, XLA, Finding
 from samestep.backends.strict.trace import Operation, Trace
 
 _SETTLING_STEPS = 2  # XLA compiles these whatever the code does
-_PATIENCE = 3  # new graphs in a row, after which a change is no mere new phase
+PATIENCE = 3  # new graphs in a row, after which a change is no mere new phase
 
 KEEP_ON_DEVICE = (
     "Keep counters as tensors in the optimizer's state, derive rates from them with tensor "
@@ -34,7 +34,7 @@ class History:
         self._graphs.add(trace.xla_graph)
         if last is None:
             return []
-        findings = [_recompilation(last, trace)] if self._new_in_a_row >= _PATIENCE else []
+        findings = [_recompilation(last, trace)] if self._new_in_a_row >= PATIENCE else []
         comparable = last.run is trace.run and last.inputs == trace.inputs and not last.settling
         if trace.replayed and comparable:
             findings += _frozen(last, trace)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from samestep._errors import SetupError
 from samestep.backends.findings import CEREBRAS, NOWHERE, Finding, Site
 from samestep.backends.strict.history import KEEP_ON_DEVICE
 from samestep.backends.strict.trace import Trace
@@ -25,12 +26,13 @@ _TORCHS_OWN = ("state", "param_groups", "defaults", "_opt_called", "_step_count"
 class Holding(NamedTuple):
     """The place of one value in an optimizer."""
 
-    owner: str  # "state", "group" or "self"
+    owner: str  # "state", "param", "group" or "self"
     key: str
     path: tuple[object, ...]
 
     def __str__(self) -> str:
-        return f"`self.{self.key}`" if self.owner == "self" else f'`{self.owner}["{self.key}"]`'
+        is_attribute = self.owner in ("self", "param")
+        return f"`{self.owner}.{self.key}`" if is_attribute else f'`{self.owner}["{self.key}"]`'
 
 
 def holdings(optimizer: Any, *, state_only: bool = False) -> dict[Holding, Any]:
@@ -40,6 +42,8 @@ def holdings(optimizer: Any, *, state_only: bool = False) -> dict[Holding, Any]:
         for key, values in getattr(optimizer, "state", {}).items()
     ]
     if not state_only:
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        owners += [("param", id(param), {"data": param.detach()}) for param in params]
         owners += [("group", *numbered) for numbered in enumerate(optimizer.param_groups)]
         owners.append(
             ("self", 0, {k: v for k, v in vars(optimizer).items() if k not in _TORCHS_OWN})
@@ -69,15 +73,20 @@ def watching_optimizers(tracer: Tracer, ours: Container[Any]) -> Iterator[None]:
 
     def look(optimizer: Any) -> dict[Holding, Any]:
         # The groups and attributes of ours are the host's own records, which no rule can see.
-        held = holdings(optimizer, state_only=optimizer in ours)
         on_host = tracer.placement.is_on_host
         with tracer.paused():
+            held = holdings(optimizer, state_only=optimizer in ours)
             return {
                 place: value.tolist() if isinstance(value, Tensor) and on_host(value) else value
                 for place, value in held.items()
             }
 
     def before_step(optimizer: Any, args: object, kwargs: object) -> None:
+        if getattr(optimizer, "_communicates", None) is False:
+            raise SetupError(
+                f"{type(optimizer).__name__} was built without `backend=`, so it would take the "
+                "CPU's shortcuts here, and a wafer would not carry its state. Pass the backend."
+            )
         if tracer.trace is not None and id(optimizer) not in watched:
             watched[id(optimizer)] = optimizer, tracer.trace, look(optimizer)
 
@@ -94,9 +103,8 @@ def _changes(
     tracer: Tracer,
     trace: Trace,
 ) -> Iterator[Finding]:
-    params = [param for group in optimizer.param_groups for param in group["params"]]
     saved = [v for place, v in after.items() if place.owner != "self" and isinstance(v, Tensor)]
-    carried = {tracer.origin_of(tensor).serial for tensor in params + saved}
+    carried = {tracer.origin_of(tensor).serial for tensor in saved}
     for place, value in after.items():
         old = before.get(place)
         if not isinstance(value, Tensor):

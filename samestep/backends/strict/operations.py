@@ -27,13 +27,24 @@ READS = {
     "equal": {"": "`torch.equal`"},
     "allclose": {"": "`torch.allclose`"},
 }
+STAY_A_TENSOR = (
+    "Keep it a tensor: `torch.where` for `if`, `torch.sqrt` for `math.sqrt`, `x * t` "
+    "for `alpha=t`. To log it, pass it to `backend.on_host`."
+)
 
 _VERDICTS = {
     (XLA, "cpu"): "XLA runs it on the CPU, which stops the graph",
     (XLA, "error"): "XLA raises an error",
     (XLA, "wrong"): "XLA gives a wrong result, without an error",
-    (CEREBRAS, "error"): "Cerebras cannot lower it",
+    (CEREBRAS, "error"): "Cerebras refuses it",
     (CEREBRAS, "frozen"): "Cerebras makes it an input that nothing feeds",
+}
+_SUBJECTS = {
+    "data": "`.data`",
+    "dtype": "This dtype",
+    "host tensor": "A host tensor",
+    "lift_fresh": "`torch.tensor`",
+    "random": "A random draw",
 }
 _USUAL_DTYPES = {
     torch.float32,
@@ -69,14 +80,14 @@ class Row:
         verdicts = [(XLA, self.xla), (CEREBRAS, self.cerebras)]
         return {pair[0]: _VERDICTS[pair] for pair in verdicts if pair in _VERDICTS}
 
-    def findings(self, site: Site) -> list[Finding]:
+    def finding(self, site: Site) -> Finding:
         name, _, variant = self.key.partition(":")
-        subject = f"`{name}`" + (f" ({variant})" if variant else "")
+        subject = _SUBJECTS.get(name, f"`{name}`") + (f" ({variant})" if variant else "")
         if self.kind == "dynamic-shape":
             subject += " has a shape that depends on values"
         reason = f"{subject}: {', and '.join(self.troubled.values())}."
         fix = self.instead or "Write it with other operations, or move it out of the step."
-        return [Finding(self.kind, *site, reason, fix, tuple(self.troubled))]
+        return Finding(self.kind, *site, reason, fix, tuple(self.troubled))
 
 
 @functools.cache
@@ -119,6 +130,8 @@ def signature(op: Any) -> dict[str, Role]:
 
 def keys_of(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) -> Iterator[str]:
     """The rows that apply to one call."""
+    if "_backward" in name:  # the row of its forward operation covers it
+        return
     variants = (f"{name}:{variant}" for variant in _variants(name, arguments, tensors))
     yield next((key for key in variants if key in table()), name)
     if arguments.get("generator") is not None:
@@ -135,6 +148,12 @@ def _variants(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]
     if (order := arguments.get("ord", arguments.get("p"))) not in (2, None):
         yield f"order {order}"
         yield "other orders"
+    if "decimals" in arguments:
+        yield "to decimals"
+    if isinstance(arguments.get("mean"), Tensor):
+        yield "around a tensor"
+    if name == "lift_fresh" and tensors[0].ndim:
+        yield "of a list"
     if name == "view" and "dtype" in arguments:
         yield "as a dtype"
     if tensors and tensors[0].dtype is torch.bool:
@@ -150,6 +169,6 @@ def _indices(arguments: Mapping[str, Any]) -> Sequence[Tensor | None]:
 
 def host_tensor_key(tensor: Tensor, uploading: bool) -> str:
     """The row for a host tensor that an operation on the device is given."""
-    if uploading:
-        return "host tensor:moved in a step"
-    return "host tensor:0-dim" if tensor.ndim == 0 else "host tensor:mixed in"
+    if tensor.ndim == 0:
+        return "host tensor:0-dim, moved in a step" if uploading else "host tensor:0-dim"
+    return "host tensor:moved in a step" if uploading else "host tensor:mixed in"

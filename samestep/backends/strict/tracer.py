@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -135,8 +136,8 @@ class Tracer:
         attribute = getattr(function.__self__, "__name__", "")
         if attribute == "device" and on_host[0]:
             return HOST_DEVICE
-        if attribute == "data" and not on_host[0]:
-            self._judge("data" if function.__name__ == "__get__" else "data:assigned")
+        if (attribute, function.__name__) == ("data", "__get__") and isinstance(args[0], Parameter):
+            self._judge("data:of a parameter")
         with self.paused() if on_host[0] else contextlib.nullcontext():
             return function(*args)
 
@@ -185,8 +186,9 @@ class Tracer:
         return result
 
     def _on_value(self, name: str, inputs: list[Tensor]) -> None:
-        # The CPU's one_hot checks its labels, and the vendors' do not.
-        if not all(map(self.placement.is_on_host, inputs)) and self._calling != "one_hot":
+        if self._calling == "one_hot":  # it checks its labels, but not on every vendor
+            self._judge("one_hot")
+        elif not all(map(self.placement.is_on_host, inputs)):
             wordings = operations.READS[name]
             self._read(wordings.get(self._calling, wordings[""]), inputs)
 
@@ -241,7 +243,8 @@ class Tracer:
         if row is None:
             self.unverified.add(key)
         elif row.troubled:
-            self.trace.findings += row.findings(site or calling_site())
+            self.trace.findings.append(row.finding(site or calling_site()))
+            self.trace.host_reads += row.xla == "cpu"
 
     def _read(self, how: str, tensors: list[Tensor]) -> None:
         if self.trace is None:
@@ -252,10 +255,7 @@ class Tracer:
             f"{how} takes a value to the host. XLA must stop and run its graph so far, "
             "and the wafer's tracer has no value to give."
         )
-        fix = (
-            "Keep it a tensor: `torch.where` for `if`, `torch.sqrt` for `math.sqrt`, `x * t` "
-            "for `alpha=t`. To log it, pass it to `backend.on_host`."
-        )
+        fix = operations.STAY_A_TENSOR
         self.trace.findings.append(Finding("host-read", *calling_site(), reason, fix))
 
 

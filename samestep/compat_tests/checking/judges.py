@@ -1,0 +1,159 @@
+"""Runs a job, and takes findings from strict, from XLA's counters or from Cerebras's IR."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from samestep._errors import SetupError
+from samestep.backends.base import Backend
+from samestep.backends.findings import (
+    CEREBRAS,
+    XLA,
+    Finding,
+    Kind,
+    Site,
+    calling_site,
+    distinct,
+    raising_site,
+)
+from samestep.backends.strict import StrictBackend, operations
+from samestep.backends.strict.history import KEEP_ON_DEVICE, PATIENCE
+from samestep.backends.strict.holdings import Holding, holdings, late_state, site_of
+from samestep.compat_tests.checking.jobs import Job, lowers
+
+Verdict = tuple[list[Finding], list[str]]  # findings and notes
+
+_LOWERINGS = 3  # the first may make state, so only the other two need be alike
+_SEE_STRICT = "Check on strict, which lists every such place with its own fix."
+_TRACER_ERRORS: list[tuple[str, Kind]] = [
+    (r"nonzero|masked_select|unique|repeat_interleave", "dynamic-shape"),
+    (r"_local_scalar_dense|materialize", "host-read"),
+]
+
+
+def can_judge(backend: Backend) -> bool:
+    """Whether anything can be learned from how a step runs on `backend`."""
+    return lowers(backend) or backend._graph_counts() is not None
+
+
+def judge(job: Job) -> Verdict:
+    """Run `job` on a backend that `can_judge`."""
+    if isinstance(job.backend, StrictBackend):
+        return _by_rules(job, job.backend)
+    return _by_lowering(job) if lowers(job.backend) else _by_counters(job)
+
+
+def _by_rules(job: Job, backend: StrictBackend) -> Verdict:
+    with backend._collecting() as findings:
+        job.run()
+    unverified = ", ".join(sorted(backend._tracer.unverified))
+    note = f"Not in the table of vendors' operations, and so not judged: {unverified}."
+    return findings, [note] if unverified else []
+
+
+class _CounterWatch(TorchFunctionMode):
+    """Looks at the backend's counters after every call, to learn which line moved them."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+        self.findings: list[Finding] = []
+
+    def counts(self) -> dict[str, int]:
+        return self._backend._graph_counts() or {}
+
+    def __enter__(self) -> Any:
+        self._seen = self.counts()
+        return super().__enter__()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        before, self._seen = self._seen, self.counts()
+        moved = [name for name, count in self._seen.items() if count > before.get(name, 0)]
+        if set(moved) - {"compilations"}:
+            self.findings += _counted(moved, calling_site())
+        return result
+
+
+def _counted(counters: list[str], site: Site) -> list[Finding]:
+    names = [name.removeprefix("aten::") for name in counters if name.startswith("aten::")]
+    findings = []
+    for name in (name for name in names if name not in operations.READS):
+        row = operations.table().get(name.removesuffix("_"))
+        reason = f"XLA ran `{name}` on the CPU, which stops the graph."
+        fix = row.instead if row and row.instead else _SEE_STRICT
+        findings.append(Finding(row.kind if row else "operation", *site, reason, fix, (XLA,)))
+    reason = "XLA stopped to run its graph, and to take a value to the host."
+    return findings or [Finding("host-read", *site, reason, operations.STAY_A_TENSOR, (XLA,))]
+
+
+def _by_counters(job: Job) -> Verdict:
+    watch = _CounterWatch(job.backend)
+    totals: list[int] = []
+    job.around_step = lambda: watch
+    job.after_step.append(lambda batch, results: totals.append(watch.counts()["compilations"]))
+    try:
+        job.run()
+    except RuntimeError as error:
+        return [*distinct(watch.findings), _rejection(error, XLA)], ["XLA stopped at that error."]
+    findings, last = distinct(watch.findings), totals[-PATIENCE - 1 :]
+    if len(set(last)) > PATIENCE:
+        reason = f"XLA compiled anew in each of the last {PATIENCE} steps."
+        site = site_of(job.optimizers[-1])
+        findings.append(Finding("recompile", *site, reason, _SEE_STRICT, (XLA,)))
+    return findings, []
+
+
+def _by_lowering(job: Job) -> Verdict:
+    from samestep.backends import cerebras_foreign
+
+    backend: Any = job.backend
+    optimizer = job.optimizers[-1]
+    before = holdings(optimizer, state_only=True)
+    findings: list[Finding] = []
+    graphs = []
+    for _ in range(_LOWERINGS):
+        try:
+            with cerebras_foreign.leaving_no_debris(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The step captured")
+                job.run(steps=1)
+        except Exception as error:  # the vendor raises many kinds
+            note = "Cerebras's tracer stops at its first error. The strict backend lists them all."
+            return distinct([*findings, _rejection(error, CEREBRAS)]), [note]
+        if not graphs:
+            findings += _lost_state(optimizer, before, backend.lowering)
+        graphs.append(cerebras_foreign.computation(backend.lowering))
+    if graphs[-1] != graphs[-2] or (graphs[0] != graphs[1] and not findings):
+        reason = "A later step lowers to another graph, but a wafer would repeat the first."
+        site = site_of(optimizer)
+        findings.append(Finding("python-state", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,)))
+    return distinct(findings), []
+
+
+def _lost_state(optimizer: Any, before: dict[Holding, Any], lowering: Any) -> list[Finding]:
+    inputs = lowering.carried | lowering.constant
+    known = {part for name in inputs if name.startswith("optimizer") for part in name.split(".")}
+    findings = [
+        late_state(place, site_of(optimizer, place))
+        for place, value in holdings(optimizer, state_only=True).items()
+        if isinstance(value, Tensor) and place not in before and place.key not in known
+    ]
+    if lowering.frozen:
+        reason = f"The lowered step has {lowering.frozen} input(s) that nothing would feed."
+        site = site_of(optimizer)
+        findings.append(Finding("host-tensor", *site, reason, _SEE_STRICT, (CEREBRAS,)))
+    return findings
+
+
+def _rejection(error: Exception, vendor: str) -> Finding:
+    message = " ".join(str(error).split())
+    if not isinstance(error, SetupError):
+        message = re.sub(r"\S+\.(?:cpp|h):\d+ ?|Exception raised from.*", "", message)[:300]
+    kinds = (kind for pattern, kind in _TRACER_ERRORS if re.search(pattern, message))
+    reason = f"The vendor refused it: {message}"
+    return Finding(next(kinds, "operation"), *raising_site(error), reason, _SEE_STRICT, (vendor,))

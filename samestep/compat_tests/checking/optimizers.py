@@ -1,0 +1,178 @@
+"""Builds any optimizer around a small net, and has a backend judge it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from samestep._errors import SetupError, UsageError
+from samestep.backends.base import Backend
+from samestep.backends.findings import CEREBRAS, VENDORS, Finding
+from samestep.backends.registry import create_backend, get_backend
+from samestep.backends.strict import StrictBackend
+from samestep.backends.strict.history import KEEP_ON_DEVICE
+from samestep.backends.strict.holdings import site_of
+from samestep.compat_tests.checking import isolation, targets
+from samestep.compat_tests.checking.jobs import Job, lowers
+from samestep.compat_tests.checking.judges import can_judge, judge
+from samestep.compat_tests.checking.replay import replay_first_step
+from samestep.compat_tests.checking.report import Report
+from samestep.optimizers.base import Optimizer
+
+STEPS = 12  # passes the first refresh of an optimizer that has one every 10
+_NEVER_REPLAYED = {"host-read", "dynamic-shape", "replaced-state"}
+
+
+def check_optimizer(
+    target: Callable[..., Any] | str,
+    arguments: Mapping[str, Any],
+    backend_name: str = "strict",
+    vendors: Sequence[str] = VENDORS,
+) -> Report:
+    """`samestep.check`, with the optimizer's arguments apart from its own."""
+    subject = _Subject(target, arguments)
+    backend = _backend(backend_name, vendors)
+    if lowers(backend):  # a step that fails to lower spoils all later ones in its process
+        return isolation.forked(lambda: _check(subject, backend))
+    return _check(subject, backend)
+
+
+def _check(subject: _Subject, backend: Backend) -> Report:
+    report = Report(subject.name, backend.name, backend.evidence)
+    # An error of its own must not be taken for a vendor's. Cerebras's own run nowhere else.
+    if not subject.make.__module__.startswith("cerebras.") and not isinstance(
+        backend, StrictBackend
+    ):
+        with subject.running():
+            subject.job(Backend()).run()
+    with subject.running():
+        job = subject.job(backend)
+        report.findings, notes = judge(job)
+    report.notes = subject.notes + notes
+    replayable = _NEVER_REPLAYED.isdisjoint(finding.kind for finding in report.findings)
+    if isinstance(backend, StrictBackend) and CEREBRAS in backend._vendors and replayable:
+        _replay(subject, job, backend, report)
+    return report
+
+
+def _backend(name: str, vendors: Sequence[str]) -> Backend:
+    if name == "strict":
+        return create_backend(name, vendors=vendors)  # one of its own, with no history
+    if set(vendors) != set(VENDORS):
+        raise UsageError(f"Only strict has a choice of vendors. Leave it out for {name}.")
+    if not can_judge(backend := get_backend(name)):
+        raise UsageError(
+            f"The {name} backend runs whatever it is given, so it can judge nothing. "
+            "Choose strict, xla or cerebras:validate."
+        )
+    return backend
+
+
+def _replay(subject: _Subject, eager: Job, backend: StrictBackend, report: Report) -> None:
+    with subject.running():
+        replayed = subject.job(backend)
+        start = _weights(replayed)
+        replay_first_step(replayed, backend)
+    right = _weights(eager)
+    if not right.isfinite().all() or torch.equal(right, start):
+        report.notes.append("Its weights stayed put or diverged, so a replay could show nothing.")
+        return
+    report.replay_gap = ((_weights(replayed) - right).norm() / (right - start).norm()).item()
+    if report.replay_gap < 1e-4:
+        return
+    outcome = f"Replaying the first step puts the next {STEPS - 1} off by {report.replay_gap:.1%}."
+    if any(finding.kind in ("late-state", "python-state") for finding in report.findings):
+        report.notes.append(outcome)
+    else:
+        reason = f"{outcome} Something that it depends on changes on the host."
+        site = site_of(eager.optimizers[-1])
+        report.findings.append(Finding("python-state", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,)))
+
+
+def _weights(job: Job) -> Tensor:
+    return torch.cat([param.detach().reshape(-1) for param in job.model.parameters()])
+
+
+class _Subject:
+    """The optimizer under check, and how to build it."""
+
+    def __init__(self, target: Callable[..., Any] | str, arguments: Mapping[str, Any]) -> None:
+        self.make: Any = targets.load(target) if isinstance(target, str) else target
+        unwrapped = getattr(self.make, "func", self.make)  # of a partial
+        self.name: str = getattr(unwrapped, "__qualname__", str(target))
+        self.notes: list[str] = []
+        self._arguments = dict(arguments)
+        is_class = isinstance(self.make, type)
+        if not (issubclass(self.make, torch.optim.Optimizer) if is_class else callable(self.make)):
+            raise UsageError(
+                f"{self.name} is neither a subclass of torch.optim.Optimizer nor a function "
+                "that makes one from parameters."
+            )
+        signature = inspect.signature(self.make)
+        try:
+            signature.bind(None, **arguments)
+        except TypeError as error:
+            raise UsageError(
+                f"{self.name} cannot take parameters and these arguments: {error}. Give each "
+                "as --arg NAME=VALUE, or as a keyword of samestep.check."
+            ) from None
+        self._takes_model = next(iter(signature.parameters)) == "model"
+        open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        ours = is_class and issubclass(self.make, Optimizer)
+        self._takes_backend = ours and (open_ended or "backend" in signature.parameters)
+
+    def job(self, backend: Backend) -> Job:
+        random = np.random.RandomState(0)  # the same numbers in every version
+
+        def draw(*shape: int) -> Tensor:
+            return torch.from_numpy(random.normal(size=shape)).float()
+
+        net = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(16, 6))
+        with torch.no_grad():
+            for param in net.parameters():
+                param.copy_(draw(*param.shape) / 4)
+        batches = [(draw(8, 2, 4, 4), draw(8, 6)) for _ in range(STEPS)]
+        return Job(backend, net, self._build, batches, _loss)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Seeds torch for the block alone, and blames the optimizer for the block's errors."""
+        try:
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                torch.default_generator.manual_seed(0)
+                yield
+        except SetupError:
+            raise
+        except UsageError as error:
+            raise UsageError(f"{self.name} cannot be checked. {error}") from error
+        except Exception as error:
+            cause = targets.explain(error)
+            raise UsageError(f"{self.name} cannot train a small net on a CPU: {cause}") from error
+
+    def _build(self, model: nn.Module, backend: Backend) -> Any:
+        arguments = self._arguments | ({"backend": backend} if self._takes_backend else {})
+        if self._takes_model:
+            return self.make(model, **arguments)
+        params = list(model.parameters())
+        try:
+            return self.make(params, **arguments)
+        except (ValueError, AssertionError) as refusal:
+            try:
+                optimizer = self.make([p for p in params if p.ndim == 2], **arguments)
+            except Exception:
+                raise refusal from None
+        for param in params:
+            param.requires_grad_(param.ndim == 2)
+        self.notes = ["It refused parameters of other shapes, so it was given only a matrix."]
+        return optimizer
+
+
+def _loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+    return F.mse_loss(model(batch[0]), batch[1])

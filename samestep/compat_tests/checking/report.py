@@ -1,0 +1,49 @@
+"""The result of a check."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from samestep.backends.findings import Finding
+
+
+@dataclass(repr=False)
+class Report:
+    """What a check found. It is true if that is nothing.
+
+    Attributes:
+        evidence: what the verdict rests on: "emulated", "vendor-cpu", "lowered" or "hardware".
+        notes: what the check had to adapt, or could not judge.
+        replay_gap: how far the weights end from where they should if every step replays the
+            first, as a share of how far they should have moved. None if that was not tried.
+    """
+
+    target: str
+    backend: str
+    evidence: str
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    replay_gap: float | None = None
+
+    def __bool__(self) -> bool:
+        return not self.findings
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(str, self.findings), *self.notes, self.verdict])
+
+    @property
+    def verdict(self) -> str:
+        """The outcome, in one line."""
+        count = len(self.findings)
+        outcome = "passes" if self else f"has {count} finding{'s' * (count > 1)}"
+        return f"{self.target} {outcome} on {self.backend} (evidence: {self.evidence})."
+
+    def as_json(self) -> dict[str, Any]:
+        findings = [finding_as_json(finding) for finding in self.findings]
+        return asdict(self) | {"findings": findings, "passed": bool(self)}
+
+
+def finding_as_json(finding: Finding) -> dict[str, Any]:
+    """A finding's fields, and its line of code."""
+    return asdict(finding) | {"code": finding.code}

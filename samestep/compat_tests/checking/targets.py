@@ -1,0 +1,60 @@
+"""Imports what a user names as `file.py:name` or `module:name`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from samestep._errors import UsageError
+from samestep.backends.findings import raising_site
+
+
+def load(target: str) -> Any:
+    """The object that `target` names."""
+    place, _, name = target.rpartition(":")
+    if not place or not name:
+        raise UsageError(f"{target!r} must have the form file.py:name or module:name.")
+    is_file = place.endswith(".py") or "/" in place
+    if is_file and not Path(place).is_file():
+        raise UsageError(f"There is no file {place}.")
+    try:
+        module = _run_file(Path(place).resolve()) if is_file else importlib.import_module(place)
+    except (Exception, SystemExit) as error:  # it runs the user's code
+        raise UsageError(f"{place} cannot be imported: {explain(error)}") from error
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        own = [
+            key
+            for key, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", "") == module.__name__
+        ]
+        choices = f" It defines: {', '.join(own)}." if own else ""
+        raise UsageError(f"{place} has no {name}.{choices}") from None
+
+
+def _run_file(path: Path) -> ModuleType:
+    name = path.stem
+    if name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
+        name = f"_samestep_target_{name}"  # a file called random.py must not replace the module
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError("it is no Python file")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for its neighbours
+    spec.loader.exec_module(module)
+    return module
+
+
+def explain(error: BaseException) -> str:
+    """An error in the user's code, in one line, with its place."""
+    file, line = raising_site(error)
+    ours = line == 0 or file.startswith(str(Path(__file__).parents[1]))
+    place = "" if ours else f" ({file}:{line})"
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}{place}."
