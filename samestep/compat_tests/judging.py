@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from samestep.compat_tests.observing import follow_own_rule, observe
 from samestep.compat_tests.ranks import Ranks
 from samestep.compat_tests.trials import Trial
+
+_expected = lru_cache(maxsize=2)(Trial.expected)  # a test for each dtype asks for it
 
 
 def assert_agrees(found: Tensor, expected: Tensor, dtype: torch.dtype, what: str) -> None:
@@ -37,7 +40,7 @@ def assert_follows_reference(ranks: Ranks, trial: Trial, dtype: torch.dtype) -> 
     if trial.subject.reference is None:
         expected = ranks.once(follow_own_rule, trial)[0]
     else:
-        expected = trial.expected()
+        expected = _expected(trial)
     names = [name for name, param in trial.parameters.items() if param.dtype == dtype]
     for rank, notes in enumerate(everyone):
         for number, (step, right) in enumerate(zip(notes.steps, expected, strict=True), start=1):

@@ -20,7 +20,7 @@ from samestep.compat_tests.supplied import SuppliedRun, _as_batches
 from samestep.compat_tests.trials import STEPS, Trial
 from samestep.state.slots import REMAINDER
 
-SAVED_AFTER = 3  # steps
+_SAVED_AFTER = 3  # steps
 _WARM_UP = 2  # steps that may compile
 
 Tensors = dict[str, Tensor]
@@ -48,7 +48,7 @@ class Notes:
     layouts: list[dict[str, str]] = field(default_factory=list)
     #: The state tensors that were other objects at the end than after the first step.
     replaced: list[str] = field(default_factory=list)
-    saved: bytes = b""  # the optimizer's state_dict() on the way
+    saved: bytes = b""  # the weights and the optimizer's state_dict(), on the way
     final_state: Tensors = field(default_factory=dict)
 
 
@@ -126,22 +126,22 @@ def observe(backend: Backend, trial: Trial) -> Notes:
     run.record(gradients[:1], notes)
     if backend.capabilities.numbers:
         early = run.state()
-        run.record(gradients[1:SAVED_AFTER], notes)
+        run.record(gradients[1:_SAVED_AFTER], notes)
         saved = io.BytesIO()
-        torch.save(map_tensors(backend.to_host, run.optimizer.state_dict()), saved)
-        run.record(gradients[SAVED_AFTER:], notes)
+        torch.save([run.weights(), map_tensors(backend.to_host, run.optimizer.state_dict())], saved)
+        run.record(gradients[_SAVED_AFTER:], notes)
         notes.replaced = [key for key, value in run.state().items() if value is not early.get(key)]
         notes.saved, notes.final_state = saved.getvalue(), run.state_on_host()
     notes.layouts.append(run.layout())
     return notes
 
 
-def resume(backend: Backend, trial: Trial, earlier: Sequence[Notes]) -> Notes:
+def resume(backend: Backend, trial: Trial, saved: Sequence[bytes]) -> Notes:
     """Finish the run that `observe` saved, in a new model and optimizer."""
-    mine, notes = earlier[backend.rank], Notes()
-    run = _Run(backend, trial, mine.steps[SAVED_AFTER - 1].weights)
-    run.optimizer.load_state_dict(torch.load(io.BytesIO(mine.saved), weights_only=True))
-    run.record(_gradients(backend, trial)[SAVED_AFTER:], notes)
+    weights, state = torch.load(io.BytesIO(saved[backend.rank]), weights_only=True)
+    run, notes = _Run(backend, trial, weights), Notes()
+    run.optimizer.load_state_dict(state)
+    run.record(_gradients(backend, trial)[_SAVED_AFTER:], notes)
     notes.final_state = run.state_on_host()
     return notes
 

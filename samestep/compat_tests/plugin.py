@@ -158,7 +158,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool:
         raise BackendLost(lost[row])
     try:
         if "backend" in arguments:
-            arguments.pop("backend").run(_call, pyfuncitem.obj, arguments)
+            arguments.pop("backend").run(call_on_rank, pyfuncitem.obj, arguments)
         else:
             pyfuncitem.obj(**arguments)
     except BackendLost as error:
@@ -168,7 +168,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool:
     return True
 
 
-def _call(backend: Backend, test: Callable[..., None], arguments: dict[str, Any]) -> None:
+def call_on_rank(backend: Backend, test: Callable[..., None], arguments: dict[str, Any]) -> None:
+    """Run a test that takes `backend`."""
     try:
         test(backend=backend, **arguments)
     except (pytest.fail.Exception, pytest.skip.Exception) as outcome:  # these cannot be pickled

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -49,7 +50,8 @@ class Ranks:
             self._ready()  # after a failure the ranks start anew, which is not the check's time
             return self._pool.run(function, *args, limit=self._limit)
         except (TimeoutError, RuntimeError) as error:
-            if error.__cause__ is None or " died" in str(error):  # no rank raised it
+            # Either no rank raised it, or a survivor did.
+            if error.__cause__ is None or re.match(r"Rank \d+ died", str(error)):
                 raise BackendLost(str(error)) from None
             raise
 
@@ -71,6 +73,8 @@ class Ranks:
 
 
 def _set_up(backend: Backend, fused: bool) -> Facts:
+    import torch._dynamo  # noqa: F401 (the first optimizer would, in its check's time)
+
     if fused:  # this process serves only the suite, and the default reaches every check
         defaults: Any = Optimizer.__init__.__kwdefaults__
         defaults["fused"] = True

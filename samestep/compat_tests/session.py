@@ -1,4 +1,4 @@
-"""The pytest session behind `samestep conform`, which tells its launcher of each test as it ends."""
+"""The pytest session behind `samestep conform`, which reports each test as it ends."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class _Reporter:
     def _outcome(self, item: pytest.Item) -> Outcome:
         outcome, reports = self._outcomes[item], self._reports.pop(item)
         error = self._errors.pop(item, None)
-        outcome.seconds = round(sum(report.duration for report in reports), 3)
+        outcome.seconds = round(sum(r.duration for r in reports if r.when == "call"), 3)
         outcome.own_rule = ("own rule", True) in item.user_properties
         if failed := next((report for report in reports if report.failed), None):
             output = "".join(text for _, text in reports[-1].sections)[-4000:]

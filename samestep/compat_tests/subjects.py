@@ -1,9 +1,10 @@
-"""The optimizers that the suite judges: the options to try, and the reference to try them against."""
+"""The optimizers that the suite judges: the options to try, and the reference for each."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from samestep.compat_tests import references
@@ -143,6 +144,7 @@ def subject_names() -> list[str]:
     return [name for name in recipe_names() if name != "kfac"]
 
 
+@cache  # looking up an entry point reads every installed package
 def subject(name: str) -> Subject:
     """How to judge `name`. A third party's class may have `reference` and `conformance_options`."""
     if name in _OURS and name in RECIPES:

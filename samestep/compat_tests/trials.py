@@ -9,7 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -98,7 +98,7 @@ class Trial:
     def weights(self) -> dict[str, Tensor]:
         """The weights before the first step."""
         return {
-            name: torch.tensor(_random(name).standard_normal(shape) * (kind != "zeros")).to(dtype)
+            name: torch.tensor(_draw(shape, name) * (kind != "zeros")).to(dtype)
             for name, (kind, shape, dtype, _) in self.parameters.items()
         }
 
@@ -157,8 +157,8 @@ class Trial:
         kind, shape, dtype, _ = self.parameters[name]
         # Ranks stray from the mean in opposite pairs. In half precision both lie on a grid, so
         # that the mean is exact, and the answer does not hang on how it was rounded.
-        mean = _random(name, step).uniform(-2, 2, shape)
-        stray = _random(name, step, rank // 2).uniform(-2, 2, shape)
+        mean = _draw(shape, name, step)
+        stray = _draw(shape, name, step, rank // 2)
         if dtype.itemsize == 2:
             mean, stray = np.floor(mean * 32) / 32 + 1 / 64, np.round(stray * 32) / 32
         side = -1 if rank % 2 else 1 if rank + 1 < self.ranks else 0
@@ -176,6 +176,7 @@ def _falling_rate(lr: float, step: Number) -> Number:
     return lr / (1 + step / 4)
 
 
-def _random(*key: object) -> np.random.RandomState:
+@cache
+def _draw(shape: tuple[int, ...], *key: object) -> Any:
     # numpy's legacy generator gives the same numbers in every version.
-    return np.random.RandomState(zlib.crc32(repr(key).encode()))
+    return np.random.RandomState(zlib.crc32(repr(key).encode())).uniform(-2, 2, shape)

@@ -9,8 +9,9 @@ from samestep.compat_tests.judging import assert_identical
 
 
 @pytest.mark.needs("numbers")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.bool], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "bool"])
 def test_factories(backend, dtype):
+    dtype = getattr(torch, dtype)
     made = [
         (backend.zeros((2, 3), dtype), torch.zeros(2, 3, dtype=dtype)),
         (backend.ones((), dtype), torch.ones((), dtype=dtype)),

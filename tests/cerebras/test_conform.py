@@ -1,0 +1,23 @@
+"""The whole suite in both offline modes, and that the IR shows what it should."""
+
+import pytest
+
+from samestep.compat_tests.observing import find_frozen
+from samestep.compat_tests.trials import Trial
+from tests.conformance.broken_optimizers import LazyState
+from tests.conformance.registering import registered
+from tests.conformance.support_matrix import assert_conforms
+
+
+@pytest.mark.parametrize("backend", ["cerebras:cpu", "cerebras:validate"])
+def test_conforms(backend):
+    assert_conforms(backend)
+
+
+def frozen_in_lazy_state(backend):
+    with registered(LazyState) as name:
+        return find_frozen(backend, Trial(name, ranks=1, float64=False, guarded=True))
+
+
+def test_the_graph_check_catches_state_that_the_tracer_accepts(tracer):
+    assert tracer.run(frozen_in_lazy_state) == [["matrix_0.trail", "bias_0.trail"]]

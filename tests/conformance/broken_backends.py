@@ -1,0 +1,188 @@
+"""The cpu backend with one fault each, most of them seen in a real vendor."""
+
+import os
+import signal
+import time
+from typing import ClassVar
+
+import torch
+
+from samestep.backends import Capabilities, Transfer
+from samestep.backends.torch_native import CPUBackend, TorchTransport
+
+
+def with_transport(name, **methods):
+    """A backend whose transport has `methods` in place of torch.distributed's."""
+
+    def construct(self, **options):
+        CPUBackend.__init__(self, **options)
+        self._transport.__class__ = type(name, (TorchTransport,), methods)
+
+    return type(name, (CPUBackend,), {"__init__": construct, "__module__": __name__})
+
+
+def finished(transfer):
+    assert transfer.wait(60)
+    return transfer.output
+
+
+def drop_the_last_rank(self, tensor, name):
+    return TorchTransport.sum(self, tensor.zero_() if self.rank == self.size - 1 else tensor, name)
+
+
+def sum_in_float32(self, tensor, name):
+    return Transfer(finished(TorchTransport.sum(self, tensor.float(), name)).to(tensor.dtype))
+
+
+def round_differently(self, tensor, name):
+    return Transfer(finished(TorchTransport.sum(self, tensor, name)) * (1 + self.rank * 2**-23))
+
+
+def gather_own_first(self, tensor, name):
+    gathered = finished(TorchTransport.gather(self, tensor, name))
+    return Transfer(gathered.roll(-self.rank * len(tensor)))
+
+
+def broadcast_from_zero(self, tensor, source, name):
+    return TorchTransport.broadcast(self, tensor, 0, name)
+
+
+def broadcast_by_multiplying(self, tensor, source, name):
+    return TorchTransport.sum(self, tensor * (self.rank == source), name)
+
+
+def scatter_the_first_share(self, tensor, name):
+    return Transfer(finished(TorchTransport.sum(self, tensor, name)).chunk(self.size)[0])
+
+
+def sum_into_one_buffer(self, tensor, name):
+    buffer = vars(self).setdefault("buffer", tensor.clone())
+    return Transfer(buffer.copy_(finished(TorchTransport.sum(self, tensor, name))))
+
+
+DropsARank = with_transport("DropsARank", sum=drop_the_last_rank)
+SumsInFloat32 = with_transport("SumsInFloat32", sum=sum_in_float32)
+RoundsByRank = with_transport("RoundsByRank", sum=round_differently)
+GathersOwnFirst = with_transport("GathersOwnFirst", gather=gather_own_first)
+IgnoresTheSource = with_transport("IgnoresTheSource", broadcast=broadcast_from_zero)
+SpreadsNaN = with_transport("SpreadsNaN", broadcast=broadcast_by_multiplying)
+ScattersOneShare = with_transport("ScattersOneShare", sum_scatter=scatter_the_first_share)
+ReusesABuffer = with_transport("ReusesABuffer", sum=sum_into_one_buffer)
+
+
+class SumsForAMean(CPUBackend):
+    def _finish_sum(self, total, op, dtype):
+        return total.to(dtype)
+
+
+class SumsGradients(CPUBackend):
+    def _sum_in_place(self, flat, name):
+        return super()._sum_in_place(flat.mul_(self.world_size), name)
+
+
+class OverflowsHalfPrecision(CPUBackend):
+    def _finish_sum(self, total, op, dtype):
+        return super()._finish_sum(total.to(dtype), op, dtype)
+
+
+class IgnoresStrides(CPUBackend):
+    def all_gather(self, tensor, **options):
+        as_stored = tensor.as_strided((tensor.numel(),), (1,)).view(tensor.shape)
+        return super().all_gather(as_stored, **options)
+
+
+class OverwritesItsInput(CPUBackend):
+    def broadcast(self, tensor, source=0, **options):
+        return tensor.copy_(super().broadcast(tensor, source, **options))
+
+
+class MaxDropsNaN(CPUBackend):
+    def all_reduce(self, tensor, op="sum", **options):
+        return super().all_reduce(tensor.nan_to_num() if op == "max" else tensor, op, **options)
+
+
+class IgnoresSubgroups(CPUBackend):
+    def subgroup(self, partition):
+        return self
+
+
+class NeverWaits(CPUBackend):
+    def barrier(self, **options):
+        pass
+
+
+class IgnoresDtypes(CPUBackend):
+    def full(self, shape, value, dtype=None):
+        return super().full(shape, value)
+
+
+class RoundsScalars(CPUBackend):
+    def scalars(self, values, dtype):
+        return [scalar.half().to(dtype) for scalar in super().scalars(values, dtype)]
+
+
+class AllocatesZeros(CPUBackend):
+    def allocate(self, slot, param):
+        return super().allocate(slot, param).zero_()
+
+
+class AssignsInHalfPrecision(CPUBackend):
+    def assign(self, tensor, value):
+        super().assign(tensor, value.bfloat16())
+
+
+class UntiesWeights(CPUBackend):
+    def prepare(self, model):
+        for module in model.modules():
+            for name, param in list(module.named_parameters(recurse=False)):
+                setattr(module, name, torch.nn.Parameter(param.detach().clone()))
+        return super().prepare(model)
+
+
+class KeepsEachRanksModel(CPUBackend):
+    def prepare(self, model):
+        return model
+
+
+class NeverShards(CPUBackend):
+    def batches(self, make_loader, steps=None, *, sharded=False):
+        return super().batches(make_loader, steps, sharded=True)
+
+
+class CompilesEveryStep(CPUBackend):
+    compilations = 0
+
+    def _run_update(self, optimizer, update):
+        self.compilations += 1
+        update()
+
+    def _graph_counts(self):
+        return {"compilations": self.compilations}
+
+
+# These go through the command.
+
+
+class Unreliable(CPUBackend):
+    capabilities = Capabilities(float64=False)
+    expected_failures: ClassVar = {
+        "reference::weights[wrong-*": "Known to be wrong.",
+        "reference::weights[lion-float32]": "Fixed long ago.",
+    }
+
+    def _run_update(self, optimizer, update):
+        if type(optimizer).__name__ == "Adagrad":
+            os.write(2, b"last words\x00\n")
+            os.kill(os.getpid(), signal.SIGKILL)
+        if type(optimizer).__name__ == "LARS":
+            time.sleep(3600)
+        update()
+
+
+class CrashesAtStart(CPUBackend):
+    def __init__(self, **options):
+        os._exit(3)
+
+
+class ExpectsTheUnknown(CPUBackend):
+    expected_failures: ClassVar = {"collectives::renamed*": "Stale."}

@@ -1,0 +1,159 @@
+"""One sound optimizer, and the ways in which people get it wrong."""
+
+import torch
+
+import samestep as ss
+
+
+class Momentum(ss.Optimizer):
+    conformance_options = ({}, {"nesterov": True})
+
+    def __init__(self, params, lr=0.1, momentum=0.9, nesterov=False, **common):
+        super().__init__(params, {"lr": lr, "momentum": momentum, "nesterov": nesterov}, **common)
+
+    def slots(self, param, group):
+        return [ss.Slot("buffer")]
+
+    @staticmethod
+    def rule(weight, grad, state, options):
+        buffer = options.momentum * state["buffer"] + grad
+        direction = grad + options.momentum * buffer if options.nesterov else buffer
+        return weight - options.lr * direction, {"buffer": buffer}
+
+    @staticmethod
+    def reference(weight, grad, state, lr, nesterov=False):
+        state["b"] = 0.9 * state["b"] + grad
+        return weight - lr * (grad + 0.9 * state["b"] if nesterov else state["b"])
+
+
+class WrongFirstStep(Momentum):
+    @staticmethod
+    def rule(weight, grad, state, options):
+        dampened = torch.where(state["step"] == 0, 0.999 * grad, grad)
+        return Momentum.rule(weight, dampened, state, options)
+
+
+class IgnoresAnOption(Momentum):
+    def hyperparameters(self, group):
+        return super().hyperparameters(group) | {"nesterov": False}
+
+
+class FreezesTheRate(Momentum):
+    def hyperparameters(self, group):
+        return super().hyperparameters(group) | {"lr": self.defaults["lr"]}
+
+
+class HalfPrecisionState(Momentum):
+    def slots(self, param, group):
+        return [ss.Slot("buffer", dtype=param.dtype)]
+
+
+class AlwaysFloat32(Momentum):
+    @staticmethod
+    def rule(weight, grad, state, options):
+        return Momentum.rule(weight.float().to(weight.dtype), grad, state, options)
+
+
+class WithoutReference(Momentum):
+    reference = None
+
+
+class HostRandomness(WithoutReference):
+    @staticmethod
+    def rule(weight, grad, state, options):
+        return Momentum.rule(weight, grad * (1 + torch.rand(()).item()), state, options)
+
+
+class LazyState(Momentum):
+    def step(self, closure=None):
+        super().step(closure)
+        for param, state in self.state.items():
+            state["trail"] = state.get("trail", 0) + param.detach()
+
+
+class ReplacesState(Momentum):
+    def step(self, closure=None):
+        super().step(closure)
+        for state in self.state.values():
+            state["buffer"] = state["buffer"].clone()
+
+
+class PythonCounter(WithoutReference):
+    steps = 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step(closure)
+        self.steps += 1
+        for param, state in self.state.items():
+            param.sub_(state["buffer"].abs() ** (1 / (self.steps + 2)) / 100)
+
+
+class ReadsTheHost(Momentum):
+    @staticmethod
+    def rule(weight, grad, state, options):
+        return Momentum.rule(weight, grad if grad.norm() > 0 else 0 * grad, state, options)
+
+
+class ModifiesGradients(Momentum):
+    @staticmethod
+    def rule(weight, grad, state, options):
+        result = Momentum.rule(weight, grad.clone(), state, options)
+        grad.add_(weight)
+        return result
+
+
+def dropping(keyword):
+    def construct(self, params, **options):
+        options.pop(keyword, None)
+        Momentum.__init__(self, params, **options)
+
+    return construct
+
+
+class NeverCommunicates(Momentum):
+    __init__ = dropping("backend")
+
+
+class NeverClips(Momentum):
+    __init__ = dropping("max_grad_norm")
+
+
+class NeverSkips(Momentum):
+    __init__ = dropping("skip_nonfinite")
+
+
+class ClampsTheRate(Momentum):
+    def __init__(self, params, lr=0.1, **options):
+        super().__init__(params, max(lr, 0.0), **options)
+
+
+class DecaysWhenBuilt(Momentum):
+    @torch.no_grad()
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
+        for param in self.state:
+            param.mul_(0.99)
+
+
+class HidesSparseState(Momentum):
+    def state_names_to_sparsify(self):
+        return ["remainder"]
+
+
+class LoadsNothing(Momentum):
+    def load_state_dict(self, state_dict):
+        pass
+
+
+class DropsSparseGradients(Momentum):
+    def step(self, closure=None):
+        for param in self.state:
+            if param.grad.is_sparse:
+                param.grad = None
+        super().step(closure)
+
+
+class RefusesFusing(Momentum):
+    def step(self, closure=None):
+        raise RuntimeError(f"fused is {self._fused}")

@@ -1,0 +1,54 @@
+"""Runs `samestep conform` on one configuration, and holds docs/conformance.md to the result.
+
+With UPDATE_DOCS=1 it rewrites that configuration's column instead.
+"""
+
+import os
+import re
+
+from samestep.compat_tests.reports import markdown_table
+from samestep.compat_tests.results import BACKEND_ROW
+from tests.support import ROOT, samestep_json
+
+PAGE = ROOT / "docs" / "conformance.md"
+TABLE = re.compile(r"(?<=<!-- support matrix -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
+FACTS = ["evidence", "lacks"]
+
+
+def assert_conforms(backend, ranks=1):
+    results = samestep_json("conform", "--backend", backend, "--ranks", ranks, timeout=1500)
+    title = backend if ranks == 1 else f"{backend} ×{ranks}"
+    column, columns = column_of(results), read_columns()
+    if os.environ.get("UPDATE_DOCS"):
+        write_columns(columns | {title: column})
+    else:
+        assert columns[title] == column, f"Rerun this test with UPDATE_DOCS=1 to update {PAGE}."
+
+
+def column_of(results):
+    lacking = sorted({name for test in results["tests"] for name in test["lacking"]})
+    column = {"evidence": results["evidence"], "lacks": ", ".join(lacking) or "-"}
+    matrix = dict(results["matrix"])
+    for check, verdict in matrix.pop(BACKEND_ROW).items():
+        column[f"*{check}*"] = verdict.rstrip("*")
+    for optimizer, cells in matrix.items():
+        ran = {verdict.rstrip("*") for verdict in cells.values()} - {"skip"}
+        column[optimizer] = "/".join(sorted(ran)) or "skip"
+    return {row: cell for row, cell in column.items() if cell != "-"}
+
+
+def read_columns():
+    heading, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in TABLE.search(PAGE.read_text())[0].splitlines()
+    )
+    return {
+        title: {row[0]: row[index] for row in rows if row[index] != "-"}
+        for index, title in enumerate(heading[1:], start=1)
+    }
+
+
+def write_columns(columns):
+    names = FACTS + sorted({name for column in columns.values() for name in column} - set(FACTS))
+    rows = [[name, *(column.get(name, "-") for column in columns.values())] for name in names]
+    PAGE.write_text(TABLE.sub(markdown_table([["", *columns], *rows]), PAGE.read_text()))

@@ -1,0 +1,12 @@
+"""The whole suite, on the backends of the main environment."""
+
+import pytest
+
+from tests.conformance.support_matrix import assert_conforms
+
+
+@pytest.mark.parametrize(
+    ("backend", "ranks"), [("cpu", 1), ("cpu", 2), ("strict", 1), ("horovod", 2)]
+)
+def test_conforms(backend, ranks):
+    assert_conforms(backend, ranks)

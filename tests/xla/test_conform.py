@@ -1,0 +1,24 @@
+"""The whole suite on real XLA, and that its counters catch what they should."""
+
+import pytest
+
+import samestep as ss
+from samestep.compat_tests.observing import count_graphs
+from samestep.compat_tests.trials import Trial
+from tests.conformance.broken_optimizers import PythonCounter, ReadsTheHost
+from tests.conformance.registering import registered
+from tests.conformance.support_matrix import assert_conforms
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_conforms(ranks):
+    assert_conforms("xla", ranks)
+
+
+@pytest.mark.parametrize(
+    ("fault", "counter"), [(PythonCounter, "compilations"), (ReadsTheHost, "transfers to the host")]
+)
+def test_the_graph_check_catches(fault, counter):
+    with registered(fault) as name:
+        trial = Trial(name, ranks=1, float64=False, guarded=True)
+        assert count_graphs(ss.get_backend("xla"), trial)[counter] > 0
