@@ -174,7 +174,8 @@ class _Optimizer(Saveable):
                 stacklevel=2,
             )
         state = from_packed(packed, names, "positions" if names is None else "given")
-        return Part(self.kind, type(optimizer).__name__, state)
+        algorithm = packed.get("samestep", {}).get("optimizer", type(optimizer).__name__)
+        return Part(self.kind, algorithm, state)
 
     def check(self, part: Part, backend: Backend) -> Loading:
         optimizer = self.target

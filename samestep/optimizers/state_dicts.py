@@ -33,7 +33,7 @@ def export(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
         counter = torch_counter(int(backend.to_host(state[STEP.name])))
         packed["state"][index] = {**state, STEP.name: counter}
     packed["samestep"] = {
-        "optimizer": type(optimizer).__name__,
+        "optimizer": _lineage(optimizer)[-1],
         "updates": int(backend.to_host(updates)),
     }
     return packed
@@ -104,13 +104,17 @@ def _check_options(optimizer: Optimizer, group: dict[str, Any]) -> None:
     optimizer._check_group(group)
 
 
+def _lineage(optimizer: Optimizer) -> list[str]:
+    """Its class and ancestors, up to the one with the rule. They all have one algorithm's state."""
+    mro = type(optimizer).__mro__
+    algorithm = next(kind for kind in mro if "rule" in vars(kind) or "rule_for" in vars(kind))
+    return [kind.__name__ for kind in mro[: mro.index(algorithm) + 1]]
+
+
 def _check_kind(optimizer: Optimizer, saved_by: str | None, groups: list[dict[str, Any]]) -> None:
     ours = type(optimizer).__name__
     if saved_by is not None:
-        # A user's subclass may load its parent's state, unless it is another algorithm.
-        algorithm = next((c for c in type(optimizer).__mro__ if "rule" in vars(c)), type(optimizer))
-        mro = type(optimizer).__mro__
-        if saved_by not in [c.__name__ for c in mro[: mro.index(algorithm) + 1]]:
+        if saved_by not in _lineage(optimizer):
             raise ValueError(f"This is the state of {saved_by}, which {ours} cannot continue.")
         return
     for group in groups:

@@ -131,6 +131,17 @@ def test_torchs_optimizers_exchange_checkpoints_with_ours(tmp_path, name, option
     assert_agree(target["model"].state_dict(), source["model"].state_dict())
 
 
+def test_a_subclass_shares_state_with_its_parent(tmp_path):
+    class Logged(ss.AdamW):
+        pass
+
+    source, target = run(0, Logged), run(1)
+    take_steps(source["optimizer"], [0])
+    ss.save(tmp_path, **source)
+    ss.load(tmp_path, **target)
+    assert_identical(state_of(target["optimizer"]), state_of(source["optimizer"]))
+
+
 def test_wrappers_leave_no_mark_on_names(tmp_path):
     wrapped = nn.ModuleDict({"module": nn.ModuleDict({"_orig_mod": net(0)})})
     optimizer = ss.AdamW(wrapped.named_parameters())

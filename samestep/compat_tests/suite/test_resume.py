@@ -4,55 +4,11 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import samestep as ss
-from samestep.compat_tests.recipes import recipe, recipe_names
-
-
-def make_batches(rank, first, steps):
-    def batch(step):
-        generator = torch.Generator().manual_seed(100 * step + rank)
-        return torch.randn(4, 12, generator=generator), torch.randn(4, 8, generator=generator)
-
-    return [batch(step) for step in range(first, first + steps)]
-
-
-class Run:
-    """A layer with more weights than any recipe sends in a step, so that residuals build up."""
-
-    def __init__(self, backend, optimizer, seed):
-        torch.manual_seed(seed)
-        self.backend, self.model = backend, backend.prepare(nn.Linear(12, 8))
-        self.optimizers = recipe(optimizer).build(self.model, backend)
-        names = ["optimizer", "preconditioner"]
-        self.objects = dict(zip(names, reversed(self.optimizers), strict=False), model=self.model)
-
-    def take(self, first, steps, save_to=None):
-        @self.backend.step
-        def step(inputs, targets):
-            loss = F.mse_loss(self.model(inputs), targets)
-            loss.backward()
-            for optimizer in self.optimizers:
-                optimizer.step()
-            self.optimizers[-1].zero_grad()
-            return loss
-
-        loader = partial(make_batches, self.backend.rank, first, steps)
-        for done, batch in enumerate(self.backend.batches(loader, steps, sharded=True), start=1):
-            step(*batch)
-            if save_to is not None and done == steps:
-                ss.save(save_to, **self.objects)
-
-    def tensors(self):
-        found = dict(self.model.named_parameters())
-        for name, param in self.model.named_parameters():
-            found |= {f"{key} of {name}": t for key, t in self.optimizers[-1].state[param].items()}
-        return found
-
-    def values(self):
-        return {name: self.backend.to_host(t).clone() for name, t in self.tensors().items()}
+from samestep.compat_tests.recipes import recipe_names
+from samestep.compat_tests.resuming import Run
 
 
 @pytest.mark.needs("numbers")
@@ -72,3 +28,33 @@ def test_exact(backend, optimizer, tmp_path):
     resumed.take(3, 3)
     assert not torch.equal(whole.values()["weight"], saved["weight"]), "The run does not train"
     torch.testing.assert_close(resumed.values(), whole.values(), rtol=0, atol=0)
+
+
+@pytest.mark.needs("numbers")
+def test_tied_weights(backend, tmp_path):
+    def build(value):
+        model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3, bias=False))
+        model[1].weight = model[0].weight = nn.Parameter(torch.full((3, 2), value))
+        model = backend.prepare(model)
+        return model, ss.SGD(model.parameters(), lr=0.25, momentum=0.5, backend=backend)
+
+    def take_a_step(model, optimizer):
+        @backend.step
+        def step(tokens):
+            (loss := model(tokens).sum() / 2).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        for tokens in backend.batches(partial(list, [torch.arange(3)]), 1, sharded=True):
+            step(tokens)
+
+    # Both uses together give each entry w a gradient of 3w.
+    take_a_step(*(first := build(1.0)))
+    ss.save(tmp_path, *first)
+    model, optimizer = build(9.0)
+    ss.load(tmp_path, model, optimizer)
+    take_a_step(model, optimizer)
+    assert model[1].weight is model[0].weight
+    assert [int(backend.to_host(state["step"])) for state in optimizer.state.values()] == [2]
+    assert (backend.to_host(model[1].weight) == 0.25 - 0.25 * (0.5 * 3 + 3 * 0.25)).all()

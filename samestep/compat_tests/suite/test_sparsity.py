@@ -5,7 +5,7 @@ import torch
 
 import samestep as ss
 from samestep.compat_tests.recipes import recipe_names
-from samestep.compat_tests.suite.test_resume import Run
+from samestep.compat_tests.resuming import Run, SquareFactor
 from samestep.compat_tests.supplied import SuppliedRun
 
 
@@ -17,7 +17,7 @@ def stripes(period):
 def assert_pruned(run, mask, when):
     values = run.values()
     assert torch.equal(values["mask of weight"], mask), f"The mask has changed {when}"
-    named = [f"{name} of weight" for name in run.optimizers[-1].state_names_to_sparsify()]
+    named = [f"{name} of weight" for name in run.optimizer.state_names_to_sparsify()]
     for name in ["weight", *(name for name in named if name in values)]:
         assert not values[name][~mask].any(), f"{name} is not zero where it is pruned, {when}"
     return values
@@ -28,15 +28,15 @@ def assert_pruned(run, mask, when):
 def test_masks(backend, optimizer, tmp_path):
     first, second = stripes(2), stripes(3)
     run = Run(backend, optimizer, seed=0)
-    run.optimizers[-1].set_masks({"weight": first})
+    run.optimizer.set_masks({"weight": first})
     start = assert_pruned(run, first, "before any step")
     run.take(0, 2)
     trained = assert_pruned(run, first, "after two steps")
     assert not torch.equal(trained["weight"], start["weight"]), "The kept weights do not train"
 
-    run.optimizers[-1].set_masks({"weight": second})
+    run.optimizer.set_masks({"weight": second})
     changed = assert_pruned(run, second, "under a new mask")
-    named = [f"{name} of weight" for name in run.optimizers[-1].state_names_to_sparsify()]
+    named = [f"{name} of weight" for name in run.optimizer.state_names_to_sparsify()]
     for name in trained.keys() - {"mask of weight"}:
         expected = trained[name] * second if name in ("weight", *named) else trained[name]
         assert torch.equal(changed[name], expected), f"A new mask changed too much of {name}"
@@ -46,22 +46,6 @@ def test_masks(backend, optimizer, tmp_path):
     ss.load(tmp_path, **resumed.objects)
     resumed.take(3, 2)
     assert_pruned(resumed, second, "after a resume")
-
-
-class SquareFactor(ss.Optimizer):
-    """Two of its slots have the weight's shape, but must not follow its mask."""
-
-    def __init__(self, params, **common):
-        super().__init__(params, {"lr": 0.1}, **common)
-
-    def slots(self, param, group):
-        yield ss.Slot("follows", initial=1)
-        yield ss.Slot("dense", initial=1, sparse=False)
-        yield ss.Slot("factor", shape=(len(param), len(param)), initial=1)
-
-    @staticmethod
-    def rule(weight, grad, state, options):
-        return weight + 1, {name: state[name] + 1 for name in ("follows", "dense", "factor")}
 
 
 @pytest.mark.needs("numbers")
@@ -75,4 +59,4 @@ def test_only_the_named_state(backend):
     got = {name: backend.to_host(state[name]).tolist() for name in ("follows", "dense", "factor")}
     threes = [[3, 3], [3, 3]]
     assert got == {"follows": [[0, 3], [3, 0]], "dense": threes, "factor": threes}
-    assert run.weights()["w"].tolist() == [[0, -2], [5, 0]]
+    assert run.weights()["w"].tolist() == [[0, -12], [9, 0]]

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
+from samestep.state.foreign.torch_files import Unordered
+
 Shape = tuple[int, ...] | None  # None for a parameter without state, which could be any
 Trail = tuple[Any, int, str] | None  # the trail so far, then a group and the name that it took
 
@@ -24,6 +26,8 @@ class Ambiguous(Exception):
 
 def infer_names(packed: Mapping[str, Any], weights: Mapping[str, Any]) -> list[str]:
     """The one way to give each parameter a name in `weights`, in the order of the groups."""
+    if isinstance(weights, Unordered):
+        raise Ambiguous("the model's files do not keep its weights in order")
     groups = [
         [_shape(packed["state"].get(key, {})) for key in group["params"]]
         for group in packed["param_groups"]

@@ -15,6 +15,7 @@ from samestep.state.errors import CheckpointError, some
 from samestep.state.foreign import vendor_state
 from samestep.state.foreign.hdf5_files import Unreadable
 from samestep.state.foreign.naming import Ambiguous, infer_names
+from samestep.state.foreign.torch_files import Unordered
 from samestep.state.names import plain_names
 from samestep.state.parts import Part, from_packed
 from samestep.state.values import Encoder
@@ -116,7 +117,8 @@ def _module(state: Mapping[str, Any]) -> Part:
         return views.setdefault((value.data_ptr(), value.shape, value.stride(), value.dtype), value)
 
     names = plain_names(list(state))
-    return Part("module", None, dict(zip(names, map(once, state.values()), strict=True)))
+    kind = Unordered if isinstance(state, Unordered) else dict
+    return Part("module", None, kind(zip(names, map(once, state.values()), strict=True)))
 
 
 class _Optimizer:

@@ -31,13 +31,17 @@ _FOLDER = {
 }
 
 
+class Unordered(dict[str, Any]):
+    """A model's weights from files that do not keep the model's order."""
+
+
 def read_file(path: Path) -> Any:
     """Whatever is in one file, with its tensors on the CPU."""
     from safetensors.torch import load_file
 
     try:
         if path.suffix == ".safetensors":
-            return load_file(path)
+            return Unordered(load_file(path))
         with _allowing_plain_data():
             mapped = zipfile.is_zipfile(path)
             return torch.load(str(path), map_location="cpu", weights_only=True, mmap=mapped)
@@ -77,7 +81,7 @@ def _read_shards(index: Path) -> dict[str, Any]:
     places = _read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(it, str) for it in places.values()):
         raise CheckpointError(f"{index} has no weight_map.")
-    tensors = {}
+    tensors = Unordered()
     for name in dict.fromkeys(places.values()):
         if Path(name).name != name or name == "..":
             raise CheckpointError(f"{index} points outside its folder, to {name!r}.")
