@@ -6,7 +6,7 @@ export PJRT_DEVICE := CPU
 # Test processes outnumber the cores, and OpenMP's idle threads would spin on them.
 test quick test-main test-xla test-cerebras: export OMP_NUM_THREADS := 1
 
-.PHONY: demo envs test quick lint test-main test-xla test-cerebras test-vendors
+.PHONY: demo envs test quick bench lint test-main test-xla test-cerebras test-vendors
 
 demo:  ## train side by side on the backends available
 	@$(PYTHON) tools/envs.py demo
@@ -24,6 +24,12 @@ quick:  ## about a minute: the checks, and the tests that need one process
 	@$(MAKE) --no-print-directory lint
 	$(MAIN)/pytest tests/core
 
+bench: envs  ## speed and memory beside torch's; for another device, ARGS="--backend cuda"
+	$(MAIN)/python -m benchmarks.speed $(ARGS)
+ifndef ARGS
+	.envs/xla/bin/python -m benchmarks.speed --backend xla
+endif
+
 lint:
 	$(MAIN)/ruff check .
 	$(MAIN)/ruff format --check .
@@ -38,5 +44,5 @@ test-vendors:
 
 # Each vendor brings another torch, on which the core tests run again.
 test-xla test-cerebras: test-%:
-	@if [ -d .envs/$* ]; then .envs/$*/bin/pytest tests/core tests/$*; \
+	@if [ -d .envs/$* ]; then .envs/$*/bin/pytest tests/core tests/fusion tests/$*; \
 	else echo "LEFT OUT: the tests for $*, which has no environment here."; [ -z "$$CI" ]; fi

@@ -37,7 +37,9 @@ def small_tensors(count: int = 500) -> Shapes:
     return [(32, 32), (32,)] * (count // 2)
 
 
-def make_parameters(shapes: Shapes, device: torch.device | str = "cpu", seed: int = 0) -> list[nn.Parameter]:
+def make_parameters(
+    shapes: Shapes, device: torch.device | str = "cpu", seed: int = 0
+) -> list[nn.Parameter]:
     """Parameters that each have a gradient in memory of its own, as autograd leaves them."""
     generator = torch.Generator().manual_seed(seed)
     params = [nn.Parameter(torch.randn(shape, generator=generator).to(device)) for shape in shapes]

@@ -166,7 +166,9 @@ class RankPool:
         raise error from RankTraceback(f"on rank {rank}:\n{trace}")
 
     def _exits(self) -> str:
-        wait([process.sentinel for process in self._processes], 0.5)
+        ended = wait([process.sentinel for process in self._processes], 1)
+        for process in (process for process in self._processes if process.sentinel in ended):
+            process.join(1)  # its pipe closes just before its status is known
         codes = {process.exitcode for process in self._processes} - {None, 0}
         ends = [signal.Signals(-c).name if c < 0 else f"exit code {c}" for c in codes if c]
         return f" ({', '.join(ends)})" if ends else ""

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.state.slots import MASK, REMAINDER, STEP, working_dtype
+
+_ROW = 1024
 
 State = Mapping[str, Tensor]
 Grads = Sequence[Tensor | None]
@@ -92,6 +94,18 @@ def exact_weight(weight: Tensor, state: State) -> Tensor:
     """`weight` in working precision, with whatever rounding has taken from it."""
     wide = weight.to(working_dtype(weight.dtype))
     return wide + state[REMAINDER.name] if REMAINDER.name in state else wide
+
+
+def norm(tensor: Tensor) -> Tensor:
+    """The Euclidean norm. On a CPU, torch's own loses three digits on a large embedding."""
+    # It keeps one running sum, so give it short rows, and then the rows' norms.
+    while type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.numel() > 4 * _ROW:
+        flat, spare = tensor.ravel(), tensor.numel() % _ROW
+        rows = (flat[spare:] if spare else flat).view(-1, _ROW)
+        tensor = torch.linalg.vector_norm(rows, dim=1)
+        tensor = torch.cat([tensor, flat[:spare]]) if spare else tensor
+    result: Tensor = torch.linalg.vector_norm(tensor)
+    return result
 
 
 def pruned(tensor: Tensor, state: State) -> Tensor:

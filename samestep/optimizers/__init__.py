@@ -1,5 +1,5 @@
 """The optimizers. These names are for optimizer authors, beside `samestep.Optimizer`."""
 
-from samestep.backends.rules import Options, Rule
+from samestep.backends.rules import Options, Rule, norm
 
-__all__ = ["Options", "Rule"]
+__all__ = ["Options", "Rule", "norm"]

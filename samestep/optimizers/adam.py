@@ -88,9 +88,9 @@ class Adam(Optimizer):
         if options.amsgrad:
             second = changed["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], second)
         first_bias, second_bias = bias_corrections(state, options)
-        denominator = torch.addcmul(options.eps, second.sqrt(), second_bias.rsqrt())
-        step = changed["exp_avg"] / denominator
-        return torch.addcmul(weight, step, options.lr / first_bias, value=-1), changed
+        root = second_bias.sqrt()  # correcting the scalars spares two passes over the entries
+        step = changed["exp_avg"] / (second.sqrt() + options.eps * root)
+        return torch.addcmul(weight, step, options.lr * root / first_bias, value=-1), changed
 
 
 class AdamW(Adam):

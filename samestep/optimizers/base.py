@@ -242,7 +242,15 @@ class Optimizer(torch.optim.Optimizer):
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("_optimizer_", "_plan", "_averager", "_proceeded", "_traced", "step")
+        transient = (
+            "_optimizer_",
+            "_plan",
+            "_averager",
+            "_proceeded",
+            "_traced",
+            "_canvas",
+            "step",
+        )
         return {key: value for key, value in vars(self).items() if not key.startswith(transient)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

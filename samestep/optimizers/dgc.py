@@ -17,7 +17,7 @@ from samestep.optimizers.arguments import (
 )
 from samestep.optimizers.base import Common, ParamGroup, Params
 from samestep.optimizers.compression.base import CompressingOptimizer, offsets, take
-from samestep.optimizers.compression.exchange import Message, add_up
+from samestep.optimizers.compression.exchange import Message
 from samestep.optimizers.compression.top_k import top_k
 from samestep.optimizers.dgc_memory import check_clipping, correct_momentum
 from samestep.optimizers.plan import Job
@@ -165,7 +165,7 @@ class DGCSGD(CompressingOptimizer):
         params = job.active().params
         if job.rule.function is not _dense_rule:
             values, indices = replies
-            return add_up(values, indices, params, divisor=self._backend.world_size)
+            return self._canvas.add_up(values, indices, params, divisor=self._backend.world_size)
         means = split_like(replies[0], params)
         return means if self._gradient_clipping is None else [*map(self._gradient_clipping, means)]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Gate, is_sharded
+from samestep.backends.rules import Gate, is_sharded, norm
 from samestep.state.slots import working_dtype
 
 
@@ -18,10 +18,10 @@ def total_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor:
     """The Euclidean norm of all of `grads`, in at least float32."""
     if not grads:
         return torch.zeros((), device=device)
-    norms = [torch.linalg.vector_norm(grad.to(working_dtype(grad.dtype))) for grad in grads]
+    norms: list[Any] = [norm(grad.to(working_dtype(grad.dtype))) for grad in grads]
     # A sharded gradient's norm is only this rank's part, until it is asked for whole.
-    whole = [norm.full_tensor() if is_sharded(norm) else norm for norm in norms]
-    return torch.linalg.vector_norm(torch.stack([norm.to(device) for norm in whole]))
+    whole = [part.full_tensor() if is_sharded(part) else part for part in norms]
+    return norm(torch.stack([part.to(device) for part in whole]))
 
 
 def decide(
@@ -37,13 +37,13 @@ def decide(
     if found_inf is None and max_norm is None and not skip:
         return Gate()
 
-    norm = total_norm(grads, device)
-    proceed = torch.isfinite(norm) if skip or found_inf is not None else None
+    size = total_norm(grads, device)
+    proceed = torch.isfinite(size) if skip or found_inf is not None else None
     if proceed is not None and found_inf is not None:
         proceed = proceed & (torch.as_tensor(found_inf).to(device).reshape(()) == 0)
     scale = None if loss_scale is None else loss_scale.to(device).reshape(()).reciprocal()
     if max_norm is not None:
-        true_norm = norm if scale is None else norm * scale
+        true_norm = size if scale is None else size * scale
         clip = (max_norm / (true_norm + 1e-6)).clamp(max=1)  # as in torch's clip_grad_norm_
         scale = clip if scale is None else scale * clip
     return Gate(scale, proceed)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Options, Rule, State, Update
+from samestep.backends.rules import Options, Rule, State, Update, norm
 from samestep.optimizers.adam import beta_options, bias_corrections, check_betas, new_moments
 from samestep.optimizers.arguments import (
     require_non_negative,
@@ -73,7 +73,7 @@ class LAMB(Optimizer):
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
         direction, changed = _adam_direction(grad, state, options)
         direction = with_decay(direction, weight, options)
-        weight_norm, length = torch.linalg.vector_norm(weight), torch.linalg.vector_norm(direction)
+        weight_norm, length = norm(weight), norm(direction)
         usable = (weight_norm > 0) & (length > 0)
         trust = torch.where(usable, weight_norm / length, torch.ones_like(length))
         return torch.addcmul(weight, direction, options.lr * trust, value=-1), changed

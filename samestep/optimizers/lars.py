@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Options, Rule, State, Update
+from samestep.backends.rules import Options, Rule, State, Update, norm
 from samestep.optimizers.arguments import require_non_negative, require_number
 from samestep.optimizers.base import Common, Optimizer, ParamGroup, Params
 from samestep.optimizers.schedules import Schedule
@@ -69,7 +69,7 @@ class LARS(Optimizer):
 
     @staticmethod
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
-        weight_norm, grad_norm = torch.linalg.vector_norm(weight), torch.linalg.vector_norm(grad)
+        weight_norm, grad_norm = norm(weight), norm(grad)
         trust = weight_norm / (grad_norm + options.weight_decay * weight_norm + options.eps)
         usable = (weight_norm > 0) & (grad_norm > 0)
         trust = torch.where(usable, options.eta * trust, torch.ones_like(trust))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Options, Rule, State, Update
+from samestep.backends.rules import Options, Rule, State, Update, norm
 from samestep.optimizers.arguments import (
     require_choice,
     require_integer,
@@ -106,7 +106,7 @@ class Muon(Optimizer):
 def _orthogonalized(wide: Tensor, options: Options) -> Tensor:
     """Newton-Schulz iterations, which bring all singular values near 1."""
     a, b, c = options.ns_coefficients
-    wide = wide / torch.maximum(torch.linalg.vector_norm(wide), options.eps)
+    wide = wide / torch.maximum(norm(wide), options.eps)
     for _ in range(options.ns_steps):
         gram = wide @ wide.T
         wide = a * wide + (b * gram + c * (gram @ gram)) @ wide

@@ -28,7 +28,7 @@ from samestep.optimizers.averaging import is_sparse
 from samestep.optimizers.base import Common, ParamGroup, Params
 from samestep.optimizers.compression.base import CompressingOptimizer, offsets, take
 from samestep.optimizers.compression.draws import draw
-from samestep.optimizers.compression.exchange import Message, add_up
+from samestep.optimizers.compression.exchange import Message
 from samestep.optimizers.compression.sampling import Sampler
 from samestep.optimizers.compression.top_k import top_k
 from samestep.optimizers.hyperparameters import HostOptions, OptionUploader
@@ -180,7 +180,7 @@ class SparsifiedSGD(CompressingOptimizer):
             parts = list(places.split(sizes, dim=1))
         shifted = [part + offset for part, offset in zip(parts, offsets(params), strict=True)]
         divisor = self._backend.world_size if options.average_world else 1
-        return add_up(values, torch.cat(shifted, dim=1), params, divisor)
+        return self._canvas.add_up(values, torch.cat(shifted, dim=1), params, divisor)
 
     def _job_for(self, param: Tensor, overrides: dict[str, Any]) -> Job:
         if param not in self._slots:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
 
-from samestep.backends.rules import Gate, OptionLayout, Options, Rule, exact_weight, run_rule
+from samestep.backends.rules import Gate, OptionLayout, Options, Rule, exact_weight, norm, run_rule
 from samestep.state.slots import REMAINDER, STEP
 
 _LIKELY_LENGTH = 1 << 20  # Inductor decides by this whether to use threads
@@ -59,6 +60,8 @@ def trace(signature: Signature) -> tuple[fx.GraphModule, fx.GraphModule]:
     length = example_inputs(traced)[0].shape[0]
     if not isinstance(length, torch.SymInt) or length.node.shape_env.guards:
         raise ValueError("it branches on the size of a tensor")
+    if signature.device.type == "cpu":
+        _leave_norms_to_blas(traced)
     return _hoist_scalars(traced, len(signature.vectors))
 
 
@@ -95,6 +98,24 @@ def _symbolic(function: Callable[..., None], examples: Sequence[Tensor]) -> fx.G
 
     traced: fx.GraphModule = make_fx(returning_nothing, tracing_mode="symbolic")(*examples)
     return traced
+
+
+def _leave_norms_to_blas(traced: fx.GraphModule) -> None:
+    """On a CPU, Inductor's own sum of squares is slow, and in older versions inexact."""
+    for node in traced.graph.nodes:
+        euclidean = node.target is torch.ops.aten.linalg_vector_norm.default
+        if euclidean and len(node.args) == 1 and not node.kwargs:
+            _norm_library()
+            node.target = torch.ops.samestep.norm.default
+
+
+@functools.cache  # which also keeps the operator registered
+def _norm_library() -> torch.library.Library:
+    library = torch.library.Library("samestep", "DEF")
+    library.define("norm(Tensor flat) -> Tensor")
+    library.impl("norm", norm, "CPU")
+    library.impl("norm", lambda flat: flat.new_empty(()), "Meta")
+    return library
 
 
 def _is_scalar(node: fx.Node) -> bool:

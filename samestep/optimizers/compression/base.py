@@ -13,7 +13,7 @@ from torch import Tensor
 from samestep.backends.rules import Gate
 from samestep.optimizers.averaging import SPARSE_GRADIENT, presence
 from samestep.optimizers.base import Optimizer
-from samestep.optimizers.compression.exchange import Message, exchange
+from samestep.optimizers.compression.exchange import Canvas, Message, exchange
 from samestep.optimizers.plan import Job
 from samestep.optimizers.wrappers import ids_under_ddp, in_process_group
 
@@ -26,6 +26,10 @@ class CompressingOptimizer(Optimizer):
 
     _compresses = True
     _cohort_entries = 1 << 20  # a cohort is decoded at once, so this bounds the extra memory
+
+    def preinitialize(self) -> None:
+        super().preinitialize()
+        self._canvas = Canvas(reuse=self._backend.capabilities.eager)
 
     @property
     def _sends_messages(self) -> bool:
@@ -107,7 +111,7 @@ def offsets(tensors: Sequence[Tensor]) -> Iterator[int]:
 
 def take(memory: Tensor, indices: Tensor, clear: Tensor | None, eager: bool) -> Tensor:
     """Return entries of `memory` by row-major index, and zero them wherever `clear` allows."""
-    flat = memory.reshape(-1)
+    flat = memory.ravel()
     values = flat.gather(0, indices)  # XLA aborts on index_select of what topk returned
     zeros = torch.zeros_like(values)
     left = zeros if clear is None else torch.where(clear, zeros, values)

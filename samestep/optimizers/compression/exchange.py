@@ -54,14 +54,37 @@ def exchange(group: Group, messages: Sequence[Message], name: str) -> list[Tenso
     return [replies[place] for place in range(len(messages))]
 
 
-def add_up(values: Tensor, indices: Tensor, like: Sequence[Tensor], divisor: int) -> list[Tensor]:
-    """Dense tensors from each rank's row of entries. `indices` run through `like`, joined."""
-    values, indices = _widened(values), indices.long()
-    total = values.new_zeros(sum(tensor.numel() for tensor in like))
-    # A rank at a time: its indices are distinct, so even a GPU adds in one order on all replicas.
-    for rank in range(len(values)):
-        total.index_add_(0, indices[rank], values[rank] / divisor)
-    return split_like(total, like)
+class Canvas:
+    """Zeros on which the ranks' sparse entries are added up, one cohort after another."""
+
+    def __init__(self, reuse: bool) -> None:
+        self._reuse = reuse
+        self._last: tuple[Tensor, Tensor] | None = None  # the tensor, and where it is not zero
+
+    def add_up(
+        self, values: Tensor, indices: Tensor, like: Sequence[Tensor], divisor: int
+    ) -> list[Tensor]:
+        """Dense tensors, good until the next call, from each rank's row of entries.
+
+        `indices` run through `like`, joined.
+        """
+        values, indices = _widened(values) / divisor, indices.long()
+        size = sum(tensor.numel() for tensor in like)
+        total = self._zeros(size, values)
+        # A rank at a time: its indices are distinct, so even a GPU adds in one order everywhere.
+        for rank in range(len(values)):
+            total.scatter_add_(0, indices[rank], values[rank])
+        if self._reuse:
+            self._last = total, indices
+        return split_like(total[:size], like)
+
+    def _zeros(self, size: int, like: Tensor) -> Tensor:
+        # Wiping the few entries that were written is far quicker than filling new memory.
+        if self._last is not None:
+            total, written = self._last
+            if len(total) >= size and (total.dtype, total.device) == (like.dtype, like.device):
+                return total.index_fill_(0, written.reshape(-1), 0)
+        return like.new_zeros(size)
 
 
 def _widened(tensor: Tensor) -> Tensor:

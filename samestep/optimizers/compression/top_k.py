@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_CHUNK = 1 << 16  # entries whose temporaries stay in cache
+
 
 def top_k(values: Tensor, k: int, eager: bool) -> Tensor:
     """The indices of the `k` largest entries of a flat tensor. NaN counts as infinite."""
     if k == len(values):
         return torch.arange(k, device=values.device)
     if eager and values.device.type == "cpu":
-        return torch.from_numpy(_narrow_then_select(values, k))
+        return torch.from_numpy(_narrow_then_select(values.numpy(), k))
     return _select_in_graph(values, k)
 
 
@@ -29,22 +31,19 @@ def _select_in_graph(values: Tensor, k: int) -> Tensor:
     return keys.topk(k).indices
 
 
-def _narrow_then_select(values: Tensor, k: int) -> np.ndarray:
-    array, rows = values.numpy(), min(len(values) // (16 * k), 32)
-    if rows < 4 or len(values) < 8192:
+def _narrow_then_select(array: np.ndarray, k: int) -> np.ndarray:
+    """A sample gives a floor that about 3k entries reach. If k do, the top k are among them."""
+    stride = k // 10 // 6 * 6 + 5  # no multiple of 2 or 3, the periods of most layers
+    if k < 10 or len(array) < 16 * k:
         return _select(array, k)
-    # Fold it into columns. k of them peak at `floor` or more, so no smaller entry can be chosen.
-    width = len(values) // rows
-    grid = values[: rows * width].view(rows, width)
-    peaks = torch.maximum(grid.amax(dim=0), grid.amin(dim=0).neg_()).numpy()
-    floor = np.partition(peaks, -k)[-k]
-    columns = np.flatnonzero(~(peaks < floor))  # written so that NaN stays in
-    row, place = np.divmod(
-        np.flatnonzero(~(np.abs(grid.numpy().take(columns, axis=1)) < floor)), len(columns)
-    )
-    candidates = np.concatenate([row * width + columns[place], np.arange(rows * width, len(array))])
-    chosen: np.ndarray = candidates[_select(array[candidates], k)]
-    return chosen
+    sample, place = np.abs(array[::stride]), 3 * k // stride
+    floor = np.partition(sample, -place)[-place]
+    found = []
+    for start in range(0, len(array), _CHUNK):
+        too_small = np.abs(array[start : start + _CHUNK]) < floor  # which a NaN is not
+        found.append((~too_small).nonzero()[0] + start)
+    candidates = np.concatenate(found)
+    return candidates[_select(array[candidates], k)] if len(candidates) >= k else _select(array, k)
 
 
 def _select(array: np.ndarray, k: int) -> np.ndarray:
