@@ -6,8 +6,6 @@ Factors are updated every step and decomposed every 10, so each sample is 10 ste
 from __future__ import annotations
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
@@ -15,12 +13,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import samestep as ss
+from benchmarks.timing import race
 
 PERIOD = 10
 TARGET = 2.5
 
 
-def make_step(with_kfac: bool) -> Callable[[], None]:
+def make_steps(with_kfac: bool) -> Callable[[], None]:
     torch.manual_seed(0)
     model = nn.Sequential(
         *(nn.Conv2d(3, 32, 3, padding=1), nn.ReLU()),
@@ -32,30 +31,23 @@ def make_step(with_kfac: bool) -> Callable[[], None]:
     sgd = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     kfac = ss.KFAC(model, lr=0.01, inv_update_freq=PERIOD) if with_kfac else None
 
-    def step() -> None:
-        sgd.zero_grad()
-        F.cross_entropy(model(images), labels).backward()
-        if kfac is not None:
-            kfac.step()
-        sgd.step()
+    def steps() -> None:
+        for _ in range(PERIOD):
+            sgd.zero_grad()
+            F.cross_entropy(model(images), labels).backward()
+            if kfac is not None:
+                kfac.step()
+            sgd.step()
 
-    return step
-
-
-def milliseconds(step: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    for _ in range(PERIOD):
-        step()
-    return (time.perf_counter() - start) * 1000 / PERIOD
+    return steps
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=7)
+    parser.add_argument("--samples", type=int, default=5)
     args = parser.parse_args()
-    steps = [make_step(with_kfac=False), make_step(with_kfac=True)]
-    _warm_up, *samples = [list(map(milliseconds, steps)) for _ in range(1 + args.samples)]
-    sgd, kfac = map(statistics.median, zip(*samples, strict=True))
+    seconds = race({"sgd": make_steps(False), "kfac": make_steps(True)}, args.samples)
+    sgd, kfac = (seconds[name] * 1000 / PERIOD for name in ("sgd", "kfac"))
     print(f"torch {torch.__version__}, {torch.get_num_threads()} thread(s)")
     print(f"SGD {sgd:.1f} ms, K-FAC {kfac:.1f} ms: {kfac / sgd:.2f} times (target: {TARGET})")
 

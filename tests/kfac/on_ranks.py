@@ -15,15 +15,16 @@ def seeds_of(step, rank, passes=1):
     return [100 * step + 10 * rank + number for number in range(passes)]
 
 
-def job(backend, steps, options, *, torch_sgd=False, passes=1, saved=None, scales=None):
+def job(backend, steps, options, *, sgd_kind="ours", passes=1, saved=None, scales=None):
     """Train `mixed_net`. `scales` maps (step, rank) to what those inputs are multiplied by."""
     model = backend.prepare(mixed_net())
     window = options.get("accumulation_steps", 1)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         kfac = ss.KFAC(model, backend=backend, **OPTIONS | options)
-        if torch_sgd:
-            sgd = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        if sgd_kind != "ours":
+            make = torch.optim.SGD if sgd_kind == "torch's" else ss.SGD
+            sgd = make(model.parameters(), lr=0.1, momentum=0.9)
         else:
             common = {"backend": backend, "accumulation_steps": window, "skip_nonfinite": True}
             sgd = ss.SGD(model.parameters(), lr=0.1, momentum=0.9, **common)

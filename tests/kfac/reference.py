@@ -8,6 +8,8 @@ from torch import nn
 
 import samestep as ss
 
+SPECTRA = ("spread", "one small", "one large")
+
 
 def patches(conv, images):
     """Each patch as a row, by asking torch's own convolution to copy out every tap."""
@@ -43,6 +45,17 @@ def solve(a, g, gradient, damping, eigen=True):
     else:
         curvature = torch.kron(g + damping * torch.eye(len(g)), a + damping * torch.eye(len(a)))
     return torch.linalg.solve(curvature, gradient.double().flatten()).view(gradient.shape)
+
+
+def conditioned(side, condition, spectrum):
+    """A float32 matrix whose eigenvalues run from 1 down to 1/`condition`."""
+    random = torch.Generator().manual_seed(side)
+    basis = torch.linalg.qr(torch.randn(side, side, generator=random).double())[0]
+    values = torch.logspace(0, 1, side, base=1 / condition).double()
+    if spectrum != "spread":
+        values[1:-1] = values[0 if spectrum == "one small" else -1]
+    matrix = (basis * values @ basis.T).float()
+    return (matrix + matrix.T) / 2
 
 
 def gradient_matrix(module):

@@ -106,6 +106,28 @@ def test_a_run_resumed_between_decompositions_is_the_same_run(eigen):
     ]
 
 
+def test_a_portable_checkpoint_holds_kfac_and_its_schedulers(tmp_path):
+    def build():
+        model, args = mlp(), SimpleNamespace(lr_decay=[1, 2], damping_decay=[1, 2])
+        sgd, kfac, schedulers = ss.get_optimizer(model, args)
+        named = {f"scheduler{number}": each for number, each in enumerate(schedulers)}
+        return {"model": model, "optimizer": sgd, "kfac": kfac, **named}, schedulers
+
+    def epoch(parts, schedulers):
+        take_steps(parts["model"], [parts["kfac"], parts["optimizer"]], range(3))
+        for scheduler in schedulers:
+            scheduler.step()
+
+    whole, resumed = build(), build()
+    epoch(*whole)
+    ss.save(tmp_path / "run", **whole[0])
+    ss.load(tmp_path / "run", **resumed[0])
+    for each in (whole, resumed, whole, resumed):
+        epoch(*each)
+    assert_identical(weights(resumed[0]["model"]), weights(whole[0]["model"]))
+    assert_identical(resumed[0]["kfac"].state_dict(), whole[0]["kfac"].state_dict())
+
+
 def test_the_other_methods_state_is_decomposed_anew():
     runs = [new_run(), new_run(use_eigen_decomp=False)]
     for model, kfac, _ in runs:

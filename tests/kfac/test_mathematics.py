@@ -6,10 +6,18 @@ import torch.nn.functional as F
 from torch import nn
 
 import samestep as ss
+from samestep.backends.base import Capabilities
 from samestep.optimizers.kfac.methods import Inverse, newton_schulz
 from samestep.optimizers.kfac.symmetric import pack, triangle_size, unpack
 from tests.kfac import reference
-from tests.kfac.reference import assert_close, backward, gradient_matrix, gradients, mlp
+from tests.kfac.reference import (
+    assert_close,
+    backward,
+    conditioned,
+    gradient_matrix,
+    gradients,
+    mlp,
+)
 from tests.support import assert_identical
 
 LAYERS = {
@@ -24,18 +32,23 @@ LAYERS = {
     "reflect": (lambda: nn.Conv2d(2, 3, 3, padding=2, padding_mode="reflect"), (2, 2, 5, 6)),
     "circular": (lambda: nn.Conv2d(2, 3, 3, padding=1, padding_mode="circular"), (2, 2, 5, 6)),
     "replicate": (lambda: nn.Conv2d(2, 3, 3, padding=1, padding_mode="replicate"), (2, 2, 5, 6)),
-    "in several pieces": (lambda: nn.Conv2d(12, 2, 3, padding=1), (11, 12, 24, 24)),
+    "in several pieces": (lambda: nn.Conv2d(12, 2, 3, padding=1), (41, 12, 24, 24)),
 }
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("eigen", [True, False], ids=["eigen", "inverse"])
+@pytest.mark.parametrize("eager", [True, False], ids=["eager", "as for a graph"])
 @pytest.mark.parametrize("name", LAYERS)
-def test_factors_and_unclipped_gradient(name, eigen):
+def test_factors_and_unclipped_gradient(name, eager, eigen):
+    backend = ss.Backend()
+    backend.capabilities = Capabilities(eager=eager)
     torch.manual_seed(0)
     make, shape = LAYERS[name]
     layer, inputs = make(), torch.randn(shape)
-    kfac = ss.KFAC(layer, damping=0.01, factor_decay=0.5, kl_clip=None, use_eigen_decomp=eigen)
+    kfac = ss.KFAC(
+        layer, damping=0.01, factor_decay=0.5, kl_clip=None, use_eigen_decomp=eigen, backend=backend
+    )
     # Inputs this large keep the estimates from vanishing beside the identity.
     positions = layer(inputs).shape[-2:].numel() if isinstance(layer, nn.Conv2d) else 1
     output = layer(inputs := inputs * positions)
@@ -167,18 +180,7 @@ def test_a_triangle_holds_a_symmetric_matrix(side):
     assert_identical(unpack(pack(matrix), side), matrix)
 
 
-def conditioned(side, condition, spectrum):
-    """A float32 matrix whose eigenvalues run from 1 down to 1/`condition`."""
-    random = torch.Generator().manual_seed(side)
-    basis = torch.linalg.qr(torch.randn(side, side, generator=random).double())[0]
-    values = torch.logspace(0, 1, side, base=1 / condition).double()
-    if spectrum != "spread":
-        values[1:-1] = values[0 if spectrum == "one small" else -1]
-    matrix = (basis * values @ basis.T).float()
-    return (matrix + matrix.T) / 2
-
-
-@pytest.mark.parametrize("spectrum", ["spread", "one small", "one large"])
+@pytest.mark.parametrize("spectrum", reference.SPECTRA)
 @pytest.mark.parametrize("condition", [1, 1e2, 1e4])
 @pytest.mark.parametrize(("side", "scale"), [(2, 1e-6), (33, 1e6), (200, 1)])
 def test_the_matmul_only_inverse_matches_the_exact_one(side, scale, condition, spectrum):

@@ -47,11 +47,11 @@ def test_each_strategy_matches_one_worker_and_holds_only_its_share(pool, strateg
         ]
 
 
-@pytest.mark.parametrize("torch_sgd", [True, False], ids=["torch's SGD", "our SGD"])
+@pytest.mark.parametrize("sgd_kind", ["torch's", "ours", "ours, without a backend"])
 @pytest.mark.parametrize("window", [2, 3], ids=["full window", "short window"])
-def test_gradients_are_averaged_once_before_they_are_preconditioned(pool, torch_sgd, window):
+def test_gradients_are_averaged_once_before_they_are_preconditioned(pool, sgd_kind, window):
     options = {"accumulation_steps": window}
-    results = on_ranks.assert_matches_one_worker(pool, options, passes=2, torch_sgd=torch_sgd)
+    results = on_ranks.assert_matches_one_worker(pool, options, passes=2, sgd_kind=sgd_kind)
     # A step without decompositions sends the gradients once, and the factors as triangles.
     gradients = sum(param.numel() + 1 for param in mixed_net().parameters())
     layers = results[0]["state"]["layers"].values()

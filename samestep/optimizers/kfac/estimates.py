@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -101,15 +101,20 @@ class Collector:
         self, block: Block, factor: str, tensor: Tensor, rows: int, positions: int
     ) -> Tensor:
         layer, eager = block.layer, self._capabilities.eager
-        width = block.inputs if factor == "A" else block.outputs
-        as_rows = layer.input_rows if factor == "A" else layer.output_rows
+        pieces: Iterable[Tensor]
         with full_precision(tensor.device):
             tensor = tensor.float()
-            if factor == "G" and self._grad_scaler is not None:
-                tensor = tensor / _loss_scale(self._grad_scaler, tensor)
-            pieces = layer._pieces(tensor, width, rows) if eager else [tensor]
+            if factor == "A":
+                entries = rows * block.inputs
+                pieces = (
+                    layer._input_pieces(tensor, entries) if eager else [layer.input_rows(tensor)]
+                )
+            else:
+                if self._grad_scaler is not None:
+                    tensor = tensor / _loss_scale(self._grad_scaler, tensor)
+                pieces = layer._output_pieces(tensor) if eager else [layer.output_rows(tensor)]
             moment = second_moment(
-                map(as_rows, pieces),
+                pieces,
                 with_ones=factor == "A" and block.bias is not None,
                 in_strips=eager and tensor.device.type == "cpu",
             )

@@ -13,13 +13,16 @@ from samestep.optimizers.averaging import SPARSE_GRADIENT, GradientAverager, ave
 from samestep.optimizers.kfac.curvature import Curvature
 
 
+class _StandIn(GradientAverager):
+    """An averager that no optimizer owns, so that a later K-FAC may replace it."""
+
+
 class Averaging:
     """Averages the gradients that no optimizer of ours does, as in front of one of torch's."""
 
     def __init__(self, model: nn.Module, backend: Backend, window: int) -> None:
         self._params = list(model.parameters()) if backend.world_size > 1 else []
-        self._own = GradientAverager(backend, window, fp16=False)
-        self._watched: list[int] = []
+        self._own = _StandIn(backend, window, fp16=False)
         self._watch_the_rest()
 
     def finish(self) -> None:
@@ -31,11 +34,9 @@ class Averaging:
         self._own.reset()
 
     def _watch_the_rest(self) -> None:
-        # An optimizer that is built later takes its parameters over, and others may thaw.
-        rest = [p for p in self._params if p.requires_grad and averager_of(p) in (None, self._own)]
-        if (watched := list(map(id, rest))) != self._watched:
-            self._own.watch(rest)
-            self._watched = watched
+        # An optimizer that is built later takes its parameters over, or leaves them to nobody.
+        trainable = (param for param in self._params if param.requires_grad)
+        self._own.watch(p for p in trainable if isinstance(averager_of(p), _StandIn | None))
 
 
 def warn_if_still_scaled(scaler: Any) -> None:

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_PIECE_ENTRIES = 1 << 18  # a piece of patches stays in a core's cache while it is multiplied
-_PIECE_ROWS = 512
+_ENTRIES_PER_THREAD = 1 << 20  # a piece of patches stays in the cache while it is multiplied
+_ENTRIES_ON_A_DEVICE = 1 << 26  # an accelerator wants few, large kernels
 
 
 class Layer:
@@ -48,9 +48,13 @@ class Layer:
         """S, which scales both factors: a convolution's output positions, and otherwise 1."""
         return 1
 
-    def _pieces(self, tensor: Tensor, entries: int, rows: int) -> Iterator[Tensor]:
-        """An input or a gradient, cut so that its `rows` of `entries` need not exist at once."""
-        yield tensor
+    def _input_pieces(self, inputs: Tensor, entries: int) -> Iterator[Tensor]:
+        """`input_rows` for eager backends, in pieces, so that its `entries` never exist at once."""
+        yield self.input_rows(inputs)
+
+    def _output_pieces(self, grad: Tensor) -> Iterator[Tensor]:
+        """The same for `output_rows`."""
+        yield self.output_rows(grad)
 
 
 class TransposedLayer(Layer):
@@ -73,11 +77,7 @@ class Conv2dLayer(Layer):
         return f"it is a grouped convolution (groups={groups})" if groups > 1 else None
 
     def input_rows(self, inputs: Tensor) -> Tensor:
-        conv = self.module
-        mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-        images = _batched(inputs)
-        if any(conv._reversed_padding_repeated_twice):
-            images = F.pad(images, conv._reversed_padding_repeated_twice, mode)
+        conv, images = self.module, self._padded(_batched(inputs))
         # `unfold` would send XLA to the CPU. One slice for each tap of the kernel does the same.
         rows, columns = map(_taps, images.shape[2:], conv.kernel_size, conv.stride, conv.dilation)
         channels_first = images.transpose(0, 1)
@@ -90,12 +90,31 @@ class Conv2dLayer(Layer):
     def positions(self, output: Tensor) -> int:
         return output.shape[-2] * output.shape[-1]
 
-    def _pieces(self, tensor: Tensor, entries: int, rows: int) -> Iterator[Tensor]:
-        images = _batched(tensor)
-        wanted_rows = max(_PIECE_ROWS, _PIECE_ENTRIES // entries)
-        if images.device.type != "cpu":  # an accelerator wants few, large kernels
-            wanted_rows *= 256
-        yield from images.split(math.ceil(wanted_rows * len(images) / rows))
+    def _input_pieces(self, inputs: Tensor, entries: int) -> Iterator[Tensor]:
+        conv = self.module
+        for windows in map(self._padded, _split(_batched(inputs), entries)):
+            for axis, (kernel, stride, dilation) in enumerate(
+                zip(conv.kernel_size, conv.stride, conv.dilation, strict=True), start=2
+            ):
+                windows = windows.unfold(axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
+            # A view so far, of (batch, channel, row, column, kernel row, kernel column).
+            yield windows.permute(1, 4, 5, 0, 2, 3).reshape(conv.weight.shape[1:].numel(), -1).T
+
+    def _output_pieces(self, grad: Tensor) -> Iterator[Tensor]:
+        return map(self.output_rows, _split(_batched(grad), grad.numel()))
+
+    def _padded(self, images: Tensor) -> Tensor:
+        conv = self.module
+        padding = conv._reversed_padding_repeated_twice  # it has "same" worked out too
+        mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+        return F.pad(images, padding, mode) if any(padding) else images
+
+
+def _split(images: Tensor, entries: int) -> tuple[Tensor, ...]:
+    """Cut a batch whose rows will have `entries` in all."""
+    on_cpu = images.device.type == "cpu"
+    limit = _ENTRIES_PER_THREAD * torch.get_num_threads() if on_cpu else _ENTRIES_ON_A_DEVICE
+    return images.chunk(math.ceil(entries / limit))
 
 
 def _batched(images: Tensor) -> Tensor:

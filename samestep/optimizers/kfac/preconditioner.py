@@ -207,7 +207,7 @@ class KFAC(torch.optim.Optimizer):
                 stacklevel=2,
             )
         group = self.param_groups[0]
-        group.update(self._saved_hyperparameters(state_dict))
+        group.update(_hyperparameters_in(state_dict))
         self._steps = int(state_dict["steps"])
         self._rates.show(self.param_groups, self._steps)
         self._collector.clear()
@@ -260,17 +260,17 @@ class KFAC(torch.optim.Optimizer):
         return self._may_be_due("factor_update_freq")
 
     def _after_step(self) -> None:
-        backend = self._backend
+        backend, refreshed = self._backend, self._may_be_due("inv_update_freq")
+        self._steps += 1
+        self._rates.show(self.param_groups, self._steps)
         if not backend.capabilities.retrace:
             self._refuse_host_changes()
         elif backend.capabilities.eager:
             # On a GPU a read stalls the host, as a decomposition has just done anyway.
-            if backend.device.type == "cpu" or self._may_be_due("inv_update_freq"):
+            if backend.device.type == "cpu" or refreshed:
                 self._announce_incidents()
-        elif (self._steps + 1) % _STEPS_BETWEEN_READS == 0:
+        elif self._steps % _STEPS_BETWEEN_READS == 0:
             backend.on_host(self._incidents.announce, **self._incidents.counts)
-        self._steps += 1
-        self._rates.show(self.param_groups, self._steps)
 
     def _announce_incidents(self) -> None:
         if self._backend.capabilities.numbers:
@@ -288,11 +288,7 @@ class KFAC(torch.optim.Optimizer):
     # State
 
     def _hyperparameters(self) -> dict[str, Any]:
-        group = self.param_groups[0]
-        return {name: group[name] for name in _SAVED if name in group}
-
-    def _saved_hyperparameters(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: state_dict[name] for name in _SAVED if name in state_dict}
+        return _hyperparameters_in(self.param_groups[0])
 
     def _check_state_dict(self, state_dict: Mapping[str, Any]) -> list[str]:
         """Raise a `ValueError` if it cannot be loaded. Returns the layers to decompose anew."""
@@ -300,15 +296,17 @@ class KFAC(torch.optim.Optimizer):
             raise ValueError("This is no state dict of K-FAC: it needs `steps` and `layers`.")
         require_integer("K-FAC's saved steps", state_dict["steps"], at_least=0)
         require_number("K-FAC's saved steps", state_dict["steps"], below=2**31)
-        checks.check_hyperparameters(
-            self._hyperparameters() | self._saved_hyperparameters(state_dict)
-        )
+        checks.check_hyperparameters(self._hyperparameters() | _hyperparameters_in(state_dict))
         return state_dicts.check(self._curvature, state_dict["layers"])
 
     def _slots_of(self, param: Tensor, group: dict[str, Any]) -> dict[str, Slot]:
         """For backends that must be shown all state. No factor follows a weight's sparsity."""
         tensors = self.state.get(param, {})
         return {name: Slot(name, tuple(t.shape), t.dtype) for name, t in tensors.items()}
+
+
+def _hyperparameters_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in _SAVED if name in values}
 
 
 def _frozen(cause: str) -> SetupError:
