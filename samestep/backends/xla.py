@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,36 @@ def _on_cpu() -> bool:
     return bool(xr.device_type() == "CPU")
 
 
+def _avoid_stale_weights() -> None:
+    """Keep XLA's CPU runtime from XNNPACK, whose larger matmuls reuse their first run's weights."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if not _on_cpu() or "xla_cpu_use_xnnpack" in flags:
+        return
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_xnnpack=false"
+    if torch_xla._XLAC._xla_runtime_is_initialized():
+        warnings.warn(
+            "XLA's CPU runtime has already started, and may multiply by outdated weights. Select "
+            "the backend before using XLA, or set XLA_FLAGS=--xla_cpu_use_xnnpack=false.",
+            stacklevel=2,
+        )
+
+
+_avoid_stale_weights()  # as the backend is selected, since launching starts the runtime too
+
+
+def _let_autograd_reach(device: torch.device) -> None:
+    """Autograd counts devices at its first use, so one that came before XLA started knows none."""
+    try:
+        with torch.enable_grad():
+            torch.zeros(1).to(device).requires_grad_().sum().backward()
+    except RuntimeError:
+        torch.autograd.set_multithreading_enabled(False)  # this thread then needs no device queue
+        warnings.warn(
+            "backward() ran before XLA started, so from now on it runs on the calling thread.",
+            stacklevel=2,
+        )
+
+
 def _serve_replica(serve: Callable[[], None], index: int) -> None:
     serve()
 
@@ -101,6 +132,7 @@ class XLABackend(Backend):
         self._depth = 0
         self._host_calls: list[Callable[[], None]] = []
         self._turns: Turns | None = None
+        _let_autograd_reach(device)
 
     @property
     def device_name(self) -> str:
