@@ -20,6 +20,7 @@ Kind = Literal[
     "late-state",
     "replaced-state",
     "python-state",
+    "python-counter",
     "recompile",
     "host-tensor",
     "operation",
@@ -96,8 +97,8 @@ def _can_be_at_fault(file: str) -> bool:
 
 
 def calling_site() -> Site:
-    """The innermost caller that belongs to a model or an optimizer, and not to the machinery."""
-    for frame, line in traceback.walk_stack(sys._getframe(1)):
+    """The caller's innermost caller that is part of a model or an optimizer, not of machinery."""
+    for frame, line in traceback.walk_stack(sys._getframe(2)):
         if _can_be_at_fault(frame.f_code.co_filename):
             return Site(frame.f_code.co_filename, line or 0)
     return NOWHERE

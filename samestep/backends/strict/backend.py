@@ -55,6 +55,10 @@ class StrictBackend(CPUBackend):
         self._host_reads = 0
         self._collected: list[Finding] | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled optimizer takes its backend along, but not what that has recorded.
+        return functools.partial(type(self), timeout=self._timeout, vendors=self._vendors), ()
+
     def scalars(self, values: Sequence[float], dtype: torch.dtype) -> list[Tensor]:
         with self._tracer.paused():
             return super().scalars(values, dtype)

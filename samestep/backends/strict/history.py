@@ -10,6 +10,7 @@ from samestep.backends.strict.trace import Operation, Trace
 
 _SETTLING_STEPS = 2  # XLA compiles these whatever the code does
 PATIENCE = 3  # new graphs in a row, after which a change is no mere new phase
+_SWAPS = ("late-state", "replaced-state")
 
 KEEP_ON_DEVICE = (
     "Keep counters as tensors in the optimizer's state, derive rates from them with tensor "
@@ -51,6 +52,7 @@ def _recompilation(last: Trace, trace: Trace) -> Finding:
 
 
 def _frozen(last: Trace, trace: Trace) -> Iterator[Finding]:
+    swaps_known = any(found.kind in _SWAPS for found in last.findings + trace.findings)
     for old, new in zip_longest(last.operations, trace.operations):
         if old is None or new is None or (old.name, old.site) != (new.name, new.site):
             # From here on the two cannot be lined up.
@@ -70,7 +72,7 @@ def _frozen(last: Trace, trace: Trace) -> Iterator[Finding]:
             return
         if old.numbers != new.numbers:
             yield _python_state(new, "A value from the host changes between steps")
-        elif old.kept != new.kept:
+        elif old.kept != new.kept and not swaps_known:
             yield _python_state(
                 new,
                 "Python picks another tensor for this line in each step",

@@ -111,7 +111,7 @@ def _changes(
             if place in before and (isinstance(old, Tensor) or repr(old) != repr(value)):
                 reason = f"{place} changes on the host, but a wafer runs no Python after step 1."
                 site = site_of(optimizer, place, changed=True)
-                yield Finding("python-state", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,))
+                yield Finding("python-counter", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,))
             continue
         origin = tracer.origin_of(value)
         site = origin.site or site_of(optimizer, place)
@@ -119,7 +119,6 @@ def _changes(
             trace.settling = True
             yield late_state(place, site)
         elif tracer.origin_of(old).serial != origin.serial:
-            trace.settling = True
             reason = (
                 f"{place} is replaced by a new tensor, so whatever holds the old one "
                 "(a captured graph, a sparsity mask) is left behind."

@@ -136,7 +136,8 @@ def keys_of(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) 
     yield next((key for key in variants if key in table()), name)
     if arguments.get("generator") is not None:
         yield "random:with a generator"
-    for dtype in {arguments.get("dtype"), *(t.dtype for t in tensors)} - _USUAL_DTYPES - {None}:
+    made = None if name == "empty" else arguments.get("dtype")  # batch norm makes bytes, unused
+    for dtype in {made, *(tensor.dtype for tensor in tensors)} - _USUAL_DTYPES - {None}:
         yield f"dtype:{str(dtype).removeprefix('torch.')}"
 
 
@@ -148,6 +149,8 @@ def _variants(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]
     if (order := arguments.get("ord", arguments.get("p"))) not in (2, None):
         yield f"order {order}"
         yield "other orders"
+    if name == "addmm" and (arguments.get("alpha", 1), arguments.get("beta", 1)) != (1, 1):
+        yield "with alpha or beta"
     if "decimals" in arguments:
         yield "to decimals"
     if isinstance(arguments.get("mean"), Tensor):

@@ -175,7 +175,9 @@ class Tracer:
                 self._on_value(name, inputs)
                 return result
             named = dict(zip(operations.signature(op), args, strict=False)) | kwargs
-            for key in operations.keys_of(name, named, inputs):
+            # Vendors have a one_hot of their own, and do not see the parts of the CPU's.
+            whole = self._calling == "one_hot"
+            for key in ["one_hot"] if whole else operations.keys_of(name, named, inputs):
                 self._judge(key, site)
             for tensor in filter(self.placement.is_on_host, inputs):
                 self._judge(operations.host_tensor_key(tensor, self._uploading), site)
@@ -186,9 +188,7 @@ class Tracer:
         return result
 
     def _on_value(self, name: str, inputs: list[Tensor]) -> None:
-        if self._calling == "one_hot":  # it checks its labels, but not on every vendor
-            self._judge("one_hot")
-        elif not all(map(self.placement.is_on_host, inputs)):
+        if not all(map(self.placement.is_on_host, inputs)) and self._calling != "one_hot":
             wordings = operations.READS[name]
             self._read(wordings.get(self._calling, wordings[""]), inputs)
 
@@ -224,7 +224,6 @@ class Tracer:
         for _, step, made_at in origins:
             if step not in (None, self._steps) and made_at is not None and trace.replayed:
                 trace.findings.append(_left_over(made_at))
-                trace.settling = True
         return Operation(
             name,
             site,

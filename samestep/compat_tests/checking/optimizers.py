@@ -25,6 +25,7 @@ from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.checking.replay import replay_first_step
 from samestep.compat_tests.checking.report import Report
 from samestep.optimizers.base import Optimizer
+from samestep.optimizers.kfac import KFAC
 
 STEPS = 12  # passes the first refresh of an optimizer that has one every 10
 _NEVER_REPLAYED = {"host-read", "dynamic-shape", "replaced-state"}
@@ -88,7 +89,10 @@ def _replay(subject: _Subject, eager: Job, backend: StrictBackend, report: Repor
     if report.replay_gap < 1e-4:
         return
     outcome = f"Replaying the first step puts the next {STEPS - 1} off by {report.replay_gap:.1%}."
-    if any(finding.kind in ("late-state", "python-state") for finding in report.findings):
+    if any(
+        finding.kind in ("late-state", "python-state", "python-counter")
+        for finding in report.findings
+    ):
         report.notes.append(outcome)
     else:
         reason = f"{outcome} Something that it depends on changes on the host."
@@ -125,7 +129,7 @@ class _Subject:
             ) from None
         self._takes_model = next(iter(signature.parameters)) == "model"
         open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        ours = is_class and issubclass(self.make, Optimizer)
+        ours = is_class and issubclass(self.make, Optimizer | KFAC)
         self._takes_backend = ours and (open_ended or "backend" in signature.parameters)
 
     def job(self, backend: Backend) -> Job:
