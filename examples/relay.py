@@ -22,7 +22,7 @@ import samestep as ss
 STEPS = 8  # in each leg
 OPTIMIZERS = {
     "adamw": partial(ss.AdamW, lr=ss.schedules.cosine(0.03, 5 * STEPS)),
-    "lars": partial(ss.LARS, lr=ss.schedules.cosine(0.5, 5 * STEPS), eta=0.2),
+    "lars": partial(ss.LARS, lr=ss.schedules.cosine(0.5, 5 * STEPS), eta=0.02),
 }
 
 

@@ -20,6 +20,7 @@ from typing import Any, ParamSpec, TypeVar
 import cerebras.pytorch as cstorch
 import torch
 from cerebras.appliance.cluster.config import CSCONFIG_PATH
+from cerebras.pytorch.lib import cerebras_pytorch_lib
 from cerebras.pytorch.utils.step_closures import StepClosureContext
 from torch import Tensor, nn
 
@@ -120,7 +121,13 @@ class _CerebrasMode(Backend):
     def to_host(self, tensor: Tensor) -> Tensor:
         if tensor.device.type == "cpu":
             return tensor.detach()
-        return self._vendor.to_cpu(tensor).to("cpu")  # makes one of its deferred tensors real
+        # The vendor crashes on reading what it has dropped, or has only recorded so far.
+        if self._vendor.device.config.drop_data:
+            raise SetupError(f"{self.name} keeps no values. Select cerebras:cpu to read them.")
+        if self._executor is None and not cerebras_pytorch_lib.has_backend_data(tensor):
+            self._vendor._impl.initial_mark_step()
+        deferred = self._vendor.to_cpu(tensor)  # a subclass, which may have no memory of its own
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(deferred.detach())
 
     def allocate(self, slot: Slot, param: Tensor) -> Tensor:
         if isinstance(slot.initial, str):

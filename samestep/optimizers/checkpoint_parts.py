@@ -185,7 +185,14 @@ class _Optimizer(Saveable):
             packed["samestep"] = {"optimizer": part.class_name, "updates": part.state["updates"]}
             state_dicts.check(optimizer, packed, labels)
             return Loading(partial(optimizer.load_state_dict, packed))
+        return self._check_for_torch(part, packed, labels)
+
+    def _check_for_torch(self, part: Part, packed: dict[str, Any], labels: list[str]) -> Loading:
+        optimizer = self.target
         _require_class(part, optimizer)
+        for group in packed["param_groups"] if part.class_name is None else ():
+            if missing := optimizer.defaults.keys() - group.keys() - _NEWER_TORCH_OPTIONS:
+                raise ValueError(f"It is another optimizer's state: it lacks {some(missing)}.")
         for key, state in packed["state"].items():
             for name, value in state.items():
                 shape = self._params[key].shape
@@ -247,6 +254,7 @@ class _Optimizer(Saveable):
 
 # State that has its parameter's shape in all of torch's optimizers, which check none.
 _TORCH_SLOTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
+_NEWER_TORCH_OPTIONS = {*state_dicts.NOT_OPTIONS, "maximize", "decoupled_weight_decay"}
 
 
 class _Object(Saveable):

@@ -43,12 +43,9 @@ def set_masks(optimizer: Optimizer, masks: Mapping[Any, Tensor]) -> None:
 
     optimizer._masked.update(checked)
     optimizer.preinitialize()
-    with backend.initializing(), torch.no_grad():
+    with torch.no_grad():
         for param, mask in checked.items():
-            state, slots = optimizer.state[param], optimizer._slots[param]
-            backend.assign(state[MASK.name], mask)
-            for tensor in [param, *(state[name] for name, slot in slots.items() if slot.sparse)]:
-                tensor.copy_(torch.where(state[MASK.name], tensor, torch.zeros_like(tensor)))
+            _apply(optimizer, param, mask)
 
 
 def prune(optimizer: Optimizer, sparsity: float | Mapping[Any, float]) -> None:
@@ -80,6 +77,22 @@ def require_no_running_trace(backend: Backend, subject: str) -> None:
             f"{subject} from the host cannot reach a step that {backend.name} is replaying. "
             "Do this before backend.batches(), or between two calls of it."
         )
+
+
+def _apply(optimizer: Optimizer, param: Tensor, mask: Tensor) -> None:
+    backend, state = optimizer._backend, optimizer.state[param]
+    slots = optimizer._slots[param].items()
+    with backend.initializing():
+        backend.assign(state[MASK.name], mask)
+    if not backend.capabilities.numbers:
+        return
+    for tensor in [param, *(state[name] for name, slot in slots if slot.sparse)]:
+        if backend.capabilities.eager:
+            value = tensor.masked_fill(~state[MASK.name], 0)
+        else:  # XLA would compile a graph for this, and a wafer computes nothing between runs
+            value = backend.to_host(tensor).masked_fill(~mask, 0)
+        with backend.initializing():
+            backend.assign(tensor, value)
 
 
 def _scores(optimizer: Optimizer, param: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from samestep.optimizers.base import Optimizer
 
 # Keys of a saved group that say which parameters it has, or how torch would run it.
-_NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
 def export(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def check(
     options, states, given = [], [], iter(labels)
     for index, group in enumerate(optimizer.param_groups):
         saved_group, keys = _match_group(optimizer, index, saved["param_groups"])
-        options.append({k: copy.copy(v) for k, v in saved_group.items() if k not in _NOT_OPTIONS})
+        options.append({k: copy.copy(v) for k, v in saved_group.items() if k not in NOT_OPTIONS})
         _check_options(optimizer, group | options[-1])
         names = list(itertools.islice(given, len(keys))) or group.get("param_names")
         names = names or [f"parameter {key}" for key in keys]

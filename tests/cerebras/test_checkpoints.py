@@ -1,6 +1,7 @@
 """Checkpoints in the vendor's runner, and conversions checked by its own `save` and `load`."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import cerebras.pytorch as cstorch
@@ -76,6 +77,7 @@ def count_after(backend, folder, steps, more):
     for index, beta in enumerate((0.9, 0.999), start=1):
         powers = torch.full((steps + 1,), beta).numpy().cumprod()  # in float32, as it multiplies
         state[f"beta{index}_power"].fill_(powers[-1])
+    (folder / "theirs.mdl").unlink(missing_ok=True)
     cstorch.save({"optimizer": optimizer.state_dict(), **more}, str(folder / "theirs.mdl"))
     contents = convert(folder / "theirs.mdl", folder / "ours", "samestep")
     return int(contents.parts["optimizer"].state["slots"]["0"]["step"]), " ".join(contents.notes)
@@ -157,26 +159,51 @@ def test_the_host_cannot_change_state_under_a_running_trace(cpu_mode, tmp_path):
 def lower_a_resumed_run(backend, path):
     run = Run(backend, "adamw", seed=1)
     ss.load(path, **run.objects)
-    values = run.values()
+    with pytest.raises(ss.SetupError, match="keeps no values"):
+        run.values()
     run.optimizer.prune({"bias": 0.5})
     with warnings.catch_warnings(record=True) as caught:
         run.take(0, 1, save_to=path / "lowered")
     assert any("was not saved" in str(warning.message) for warning in caught)
-    return values, backend.lowering.carried, backend.lowering.frozen
+    return backend.lowering.carried, backend.lowering.frozen
+
+
+def pass_through_the_wafers_device(backend, path):
+    """Before a run, a wafer's tensors are the tracer's, if that is told to keep their data."""
+    config = backend._vendor.device.config
+    before = config.drop_data, config.skip_weight_init
+    config.drop_data = config.skip_weight_init = False
+    backend.capabilities = replace(backend.capabilities, numbers=True)
+    try:
+        run = Run(backend, "adamw", seed=1)
+        ss.load(path, **run.objects)
+        run.optimizer.prune(0.75)
+        ss.save(path, **run.objects)
+    finally:
+        del backend.capabilities
+        config.drop_data, config.skip_weight_init = before
+
+
+def test_loading_pruning_and_saving_on_the_wafers_device(tracer, tmp_path):
+    expected = save_a_pruned_run(cpu := ss.get_backend("cpu"), tmp_path)
+    expected.optimizer.prune(0.75)
+    tracer.run(pass_through_the_wafers_device, tmp_path)
+    ss.load(tmp_path, **(found := Run(cpu, "adamw", seed=2)).objects)
+    assert_identical(found.values(), expected.values())
 
 
 def save_a_pruned_run(backend, path):
     run = Run(backend, "adamw", seed=0)
     run.optimizer.prune(0.5)
     run.take(0, 2, save_to=path)
-    return run.values()
+    return run
 
 
-def test_the_tracer_gets_the_saved_values_and_lowers_them_as_state(cpu_mode, tracer, tmp_path):
-    (saved,) = cpu_mode.run(save_a_pruned_run, tmp_path)
-    ((values, carried, frozen),) = tracer.run(lower_a_resumed_run, tmp_path)
-    assert_identical(values, saved)
-    assert {"model.weight", "optimizer.state.0.exp_avg", "optimizer.updates"} <= carried
+def test_a_resumed_run_lowers_with_its_state_and_masks_carried(tracer, tmp_path):
+    save_a_pruned_run(ss.get_backend("cpu"), tmp_path)
+    ((carried, frozen),) = tracer.run(lower_a_resumed_run, tmp_path)
+    names = ["state.0.exp_avg", "state.0.mask", "state.1.mask", "updates"]
+    assert {"model.weight", *(f"optimizer.{name}" for name in names)} <= carried
     assert not frozen
 
 

@@ -254,6 +254,9 @@ def test_ambiguities_are_explained(tmp_path, convert):
     assert "could be Adam or AdamW" in said
     ss.load(tmp_path / "out", model, ours := ss.AdamW(model[1].parameters()))
     assert_identical(state_of(ours)[0]["exp_avg"], state_of(optimizer)[0]["exp_avg"])
+    for kind in (ss.SGD, torch.optim.SGD):
+        with pytest.raises(ss.CheckpointError, match="another optimizer's state"):
+            ss.load(tmp_path / "out", model, kind(model[1].parameters(), lr=1))
     assert "Adam's or AdamW's" in convert(tmp_path / "out", "out.mdl", status=2)["error"]
 
     report = convert({"generator": model.state_dict(), "critic": net().state_dict()})
