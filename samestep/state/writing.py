@@ -97,7 +97,9 @@ def _divide(
                 f"Rank 0 saves {some(views[0][1])} to {views[0][0]}, but rank {rank} "
                 f"{some(theirs)} to {their_path}. All ranks must pass the same arguments."
             )
-    entries, shared, own = {}, {}, {}
+    entries = {}
+    shared: dict[str, Tensor] = {}
+    own: dict[str, Tensor] = {}
     for name, (state, encoder) in encoded.items():
         alike = all(theirs[name] == digests[name] for _, theirs in views)
         states = [state] if alike else team.gather(state)

@@ -23,7 +23,7 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _VERSION = 0.5
 _MAPPINGS = ("builtins.dict", "collections.OrderedDict", "collections.defaultdict")
 _SEQUENCES = {"builtins.list": list, "builtins.tuple": tuple, "builtins.set": set}
-_LEAF = {"type": None, "context": None, "children_spec": []}
+_LEAF: dict[str, Any] = {"type": None, "context": None, "children_spec": []}
 # The vendor's own number for each dtype that it can store.
 _DTYPE_CODES = {
     torch.bool: 1,

@@ -178,7 +178,8 @@ class _Optimizer:
             given = keys
         if len(set(given)) == len(keys):
             return plain_names(given), "given"
-        found, reason = [], "it holds no model to take them from"
+        found: list[list[str]] = []
+        reason = "it holds no model to take them from"
         # An average of the model has its shapes too, so the model comes first.
         for owners in (["model"] * ("model" in weights), [it for it in weights if it != "model"]):
             for owner in owners if not found else ():
