@@ -68,6 +68,23 @@ def test_frequencies_and_schedules_follow_the_cpu(cpu_mode):
     assert_close(cpu_mode.run(from_the_factory)[0], expected, atol=1e-4)
 
 
+def resumed(backend, saved):
+    model = backend.prepare(mlp())
+    kfac = ss.KFAC(model, backend=backend, use_eigen_decomp=False, inv_update_freq=4)
+    if saved is not None:
+        kfac.load_state_dict(saved)
+    run_epoch(backend, model, [kfac, ss.SGD(model.parameters(), lr=0.1, backend=backend)])
+    return kfac.state_dict() if backend.capabilities.numbers else backend.lowering
+
+
+def test_a_cpu_run_resumes_between_two_decompositions(cpu_mode, tracer):
+    cpu = ss.get_backend("cpu")
+    saved = resumed(cpu, None)
+    assert_close(cpu_mode.run(resumed, saved)[0], resumed(cpu, saved), atol=1e-5)
+    (lowering,) = tracer.run(resumed, saved)
+    assert not lowering.frozen and not lowering.constant
+
+
 def refusals(backend):
     model = backend.prepare(mlp())
     with pytest.raises(ValueError, match="use_eigen_decomp=False"):

@@ -70,7 +70,7 @@ def replicas():
 
 def test_two_replicas_share_out_equal_layers_and_say_which_they_cannot(replicas):
     # The shipped suite compares all three strategies with one worker here too.
-    options = {"comm_method": "mem-opt", "use_eigen_decomp": False}
+    options = {"comm_method": "mem-opt"}
     results = on_ranks.assert_matches_one_worker(replicas, options)
     first, second = (result["report"].layers for result in results)
     assert [first[name].workers for name in "579"] == [(0,), (1,), (0, 1)]

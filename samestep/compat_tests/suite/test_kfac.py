@@ -55,11 +55,14 @@ def test_kfac_trajectory(backend, optimizer, case):
     torch.testing.assert_close(weights, as_tensors(case["expected"]), rtol=0, atol=1e-4)
 
 
+# One phase and one method, so that a backend that compiles can reuse its graphs.
+OPTIONS = {"damping": 0.01, "factor_decay": 0.5, "use_eigen_decomp": False}
+
+
 def twin_layers():
-    """Three layers of one shape, which even ranks that run one graph can share out."""
+    """Two layers of one shape, which even ranks that run one graph can share out."""
     torch.manual_seed(0)
-    twins = [part for _ in range(3) for part in (nn.Linear(4, 4), nn.Tanh())]
-    return nn.Sequential(*twins, nn.Linear(4, 3, bias=False))
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
 
 
 def batches_of(rank, steps=3):
@@ -70,9 +73,9 @@ def batches_of(rank, steps=3):
     ]
 
 
-def one_worker(model, ranks, options):
+def one_worker(model, ranks):
     """The same batches in plain eager torch: undivided losses, and averaged gradients."""
-    kfac = ss.KFAC(model, backend=ss.Backend(), accumulation_steps=ranks, **options)
+    kfac = ss.KFAC(model, backend=ss.Backend(), accumulation_steps=ranks, **OPTIONS)
     sgd = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for window in zip(*map(batches_of, range(ranks)), strict=True):
         for x, y in window:
@@ -90,13 +93,7 @@ def one_worker(model, ranks, options):
 @pytest.mark.parametrize("strategy", [method.value for method in ss.CommMethod])
 def test_kfac_strategy_matches_one_worker(backend, optimizer, strategy):
     ranks = backend.world_size
-    options = {
-        "damping": 0.01,
-        "factor_decay": 0.5,
-        "inv_update_freq": 2,
-        "use_eigen_decomp": backend.capabilities.decompositions and strategy != "hybrid-opt",
-    }
-    expected = one_worker(twin_layers(), ranks, options)
+    expected = one_worker(twin_layers(), ranks)
     model = backend.prepare(twin_layers())
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Every rank of the")
@@ -105,7 +102,7 @@ def test_kfac_strategy_matches_one_worker(backend, optimizer, strategy):
             backend=backend,
             comm_method=strategy,
             grad_worker_fraction=0.5 if ranks % 2 == 0 else 1,
-            **options,
+            **OPTIONS,
         )
     sgd = ss.SGD(model.named_parameters(), lr=0.1, momentum=0.9, backend=backend)
     train(backend, model, [kfac, sgd], batches_of(backend.rank))
@@ -114,9 +111,9 @@ def test_kfac_strategy_matches_one_worker(backend, optimizer, strategy):
 
 @pytest.mark.parametrize("optimizer", ["kfac"])
 def test_kfac_state_is_carried_between_steps(backend, optimizer):
-    model = backend.prepare(twin_layers()[-3:])
-    kfac = ss.KFAC(model, backend=backend, use_eigen_decomp=False, inv_update_freq=2)
-    sgd = ss.SGD(model.named_parameters(), lr=0.1, backend=backend)
+    model = backend.prepare(twin_layers())
+    kfac = ss.KFAC(model, backend=backend, **OPTIONS)
+    sgd = ss.SGD(model.named_parameters(), lr=0.1, momentum=0.9, backend=backend)
     train(backend, model, [kfac, sgd], batches_of(backend.rank, steps=1))
     if backend.capabilities.numbers:
         state = kfac.state_dict()
@@ -125,7 +122,7 @@ def test_kfac_state_is_carried_between_steps(backend, optimizer):
             for name in "AG":
                 identity = torch.eye(len(layer[name]))
                 assert not torch.allclose(layer[name], identity, atol=0.01)
-                product = (layer[name] + 0.001 * identity) @ layer[f"{name}_inverse"]
+                product = (layer[name] + OPTIONS["damping"] * identity) @ layer[f"{name}_inverse"]
                 torch.testing.assert_close(product, identity, rtol=0, atol=1e-4)
     else:
         carried = [name.rpartition(".")[2] for name in backend.lowering.carried]
