@@ -60,6 +60,7 @@ class _Run(SuppliedRun):
             backend, weights or trial.weights(), partial(trial.build, backend=backend, **common)
         )
         self.trial = trial
+        self.after_first_step: dict[str, Any] = {}
 
     def state(self) -> dict[str, Any]:
         return {
@@ -109,6 +110,7 @@ class _Run(SuppliedRun):
 
         for parts in self.steps(gradients):
             self.backend.on_host(keep, *parts)
+            self.after_first_step = self.after_first_step or self.state()
 
 
 def _copy(tensors: Tensors) -> Tensors:
@@ -120,18 +122,19 @@ def _gradients(backend: Backend, trial: Trial) -> list[Tensors]:
 
 
 def observe(backend: Backend, trial: Trial) -> Notes:
-    """Take all the steps, and save the state on the way."""
+    """Take all the steps, and unless the trial is guarded, save the state on the way."""
     run, gradients, notes = _Run(backend, trial), _gradients(backend, trial), Notes()
     notes.layouts.append(run.layout())
-    run.record(gradients[:1], notes)
-    if backend.capabilities.numbers:
-        early = run.state()
-        run.record(gradients[1:_SAVED_AFTER], notes)
-        saved = io.BytesIO()
-        torch.save([run.weights(), map_tensors(backend.to_host, run.optimizer.state_dict())], saved)
+    if trial.guarded or not backend.capabilities.numbers:
+        run.record(gradients, notes)
+    else:
+        run.record(gradients[:_SAVED_AFTER], notes)
+        saved, state = io.BytesIO(), map_tensors(backend.to_host, run.optimizer.state_dict())
+        torch.save([run.weights(), state], saved)
         run.record(gradients[_SAVED_AFTER:], notes)
-        notes.replaced = [key for key, value in run.state().items() if value is not early.get(key)]
         notes.saved, notes.final_state = saved.getvalue(), run.state_on_host()
+    early = run.after_first_step
+    notes.replaced = [key for key, value in run.state().items() if value is not early.get(key)]
     notes.layouts.append(run.layout())
     return notes
 
