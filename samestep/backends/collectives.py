@@ -58,7 +58,7 @@ class Group:
         self._world = self
         self._members = tuple(range(self.world_size))
         self._subgroups: dict[tuple[tuple[int, ...], ...], Group] = {}
-        self._calls = itertools.count()
+        self._calls = 0
         self._bytes_sent = 0
 
     @property
@@ -181,7 +181,8 @@ class Group:
     def _start(self, label: str, sent: int, primitive: Callable[[], Transfer]) -> Pending:
         world, transport = self._world, self._transport
         assert transport is not None
-        call = Call(label, next(self._calls), self._members, world.rank)
+        call = Call(label, self._calls, self._members, world.rank)
+        self._calls += 1
         world._bytes_sent += sent
         with world._around_collective():
             transfer = primitive()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from samestep._errors import SetupError
@@ -42,6 +43,21 @@ def launch(
             "Set the number in one place."
         )
     if started > 1 or (ranks == 1 and not isinstance(ranks, bool)):
-        return [fn(get_backend(backend, **options), *args)]
+        here = get_backend(backend, **options)
+        with _selected(here.name):
+            return [fn(here, *args)]
     with RankPool(backend, ranks, **options) as pool:
         return pool.run(fn, *args, last=True)
+
+
+@contextlib.contextmanager
+def _selected(name: str) -> Iterator[None]:
+    """Make `name` the default backend for a while, as it is in a launched process."""
+    before = os.environ.get("SAMESTEP_BACKEND")
+    os.environ["SAMESTEP_BACKEND"] = name
+    try:
+        yield
+    finally:
+        os.environ.pop("SAMESTEP_BACKEND", None)
+        if before is not None:
+            os.environ["SAMESTEP_BACKEND"] = before

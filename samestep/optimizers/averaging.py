@@ -92,16 +92,19 @@ class GradientAverager:
 
     def __init__(self, backend: Backend, window: int, fp16: bool) -> None:
         self._backend, self._window, self._fp16 = backend, window, fp16
-        self._planned: list[int] | None = None
+        self._watched: list[int] | None = None
+        self._planned: list[tuple[int, torch.dtype]] | None = None
         self._buckets: list[_Bucket] = []
         self.watch([])
         self.reset()
 
     def watch(self, params: Iterable[Tensor]) -> None:
         """Average these parameters' gradients, in place of any averager that did so before."""
-        self._params, self._looked_for_ddp = list(params), False
-        self._name = f"gradients of {len(self._params)} parameters"
-        for param in self._params:
+        params = list(params)
+        if (watched := list(map(id, params))) != self._watched:
+            self._watched, self._params, self._looked_for_ddp = watched, params, False
+            self._name = f"gradients of {len(params)} parameters"
+        for param in params:
             if param.requires_grad:
                 _hook_of(param).averager = self
 
@@ -158,7 +161,7 @@ class GradientAverager:
             return
         # Gradients tend to arrive from the last parameter to the first.
         params = [p for p in reversed(self._params) if p.requires_grad or p.grad is not None]
-        if (planned := list(map(id, params))) != self._planned:
+        if (planned := [(id(param), param.dtype) for param in params]) != self._planned:
             self._planned = planned
             self._buckets = [
                 _Bucket(members, self._wire_dtype(members[0]), f"{self._name}, bucket {index}")

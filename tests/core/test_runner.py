@@ -66,3 +66,8 @@ def test_batches_keep_their_structure():
         [{"pair": Pair(torch.ones(2), [torch.ones(2)]), "id": "a"}]
     )
     assert batch["pair"].x.is_meta and batch["pair"].y[0].is_meta and batch["id"] == "a"
+
+
+def test_one_launched_rank_is_the_default_backend_while_it_runs():
+    assert ss.launch(lambda backend: ss.get_backend().name, "strict") == ["strict"]
+    assert ss.get_backend().name != "strict"

@@ -191,9 +191,9 @@ def test_many_tensors_take_few_collectives(backend, name):
     params = [nn.Parameter(torch.zeros(shape)) for shape in [(4, 4), (4,)] * 100]
     optimizer = OPTIMIZERS[name](params, lr=1, backend=backend)
     sum(param.sum() for param in params).backward()
-    first = next(backend._calls)
+    first = backend._calls
     optimizer.step()
-    assert next(backend._calls) - first - 1 <= 4
+    assert backend._calls - first <= 4
 
 
 @on_ranks

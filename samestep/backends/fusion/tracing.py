@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -60,9 +61,11 @@ def trace(signature: Signature) -> tuple[fx.GraphModule, fx.GraphModule]:
     length = example_inputs(traced)[0].shape[0]
     if not isinstance(length, torch.SymInt) or length.node.shape_env.guards:
         raise ValueError("it branches on the size of a tensor")
-    if signature.device.type == "cpu":
-        _leave_norms_to_blas(traced)
-    return _hoist_scalars(traced, len(signature.vectors))
+    on_cpu = signature.device.type == "cpu"
+    if on_cpu:
+        _use_exact_norms(traced)
+    # On a GPU, redoing the scalars in every thread costs less than launching kernels for them.
+    return _split(traced, len(signature.vectors), hoist=on_cpu)
 
 
 def repeat(update: fx.GraphModule, signature: Signature, times: int) -> fx.GraphModule:
@@ -80,7 +83,7 @@ def repeat(update: fx.GraphModule, signature: Signature, times: int) -> fx.Graph
     return _symbolic(updates, examples)
 
 
-def example_inputs(module: fx.GraphModule) -> list[Tensor]:
+def example_inputs(module: fx.GraphModule) -> list[Any]:
     """The fake tensors with which a graph was traced."""
     return [node.meta["val"] for node in module.graph.nodes if node.op == "placeholder"]
 
@@ -100,7 +103,7 @@ def _symbolic(function: Callable[..., None], examples: Sequence[Tensor]) -> fx.G
     return traced
 
 
-def _leave_norms_to_blas(traced: fx.GraphModule) -> None:
+def _use_exact_norms(traced: fx.GraphModule) -> None:
     """On a CPU, Inductor's own sum of squares is slow, and in older versions inexact."""
     for node in traced.graph.nodes:
         euclidean = node.target is torch.ops.aten.linalg_vector_norm.default
@@ -123,12 +126,14 @@ def _is_scalar(node: fx.Node) -> bool:
     return isinstance(value, Tensor) and value.ndim == 0
 
 
-def _hoist_scalars(traced: fx.GraphModule, vectors: int) -> tuple[fx.GraphModule, fx.GraphModule]:
+def _split(
+    traced: fx.GraphModule, vectors: int, hoist: bool
+) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Keep work on scalars out of the loops, where Inductor would redo it for every entry."""
     nodes = [node for node in traced.graph.nodes if node.op != "output"]
     inputs = [node for node in nodes if node.op == "placeholder"]
     early = dict.fromkeys(inputs[vectors:])
-    for node in nodes:
+    for node in nodes if hoist else ():
         sources = node.all_input_nodes
         if sources and all(map(_is_scalar, [node, *sources])) and early.keys() >= set(sources):
             early[node] = None
