@@ -1,9 +1,9 @@
 """Sets strict's verdicts on other people's optimizers beside those of the real vendors.
 
-    python -m benchmarks.agreement            # about 15 minutes; needs `make envs`
+    python -m benchmarks.agreement            # needs `make envs`
 
-It checks, with default arguments, every optimizer of torch.optim, of pytorch-optimizer and of
-Cerebras. strict runs in each vendor's environment, so that both judge the same torch code.
+It checks, with default arguments, the optimizers of torch.optim and of Cerebras, and every third of
+pytorch-optimizer. strict runs in each vendor's environment, so that both judge the same code.
 """
 
 from __future__ import annotations
@@ -90,6 +90,8 @@ def measure(vendor: str, results: Path, every: int) -> None:
         record = records.setdefault(name, {})
         for judge, backend in [("strict", "strict"), ("vendor", JUDGES[vendor])]:
             if judge not in record:
+                record[judge] = "It crashed the process."  # which stands if it does
+                results.write_text(json.dumps(records, indent=1))
                 record[judge] = apart(partial(kinds_found, optimizer, vendor, backend), vendor)
                 results.write_text(json.dumps(records, indent=1))
 
@@ -122,7 +124,11 @@ def run_in_environment(vendor: str, results: Path, every: int) -> None:
         command = [python, __file__, "--measure", vendor, "--results", results, f"--every={every}"]
         environment = os.environ | {"PYTHONPATH": folder, "PJRT_DEVICE": "CPU"}
         environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # counts stay the same
-        subprocess.run(command, env=environment, cwd=folder, check=True, stdout=sys.stderr)
+        while True:
+            before = read(results)
+            done = subprocess.run(command, env=environment, cwd=folder, stdout=sys.stderr)
+            if done.returncode >= 0 or read(results) == before:  # after a crash, go on to the next
+                return done.check_returncode()
 
 
 def tabulate(vendor: str, by_name: dict[str, Record]) -> Iterator[str]:

@@ -31,7 +31,7 @@ class _Carrier(cstorch.optim.Optimizer):
 def stepper(optimizer: Any) -> Callable[..., object]:
     """What to call in place of `optimizer.step`, under the tracer."""
     if isinstance(optimizer, cstorch.optim.Optimizer):
-        return optimizer.step  # type: ignore[no-any-return]
+        return optimizer.step
     return _Carrier(optimizer).step
 
 

@@ -66,7 +66,7 @@ def call(python: str, limit: float, function: Callable[..., R], *args: Any) -> R
         sys.stderr.write(printed)
         if not (folder / "answer").exists():
             raise _silence(python, limit, status, printed)
-        return _unpickled((folder / "answer").read_bytes())  # type: ignore[no-any-return]
+        return _unpickled((folder / "answer").read_bytes())
 
 
 def forked(function: Callable[[], R]) -> R:
@@ -87,7 +87,7 @@ def forked(function: Callable[[], R]) -> R:
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if not answer:
         raise Lost(f"It crashed ({_ending(status)}).")
-    return _unpickled(answer)  # type: ignore[no-any-return]
+    return _unpickled(answer)
 
 
 def _pickled_answer(function: Callable[..., object], *args: Any) -> bytes:

@@ -126,7 +126,7 @@ def _common_start(model: nn.Module, loader: LoaderSource, request: Request) -> l
         torch.save((model.state_dict(), batches), start.with_suffix(".draft"))
         start.with_suffix(".draft").rename(start)
     torch.manual_seed(0)  # backends on the same generator then draw the same dropout
-    return batches  # type: ignore[no-any-return]
+    return batches
 
 
 def _held(job: Job) -> dict[str, Tensor]:
