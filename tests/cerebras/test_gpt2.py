@@ -1,0 +1,20 @@
+"""The GPT-2 example through the vendor's tracer."""
+
+from examples.finetune_gpt2 import finetune
+from tests.finetuning import parse, write_job
+from tests.tiny_gpt2 import tiny_gpt2
+
+
+def lower(backend, job):
+    assert finetune(backend, *parse(*job)) == []
+    return backend.lowering
+
+
+def test_it_lowers_with_every_weight_and_moment_carried(tracer, tmp_path):
+    (lowering,) = tracer.run(lower, write_job(tmp_path))
+    names = [name for name, _ in tiny_gpt2().named_parameters()]  # the tied weight has one
+    moments = [name for name in lowering.carried if name.endswith((".exp_avg", ".exp_avg_sq"))]
+    weights = {name.partition(".")[2] for name in lowering.carried if name.startswith("model")}
+    assert weights == set(names)
+    assert len(moments) == 2 * len(names)
+    assert lowering.frozen == 0

@@ -1,0 +1,29 @@
+"""A fault of XLA's CPU runtime that only layers of a real model's size meet."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import samestep as ss
+from samestep.backends.pool import RankPool
+
+
+def fit_a_square_weight(backend):
+    torch.manual_seed(0)
+    model = backend.prepare(torch.nn.ParameterList([torch.randn(768, 768) / 50]))
+    optimizer = ss.SGD(model.parameters(), lr=0.1, backend=backend)
+    losses = []
+    for x, y in backend.batches([(torch.randn(64, 768), torch.arange(64))], steps=3):
+        loss = F.cross_entropy(x @ model[0], y)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def test_a_wide_matmul_sees_each_steps_weights():
+    """At GPT-2's width, XLA's default kernels for the CPU keep the first step's."""
+    with RankPool("xla", 1) as fresh_runtime:
+        (losses,) = fresh_runtime.run(fit_a_square_weight)
+    assert losses == pytest.approx(fit_a_square_weight(ss.get_backend("cpu")), abs=1e-5, rel=0)
