@@ -134,7 +134,7 @@ class _ForwardHook:
     """Keeps no collector alive, and does nothing in a copied or pickled model."""
 
     def __init__(self, collector: Collector | None = None, block: Block | None = None) -> None:
-        self._collector = collector and weakref.ref(collector)
+        self._collector = weakref.ref(collector) if collector else None
         self._block = block
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -143,7 +143,7 @@ class _ForwardHook:
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
     ) -> Tensor:
-        collector = self._collector and self._collector()
+        collector = self._collector() if self._collector else None
         if collector is None or self._block is None or not module.training:
             return output
         return collector._on_forward(self._block, (*args, *kwargs.values())[0], output)

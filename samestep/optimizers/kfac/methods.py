@@ -57,7 +57,7 @@ class Eigen(Method):
     def decompose(self, factor: Tensor, damping: Tensor) -> Parts:
         try:
             values, vectors = torch.linalg.eigh(factor)
-        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        except torch.linalg.LinAlgError:
             vectors = torch.full_like(factor, torch.nan)
             values = vectors[0]
         return {"vectors": vectors, "values": values.clamp(min=0)}
