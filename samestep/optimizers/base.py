@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
+from operator import attrgetter
 from typing import Any, ClassVar, TypedDict
 
 import torch
@@ -289,7 +290,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _decide(self, jobs: list[Job]) -> Gate:
         grads = [grad for job in jobs for grad in job.grads if grad is not None]
-        if any([grad.layout is not torch.strided for grad in grads]):  # noqa: C419 (quicker)
+        if set(map(attrgetter("layout"), grads)) - {torch.strided}:
             raise RuntimeError(SPARSE_GRADIENT)
         if self._masked and self._max_grad_norm is not None:  # pruned entries have no say
             members = (zip(*job.active(), strict=True) for job in jobs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -84,14 +84,17 @@ class Plan:
             for members in into_buckets(params, Tensor.numel, kind, limit):
                 self._add(optimizer, index, members)
         self._eager = optimizer._backend.capabilities.eager
-        # Holding these keeps their ids from being used again.
-        self._held = _objects(optimizer)
-        self._fingerprint = self._fingerprint_of(optimizer)
+        self._objects, self._placements = _objects(optimizer), self._placements_of(optimizer)
 
     def is_current(self, optimizer: Optimizer, host_options: list[HostOptions]) -> bool:
         """Whether the options, the parameters and the state are still those that were planned."""
-        layouts = [options.layout for options in host_options]
-        return layouts == self._layouts and self._fingerprint_of(optimizer) == self._fingerprint
+        objects = _objects(optimizer)
+        return (
+            [options.layout for options in host_options] == self._layouts
+            and len(objects) == len(self._objects)
+            and all(map(is_, objects, self._objects))
+            and self._placements_of(optimizer) == self._placements
+        )
 
     def jobs(self, host_options: list[HostOptions]) -> list[Job]:
         """This step's work, with the gradients as they are now."""
@@ -118,11 +121,11 @@ class Plan:
             (cohort, optimizer.rule_for(first, optimizer.param_groups[index]), key)
         )
 
-    def _fingerprint_of(self, optimizer: Optimizer) -> tuple[list[int], list[Any]]:
+    def _placements_of(self, optimizer: Optimizer) -> list[Any]:
         params = chain.from_iterable(group["params"] for group in optimizer.param_groups)
         # An address changes with any move, cast or change of layout, and is quick to get.
         placement = Tensor.data_ptr if self._eager else attrgetter("dtype", "device")
-        return list(map(id, _objects(optimizer))), list(map(placement, params))
+        return list(map(placement, params))
 
 
 def _objects(optimizer: Optimizer) -> list[object]:

@@ -13,7 +13,7 @@ from samestep.backends.fusion.packing import Pack, Solo, move_together
 from samestep.backends.fusion.tracing import Signature
 from samestep.backends.replicas import into_buckets
 from samestep.backends.rules import Cohort, Gate, Grads, Options, Rule, State, run_rule
-from samestep.state.slots import STEP
+from samestep.state.slots import STEP, working_dtype
 
 # In entries, for a CPU and for an accelerator. A CPU wants its temporaries to stay in cache.
 _SMALL = {True: 1 << 14, False: 1 << 18}  # copying so few costs less than a call
@@ -108,9 +108,9 @@ class FastCohort(Cohort):
 
         runs = into_buckets(small, size, lambda place: None, _SLICE[self.on_cpu])
         lengths = [sum(map(size, places)) for places in runs]
-        scratch = self.params[0].new_empty(
-            2, -(-max(lengths, default=0) // 16) * 16
-        )  # rows aligned
+        # Decoded gradients are wider than bf16 or fp16 weights, and must not be rounded to them.
+        weights = self.params[0].new_empty(max(lengths, default=0))
+        scratch = weights, torch.empty_like(weights, dtype=working_dtype(weights.dtype))
         for places, length in zip(runs, lengths, strict=True):
             if length > 1:
                 self._packs.append(Pack(places, self.params, self.states, self.slot_names, scratch))

@@ -6,7 +6,6 @@ guards on every call, which costs more than the update of a mid-sized tensor.
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -33,7 +32,7 @@ class Kernel:
         self, signature: Signature, prepare: fx.GraphModule, update: fx.GraphModule
     ) -> None:
         self._signature, self._prepare, self._graph = signature, prepare.forward, update
-        self._one = _compile(update)
+        self._one = _compile(repeat(update, signature, 1))
         self._many: Callable[..., object] | None = None
 
     def __call__(self, members: Sequence[Sequence[Tensor]], scalars: Sequence[Tensor]) -> None:
@@ -90,9 +89,8 @@ def _compile(graph: fx.GraphModule) -> Callable[..., object]:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Inductor's remarks on its own internals
-        spare = fx.GraphModule(graph, copy.deepcopy(graph.graph))  # it rewrites what it is given
         compiled: Callable[..., object] = torch._inductor.compile(
-            spare, example_inputs(graph), _INDUCTOR_OPTIONS
+            graph, example_inputs(graph), _INDUCTOR_OPTIONS
         )
     return compiled
 

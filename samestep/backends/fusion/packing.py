@@ -42,14 +42,14 @@ class Pack:
         params: Sequence[Tensor],
         states: Sequence[State],
         slot_names: Sequence[str],
-        scratch: Tensor,
+        scratch: tuple[Tensor, Tensor],
     ) -> None:
         # torch.cat is several times quicker on tensors of one shape, so those go side by side.
         self.places = sorted(places, key=lambda place: params[place].shape)
         self.slots = [move_together([states[i][name] for i in self.places]) for name in slot_names]
         self._weights = [params[place].detach() for place in self.places]
         self._sizes = [weight.numel() for weight in self._weights]
-        self._weight, self._grad = scratch[:, : sum(self._sizes)]
+        self._weight, self._grad = (row[: sum(self._sizes)] for row in scratch)
         self._parts = split_like(self._weight, self._weights)
         self._owners: Tensor | None = None
         self._runs: list[tuple[slice, Tensor, Tensor]] = []
@@ -57,7 +57,7 @@ class Pack:
         for shape, members in groupby(weight.shape for weight in self._weights):
             count = len(list(members))
             joined = (count * shape[0], *shape[1:]) if shape else (count,)
-            rows = scratch[:, offset : offset + count * shape.numel()]
+            rows = [row[offset : offset + count * shape.numel()] for row in scratch]
             self._runs.append((slice(first, first + count), *(row.view(joined) for row in rows)))
             first, offset = first + count, offset + count * shape.numel()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from samestep.backends.rules import Gate, OptionLayout, Options, Rule, exact_weight, norm, run_rule
+from samestep.backends.rules import Gate, OptionLayout, Options, Rule, exact_weight, run_rule
 from samestep.state.slots import REMAINDER, STEP
 
-_LIKELY_LENGTH = 1 << 20  # Inductor decides by this whether to use threads
+# Inductor decides by this whether to use threads. It is odd, so nothing is assumed to divide it.
+_LIKELY_LENGTH = (1 << 20) + 101
+_ROW = 1024
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def trace(signature: Signature) -> tuple[fx.GraphModule, fx.GraphModule]:
         raise ValueError("it branches on the size of a tensor")
     on_cpu = signature.device.type == "cpu"
     if on_cpu:
-        _use_exact_norms(traced)
+        _take_norms_by_rows(traced)
     # On a GPU, redoing the scalars in every thread costs less than launching kernels for them.
     return _split(traced, len(signature.vectors), hoist=on_cpu)
 
@@ -79,7 +80,11 @@ def repeat(update: fx.GraphModule, signature: Signature, times: int) -> fx.Graph
     # Equal lengths would be taken for the same length.
     examples = [v for i in range(times) for v in _vectors(signature, _LIKELY_LENGTH + 64 * i)]
     for scalar in example_inputs(update)[width:]:
-        examples.append(torch.empty((), dtype=scalar.dtype, device=signature.device))
+        examples.append(
+            torch.empty(
+                (_LIKELY_LENGTH,) * scalar.ndim, dtype=scalar.dtype, device=signature.device
+            )
+        )
     return _symbolic(updates, examples)
 
 
@@ -103,22 +108,19 @@ def _symbolic(function: Callable[..., None], examples: Sequence[Tensor]) -> fx.G
     return traced
 
 
-def _use_exact_norms(traced: fx.GraphModule) -> None:
-    """On a CPU, Inductor's own sum of squares is slow, and in older versions inexact."""
+def _take_norms_by_rows(traced: fx.GraphModule) -> None:
+    """On a CPU, Inductor's one long sum of squares is slow, and in older versions inexact."""
     for node in traced.graph.nodes:
         euclidean = node.target is torch.ops.aten.linalg_vector_norm.default
-        if euclidean and len(node.args) == 1 and not node.kwargs:
-            _norm_library()
-            node.target = torch.ops.samestep.norm.default
+        if euclidean and len(node.args) == 1 and not node.kwargs and not _is_scalar(node.args[0]):
+            node.target = _norm_by_rows
 
 
-@functools.cache  # which also keeps the operator registered
-def _norm_library() -> torch.library.Library:
-    library = torch.library.Library("samestep", "DEF")
-    library.define("norm(Tensor flat) -> Tensor")
-    library.impl("norm", norm, "CPU")
-    library.impl("norm", lambda flat: flat.new_empty(()), "Meta")
-    return library
+def _norm_by_rows(flat: Tensor) -> Tensor:
+    count = flat.shape[0] // _ROW
+    rows = flat.as_strided((count, _ROW), (_ROW, 1))
+    rest = flat.as_strided((flat.shape[0] - count * _ROW,), (1,), count * _ROW)
+    return ((rows * rows).sum(dim=1).sum() + (rest * rest).sum()).sqrt()
 
 
 def _is_scalar(node: fx.Node) -> bool:
