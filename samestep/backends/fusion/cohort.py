@@ -138,7 +138,7 @@ class FastCohort(Cohort):
                 return
         limit = _SLICE[self.on_cpu]
         for vectors in members:
-            whole = not rule.elementwise or step.ndim > 0 or len(vectors[0]) < 2 * limit
+            whole = not rule.elementwise or step.ndim > 0 or len(vectors[0]) <= limit
             slices = [vectors] if whole else zip(*(v.split(limit) for v in vectors), strict=True)
             for weight, grad, *slots in slices:
                 state = dict(zip(self.slot_names, slots, strict=True), step=step)
