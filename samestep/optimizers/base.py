@@ -11,18 +11,17 @@ from typing import Any, ClassVar, TypedDict
 import torch
 from torch import Tensor
 
-from samestep._errors import SetupError
-from samestep.backends import replicas
 from samestep.backends.base import Backend, local_backend, parameters_may_be_replaced
 from samestep.backends.registry import get_backend
-from samestep.backends.rules import Gate, Options, Rule, State, Update, is_sharded, pruned
-from samestep.optimizers import gate, state_dicts
+from samestep.backends.rules import Gate, Options, Rule, State, Update, pruned
+from samestep.optimizers import admission, gate, state_dicts
 from samestep.optimizers.arguments import require_integer, require_number
 from samestep.optimizers.averaging import SPARSE_GRADIENT, GradientAverager, stop_averaging
 from samestep.optimizers.claims import claim
 from samestep.optimizers.hyperparameters import HostOptions
 from samestep.optimizers.plan import Job, Plan
-from samestep.optimizers.rates import Rates, rate_at
+from samestep.optimizers.rates import Rates
+from samestep.optimizers.replay import TracedValues, refuse_scheduler
 from samestep.optimizers.sparsity import prune, set_masks
 from samestep.state.slots import MASK, REMAINDER, STEP, Slot, working_dtype
 
@@ -69,7 +68,6 @@ class Optimizer(torch.optim.Optimizer):
 
     _plan: Plan | None
     _proceeded: Tensor | None  # the last step's verdict on its gradients
-    _traced: tuple[object, list[Any]] | None  # the trace being replayed, and its hyperparameters
     _averager: GradientAverager | None
 
     def __init__(
@@ -93,7 +91,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(
                 "fp16_exchange is for dense gradients, which this optimizer never sends."
             )
-        self._check_group(defaults)
+        admission.check_group(self, defaults)
         self._communicates = backend is not None
         self._backend = get_backend(backend) if isinstance(backend, str) else backend or Backend()
         self._window, self._fp16_exchange, self._fused = accumulation_steps, fp16_exchange, fused
@@ -186,13 +184,13 @@ class Optimizer(torch.optim.Optimizer):
         """Add a group, and allocate its state."""
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, not {type(param_group).__name__}.")
-        self._check_group(self.defaults | param_group)
+        admission.check_group(self, self.defaults | param_group)
         if not isinstance(param_group["params"], Tensor | set):
-            _separate_names(param_group)
+            admission.separate_names(param_group)
         super().add_param_group(param_group)
         try:
             for param in param_group["params"]:
-                self._check_param(param, param_group)
+                admission.check_param(self, param)
         except ValueError:
             self.param_groups.pop()
             raise
@@ -205,8 +203,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not self._backend.capabilities.retrace and hasattr(self.step, "_wrapped_by_lr_sched"):
-            raise _frozen("A torch scheduler sets the rate on the host")
+        refuse_scheduler(self, self._backend)
         with torch.no_grad():
             self._backend._run_update(self, self._update)
         self._backend._after_step(self._after_step)
@@ -320,7 +317,6 @@ class Optimizer(torch.optim.Optimizer):
             self._rates.show(self.param_groups, int(updates) if known else self._rates.updates + 1)
 
     def _refuse_host_changes(self) -> None:
-        trace = self._backend._trace_id()
         now = []
         for index, group in enumerate(self.param_groups):
             scheduled = {"lr": 1.0} if self._rates.schedule_of(index, group) else {}
@@ -328,9 +324,7 @@ class Optimizer(torch.optim.Optimizer):
                 self.hyperparameters(group | scheduled), self.static_options
             )
             now.append((options.layout, options.plain_values))
-        before, self._traced = self._traced, (trace, now)
-        if trace is not None and before is not None and before[0] is trace and before[1] != now:
-            raise _frozen("A hyperparameter changed on the host")
+        self._traced.require_unchanged(self._backend, now)
 
     def _explain_idleness(self) -> None:
         left_behind = self._backend.device.type == "cpu" and parameters_may_be_replaced()
@@ -350,7 +344,8 @@ class Optimizer(torch.optim.Optimizer):
     # Setting up
 
     def _reset_caches(self) -> None:
-        self._plan = self._proceeded = self._traced = self._averager = None
+        self._plan = self._proceeded = self._averager = None
+        self._traced = TracedValues(type(self).__name__)
         if self._backend.world_size > 1 and self._averages_gradients and not self._compresses:
             self._averager = GradientAverager(self._backend, self._window, self._fp16_exchange)
 
@@ -359,26 +354,9 @@ class Optimizer(torch.optim.Optimizer):
             self._rates.schedule_of(index, group)
         claim(self._params(), self)
         if self._backend.world_size > 1:
-            replicas.require_same(self._backend, "optimizer", self._facts())
+            admission.require_same_on_all_ranks(self)
         stop_averaging(self._params())  # an earlier optimizer's exchange is no longer wanted
         self.preinitialize()
-
-    def _facts(self) -> dict[str, str]:
-        facts = {
-            "the class": type(self).__name__,
-            "compression": str(self._compresses),
-            "accumulation_steps": str(self._window),
-            "max_grad_norm": str(self._max_grad_norm),
-            "skip_nonfinite": str(self._skip_nonfinite),
-            "fp16_exchange": str(self._fp16_exchange),
-        }
-        for index, group in enumerate(self.param_groups):
-            plain = (name for name in self.defaults if not isinstance(group[name], Tensor))
-            facts |= {f"{name} of group {index}": str(group[name]) for name in plain}
-            names = group.get("param_names", range(len(group["params"])))
-            for name, param in zip(names, group["params"], strict=True):
-                facts[f"parameter {name} of group {index}"] = replicas.describe(param)
-        return facts
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
@@ -407,56 +385,3 @@ class Optimizer(torch.optim.Optimizer):
                 slot.dtype_beside(param),
             ):
                 state[name] = state[name].to(param.device, slot.dtype_beside(param))
-
-    def _check_group(self, group: ParamGroup) -> None:
-        if callable(group.get("lr")):
-            require_number("The schedule's first lr", rate_at(group["lr"], 0), at_least=0)
-            group = group | {"lr": 1.0}
-        elif "lr" in group:
-            require_number("lr", group["lr"], at_least=0)
-        for name, value in group.items():
-            if isinstance(value, float):
-                require_number(name, value)
-        self.check_options(group)
-
-    def _check_param(self, param: Tensor, group: ParamGroup) -> None:
-        if param.is_complex():
-            raise ValueError("Complex parameters are not supported. Store them as pairs of reals.")
-        if torch.nn.parameter.is_lazy(param):
-            raise ValueError("A lazy module has no shapes yet. Call the model once beforehand.")
-        if is_sharded(param) and self._compresses:
-            raise ValueError(
-                "Compression needs whole parameters, and FSDP shards them. Use a dense optimizer."
-            )
-        if not self._communicates:
-            return
-        if is_sharded(param):
-            raise ValueError("FSDP exchanges its sharded gradients itself. Leave out `backend=`.")
-        here = self._backend.device
-        if param.device.type != here.type or (here.type == "cuda" and param.device != here):
-            raise ValueError(
-                f"A parameter is on {param.device}, but the {self._backend.name} backend is on "
-                f"{here}. Call `backend.prepare(model)` before building the optimizer."
-            )
-
-
-def _separate_names(group: ParamGroup) -> None:
-    """Accept named parameters as newer torch does, and a tied weight only once."""
-    entries = list(group["params"])
-    named = [isinstance(entry, tuple) for entry in entries]
-    if any(named) and not all(named):
-        raise ValueError("Either all parameters of a group have names, or none has.")
-    names = [name for name, _ in entries] if any(named) else group.get("param_names")
-    params = [param for _, param in entries] if any(named) else entries
-    first_places = sorted({id(p): place for place, p in reversed(list(enumerate(params)))}.values())
-    group["params"] = [params[place] for place in first_places]
-    if names is not None:
-        group["param_names"] = [names[place] for place in first_places]
-
-
-def _frozen(cause: str) -> SetupError:
-    return SetupError(
-        f"{cause}, but this backend traces a step only once and would never see that. Pass a "
-        "function of the step as `lr=` (see samestep.schedules), or make the change between "
-        "two calls of backend.batches()."
-    )

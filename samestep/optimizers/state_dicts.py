@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from samestep.optimizers.admission import check_group
 from samestep.optimizers.arguments import require_number
 from samestep.state.names import plain_name
 from samestep.state.parts import MAX_COUNT, torch_counter
@@ -101,7 +102,7 @@ def _check_options(optimizer: Optimizer, group: dict[str, Any]) -> None:
     if "lr" in group:  # a scheduler may have taken it to 0, which a constructor would refuse
         require_number("lr", group["lr"], at_least=0)
         group = group | {"lr": 1.0}
-    optimizer._check_group(group)
+    check_group(optimizer, group)
 
 
 def _lineage(optimizer: Optimizer) -> list[str]:

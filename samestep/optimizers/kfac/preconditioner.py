@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep._errors import SetupError
 from samestep.backends import replicas
 from samestep.backends.base import Backend
 from samestep.optimizers.arguments import require_choice, require_integer, require_number
@@ -21,6 +20,7 @@ from samestep.optimizers.kfac.incidents import Incidents
 from samestep.optimizers.kfac.placement import CommMethod
 from samestep.optimizers.kfac.selection import Block, select
 from samestep.optimizers.rates import Rates
+from samestep.optimizers.replay import TracedValues, refuse_scheduler
 from samestep.optimizers.schedules import Schedule
 from samestep.state.slots import STEP, Slot
 
@@ -150,7 +150,7 @@ class KFAC(torch.optim.Optimizer):
         backend._adopt(self)
 
         self._steps = 0
-        self._traced: tuple[object, dict[str, Any]] | None = None
+        self._traced = TracedValues(type(self).__name__)
         self._grad_scaler = grad_scaler
         self._averaging = gradients.Averaging(model, backend, accumulation_steps)
         self._collector = Collector(blocks, backend.capabilities, self._collects, grad_scaler)
@@ -166,8 +166,7 @@ class KFAC(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not self._backend.capabilities.retrace and hasattr(self.step, "_wrapped_by_lr_sched"):
-            raise _frozen("A torch scheduler sets K-FAC's rate on the host")
+        refuse_scheduler(self, self._backend)
         checks.check_hyperparameters(self._hyperparameters())
         checks.check_unmoved(self._curvature)
         if self.param_groups[0]["kl_clip"] is not None:
@@ -278,12 +277,10 @@ class KFAC(torch.optim.Optimizer):
             self._incidents.announce(**{k: self._backend.to_host(v) for k, v in counts.items()})
 
     def _refuse_host_changes(self) -> None:
-        trace, now = self._backend._trace_id(), self._hyperparameters()
+        now = self._hyperparameters()
         if self._rates:
             del now["lr"]
-        before, self._traced = self._traced, (trace, now)
-        if trace is not None and before is not None and before[0] is trace and before[1] != now:
-            raise _frozen("One of K-FAC's hyperparameters changed on the host")
+        self._traced.require_unchanged(self._backend, now)
 
     # State
 
@@ -307,10 +304,3 @@ class KFAC(torch.optim.Optimizer):
 
 def _hyperparameters_in(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values[name] for name in _SAVED if name in values}
-
-
-def _frozen(cause: str) -> SetupError:
-    return SetupError(
-        f"{cause}, but this backend traces a step only once and would never see that. Make the "
-        "change between two calls of backend.batches(), or pass a function of the step as `lr=`."
-    )
