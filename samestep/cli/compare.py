@@ -85,7 +85,8 @@ def run(args: argparse.Namespace, output: Output) -> int:
     if gaps := {outcome.backend: outcome.gaps for outcome in outcomes if outcome.gaps}:
         output.show(plot(gaps, args.tolerance), "", sep="\n", soft_wrap=True)
     output.show(_table(outcomes))
-    return 1 if statuses - {*_GOOD, "unavailable"} else 2 if "unavailable" in statuses else 0
+    bad = statuses.difference(_GOOD)
+    return 0 if not bad else 2 if bad == {"unavailable"} else 1
 
 
 def _pythons(pairs: list[str], backends: list[str]) -> dict[str, str]:

@@ -235,7 +235,7 @@ def signsgd_vote(
     dampening: float = 0,
     nesterov: bool = False,
 ) -> Array:
-    tally = 0
+    tally = np.zeros_like(w)
     for rank, (g, state) in enumerate(zip(grads, states, strict=True)):
         d = _heavy_ball(g + weight_decay * w, state, momentum, dampening, nesterov, False)
         undecided = 0 if len(grads) == 1 else 1 if (state["step"] + rank) % 2 == 0 else -1

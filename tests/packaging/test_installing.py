@@ -61,7 +61,11 @@ print(json.dumps({n: spec.origin for n in names if (spec := importlib.util.find_
 
 @pytest.mark.parametrize(
     ("kind", "checks"),
-    [("wheel", []), ("sdist", ["-k", "trajector"]), ("git", ["-k", "trajector"])],
+    [
+        ("wheel", ["--optimizer", "lars"]),
+        ("sdist", ["-k", "trajector"]),
+        ("git", ["-k", "trajector"]),
+    ],
 )
 def test_it_installs_trains_and_conforms(built, tmp_path, kind, checks):
     home, elsewhere = tmp_path / "environment", tmp_path / "work"

@@ -57,8 +57,8 @@ class Pack:
         for shape, members in groupby(weight.shape for weight in self._weights):
             count = len(list(members))
             joined = (count * shape[0], *shape[1:]) if shape else (count,)
-            rows = [row[offset : offset + count * shape.numel()] for row in scratch]
-            self._runs.append((slice(first, first + count), *(row.view(joined) for row in rows)))
+            weights, grads = (row[offset:][: count * shape.numel()].view(joined) for row in scratch)
+            self._runs.append((slice(first, first + count), weights, grads))
             first, offset = first + count, offset + count * shape.numel()
 
     def gather(self, grads: list[Tensor]) -> list[Tensor]:

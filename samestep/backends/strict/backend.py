@@ -130,7 +130,8 @@ class StrictBackend(CPUBackend):
     @contextlib.contextmanager
     def _collecting(self) -> Iterator[list[Finding]]:
         """Gather findings in a list instead of raising them, so that later steps run too."""
-        self._collected = findings = []
+        findings: list[Finding] = []
+        self._collected = findings
         try:
             yield findings
         finally:

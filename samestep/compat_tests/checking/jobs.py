@@ -70,8 +70,8 @@ class Job:
     def _enrol(self, optimizer: Any) -> Callable[..., object]:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UsageError(f"It gives a {type(optimizer).__name__}, not a torch.optim.Optimizer.")
-        if callable(getattr(optimizer, "train", None)):  # schedule-free optimizers have two modes
-            optimizer.train()
+        if callable(train := getattr(optimizer, "train", None)):  # schedule-free ones have modes
+            train()
         if isinstance(optimizer, Optimizer):
             if not optimizer._communicates:  # as if it had been given `backend=`
                 optimizer._backend, optimizer._communicates = self.backend, True

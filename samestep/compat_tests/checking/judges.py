@@ -116,7 +116,7 @@ def _by_lowering(job: Job) -> Verdict:
     optimizer = job.optimizers[-1]
     before = holdings(optimizer, state_only=True)
     findings: list[Finding] = []
-    graphs = []
+    graphs: list[Any] = []
     for _ in range(_LOWERINGS):
         try:
             with cerebras_foreign.leaving_no_debris(), warnings.catch_warnings():

@@ -113,8 +113,8 @@ class _Subject:
         self.name: str = getattr(unwrapped, "__qualname__", str(target))
         self.notes: list[str] = []
         self._arguments = dict(arguments)
-        is_class = isinstance(self.make, type)
-        if not (issubclass(self.make, torch.optim.Optimizer) if is_class else callable(self.make)):
+        kind = self.make if isinstance(self.make, type) else None
+        if not (issubclass(kind, torch.optim.Optimizer) if kind else callable(self.make)):
             raise UsageError(
                 f"{self.name} is neither a subclass of torch.optim.Optimizer nor a function "
                 "that makes one from parameters."
@@ -129,7 +129,7 @@ class _Subject:
             ) from None
         self._takes_model = next(iter(signature.parameters)) == "model"
         open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        ours = is_class and issubclass(self.make, Optimizer | KFAC)
+        ours = kind is not None and issubclass(kind, Optimizer | KFAC)
         self._takes_backend = ours and (open_ended or "backend" in signature.parameters)
 
     def job(self, backend: Backend) -> Job:
