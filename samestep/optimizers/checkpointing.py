@@ -121,7 +121,7 @@ def _check(
             raise _misfit(path, name, f"It was saved from a {part.class_name or part.kind}.")
         try:
             loadings[name] = objects[name].check(part, backend)
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise _misfit(path, name, str(error)) from error
         if len(manifest.parts[name].states) > 1 and manifest.ranks != backend.world_size:
             warnings.warn(
