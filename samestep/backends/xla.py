@@ -223,8 +223,12 @@ class XLABackend(Backend):
             yield
 
     def _move_model(self, model: nn.Module) -> None:
-        with self.graph():
+        with self.graph(), torch.no_grad():
             super()._move_model(model)
+            # As a constant or in XLA's cache of scalars, each would give step 1 its own graph.
+            for tensor in (*model.parameters(), *model.buffers()):
+                if tensor.ndim == 0:
+                    tensor.copy_(tensor.reshape(1).sum(dtype=tensor.dtype))
 
     def _graph_counts(self) -> dict[str, int]:
         # Each "aten::" counter is an operation that fell back to the CPU, or read the host.

@@ -129,6 +129,23 @@ def test_small_updates_survive_bf16(xla):
     assert run.weights()["weight"].tolist() == pytest.approx([0.9] * 3, abs=2**-9)
 
 
+def test_the_counter_of_batch_norm_costs_no_second_compilation(xla):
+    model = xla.prepare(nn.BatchNorm1d(7))
+    optimizer = ss.AdamW(model.parameters(), backend=xla)
+
+    @xla.step
+    def step(x):
+        model(x).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    metrics.clear_all()
+    for x in xla.batches([torch.randn(4, 7)], steps=3):
+        step(x)
+    assert metrics.counter_value("UncachedCompile") == 1
+    assert int(model.num_batches_tracked) == 3
+
+
 def test_dgc_compiles_once_a_phase(xla):
     options = {"lr": 0.1, "momentum": 0.9, "compress_ratio": 0.1, "warmup_epochs": 2}
     run = SuppliedRun(xla, random_tensors(0), lambda p: ss.DGCSGD(p, backend=xla, **options))
