@@ -62,7 +62,6 @@ class Optimizer(torch.optim.Optimizer):
     static_options: ClassVar[tuple[str, ...]] = ()
 
     _beyond_torch: ClassVar[tuple[str, ...]] = ()  # options that torch's namesake may not save
-    _cohort_entries = sys.maxsize
     _averages_gradients = True
     _compresses = False  # it exchanges something other than dense gradients, in its own way
 
@@ -357,6 +356,9 @@ class Optimizer(torch.optim.Optimizer):
             admission.require_same_on_all_ranks(self)
         stop_averaging(self._params())  # an earlier optimizer's exchange is no longer wanted
         self.preinitialize()
+
+    def _cohort_entries(self) -> int:
+        return sys.maxsize
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]

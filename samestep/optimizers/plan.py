@@ -75,7 +75,7 @@ class Plan:
             params = [
                 param for param in group["params"] if param in optimizer._slots and param.numel()
             ]
-            limit = optimizer._cohort_entries
+            limit = optimizer._cohort_entries()
 
             def kind(param: Tensor, group: dict[str, Any] = group) -> Hashable:
                 slots = tuple(optimizer._slots[param].values())

@@ -12,8 +12,8 @@ from torch import Tensor
 from samestep.backends.replicas import join
 from samestep.backends.rules import Gate, Options, Rule, State, Update, commit, evaluate
 from samestep.optimizers.base import Common, ParamGroup, Params
-from samestep.optimizers.compression import bits
 from samestep.optimizers.compression.base import CompressingOptimizer
+from samestep.optimizers.compression.bits import Bits
 from samestep.optimizers.compression.exchange import Message
 from samestep.optimizers.plan import Job
 from samestep.optimizers.schedules import Schedule
@@ -94,19 +94,19 @@ class SignSGD(CompressingOptimizer):
         return self._compresses and self._backend.world_size > 1  # one rank needs no vote
 
     def _encode(self, job: Job, gate: Gate) -> list[Message]:
-        rule, places, ballots = Rule(_direction), bits.place_values(self._backend), []
+        rule, bits, ballots = Rule(_direction), Bits(self._backend), []
         for param, grad, state in zip(*job.active(), strict=True):
             sparse = job.cohort.sparse_names
             direction, writes = evaluate(rule, param, grad, state, job.options, gate, sparse)
             assert direction is not None
             in_doubt = (state["step"] + job.options.rank.to(state["step"].dtype)) % 2 == 0
-            ballots.append(bits.pack((direction > 0) | (in_doubt & ~(direction < 0)), places))
+            ballots.append(bits.pack((direction > 0) | (in_doubt & ~(direction < 0))))
             commit(writes, gate.proceed)
         return [Message(join(ballots))]
 
     def _decode(self, job: Job, replies: list[Tensor]) -> list[Tensor]:
         params = job.active().params
-        ones = bits.count_ones(replies[0], bits.place_values(self._backend))
+        ones = Bits(self._backend).count_ones(replies[0])
         margins = (2 * ones - self._backend.world_size).to(working_dtype(params[0].dtype))
         padded = margins.split([math.ceil(param.numel() / 8) * 8 for param in params])
         return [part[: p.numel()].view(p.shape) for part, p in zip(padded, params, strict=True)]

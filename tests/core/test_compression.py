@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.optimizers.compression import bits
+from samestep.optimizers.compression.bits import Bits
 from samestep.optimizers.compression.draws import draw
 from samestep.optimizers.compression.sampling import Sampler
 from samestep.optimizers.compression.top_k import top_k
@@ -107,11 +107,13 @@ def test_indices_above_2_to_the_24_survive(int32_indices):
     assert weight.nonzero().tolist() == [[0, index]]
 
 
-def test_bits_are_packed_least_significant_first():
-    places = bits.place_values(ss.get_backend("cpu"))
-    packed = bits.pack(torch.tensor([1, 1, 0, 0, 0, 0, 0, 1, 0, 1]).bool(), places)
+@pytest.mark.parametrize("backend", ["cpu", "strict"])
+def test_bits_are_packed_by_rows_and_least_significant_first(backend):
+    bits = Bits(ss.get_backend(backend))
+    flags = torch.tensor([[1, 1, 0, 0, 0], [0, 0, 1, 0, 1]]).bool()
+    packed = bits.pack(flags.T.contiguous().T)
     assert (packed.dtype, packed.tolist()) == (torch.uint8, [0b10000011, 0b10])
-    assert bits.count_ones(torch.stack([packed, packed]), places)[6:11].tolist() == [0, 2, 0, 2, 0]
+    assert bits.count_ones(torch.stack([packed, packed]))[6:11].tolist() == [0, 2, 0, 2, 0]
 
 
 @pytest.mark.parametrize("nesterov", [False, True])

@@ -37,7 +37,9 @@ class Kernel:
 
     def __call__(self, members: Sequence[Sequence[Tensor]], scalars: Sequence[Tensor]) -> None:
         """Update each member's vectors in place."""
-        prepared, batched = self._prepare(*scalars), len(members) // _BATCH * _BATCH
+        prepared = self._prepare(*scalars)
+        # A rule that takes norms reads a tensor twice, and alone it finds it still in cache.
+        batched = len(members) // _BATCH * _BATCH if self._signature.rule.elementwise else 0
         for start in range(0, batched, _BATCH):
             self._many = self._many or _compile(repeat(self._graph, self._signature, _BATCH))
             self._many(*chain.from_iterable(members[start : start + _BATCH]), *prepared)

@@ -25,7 +25,6 @@ class CompressingOptimizer(Optimizer):
     """
 
     _compresses = True
-    _cohort_entries = 1 << 20  # a cohort is decoded at once, so this bounds the extra memory
 
     def preinitialize(self) -> None:
         super().preinitialize()
@@ -34,6 +33,10 @@ class CompressingOptimizer(Optimizer):
     @property
     def _sends_messages(self) -> bool:
         return self._compresses
+
+    def _cohort_entries(self) -> int:
+        # A cohort is decoded at once, so this bounds the extra memory.
+        return 1 << 21 if self._sends_messages else super()._cohort_entries()
 
     def _encode(self, job: Job, gate: Gate) -> list[Message]:
         """Take in this rank's gradients, and say what to send."""

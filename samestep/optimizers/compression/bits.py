@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,20 +10,29 @@ from torch import Tensor
 from samestep.backends.base import Backend
 
 
-def place_values(backend: Backend) -> Tensor:
-    """1, 2, 4, ..., 128. Multiplying and masking work on devices where shifts do not."""
-    return backend.tensor([1 << bit for bit in range(8)], torch.uint8)
+class Bits:
+    """Packs and counts bits on one backend, for one step."""
 
+    def __init__(self, backend: Backend) -> None:
+        self._eager = backend.capabilities.eager  # then numpy is several times quicker on a CPU
+        # Multiplying and masking work on devices where shifts do not.
+        self._places = backend.tensor([1 << bit for bit in range(8)], torch.uint8)
 
-def pack(flags: Tensor, places: Tensor) -> Tensor:
-    """The bytes for a bool tensor, padded with zeros."""
-    bits = F.pad(flags.reshape(-1).to(torch.uint8), (0, -flags.numel() % 8))
-    return (bits.view(-1, 8) * places).sum(dim=1, dtype=torch.uint8)
+    def pack(self, flags: Tensor) -> Tensor:
+        """The bytes for a bool tensor, padded with zeros."""
+        if self._eager and flags.is_cpu:
+            return torch.from_numpy(np.packbits(flags.numpy(), bitorder="little"))
+        bits = F.pad(flags.reshape(-1).to(torch.uint8), (0, -flags.numel() % 8))
+        return (bits.view(-1, 8) * self._places).sum(dim=1, dtype=torch.uint8)
 
+    def count_ones(self, rows: Tensor) -> Tensor:
+        """For each bit of a row of bytes, the number of rows in which it is set."""
+        counts = torch.zeros(rows.shape[1], 8, dtype=torch.int16, device=rows.device)
+        for rank in range(len(rows)):
+            counts += self._unpack(rows[rank][:, None])
+        return counts.view(-1)
 
-def count_ones(rows: Tensor, places: Tensor) -> Tensor:
-    """For each bit of a row of bytes, the number of rows in which it is set."""
-    counts = torch.zeros(rows.shape[1], 8, dtype=torch.int16, device=rows.device)
-    for rank in range(len(rows)):
-        counts += (rows[rank][:, None] & places) != 0
-    return counts.view(-1)
+    def _unpack(self, column: Tensor) -> Tensor:
+        if self._eager and column.is_cpu:
+            return torch.from_numpy(np.unpackbits(column.numpy(), bitorder="little")).view(-1, 8)
+        return (column & self._places) != 0

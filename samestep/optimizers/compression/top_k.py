@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_CHUNK = 1 << 16  # entries whose temporaries stay in cache
+_ROW_WIDTHS = (128, 32)  # wide rows are quicker to scan, but more of their entries are kept
 
 
 def top_k(values: Tensor, k: int, eager: bool) -> Tensor:
@@ -16,7 +16,7 @@ def top_k(values: Tensor, k: int, eager: bool) -> Tensor:
     if k == len(values):
         return torch.arange(k, device=values.device)
     if eager and values.device.type == "cpu":
-        return torch.from_numpy(_narrow_then_select(values.numpy(), k))
+        return torch.from_numpy(_narrow_then_select(values, k))
     return _select_in_graph(values, k)
 
 
@@ -31,19 +31,19 @@ def _select_in_graph(values: Tensor, k: int) -> Tensor:
     return keys.topk(k).indices
 
 
-def _narrow_then_select(array: np.ndarray, k: int) -> np.ndarray:
-    """A sample gives a floor that about 3k entries reach. If k do, the top k are among them."""
-    stride = k // 10 // 6 * 6 + 5  # no multiple of 2 or 3, the periods of most layers
-    if k < 10 or len(array) < 16 * k:
+def _narrow_then_select(values: Tensor, k: int) -> np.ndarray:
+    """Cut into rows. The top k entries lie in those that reach the k-th highest of their peaks."""
+    array = values.numpy()
+    width = next((width for width in _ROW_WIDTHS if len(array) >= 3 * k * width), None)
+    if width is None:
         return _select(array, k)
-    sample, place = np.abs(array[::stride]), 3 * k // stride
-    floor = np.partition(sample, -place)[-place]
-    found = []
-    for start in range(0, len(array), _CHUNK):
-        too_small = np.abs(array[start : start + _CHUNK]) < floor  # which a NaN is not
-        found.append((~too_small).nonzero()[0] + start)
-    candidates = np.concatenate(found)
-    return candidates[_select(array[candidates], k)] if len(candidates) >= k else _select(array, k)
+    rows = values[: len(array) // width * width].view(-1, width)
+    peaks = np.maximum(rows.amax(dim=1).numpy(), -rows.amin(dim=1).numpy())
+    floor = np.fmin(np.partition(peaks, -k)[-k], math.inf)  # NaN becomes infinite
+    kept = np.flatnonzero(~(peaks < floor))  # and is below no floor
+    row, column = np.divmod(np.flatnonzero(~(np.abs(rows.numpy()[kept]) < floor)), width)
+    candidates = np.concatenate([kept[row] * width + column, np.arange(rows.numel(), len(array))])
+    return candidates[_select(array[candidates], k)]
 
 
 def _select(array: np.ndarray, k: int) -> np.ndarray:
