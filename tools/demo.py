@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 ENVS = Path(__file__).resolve().parent.parent / ".envs"
+COMPARED_STEPS = 20
 
 
 def samestep(python: Path, *arguments: str) -> dict[str, Any]:
@@ -49,11 +50,15 @@ def main() -> None:
             elif not run["losses"]:
                 table.add_row(name, ranks, run["evidence"], "-", "-", "-")
             else:
-                first = first or run["losses"]
-                gap = max(abs(a - b) for a, b in zip(first, run["losses"], strict=True))
+                early = run["losses"][:COMPARED_STEPS]
+                first = first or early
+                gap = max(abs(a - b) for a, b in zip(first, early, strict=True))
                 figures = f"{run['losses'][-1]:.6f}", f"{gap:.1e}", f"{run['accuracy']:.1%}"
                 table.add_row(name, ranks, run["evidence"], *figures)
-    table.caption = "The gap is from the first row's loss, over all steps."
+    table.caption = (
+        f"The gap is from the first row's loss, over {COMPARED_STEPS} steps. "
+        "Over hundreds, training magnifies differences in rounding."
+    )
     console.print(table)
     if missing := [name for name in known if name not in usable]:
         console.print(f"Not available: {', '.join(missing)}. `make envs` adds the vendors' stacks.")
