@@ -1,5 +1,6 @@
 """Accelerate, in one process and in two."""
 
+import math
 from functools import partial
 
 import pytest
@@ -48,6 +49,15 @@ def test_it_accumulates_clips_and_schedules(name):
     assert_agree(
         train(prepare(workload.PAIRS[name][0], gradient_accumulation_steps=2)), expected(name)
     )
+
+
+def test_the_wrapped_optimizer_tells_of_a_skipped_step():
+    accelerator, model, optimizer, _ = prepare(partial(ss.SGD, lr=0.1, skip_nonfinite=True))
+    for factor, skipped in [(math.inf, True), (1, False)]:
+        accelerator.backward(factor * workload.loss_of(model, workload.make_batches()[0]))
+        optimizer.step()
+        optimizer.zero_grad()
+        assert optimizer.optimizer.step_skipped is skipped
 
 
 def test_two_processes_match_one(two_ranks):

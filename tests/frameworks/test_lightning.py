@@ -1,5 +1,7 @@
 """Lightning, which runs the forward and backward passes inside `step(closure)`."""
 
+from functools import partial
+
 import lightning
 import pytest
 import torch
@@ -8,6 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
+import samestep as ss
 from tests.frameworks import workload
 from tests.support import assert_agree, assert_identical
 
@@ -60,6 +63,12 @@ def test_it_unscales_and_clips_under_a_loss_scaler():
         return workload.weights_of(trainer.model)
 
     assert_agree(*map(scaled, workload.PAIRS["sgd"]))
+
+
+def test_it_refuses_to_clip_for_an_optimizer_that_does_its_own_skipping():
+    precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    with pytest.raises(RuntimeError, match="does not allow for gradient clipping"):
+        fit(partial(ss.SGD, lr=0.1, skip_nonfinite=True), plugins=precision, gradient_clip_val=0.5)
 
 
 def test_its_monitor_logs_the_rate(tmp_path):
