@@ -60,6 +60,8 @@ def save_tracing(path, kill_at=None):
         code = frame.f_code
         if code.co_filename != folder.__file__ and code is not shards.write.__code__:
             return None
+        if code is folder.is_our_file.__code__:  # how often it runs depends on the random names
+            return None
         lines += event == "line"
         if lines == kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
