@@ -119,7 +119,7 @@ def scaling(backend: ss.Backend) -> Iterator[Row]:
 
 
 def memory(backend: ss.Backend) -> Iterator[Row]:
-    for name, is_fused in [("AdamW", True), ("AdamW", False), ("LARS", True)]:
+    for name, is_fused in [("AdamW", True), ("AdamW", False), ("LARS", True), ("DGCSGD", True)]:
         share = footprint.in_new_process("peak_memory", backend.name, name, is_fused)
         yield Row(f"extra memory, {name}(fused={is_fused}), ResNet-50", "the weights", share, 0.1)
 
@@ -198,13 +198,13 @@ def chart(rows: list[Row], path: Path) -> None:
     colors = [
         "#999" if r.target is None else "#2a7" if r.ratio <= r.target else "#d73" for r in rows
     ]
-    axes.bar_label(
-        axes.barh(labels, [row.ratio for row in rows], color=colors), fmt="%.2f", padding=8
-    )
+    axes.barh(labels, [row.ratio for row in rows], color=colors)
+    for row, label in zip(rows, labels, strict=True):
+        axes.text(max(row.ratio, row.target or 0) + 0.08, label, f"{row.ratio:.2f}", va="center")
     aimed = [(row.target, label) for row, label in zip(rows, labels, strict=True) if row.target]
     axes.scatter(*zip(*aimed, strict=True), marker="|", color="black", label="target", zorder=3)
     axes.set(xlabel="time, as a multiple of the baseline's")
-    axes.margins(x=0.1, y=0.01)
+    axes.margins(x=0.15, y=0.01)
     axes.legend(loc="upper right")
     figure.savefig(path, dpi=100)
 

@@ -71,6 +71,7 @@ class CompressingOptimizer(Optimizer):
             updates = self._decode(job, [next(replies) for _ in messages])
             already_scaled = Gate(proceed=decision.proceed).to(job.device)
             job.cohort.apply(job.rule, job.spread(updates), job.options, already_scaled)
+            del updates  # before the next cohort's are made
 
     def _agree_on_gradients(self, jobs: list[Job]) -> None:
         """Give this rank zeros for the gradients that only other ranks have."""

@@ -84,6 +84,8 @@ class Canvas:
             total, written = self._last
             if len(total) >= size and (total.dtype, total.device) == (like.dtype, like.device):
                 return total.index_fill_(0, written.reshape(-1), 0)
+            self._last = None
+            del total  # before its larger successor is made
         return like.new_zeros(size)
 
 

@@ -41,7 +41,8 @@ def _narrow_then_select(values: Tensor, k: int) -> np.ndarray:
     peaks = np.maximum(rows.amax(dim=1).numpy(), -rows.amin(dim=1).numpy())
     floor = np.fmin(np.partition(peaks, -k)[-k], math.inf)  # NaN becomes infinite
     kept = np.flatnonzero(~(peaks < floor))  # and is below no floor
-    row, column = np.divmod(np.flatnonzero(~(np.abs(rows.numpy()[kept]) < floor)), width)
+    scores = rows.index_select(0, torch.from_numpy(kept)).abs_().numpy()
+    row, column = np.divmod(np.flatnonzero(~(scores < floor)), width)
     candidates = np.concatenate([kept[row] * width + column, np.arange(rows.numel(), len(array))])
     return candidates[_select(array[candidates], k)]
 
