@@ -58,6 +58,35 @@ def test_bf16_keeps_its_remainder_and_skips_cleanly():
     assert_identical(state_of(optimizer), before)
 
 
+def test_float64_keeps_its_precision():
+    ours, theirs = (nn.Parameter(torch.linspace(-1, 1, 40, dtype=torch.float64)) for _ in range(2))
+    options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
+    for weight, optimizer in [
+        (ours, ss.SGD([ours], fused=True, **options)),
+        (theirs, torch.optim.SGD([theirs], **options)),
+    ]:
+        for _ in range(3):
+            weight.grad = weight.detach().cos()
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-14)
+
+
+def test_a_rule_that_the_compiler_rejects_leaves_the_others_fused(monkeypatch):
+    def rejecting_sign(graph, compile_graph=kernels._compile):
+        if "sign" in graph.code:
+            raise NotImplementedError("no lowering for sign")
+        return compile_graph(graph)
+
+    monkeypatch.setattr(kernels, "_kernels", {})
+    monkeypatch.setattr(kernels, "_compile", rejecting_sign)
+    with pytest.raises(ss.SetupError, match=r"no lowering for sign.*another way"):
+        take_steps(ss.SignSGD(parameters(), lr=0.1, fused=True), [0])
+    ours, theirs = parameters(), parameters()
+    take_steps(ss.SGD(ours, lr=0.1, fused=True), [0])
+    take_steps(torch.optim.SGD(theirs, lr=0.1), [0])
+    assert_agree(ours, theirs)
+
+
 def test_a_tiny_job_never_waits_for_a_compiler(compilations):
     take_steps(ss.AdamW(parameters()), [0])
     assert not compilations

@@ -10,10 +10,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from itertools import chain
 
+import torch
 from torch import Tensor, fx
 
 from samestep._errors import SetupError
-from samestep.backends.fusion.tracing import Signature, example_inputs, repeat, trace
+from samestep.backends.fusion.tracing import Signature, example_inputs, repeat, simplest, trace
 from samestep.state.slots import REMAINDER
 
 _INDUCTOR_OPTIONS = {
@@ -70,10 +71,7 @@ def kernel_for(signature: Signature, required: bool) -> Kernel | None:
 
 
 def _build(signature: Signature) -> Kernel | str:
-    name, device = (
-        getattr(signature.rule.function, "__qualname__", "The rule"),
-        signature.device.type,
-    )
+    name = getattr(signature.rule.function, "__qualname__", "The rule")
     try:
         graphs = trace(signature)
     except Exception as error:  # running it eagerly will show a real fault for what it is
@@ -81,9 +79,21 @@ def _build(signature: Signature) -> Kernel | str:
     try:
         return Kernel(signature, *graphs)
     except Exception as error:
-        tool = "a C++ compiler (or name one in CXX)" if device == "cpu" else "Triton"
-        _broken_devices[device] = f"{name} could not be compiled ({_brief(error)}). Install {tool}."
-        return _broken_devices[device]
+        reason = f"{name} could not be compiled ({_brief(error)})."
+    if _compiler_works(signature.device):
+        return f"{reason} Write the failing operation another way, or try another torch."
+    device = signature.device.type
+    tool = "a C++ compiler (or name one in CXX)" if device == "cpu" else "Triton"
+    _broken_devices[device] = f"{reason} Install {tool}."
+    return _broken_devices[device]
+
+
+def _compiler_works(device: torch.device) -> bool:
+    try:
+        _compile(simplest(device))
+    except Exception:
+        return False
+    return True
 
 
 def _compile(graph: fx.GraphModule) -> Callable[..., object]:

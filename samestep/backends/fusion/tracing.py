@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from samestep.backends.rules import Gate, OptionLayout, Options, Rule, exact_weight, run_rule
 from samestep.state.slots import REMAINDER, STEP
@@ -54,11 +54,8 @@ def trace(signature: Signature) -> tuple[fx.GraphModule, fx.GraphModule]:
         weight.copy_(wide)
         remainder.copy_(wide)
 
-    examples = _vectors(signature, _LIKELY_LENGTH) + [
-        torch.empty((_LIKELY_LENGTH,) * ndim, dtype=dtype, device=signature.device)
-        for dtype, ndim in signature.scalars
-    ]
-    traced = _symbolic(update, examples)
+    scalars = [_scalar(dtype, ndim, signature.device) for dtype, ndim in signature.scalars]
+    traced = _symbolic(update, _vectors(signature, _LIKELY_LENGTH) + scalars)
     length = example_inputs(traced)[0].shape[0]
     if not isinstance(length, torch.SymInt) or length.node.shape_env.guards:
         raise ValueError("it branches on the size of a tensor")
@@ -79,13 +76,13 @@ def repeat(update: fx.GraphModule, signature: Signature, times: int) -> fx.Graph
 
     # Equal lengths would be taken for the same length.
     examples = [v for i in range(times) for v in _vectors(signature, _LIKELY_LENGTH + 64 * i)]
-    for scalar in example_inputs(update)[width:]:
-        examples.append(
-            torch.empty(
-                (_LIKELY_LENGTH,) * scalar.ndim, dtype=scalar.dtype, device=signature.device
-            )
-        )
-    return _symbolic(updates, examples)
+    scalars = [_scalar(s.dtype, s.ndim, signature.device) for s in example_inputs(update)[width:]]
+    return _symbolic(updates, examples + scalars)
+
+
+def simplest(device: torch.device) -> fx.GraphModule:
+    """A graph that any working compiler takes."""
+    return _symbolic(Tensor.neg_, [torch.empty(2, device=device)])
 
 
 def example_inputs(module: fx.GraphModule) -> list[Any]:
@@ -97,7 +94,13 @@ def _vectors(signature: Signature, length: int) -> list[Tensor]:
     return [torch.empty(length, dtype=t, device=signature.device) for t in signature.vectors]
 
 
-def _symbolic(function: Callable[..., None], examples: Sequence[Tensor]) -> fx.GraphModule:
+def _scalar(dtype: torch.dtype, ndim: int, device: torch.device) -> Tensor:
+    # The tracer takes a plain 0-dim float64 for a Python float, which only Dynamo can compile.
+    example = torch.empty((_LIKELY_LENGTH,) * ndim, dtype=dtype, device=device)
+    return nn.Parameter(example, requires_grad=False)
+
+
+def _symbolic(function: Callable[..., object], examples: Sequence[Tensor]) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def returning_nothing(*tensors: Tensor) -> tuple[()]:
