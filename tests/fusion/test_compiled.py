@@ -87,6 +87,21 @@ def test_a_rule_that_the_compiler_rejects_leaves_the_others_fused(monkeypatch):
     assert_agree(ours, theirs)
 
 
+def test_faulty_generated_code_never_reaches_the_weights(monkeypatch):
+    def faulty(weight, *others):
+        weight.fill_(7)
+        raise NameError("s0")
+
+    monkeypatch.setattr(kernels, "_kernels", {})
+    monkeypatch.setattr(kernels, "_broken_devices", {})
+    monkeypatch.setattr("torch._inductor.compile", lambda *arguments: faulty)
+    weight = nn.Parameter(torch.zeros(1 << 22))
+    weight.grad = torch.ones_like(weight)
+    with pytest.warns(UserWarning, match="NameError: s0.*runs eagerly instead"):
+        ss.SGD([weight], lr=0.5).step()
+    assert weight.unique().tolist() == [-0.5]
+
+
 def test_a_tiny_job_never_waits_for_a_compiler(compilations):
     take_steps(ss.AdamW(parameters()), [0])
     assert not compilations

@@ -18,7 +18,7 @@ from samestep.backends.fusion.tracing import Signature, example_inputs, repeat, 
 from samestep.state.slots import REMAINDER
 
 _INDUCTOR_OPTIONS = {
-    "size_asserts": False,  # callers pass nothing but flat tensors of one length
+    "size_asserts": True,  # without them, torch 2.16 forgets to read the length
     "compile_threads": 1,  # no pool of processes for one small kernel
     "cpp.dynamic_threads": True,  # follow torch.set_num_threads
 }
@@ -99,11 +99,12 @@ def _compiler_works(device: torch.device) -> bool:
 def _compile(graph: fx.GraphModule) -> Callable[..., object]:
     import torch._inductor
 
+    inputs = example_inputs(graph)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Inductor's remarks on its own internals
-        compiled: Callable[..., object] = torch._inductor.compile(
-            graph, example_inputs(graph), _INDUCTOR_OPTIONS
-        )
+        compiled: Callable[..., object] = torch._inductor.compile(graph, inputs, _INDUCTOR_OPTIONS)
+    # Faulty generated code should fail here, and not halfway through a user's weights.
+    compiled(*(torch.ones((2,) * t.ndim, dtype=t.dtype, device=t.device) for t in inputs))
     return compiled
 
 

@@ -82,7 +82,7 @@ def repeat(update: fx.GraphModule, signature: Signature, times: int) -> fx.Graph
 
 def simplest(device: torch.device) -> fx.GraphModule:
     """A graph that any working compiler takes."""
-    return _symbolic(Tensor.neg_, [torch.empty(2, device=device)])
+    return _symbolic(Tensor.neg_, [torch.empty((), device=device)])
 
 
 def example_inputs(module: fx.GraphModule) -> list[Any]:
