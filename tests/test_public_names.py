@@ -21,13 +21,18 @@ def signature(function):
     return re.sub(r"<function .*?>", "<function>", str(inspect.Signature(plain)))
 
 
+def is_torchs_copy(owner, member):
+    """A class's first instance makes torch copy the `step` that it inherits into it."""
+    return getattr(member, "hooked", False) and member.__qualname__ != f"{owner.__name__}.step"
+
+
 def describe(path, value):
     if isinstance(value, enum.EnumMeta):
         yield from (f"{path}.{member.name}" for member in value)
     elif inspect.isclass(value):
         yield path if issubclass(value, Exception) else path + signature(value)
         for name, member in vars(value).items():
-            if not name.startswith("_"):
+            if not name.startswith("_") and not is_torchs_copy(value, member):
                 yield from describe(f"{path}.{name}", getattr(member, "__func__", member))
     else:
         yield path + signature(value) if inspect.isfunction(value) else path
