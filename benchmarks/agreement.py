@@ -28,7 +28,7 @@ from typing import Any
 import torch
 
 import samestep as ss
-from samestep.compat_tests.checking import isolation
+from samestep.backends.processes import child
 
 ENVIRONMENTS = Path(__file__).resolve().parent.parent / ".envs"
 JUDGES = {"xla": "xla", "cerebras": "cerebras:validate"}
@@ -98,7 +98,7 @@ def measure(vendor: str, results: Path, every: int) -> None:
 
 def apart(function: Callable[[], Any], vendor: str) -> Any:
     """Cerebras allows one backend in a process, and two are needed."""
-    return isolation.forked(function) if vendor == "cerebras" else function()
+    return child.forked(function) if vendor == "cerebras" else function()
 
 
 def warm_up(vendor: str) -> None:
@@ -107,7 +107,7 @@ def warm_up(vendor: str) -> None:
         ss.get_backend("xla")  # autograd counts the devices once, at its first use
     ss.check(torch.optim.SGD)
     if vendor == "cerebras":
-        importlib.import_module("samestep.backends.cerebras_foreign")
+        importlib.import_module("samestep.backends.cerebras.foreign")
         gc.freeze()
 
 

@@ -7,7 +7,7 @@ import statistics
 from pathlib import Path
 
 import samestep as ss
-from samestep.compat_tests.training import Settings, train
+from samestep.compat_tests.workloads.training import Settings, train
 
 OPTIMIZERS = ["sgd", "signsgd-vote", "dgcsgd", "sparsifiedsgd"]
 STEPS = [15, 40, 100, 300]

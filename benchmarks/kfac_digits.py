@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 
 import samestep as ss
-from samestep.compat_tests import digits
+from samestep.compat_tests.workloads import digits
 
 STEPS, EVERY, TUNING_SEED, SEEDS = 200, 10, 3, (0, 1, 2)
 RATES = (0.03, 0.1, 0.3, 1)

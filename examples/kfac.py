@@ -10,7 +10,7 @@ from functools import partial
 import torch.nn.functional as F
 
 import samestep as ss
-from samestep.compat_tests import digits
+from samestep.compat_tests.workloads import digits
 
 STEPS_IN_AN_EPOCH = 14
 

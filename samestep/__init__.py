@@ -1,17 +1,18 @@
 """Write a PyTorch optimizer once, and take the same step on every accelerator."""
 
+from samestep import _moved  # noqa: F401
 from samestep._errors import CollectiveError, SetupError
 from samestep._version import __version__
 from samestep.backends import Backend
 from samestep.backends.findings import Finding, PortabilityError
-from samestep.backends.launch import launch
+from samestep.backends.processes.launch import launch
 from samestep.backends.registry import add_arguments, get_backend
 from samestep.compat_tests.checking import check
+from samestep.engine.checkpoints.save_load import load, save
+from samestep.engine.optimizer import Optimizer
 from samestep.optimizers import schedules
 from samestep.optimizers.adagrad import Adagrad
 from samestep.optimizers.adam import Adam, AdamW
-from samestep.optimizers.base import Optimizer
-from samestep.optimizers.checkpointing import load, save
 from samestep.optimizers.dgc import DGCSGD
 from samestep.optimizers.dgc_memory import DGCSGDMemory, Memory
 from samestep.optimizers.kfac import (

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import samestep as ss
-from samestep.compat_tests.training import Settings, train
+from samestep.compat_tests.workloads.training import Settings, train
 from tests.support import ROOT, run
 
 EXAMPLE = ROOT / "examples" / "train.py"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
-from samestep.backends import replicas
 from samestep.backends.batches import LoaderSource, check_steps, map_tensors, share_of, stream
-from samestep.backends.collectives import Group
-from samestep.backends.fusion.cohort import FastCohort
-from samestep.backends.rules import Cohort, State, is_sharded
-from samestep.backends.transport import Transport
-from samestep.state.slots import Slot
+from samestep.distributed import replicas
+from samestep.distributed.collectives import Group
+from samestep.distributed.transport import Transport
+from samestep.state.slots import Slot, is_dtensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -136,7 +133,7 @@ class Backend(Group):
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         """Fill a weight or a slot from any device, in place, so that no graph changes."""
-        if is_sharded(tensor) and not is_sharded(value):
+        if is_dtensor(tensor) and not is_dtensor(value):
             from torch.distributed.tensor import distribute_tensor
 
             sharded: Any = tensor
@@ -153,7 +150,7 @@ class Backend(Group):
 
     def prepare(self, model: M) -> M:
         """Move `model` to the device, keeping tied weights tied, and give it rank 0's values."""
-        self._move_model(model)
+        self.move_model(model)
         if self.world_size > 1:
             tensors = dict(model.named_parameters()) | dict(model.named_buffers())
             facts = {name: replicas.describe(tensor) for name, tensor in tensors.items()}
@@ -232,16 +229,16 @@ class Backend(Group):
     # What follows is between the library's own layers.
 
     @classmethod
-    def _start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
+    def start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
         """Call `serve` once for each rank that this process stands for."""
         serve()
 
     @contextlib.contextmanager
-    def _running(self, *, last: bool) -> Iterator[None]:
+    def running(self, *, last: bool) -> Iterator[None]:
         """Wraps a launched function."""
         yield
 
-    def _move_model(self, model: nn.Module) -> None:
+    def move_model(self, model: nn.Module) -> None:
         # Some devices replace every Parameter on the way, once for each name that it has.
         names = [
             (module, name, id(tensor))
@@ -255,34 +252,19 @@ class Backend(Group):
         for module, name, identity in names:
             setattr(module, name, moved.setdefault(identity, getattr(module, name)))
 
-    def _cohort(
-        self,
-        params: Sequence[Tensor],
-        states: Sequence[State],
-        sparse_names: frozenset[str],
-        fused: bool | None,
-    ) -> Cohort:
-        """Choose how rules will run over these parameters."""
-        plain = all(type(param) in (Tensor, nn.Parameter) for param in params)
-        if plain and self.capabilities.eager:
-            return FastCohort(params, states, sparse_names, fused)
-        if fused and self.capabilities.eager:  # a backend that records graphs fuses them itself
-            warnings.warn(f"{type(params[0]).__name__} parameters run unfused.", stacklevel=2)
-        return Cohort(params, states, sparse_names)
-
-    def _adopt(self, optimizer: Any) -> None:
+    def adopt(self, optimizer: Any) -> None:
         """Hears of an optimizer whenever its groups or its state have been laid out anew."""
 
-    def _run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
+    def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
         """Run the device's part of `optimizer.step()`."""
         with self.graph():
             update()
 
-    def _after_step(self, callback: Callable[[], None]) -> None:
+    def after_step(self, callback: Callable[[], None]) -> None:
         """Have the host call `callback` after this step, and after every replay of it."""
         callback()
 
-    def _when_state_is_readable(self, callback: Callable[[], None]) -> None:
+    def when_state_is_readable(self, callback: Callable[[], None]) -> None:
         """Call `callback` as soon as the host can read the weights and the state."""
         self.on_host(callback)
 
@@ -290,7 +272,7 @@ class Backend(Group):
         """Running totals of "compilations" and of each kind of host read, if any are kept."""
         return None
 
-    def _trace_id(self) -> object:
+    def trace_id(self) -> object:
         """Without `retrace`: something that stays the same while one trace is being replayed."""
         return None
 

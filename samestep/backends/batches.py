@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from samestep._errors import UsageError
-from samestep.backends.collectives import Group
+from samestep.distributed.collectives import Group
 
 LoaderSource = Callable[[], Iterable[Any]] | Iterable[Any]
 

@@ -82,7 +82,9 @@ def distinct(findings: Iterable[Finding]) -> list[Finding]:
 
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_PLUMBING = (_TORCH, os.path.dirname(__file__) + os.sep, "<frozen")
+_LIBRARY = os.path.dirname(os.path.dirname(__file__))
+_OUR_MACHINERY = ("engine", "backends", "distributed", "state")
+_PLUMBING = (_TORCH, "<frozen", *(os.path.join(_LIBRARY, name, "") for name in _OUR_MACHINERY))
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _VENDOR_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch_xla", "cerebras"))
 

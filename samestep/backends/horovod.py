@@ -24,9 +24,9 @@ from torch import Tensor
 
 from samestep._errors import SetupError
 from samestep.backends.base import LOOPBACK, Backend
-from samestep.backends.deadline import resolve_timeout
 from samestep.backends.torch_native import pin_gpu, require_gpus
-from samestep.backends.transport import Transfer, Transport, as_bytes
+from samestep.distributed.deadline import resolve_timeout
+from samestep.distributed.transport import Transfer, Transport, as_bytes
 
 # Without its extension, Horovod prints why and imports anyway.
 with contextlib.redirect_stdout(io.StringIO()) as _complaint:

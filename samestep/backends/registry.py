@@ -12,7 +12,6 @@ import torch
 
 from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend
-from samestep.backends.deadline import resolve_timeout
 
 _ENTRY_POINTS = "samestep.backends"
 _BUILT_IN = {
@@ -20,10 +19,10 @@ _BUILT_IN = {
     "cuda": "samestep.backends.torch_native:CUDABackend",
     "strict": "samestep.backends.strict:StrictBackend",
     "horovod": "samestep.backends.horovod:HorovodBackend",
-    "xla": "samestep.backends.xla:XLABackend",
-    "cerebras": "samestep.backends.cerebras:CerebrasBackend",
-    "cerebras:cpu": "samestep.backends.cerebras:CerebrasCPUBackend",
-    "cerebras:validate": "samestep.backends.cerebras:CerebrasValidateBackend",
+    "xla": "samestep.backends.xla.backend:XLABackend",
+    "cerebras": "samestep.backends.cerebras.backend:CerebrasBackend",
+    "cerebras:cpu": "samestep.backends.cerebras.backend:CerebrasCPUBackend",
+    "cerebras:validate": "samestep.backends.cerebras.backend:CerebrasValidateBackend",
 }
 _FIXES = {
     "horovod": "Build it for this torch with `python -m samestep.build_horovod`, or select "
@@ -110,7 +109,7 @@ def get_backend(
             f"The {name} backend is already running. Give its options when first selecting it."
         )
     if timeout is not None:
-        backend._timeout = resolve_timeout(timeout)
+        backend.timeout = timeout
     return backend
 
 

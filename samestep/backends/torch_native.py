@@ -13,8 +13,8 @@ from torch import Tensor
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend
-from samestep.backends.deadline import resolve_timeout
-from samestep.backends.transport import Transfer, Transport, as_bytes
+from samestep.distributed.deadline import resolve_timeout
+from samestep.distributed.transport import Transfer, Transport, as_bytes
 
 
 class TorchTransport(Transport):

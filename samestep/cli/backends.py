@@ -8,7 +8,7 @@ import dataclasses
 from rich.table import Table
 from rich.text import Text
 
-from samestep.backends.survey import Availability, survey
+from samestep.backends.processes.availability import Availability, probe_backends
 from samestep.cli.output import Output
 
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, output: Output) -> int:
-    found = survey()
+    found = probe_backends()
     output.json({"backends": [dataclasses.asdict(backend) for backend in found]})
     table = Table("backend", "usable", "evidence", "details", box=None, padding=(0, 2, 1, 0))
     for backend in found:

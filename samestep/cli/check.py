@@ -20,9 +20,9 @@ from rich.text import Text
 
 from samestep._errors import SetupError, UsageError
 from samestep.backends.findings import VENDORS, Finding
+from samestep.backends.processes import child
 from samestep.backends.registry import resolve_name
 from samestep.cli.output import Output
-from samestep.compat_tests.checking import isolation
 from samestep.compat_tests.checking.optimizers import check_optimizer
 
 
@@ -72,10 +72,10 @@ def add_timeout(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, output: Output) -> int:
     arguments = dict(map(_argument, args.arg))
     request = args.target, arguments, resolve_name(args.backend), args.vendor or VENDORS
-    python = isolation.interpreter(args.python)
+    python = child.interpreter(args.python)
     try:
-        report = isolation.call(python, args.timeout, check_optimizer, *request)
-    except isolation.Lost as error:
+        report = child.call(python, args.timeout, check_optimizer, *request)
+    except child.Lost as error:
         raise SetupError(f"The check on {args.backend} gave no verdict. {error}") from None
     output.json(report.as_json())
     show_findings(report.findings, report.notes, output)

@@ -22,10 +22,10 @@ from samestep._errors import UsageError
 from samestep.backends import registry
 from samestep.cli.output import Output
 from samestep.cli.train import EVIDENCE
-from samestep.compat_tests import reports
-from samestep.compat_tests.conformance import run_suite
-from samestep.compat_tests.recipes import recipe, recipe_names
-from samestep.compat_tests.results import Results
+from samestep.compat_tests.runner import reports
+from samestep.compat_tests.runner.conformance import run_suite
+from samestep.compat_tests.runner.results import Results
+from samestep.compat_tests.workloads.recipes import recipe, recipe_names
 
 _TIMEOUT, _FUSED_TIMEOUT = 120, 600
 _COLOURS = {"pass": "green", "fail": "bold red", "xfail": "yellow", "self": "cyan"}

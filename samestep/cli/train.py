@@ -18,11 +18,17 @@ from rich.text import Text
 from samestep._errors import UsageError
 from samestep.backends import registry
 from samestep.backends.base import Backend
-from samestep.backends.launch import launch
+from samestep.backends.processes.launch import launch
 from samestep.cli.output import Output
-from samestep.compat_tests import digits
-from samestep.compat_tests.recipes import recipe, recipe_names
-from samestep.compat_tests.training import Report, Settings, saved_settings, steps_before, train
+from samestep.compat_tests.workloads import digits
+from samestep.compat_tests.workloads.recipes import recipe, recipe_names
+from samestep.compat_tests.workloads.training import (
+    Report,
+    Settings,
+    saved_settings,
+    steps_before,
+    train,
+)
 from samestep.state.folder import check_replaceable
 
 EVIDENCE = {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep.compat_tests.observing import follow_own_rule, observe
-from samestep.compat_tests.ranks import Ranks
+from samestep.compat_tests.runner.ranks import Ranks
 from samestep.compat_tests.trials import Trial
 
 _expected = lru_cache(maxsize=2)(Trial.expected)  # a test for each dtype asks for it

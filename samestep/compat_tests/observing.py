@@ -16,7 +16,7 @@ from torch import Tensor
 
 from samestep.backends.base import Backend
 from samestep.backends.batches import map_tensors
-from samestep.compat_tests.supplied import SuppliedRun, _as_batches
+from samestep.compat_tests.fixed_gradients import FixedGradientRun, _as_batches
 from samestep.compat_tests.trials import STEPS, Trial
 from samestep.state.slots import REMAINDER
 
@@ -52,7 +52,7 @@ class Notes:
     final_state: Tensors = field(default_factory=dict)
 
 
-class _Run(SuppliedRun):
+class _Run(FixedGradientRun):
     def __init__(
         self, backend: Backend, trial: Trial, weights: Tensors | None = None, **common: Any
     ) -> None:

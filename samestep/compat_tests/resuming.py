@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
-from samestep.backends.rules import Options, State, Update
-from samestep.compat_tests.recipes import recipe
-from samestep.optimizers.base import Optimizer, ParamGroup, Params
-from samestep.optimizers.checkpointing import save
+from samestep.compat_tests.workloads.recipes import recipe
+from samestep.engine.checkpoints.save_load import save
+from samestep.engine.optimizer import Optimizer, ParamGroup, Params
+from samestep.engine.rules import Options, State, Update
 from samestep.state.slots import Slot
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from samestep.compat_tests import references
-from samestep.compat_tests.recipes import RECIPES, recipe, recipe_names
+from samestep.compat_tests.workloads.recipes import RECIPES, recipe, recipe_names
 
 OptionSet = Mapping[str, Any]
 

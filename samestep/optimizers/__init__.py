@@ -1,5 +1,5 @@
 """The optimizers. These names are for optimizer authors, beside `samestep.Optimizer`."""
 
-from samestep.backends.rules import Options, Rule, norm
+from samestep.engine.rules import Options, Rule, norm
 
 __all__ = ["Options", "Rule", "norm"]

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Options, State, Update
-from samestep.optimizers.arguments import (
+from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
+from samestep.engine.rules import Options, State, Update
+from samestep.engine.validation import (
     require_non_negative,
 )
-from samestep.optimizers.base import Common, Optimizer, ParamGroup, Params
 from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import (
     with_decay,

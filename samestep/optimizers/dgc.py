@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.backends.replicas import join, split_like
-from samestep.backends.rules import Gate, Options, Rule, State, Update
-from samestep.optimizers.arguments import (
+from samestep.distributed.buckets import join, split_like
+from samestep.engine.optimizer import Common, ParamGroup, Params
+from samestep.engine.plan import Job
+from samestep.engine.rules import Options, Rule, State, StepDecision, Update
+from samestep.engine.validation import (
     require_integer,
     require_number,
 )
-from samestep.optimizers.base import Common, ParamGroup, Params
 from samestep.optimizers.compression.base import CompressingOptimizer, offsets, take
 from samestep.optimizers.compression.exchange import Message
 from samestep.optimizers.compression.top_k import top_k
 from samestep.optimizers.dgc_memory import check_clipping, correct_momentum
-from samestep.optimizers.plan import Job
 from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import (
     check_momentum_options,
@@ -140,7 +140,7 @@ class DGCSGD(CompressingOptimizer):
             grad = grad + decay
         return torch.addcmul(weight, grad, options.lr, value=-1), changed
 
-    def _encode(self, job: Job, gate: Gate) -> list[Message]:
+    def _encode(self, job: Job, gate: StepDecision) -> list[Message]:
         options, eager = job.options, self._backend.capabilities.eager
         params, grads, states = job.active()
         if job.rule.function is _dense_rule:
@@ -148,7 +148,7 @@ class DGCSGD(CompressingOptimizer):
 
         if self._gradient_clipping is not None:
             grads = [self._gradient_clipping(gate.scaled(grad).clone()) for grad in grads]
-            gate = Gate(proceed=gate.proceed)
+            gate = StepDecision(proceed=gate.proceed)
         job.cohort.apply(Rule(_accumulate, elementwise=True), job.spread(grads), options, gate)
         values, indices = [], []
         for state, offset in zip(states, offsets(params), strict=True):

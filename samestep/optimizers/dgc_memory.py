@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.optimizers.arguments import require_number
+from samestep.engine.validation import require_number
 from samestep.optimizers.compression.base import take
 from samestep.state.slots import working_dtype
 

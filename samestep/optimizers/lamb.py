@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Options, Rule, State, Update, norm
-from samestep.optimizers.adam import beta_options, bias_corrections, check_betas, new_moments
-from samestep.optimizers.arguments import (
+from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
+from samestep.engine.rules import Options, Rule, State, Update, norm
+from samestep.engine.validation import (
     require_non_negative,
 )
-from samestep.optimizers.base import Common, Optimizer, ParamGroup, Params
+from samestep.optimizers.adam import beta_options, bias_corrections, check_betas, new_moments
 from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import (
     with_decay,

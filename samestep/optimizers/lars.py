@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Options, Rule, State, Update, norm
-from samestep.optimizers.arguments import require_non_negative, require_number
-from samestep.optimizers.base import Common, Optimizer, ParamGroup, Params
+from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
+from samestep.engine.rules import Options, Rule, State, Update, norm
+from samestep.engine.validation import require_non_negative, require_number
 from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import with_decay
 from samestep.state.slots import Slot

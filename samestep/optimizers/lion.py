@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Options, State, Update
-from samestep.optimizers.adam import beta_options, check_betas
-from samestep.optimizers.arguments import (
+from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
+from samestep.engine.rules import Options, State, Update
+from samestep.engine.validation import (
     require_non_negative,
 )
-from samestep.optimizers.base import Common, Optimizer, ParamGroup, Params
+from samestep.optimizers.adam import beta_options, check_betas
 from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import (
     with_decoupled_decay,

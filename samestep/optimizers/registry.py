@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib.metadata import entry_points
 
 from samestep._errors import SetupError
-from samestep.optimizers.base import Optimizer
+from samestep.engine.optimizer import Optimizer
 
 _ENTRY_POINTS = "samestep.optimizers"
 

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from samestep.optimizers.arguments import require_integer, require_number
+from samestep.engine.validation import require_integer, require_number
 
 __all__ = ["Schedule", "cosine", "step_decay", "warmup"]
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Options, State, Update
-from samestep.optimizers.arguments import require_non_negative, require_number
-from samestep.optimizers.base import Common, Optimizer, ParamGroup, Params
+from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
+from samestep.engine.rules import Options, State, Update
+from samestep.engine.validation import require_non_negative, require_number
 from samestep.optimizers.schedules import Schedule
 from samestep.state.slots import Slot
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.backends.replicas import join
-from samestep.backends.rules import Gate, Options, Rule, State, Update, commit, evaluate
-from samestep.optimizers.base import Common, ParamGroup, Params
+from samestep.distributed.buckets import join
+from samestep.engine.optimizer import Common, ParamGroup, Params
+from samestep.engine.plan import Job
+from samestep.engine.rules import Options, Rule, State, StepDecision, Update, commit, evaluate
 from samestep.optimizers.compression.base import CompressingOptimizer
 from samestep.optimizers.compression.bits import Bits
 from samestep.optimizers.compression.exchange import Message
-from samestep.optimizers.plan import Job
 from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import (
     check_momentum_options,
@@ -93,7 +93,7 @@ class SignSGD(CompressingOptimizer):
     def _sends_messages(self) -> bool:
         return self._compresses and self._backend.world_size > 1  # one rank needs no vote
 
-    def _encode(self, job: Job, gate: Gate) -> list[Message]:
+    def _encode(self, job: Job, gate: StepDecision) -> list[Message]:
         rule, bits, ballots = Rule(_direction), Bits(self._backend), []
         for param, grad, state in zip(*job.active(), strict=True):
             sparse = job.cohort.sparse_names

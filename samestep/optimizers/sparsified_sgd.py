@@ -9,30 +9,30 @@ import torch
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep.backends.replicas import join
-from samestep.backends.rules import (
-    Cohort,
-    Gate,
+from samestep.distributed.buckets import join
+from samestep.engine.averaging import is_sparse
+from samestep.engine.hyperparameters import HostOptions, OptionUploader
+from samestep.engine.optimizer import Common, ParamGroup, Params
+from samestep.engine.plan import Job
+from samestep.engine.rules import (
     Options,
+    ParamSet,
     Rule,
     State,
+    StepDecision,
     Update,
     exact_weight,
 )
-from samestep.optimizers.arguments import (
+from samestep.engine.validation import (
     require_choice,
     require_integer,
     require_non_negative,
 )
-from samestep.optimizers.averaging import is_sparse
-from samestep.optimizers.base import Common, ParamGroup, Params
 from samestep.optimizers.compression.base import CompressingOptimizer, offsets, take
 from samestep.optimizers.compression.draws import draw
 from samestep.optimizers.compression.exchange import Message
 from samestep.optimizers.compression.sampling import Sampler
 from samestep.optimizers.compression.top_k import top_k
-from samestep.optimizers.hyperparameters import HostOptions, OptionUploader
-from samestep.optimizers.plan import Job
 from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import (
     with_decay,
@@ -111,8 +111,8 @@ class SparsifiedSGD(CompressingOptimizer):
         job = self._job_for(param, {"lr": lr})
         if is_sparse(param.grad) or param.grad is None:
             raise RuntimeError("sparsify_gradients needs a dense gradient. Call backward() first.")
-        (values,), (indices,), _ = self._select(job, Gate())
-        job.cohort.count(job.grads, Gate())
+        (values,), (indices,), _ = self._select(job, StepDecision())
+        job.cohort.count(job.grads, StepDecision())
         return indices, values
 
     @torch.no_grad()
@@ -121,7 +121,7 @@ class SparsifiedSGD(CompressingOptimizer):
         require_integer("k", k, at_least=1)
         if not isinstance(t, Tensor):
             require_integer("t", t, at_least=0)
-            if self._backend._trace_id() is not None:
+            if self._backend.trace_id() is not None:
                 raise SetupError("This backend traces a step only once, so `t` must be a tensor.")
         with self._backend.graph():
             for param in self._slots:
@@ -137,7 +137,9 @@ class SparsifiedSGD(CompressingOptimizer):
         """The averages, in the order of the parameters."""
         return [self.state[param]["estimated_w"] for param in self._slots]
 
-    def _select(self, job: Job, gate: Gate) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    def _select(
+        self, job: Job, gate: StepDecision
+    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Each parameter's values and indices, and the start of each block."""
         options, eager = job.options, self._backend.capabilities.eager
         job.cohort.apply(Rule(_remember, elementwise=True), job.grads, options, gate)
@@ -166,7 +168,7 @@ class SparsifiedSGD(CompressingOptimizer):
             values.append(torch.where(real, taken, torch.zeros_like(taken)))
         return values, indices, starts
 
-    def _encode(self, job: Job, gate: Gate) -> list[Message]:
+    def _encode(self, job: Job, gate: StepDecision) -> list[Message]:
         values, indices, starts = self._select(job, gate)
         return [Message(join(values)), Message(join(starts or indices))]
 
@@ -188,7 +190,7 @@ class SparsifiedSGD(CompressingOptimizer):
         group = next(g for g in self.param_groups if any(param is p for p in g["params"]))
         host = HostOptions.split(self.hyperparameters(group | overrides), self.static_options)
         options = OptionUploader(self._backend, working_dtype(param.dtype)).upload(host)
-        cohort = Cohort([param], [self.state[param]], frozenset({"memory"}))
+        cohort = ParamSet([param], [self.state[param]], frozenset({"memory"}))
         return Job(cohort, self.rule_for(param, group), options, [param.grad])
 
 

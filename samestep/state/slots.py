@@ -54,3 +54,8 @@ MASK = Slot("mask", dtype=torch.bool, initial=1, sparse=False)  # False where a 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which weights of `dtype` are updated."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    """Whether it is one of FSDP's DTensors, whose class is slow to import."""
+    return hasattr(tensor, "placements")

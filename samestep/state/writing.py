@@ -19,9 +19,9 @@ from samestep.state import shards
 from samestep.state.errors import CheckpointError, some
 from samestep.state.folder import Draft
 from samestep.state.manifest import Manifest, PartEntry
+from samestep.state.participants import Participants
 from samestep.state.parts import Part
 from samestep.state.shards import Fetch, ShardEntry
-from samestep.state.team import Team
 from samestep.state.values import Encoder
 
 
@@ -30,10 +30,10 @@ def write(
     parts: Mapping[str, Part],
     origin: Mapping[str, Any],
     fetch: Fetch = Tensor.cpu,
-    team: Team | None = None,
+    team: Participants | None = None,
 ) -> None:
     """Replace the checkpoint at `path`, or raise on every rank and leave it as it was."""
-    team, doing = team or Team(), f"Saving {path}"
+    team, doing = team or Participants(), f"Saving {path}"
     encoded = team.attempt(doing, lambda: _encode(parts))
     entries, shared, own = _divide(path, parts, encoded, fetch, team)
 
@@ -82,7 +82,7 @@ def _divide(
     parts: Mapping[str, Part],
     encoded: Mapping[str, tuple[Any, Encoder]],
     fetch: Fetch,
-    team: Team,
+    team: Participants,
 ) -> tuple[dict[str, PartEntry], dict[str, Tensor], dict[str, Tensor]]:
     """The manifest's parts, the tensors that all ranks share, and this rank's own."""
     # Modules and optimizers are replicas. Anything else, a sampler say, may or may not be.

@@ -7,7 +7,7 @@ import pytest
 import torch.nn.functional as F
 
 import samestep as ss
-from samestep.compat_tests.training import Settings, train
+from samestep.compat_tests.workloads.training import Settings, train
 from tests.curves import cpu_report
 from tests.kfac.reference import assert_close, batch, mixed_net, mlp, weights
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import samestep as ss
+from samestep.compat_tests.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.resuming import SquareFactor
-from samestep.compat_tests.supplied import SuppliedRun
 from tests.support import random_tensors
 
 SQUARE = {"w": (4, 4)}
@@ -14,7 +14,7 @@ SQUARE = {"w": (4, 4)}
 
 def sparse_run(backend, seed):
     torch.manual_seed(seed)
-    run = SuppliedRun(
+    run = FixedGradientRun(
         backend, random_tensors(seed, SQUARE), lambda params: SquareFactor(params, backend=backend)
     )
     run.sparsity = cstorch.sparse.Static(sparsity=0.5)

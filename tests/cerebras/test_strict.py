@@ -6,7 +6,7 @@ import os
 import pytest
 
 import samestep as ss
-from samestep.compat_tests.checking.isolation import forked
+from samestep.backends.processes.child import forked
 from tests.checking import specimens
 from tests.vendor_operations import ROWS, run_examples
 
@@ -23,7 +23,7 @@ def verdict(backend, rows):
 
 
 def verdicts(backend):
-    from samestep.backends.cerebras_foreign import leaving_no_debris
+    from samestep.backends.cerebras.foreign import leaving_no_debris
 
     run_examples(backend, ROWS[:1])  # loads, once, what each fork would
     gc.freeze()  # and spares each a collection

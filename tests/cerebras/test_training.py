@@ -8,10 +8,10 @@ from cerebras.appliance.cluster.config import CSCONFIG_PATH
 from torch import nn
 
 import samestep as ss
-from samestep.compat_tests import digits
-from samestep.compat_tests.recipes import RECIPES
-from samestep.compat_tests.supplied import SuppliedRun
-from samestep.compat_tests.training import train
+from samestep.compat_tests.fixed_gradients import FixedGradientRun
+from samestep.compat_tests.workloads import digits
+from samestep.compat_tests.workloads.recipes import RECIPES
+from samestep.compat_tests.workloads.training import train
 from tests.curves import assert_example_follows_the_cpu, assert_follows_the_cpu, example_losses
 from tests.support import random_tensors, samestep, samestep_json
 
@@ -34,7 +34,7 @@ def lower(backend, name, dtype, common):
             params, recipe.schedule(), backend=backend, **recipe.options | common
         )
 
-    run = SuppliedRun(backend, random_tensors(0, dtype=dtype), make)
+    run = FixedGradientRun(backend, random_tensors(0, dtype=dtype), make)
     run.take([random_tensors(1, dtype=dtype)])
     states = enumerate(run.optimizer.state.values())
     names = [f"state.{index}.{key}" for index, state in states for key in state]
@@ -66,7 +66,9 @@ def test_train_reports_that_it_only_lowered():
 
 def host_side_rates(backend):
     def new_run():
-        return SuppliedRun(backend, random_tensors(0), lambda p: ss.SGD(p, 0.1, backend=backend))
+        return FixedGradientRun(
+            backend, random_tensors(0), lambda p: ss.SGD(p, 0.1, backend=backend)
+        )
 
     steps = [random_tensors(1)] * 3
     run = new_run()

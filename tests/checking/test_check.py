@@ -8,7 +8,7 @@ import torch
 
 import samestep as ss
 from samestep.cli import main
-from samestep.compat_tests.recipes import RECIPES
+from samestep.compat_tests.workloads.recipes import RECIPES
 from tests.checking import specimens
 
 SPECIMENS = specimens.__file__

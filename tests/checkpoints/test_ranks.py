@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.backends.pool import RankPool
-from samestep.compat_tests import digits
-from samestep.compat_tests.training import Settings, train
+from samestep.backends.processes.pool import RankPool
+from samestep.compat_tests.workloads import digits
+from samestep.compat_tests.workloads.training import Settings, train
 from tests.core import test_format_1
 from tests.support import assert_agree, assert_identical, state_of, take_steps
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from samestep.backends.pool import RankPool
+from samestep.backends.processes.pool import RankPool
 from samestep.cli import main
-from samestep.compat_tests.recipes import RECIPES
-from samestep.compat_tests.training import Settings, train
+from samestep.compat_tests.workloads.recipes import RECIPES
+from samestep.compat_tests.workloads.training import Settings, train
 from tests.curves import assert_follows_the_cpu, cpu_report
 from tests.support import samestep, samestep_json
 

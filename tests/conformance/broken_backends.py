@@ -76,8 +76,8 @@ class SumsForAMean(CPUBackend):
 
 
 class SumsGradients(CPUBackend):
-    def _sum_in_place(self, flat, name):
-        return super()._sum_in_place(flat.mul_(self.world_size), name)
+    def sum_in_place(self, flat, name):
+        return super().sum_in_place(flat.mul_(self.world_size), name)
 
 
 class OverflowsHalfPrecision(CPUBackend):
@@ -152,7 +152,7 @@ class NeverShards(CPUBackend):
 class CompilesEveryStep(CPUBackend):
     compilations = 0
 
-    def _run_update(self, optimizer, update):
+    def run_update(self, optimizer, update):
         self.compilations += 1
         update()
 
@@ -170,7 +170,7 @@ class Unreliable(CPUBackend):
         "reference::weights[lion-float32]": "Fixed long ago.",
     }
 
-    def _run_update(self, optimizer, update):
+    def run_update(self, optimizer, update):
         if type(optimizer).__name__ == "Adagrad":
             os.write(2, b"last words\x00\n")
             os.kill(os.getpid(), signal.SIGKILL)

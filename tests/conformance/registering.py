@@ -2,7 +2,7 @@
 
 import contextlib
 
-from samestep.compat_tests.recipes import RECIPES, Recipe
+from samestep.compat_tests.workloads.recipes import RECIPES, Recipe
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ With UPDATE_DOCS=1 it rewrites that configuration's column instead.
 import os
 import re
 
-from samestep.compat_tests.reports import markdown_table
-from samestep.compat_tests.results import BACKEND_ROW
+from samestep.compat_tests.runner.reports import markdown_table
+from samestep.compat_tests.runner.results import BACKEND_ROW
 from tests.support import ROOT, samestep_json
 
 PAGE = ROOT / "docs" / "conformance.md"

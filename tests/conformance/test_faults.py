@@ -10,11 +10,11 @@ import re
 import pytest
 
 from samestep.backends.findings import PortabilityError
-from samestep.backends.pool import RankPool, RankTraceback
+from samestep.backends.processes.pool import RankPool, RankTraceback
 from samestep.backends.strict import StrictBackend
 from samestep.backends.torch_native import CPUBackend
-from samestep.compat_tests import plugin
-from samestep.compat_tests.ranks import Ranks
+from samestep.compat_tests.runner import plugin
+from samestep.compat_tests.runner.ranks import Ranks
 from samestep.compat_tests.trials import Trial
 from tests.conformance import broken_backends as b
 from tests.conformance import broken_optimizers as o

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import samestep as ss
 from samestep.backends import Transfer, Transport
-from samestep.compat_tests.recipes import RECIPES
+from samestep.compat_tests.workloads.recipes import RECIPES
 
 
 class OneDeviceOnly(TorchDispatchMode):
@@ -42,7 +42,7 @@ class Echo(Transport):
 @pytest.mark.parametrize("transport", [None, Echo()], ids=["one rank", "two ranks"])
 def test_a_step_stays_on_its_device(name, transport, monkeypatch):
     # Comparing the ranks at start-up is the one thing that must read the device.
-    monkeypatch.setattr("samestep.backends.replicas.require_same", lambda *_: None)
+    monkeypatch.setattr("samestep.distributed.replicas.require_same", lambda *_: None)
     backend, recipe = ss.Backend("meta", transport), RECIPES[name]
     model = backend.prepare(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)).bfloat16())
     options = {"max_grad_norm": 1.0, "skip_nonfinite": True, **recipe.options}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.backends.fusion import kernels
+from samestep.engine.fusion import kernels
 from tests.layouts import assert_follows_torch
 from tests.support import assert_agree, assert_identical, parameters, run, state_of, take_steps
 

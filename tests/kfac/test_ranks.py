@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.backends.pool import RankPool
+from samestep.backends.processes.pool import RankPool
 from tests.kfac import on_ranks
 from tests.kfac.reference import assert_close, backward, mixed_net, mlp, weights
 from tests.support import assert_identical

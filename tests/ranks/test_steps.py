@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import samestep as ss
-from samestep.backends.pool import RankPool
+from samestep.backends.processes.pool import RankPool
 from tests.support import assert_agree, assert_identical, state_of
 
 OPTIMIZERS = {

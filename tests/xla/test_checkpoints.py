@@ -8,7 +8,7 @@ from torch import nn
 
 import samestep as ss
 from samestep.compat_tests.resuming import make_batches
-from samestep.compat_tests.training import Settings, train
+from samestep.compat_tests.workloads.training import Settings, train
 from samestep.state.foreign.conversion import convert
 from tests.support import assert_agree, assert_identical
 

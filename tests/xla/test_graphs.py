@@ -7,9 +7,9 @@ import torch_xla.debug.metrics as metrics
 from torch import nn
 
 import samestep as ss
-from samestep.compat_tests import digits
-from samestep.compat_tests.recipes import RECIPES
-from samestep.compat_tests.supplied import SuppliedRun
+from samestep.compat_tests.fixed_gradients import FixedGradientRun
+from samestep.compat_tests.workloads import digits
+from samestep.compat_tests.workloads.recipes import RECIPES
 from tests.support import assert_agree, random_tensors
 
 
@@ -71,7 +71,7 @@ def test_a_host_schedule_through_0_1_and_the_momentum(xla):
 
 def test_adamw_resumed_at_any_step_is_one_graph(xla):
     start, grads = random_tensors(0), [random_tensors(1), random_tensors(2)]
-    run = SuppliedRun(xla, start, lambda params: ss.AdamW(params, lr=0.01, backend=xla))
+    run = FixedGradientRun(xla, start, lambda params: ss.AdamW(params, lr=0.01, backend=xla))
     run.take(grads)
     for step in (1, 1000, 100_000):
         weights = [nn.Parameter(weight.double()) for weight in run.weights().values()]
@@ -124,7 +124,7 @@ def test_an_optimizer_built_before_the_move_says_why_it_cannot_train(xla):
 
 def test_small_updates_survive_bf16(xla):
     ones = {"weight": torch.ones(3, dtype=torch.bfloat16)}
-    run = SuppliedRun(xla, ones, lambda params: ss.AdamW(params, weight_decay=0, backend=xla))
+    run = FixedGradientRun(xla, ones, lambda params: ss.AdamW(params, weight_decay=0, backend=xla))
     run.take([ones] * 100)
     assert run.weights()["weight"].tolist() == pytest.approx([0.9] * 3, abs=2**-9)
 
@@ -148,7 +148,7 @@ def test_the_counter_of_batch_norm_costs_no_second_compilation(xla):
 
 def test_dgc_compiles_once_a_phase(xla):
     options = {"lr": 0.1, "momentum": 0.9, "compress_ratio": 0.1, "warmup_epochs": 2}
-    run = SuppliedRun(xla, random_tensors(0), lambda p: ss.DGCSGD(p, backend=xla, **options))
+    run = FixedGradientRun(xla, random_tensors(0), lambda p: ss.DGCSGD(p, backend=xla, **options))
     compilations = []
     for epoch in range(4):
         run.optimizer.set_epoch(epoch)

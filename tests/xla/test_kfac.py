@@ -9,7 +9,7 @@ import torch_xla.debug.metrics as metrics
 from torch import nn
 
 import samestep as ss
-from samestep.backends.pool import RankPool
+from samestep.backends.processes.pool import RankPool
 from tests.kfac import on_ranks
 from tests.kfac.reference import assert_close, backward, batch, mlp, take_steps, weights
 

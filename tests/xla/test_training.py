@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.backends.pool import RankPool
-from samestep.compat_tests.training import train
+from samestep.backends.processes.pool import RankPool
+from samestep.compat_tests.workloads.training import train
 from tests.curves import assert_example_follows_the_cpu, assert_follows_the_cpu
 from tests.support import assert_agree
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import samestep as ss
-from samestep.backends.pool import RankPool
+from samestep.backends.processes.pool import RankPool
 
 
 def fit_a_square_weight(backend):

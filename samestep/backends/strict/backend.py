@@ -16,8 +16,8 @@ from samestep.backends.base import Capabilities
 from samestep.backends.batches import LoaderSource, map_tensors
 from samestep.backends.findings import CEREBRAS, VENDORS, XLA, Finding, PortabilityError, distinct
 from samestep.backends.strict.history import History
-from samestep.backends.strict.holdings import watching_optimizers
 from samestep.backends.strict.placement import tensors_in
+from samestep.backends.strict.snapshot import watching_optimizers
 from samestep.backends.strict.trace import Trace
 from samestep.backends.strict.tracer import Tracer
 from samestep.backends.torch_native import CPUBackend
@@ -138,23 +138,23 @@ class StrictBackend(CPUBackend):
             self._collected = None
             findings[:] = distinct(findings)
 
-    def _around_collective(self) -> contextlib.AbstractContextManager[None]:
+    def around_collective(self) -> contextlib.AbstractContextManager[None]:
         return self._tracer.paused()
 
-    def _adopt(self, optimizer: Any) -> None:
+    def adopt(self, optimizer: Any) -> None:
         self._ours.add(optimizer)
 
-    def _run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
+    def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
         # Outside `step` this is an ordinary loop, which XLA runs and no wafer replays.
         with self._watching(self._loops.setdefault(optimizer, History()), (), replayed=False):
             update()
 
-    def _after_step(self, callback: Callable[[], None]) -> None:
+    def after_step(self, callback: Callable[[], None]) -> None:
         with self._tracer.paused():
             callback()
 
     def _graph_counts(self) -> dict[str, int]:
         return {"compilations": len(self._graphs), "transfers to the host": self._host_reads}
 
-    def _trace_id(self) -> object:
+    def trace_id(self) -> object:
         return self._run

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from samestep._errors import UsageError
 from samestep.backends.base import Backend
 from samestep.backends.strict import StrictBackend
-from samestep.optimizers.base import Optimizer
+from samestep.engine.optimizer import Optimizer
 
 MakeOptimizer = Callable[[nn.Module, Backend], Any]
 Loss = Callable[[nn.Module, Any], Tensor]
@@ -77,9 +77,9 @@ class Job:
                 optimizer._backend, optimizer._communicates = self.backend, True
                 optimizer.preinitialize()
         elif lowers(self.backend):
-            from samestep.backends import cerebras_foreign
+            from samestep.backends.cerebras import foreign
 
-            return cerebras_foreign.stepper(optimizer)
+            return foreign.stepper(optimizer)
         return optimizer.step
 
     def _step(self, batch: Any) -> dict[str, Tensor]:

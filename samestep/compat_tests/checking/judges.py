@@ -23,7 +23,7 @@ from samestep.backends.findings import (
 )
 from samestep.backends.strict import StrictBackend, operations
 from samestep.backends.strict.history import KEEP_ON_DEVICE, PATIENCE
-from samestep.backends.strict.holdings import Holding, holdings, late_state, site_of
+from samestep.backends.strict.snapshot import ValuePath, holdings, late_state, site_of
 from samestep.compat_tests.checking.jobs import Job, lowers
 
 Verdict = tuple[list[Finding], list[str]]  # findings and notes
@@ -110,7 +110,7 @@ def _by_counters(job: Job) -> Verdict:
 
 
 def _by_lowering(job: Job) -> Verdict:
-    from samestep.backends import cerebras_foreign
+    from samestep.backends.cerebras import foreign
 
     backend: Any = job.backend
     optimizer = job.optimizers[-1]
@@ -119,7 +119,7 @@ def _by_lowering(job: Job) -> Verdict:
     graphs: list[Any] = []
     for _ in range(_LOWERINGS):
         try:
-            with cerebras_foreign.leaving_no_debris(), warnings.catch_warnings():
+            with foreign.leaving_no_debris(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The step captured")
                 job.run(steps=1)
         except Exception as error:  # the vendor raises many kinds
@@ -127,7 +127,7 @@ def _by_lowering(job: Job) -> Verdict:
             return distinct([*findings, _rejection(error, CEREBRAS)]), [note]
         if not graphs:
             findings += _lost_state(optimizer, before, backend.lowering)
-        graphs.append(cerebras_foreign.computation(backend.lowering))
+        graphs.append(foreign.computation(backend.lowering))
     if graphs[-1] != graphs[-2] or (graphs[0] != graphs[1] and not findings):
         reason = "A later step lowers to another graph, but a wafer would repeat the first."
         site = site_of(optimizer)
@@ -135,7 +135,7 @@ def _by_lowering(job: Job) -> Verdict:
     return distinct(findings), []
 
 
-def _lost_state(optimizer: Any, before: dict[Holding, Any], lowering: Any) -> list[Finding]:
+def _lost_state(optimizer: Any, before: dict[ValuePath, Any], lowering: Any) -> list[Finding]:
     inputs = lowering.carried | lowering.constant
     known = {part for name in inputs if name.startswith("optimizer") for part in name.split(".")}
     findings = [

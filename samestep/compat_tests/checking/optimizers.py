@@ -15,16 +15,17 @@ from torch import Tensor, nn
 from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend
 from samestep.backends.findings import CEREBRAS, VENDORS, Finding
+from samestep.backends.processes import child
 from samestep.backends.registry import create_backend, get_backend
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.history import KEEP_ON_DEVICE
-from samestep.backends.strict.holdings import site_of
-from samestep.compat_tests.checking import isolation, targets
+from samestep.backends.strict.snapshot import site_of
+from samestep.compat_tests.checking import targets
 from samestep.compat_tests.checking.jobs import Job, lowers
 from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.checking.replay import replay_first_step
 from samestep.compat_tests.checking.report import Report
-from samestep.optimizers.base import Optimizer
+from samestep.engine.optimizer import Optimizer
 from samestep.optimizers.kfac import KFAC
 
 STEPS = 12  # passes the first refresh of an optimizer that has one every 10
@@ -41,7 +42,7 @@ def check_optimizer(
     subject = _Subject(target, arguments)
     backend = _backend(backend_name, vendors)
     if lowers(backend):  # a step that fails to lower spoils all later ones in its process
-        return isolation.forked(lambda: _check(subject, backend))
+        return child.forked(lambda: _check(subject, backend))
     return _check(subject, backend)
 
 

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 
 from samestep._errors import SetupError
-from samestep.compat_tests.checking import isolation
+from samestep.backends.processes import child
 from samestep.compat_tests.comparing.outcomes import Outcome
 from samestep.compat_tests.comparing.runs import Request, run_backend
 
@@ -33,10 +33,8 @@ def compare(
             python = pythons.get(name) or pythons.get(name.partition(":")[0])
             request = Request(factory, name, steps, tolerance, folder, has_reference)
             try:
-                outcome = isolation.call(
-                    isolation.interpreter(python), timeout, run_backend, request
-                )
-            except isolation.Lost as error:
+                outcome = child.call(child.interpreter(python), timeout, run_backend, request)
+            except child.Lost as error:
                 outcome = Outcome(name, "failed", error=str(error))
             except SetupError as error:
                 hint = "" if python else f" To use another environment, pass --python {name}=PATH."

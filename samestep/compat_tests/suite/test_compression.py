@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import samestep as ss
-from samestep.compat_tests.supplied import SuppliedRun, as_tensors, trajectories
+from samestep.compat_tests.fixed_gradients import FixedGradientRun, as_tensors, trajectories
 from samestep.optimizers.compression.draws import draw
 
 pytestmark = pytest.mark.needs("numbers")
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.needs("numbers")
 def test_authors_trajectories(backend, optimizer):
     # Ranks that hold the same gradients in turn take the step of fewer ranks.
     for case in (c for c in trajectories("DGCSGD") if backend.world_size % c["ranks"] == 0):
-        run = SuppliedRun(
+        run = FixedGradientRun(
             backend,
             as_tensors(case["params"]),
             lambda params, case=case: ss.DGCSGD(params, backend=backend, **case["args"]),
@@ -28,7 +28,7 @@ def test_authors_trajectories(backend, optimizer):
 @pytest.mark.parametrize("optimizer", ["dgcsgd"])
 def test_ties_go_to_the_lower_index(backend, optimizer):
     grad = torch.tensor([[1.0, -2, 0, 2], [2, 3, -2, 1]])
-    run = SuppliedRun(
+    run = FixedGradientRun(
         backend,
         {"w": torch.zeros(2, 4)},
         lambda params: ss.DGCSGD(params, lr=1, compress_ratio=3 / 8, backend=backend),
@@ -49,7 +49,7 @@ def test_random_choices_are_the_hosts_and_lose_nothing(backend, optimizer):
         options = {"sparse_grad_size": k, "average_world": False, "seed": 7}
         return ss.SparsifiedSGD(groups, lr=1, backend=backend, **options)
 
-    run = SuppliedRun(backend, {name: torch.zeros(size) for name, size in sizes.items()}, make)
+    run = FixedGradientRun(backend, {name: torch.zeros(size) for name, size in sizes.items()}, make)
     run.take([grads(backend.rank)] * steps)
 
     for number, (name, param) in enumerate(run.model.named()):

@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
+from samestep.compat_tests.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.judging import assert_identical
-from samestep.compat_tests.recipes import recipe
 from samestep.compat_tests.subjects import subject
-from samestep.compat_tests.supplied import SuppliedRun
+from samestep.compat_tests.workloads.recipes import recipe
 
 WEIGHTS = {"dense": torch.ones(2, 3), "embedding": torch.ones(3, 2)}
 
@@ -27,7 +27,7 @@ def refuses(function, *args, **kwargs):
 
 
 def test_invalid_arguments(backend, optimizer):
-    run = SuppliedRun(backend, WEIGHTS, lambda params: build(optimizer, params, backend))
+    run = FixedGradientRun(backend, WEIGHTS, lambda params: build(optimizer, params, backend))
     params = run.model.named()
     numbers = [name for name, value in run.optimizer.defaults.items() if isinstance(value, float)]
     of_a_group = [{"lr": -0.1}, *({name: math.nan} for name in numbers)]
@@ -42,7 +42,7 @@ def test_invalid_arguments(backend, optimizer):
 
 @pytest.mark.needs("numbers", "eager")
 def test_a_sparse_gradient_on_one_rank(backend, optimizer):
-    run = SuppliedRun(backend, WEIGHTS, lambda params: build(optimizer, params, backend))
+    run = FixedGradientRun(backend, WEIGHTS, lambda params: build(optimizer, params, backend))
     dense, embedding = run.model.values
     dense.grad, embedding.grad = torch.ones_like(dense), torch.ones_like(embedding)
     if backend.rank == backend.world_size - 1:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import samestep as ss
-from samestep.compat_tests.supplied import as_tensors, trajectories
+from samestep.compat_tests.fixed_gradients import as_tensors, trajectories
 
 
 def train(backend, model, optimizers, batches):

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.compat_tests.recipes import recipe_names
 from samestep.compat_tests.resuming import Run
+from samestep.compat_tests.workloads.recipes import recipe_names
 
 
 @pytest.mark.needs("numbers")

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import samestep as ss
-from samestep.compat_tests.recipes import recipe_names
+from samestep.compat_tests.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.resuming import Run, SquareFactor
-from samestep.compat_tests.supplied import SuppliedRun
+from samestep.compat_tests.workloads.recipes import recipe_names
 
 
 def stripes(period):
@@ -51,7 +51,9 @@ def test_masks(backend, optimizer, tmp_path):
 @pytest.mark.needs("numbers")
 def test_only_the_named_state(backend):
     weight = torch.tensor([[1.0, -4.0], [3.0, 2.0]])
-    run = SuppliedRun(backend, {"w": weight}, lambda params: SquareFactor(params, backend=backend))
+    run = FixedGradientRun(
+        backend, {"w": weight}, lambda params: SquareFactor(params, backend=backend)
+    )
     assert run.optimizer.state_names_to_sparsify() == ["follows"]
     run.optimizer.prune(0.5)
     run.take([{"w": weight}] * 2)

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from samestep.compat_tests.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.judging import assert_identical
 from samestep.compat_tests.observing import observe
-from samestep.compat_tests.supplied import SuppliedRun
 
 
 def test_built_as_declared(backend, trial):
-    run = SuppliedRun(backend, trial.weights(), lambda params: trial.build(params, backend))
+    run = FixedGradientRun(backend, trial.weights(), lambda params: trial.build(params, backend))
     optimizer, sparse = run.optimizer, set()
     for group in optimizer.param_groups:
         for name, param in zip(group["param_names"], group["params"], strict=True):

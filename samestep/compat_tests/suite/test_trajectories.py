@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from samestep.compat_tests.recipes import recipe
-from samestep.compat_tests.supplied import SuppliedRun, as_tensors, trajectories
+from samestep.compat_tests.fixed_gradients import FixedGradientRun, as_tensors, trajectories
+from samestep.compat_tests.workloads.recipes import recipe
 
 CASES = [
     pytest.param(case["optimizer"].lower(), case, id=f"{case['optimizer'].lower()}-{number}")
@@ -16,7 +16,7 @@ CASES = [
 @pytest.mark.parametrize(("optimizer", "case"), CASES)
 def test_trajectory(backend, optimizer, case):
     make = recipe(optimizer).optimizer
-    run = SuppliedRun(
+    run = FixedGradientRun(
         backend,
         as_tensors(case["params"]),
         lambda params: make(params, backend=backend, **case["args"]),

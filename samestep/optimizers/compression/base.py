@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from samestep.backends.rules import Gate
-from samestep.optimizers.averaging import SPARSE_GRADIENT, presence
-from samestep.optimizers.base import Optimizer
+from samestep.engine.averaging import SPARSE_GRADIENT, presence
+from samestep.engine.optimizer import Optimizer
+from samestep.engine.plan import Job
+from samestep.engine.rules import StepDecision
+from samestep.engine.torch_internals import ids_under_ddp, in_process_group
 from samestep.optimizers.compression.exchange import Canvas, Message, exchange
-from samestep.optimizers.plan import Job
-from samestep.optimizers.wrappers import ids_under_ddp, in_process_group
 
 
 class CompressingOptimizer(Optimizer):
@@ -38,7 +38,7 @@ class CompressingOptimizer(Optimizer):
         # A cohort is decoded at once, so this bounds the extra memory.
         return 1 << 21 if self._sends_messages else super()._cohort_entries()
 
-    def _encode(self, job: Job, gate: Gate) -> list[Message]:
+    def _encode(self, job: Job, gate: StepDecision) -> list[Message]:
         """Take in this rank's gradients, and say what to send."""
         raise NotImplementedError
 
@@ -46,7 +46,7 @@ class CompressingOptimizer(Optimizer):
         """A dense tensor for each of the job's active parameters."""
         raise NotImplementedError
 
-    def _decide(self, jobs: list[Job]) -> Gate:
+    def _decide(self, jobs: list[Job]) -> StepDecision:
         if not self._compresses:
             return super()._decide(jobs)
         backend = self._backend
@@ -60,7 +60,7 @@ class CompressingOptimizer(Optimizer):
         overflows = backend.all_reduce((~decision.proceed).float(), name="overflow check")
         return decision._replace(proceed=overflows == 0)
 
-    def _apply(self, jobs: list[Job], decision: Gate) -> None:
+    def _apply(self, jobs: list[Job], decision: StepDecision) -> None:
         if not self._sends_messages:
             super()._apply(jobs, decision)
             return
@@ -69,7 +69,7 @@ class CompressingOptimizer(Optimizer):
         replies = iter(exchange(self._backend, list(itertools.chain(*sent)), name))
         for job, messages in zip(jobs, sent, strict=True):
             updates = self._decode(job, [next(replies) for _ in messages])
-            already_scaled = Gate(proceed=decision.proceed).to(job.device)
+            already_scaled = StepDecision(proceed=decision.proceed).to(job.device)
             job.cohort.apply(job.rule, job.spread(updates), job.options, already_scaled)
             del updates  # before the next cohort's are made
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samestep.backends.collectives import Group
-from samestep.backends.replicas import into_buckets, join, split_like
+from samestep.distributed.buckets import into_buckets, join, split_like
+from samestep.distributed.collectives import Group
 from samestep.state.slots import working_dtype
 
 

@@ -12,12 +12,12 @@ from torch import nn
 from samestep._errors import UsageError
 from samestep.backends.base import Backend, local_backend
 from samestep.backends.registry import get_backend
-from samestep.optimizers.arguments import require_integer, require_number
+from samestep.engine.rates import rate_at
+from samestep.engine.validation import require_integer, require_number
 from samestep.optimizers.kfac.curvature import Curvature
 from samestep.optimizers.kfac.methods import Eigen, Inverse, Method
 from samestep.optimizers.kfac.placement import Grid
 from samestep.optimizers.kfac.selection import Block
-from samestep.optimizers.rates import rate_at
 
 
 def check_hyperparameters(group: Mapping[str, Any]) -> None:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend
-from samestep.backends.replicas import into_buckets, join
-from samestep.backends.rules import commit
+from samestep.distributed.assignment import Assignment, ByOwner, InLockstep
+from samestep.distributed.buckets import into_buckets, join
+from samestep.engine.rules import commit
 from samestep.optimizers.kfac import placement
-from samestep.optimizers.kfac.dealing import ByOwner, Deal, InLockstep
 from samestep.optimizers.kfac.estimates import Tally
 from samestep.optimizers.kfac.methods import Method, Parts
 from samestep.optimizers.kfac.selection import FACTORS, Block
@@ -44,8 +44,8 @@ class Curvature:
         self.decompositions: dict[int, Parts] = {}
         row, column = backend.subgroup(grid.rows), backend.subgroup(grid.columns)
         sides, self._column = [block.sides for block in blocks], column
-        self._layers: Deal
-        self._their_factors: Deal
+        self._layers: Assignment
+        self._their_factors: Assignment
         if backend.world_size > 1 and not backend.capabilities.eager:
             self._layers = InLockstep(backend, row, sides)
             self._their_factors = InLockstep(backend, column, self._my_sides())
@@ -157,7 +157,7 @@ class Curvature:
         for index, bucket in enumerate(buckets):
             shares = join([pack(factors[item]) for item in bucket]) / ranks  # a sum could overflow
             flat = torch.cat([shares, counts]) if index == 0 else shares
-            pending.append(self.backend._sum_in_place(flat, f"K-FAC factors, bucket {index}"))
+            pending.append(self.backend.sum_in_place(flat, f"K-FAC factors, bucket {index}"))
         means = []
         for bucket, message in zip(buckets, pending, strict=True):
             total, start = message.wait(), 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
-from samestep.optimizers.averaging import SPARSE_GRADIENT, GradientAverager, averager_of, is_sparse
+from samestep.engine.averaging import SPARSE_GRADIENT, GradientAverager, averager_of, is_sparse
 from samestep.optimizers.kfac.curvature import Curvature
 
 

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.backends import replicas
 from samestep.backends.base import Backend
-from samestep.optimizers.arguments import require_choice, require_integer, require_number
-from samestep.optimizers.claims import claim
+from samestep.distributed import replicas
+from samestep.engine.ownership import claim
+from samestep.engine.rates import Rates
+from samestep.engine.replay import TracedValues, refuse_scheduler
+from samestep.engine.validation import require_choice, require_integer, require_number
 from samestep.optimizers.kfac import checks, gradients, placement, report, state_dicts
 from samestep.optimizers.kfac.curvature import Curvature
 from samestep.optimizers.kfac.estimates import Collector, full_precision
 from samestep.optimizers.kfac.incidents import Incidents
 from samestep.optimizers.kfac.placement import CommMethod
 from samestep.optimizers.kfac.selection import Block, select
-from samestep.optimizers.rates import Rates
-from samestep.optimizers.replay import TracedValues, refuse_scheduler
 from samestep.optimizers.schedules import Schedule
 from samestep.state.slots import STEP, Slot
 
@@ -147,7 +147,7 @@ class KFAC(torch.optim.Optimizer):
         for number, block in enumerate(blocks):
             self.state[block.weight] = self._curvature.tensors(number)
         self._shared_state = {"steps": steps, **self._incidents.counts}
-        backend._adopt(self)
+        backend.adopt(self)
 
         self._steps = 0
         self._traced = TracedValues(type(self).__name__)
@@ -172,8 +172,8 @@ class KFAC(torch.optim.Optimizer):
         if self.param_groups[0]["kl_clip"] is not None:
             gradients.warn_if_still_scaled(self._grad_scaler)
         with full_precision(self._backend.device):
-            self._backend._run_update(self, self._update)
-        self._backend._after_step(self._after_step)
+            self._backend.run_update(self, self._update)
+        self._backend.after_step(self._after_step)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

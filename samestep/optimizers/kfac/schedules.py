@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from samestep.optimizers.arguments import require_integer, require_number
+from samestep.engine.validation import require_integer, require_number
 from samestep.optimizers.kfac.preconditioner import KFAC
 
 _FREQUENCIES = ("factor_update_freq", "inv_update_freq")

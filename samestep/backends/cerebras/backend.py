@@ -1,0 +1,328 @@
+"""The three Cerebras backends: a wafer cluster, the vendor's CPU mode, and offline lowering.
+
+The vendor traces a step once and replays it, so whatever Python decided stays decided.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import os
+import tempfile
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import cerebras.pytorch as cstorch
+import torch
+from cerebras.appliance.cluster.config import CSCONFIG_PATH
+from cerebras.pytorch.lib import cerebras_pytorch_lib
+from cerebras.pytorch.utils.step_closures import StepClosureContext
+from torch import Tensor, nn
+
+from samestep._errors import SetupError
+from samestep.backends.base import Backend, Capabilities
+from samestep.backends.batches import LoaderSource, check_steps, map_tensors, open_loader
+from samestep.backends.cerebras.ir import Lowering, read_lowering
+from samestep.state.slots import Slot
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Twin(cstorch.optim.Optimizer):
+    """Shows one of our optimizers to the vendor, which carries only state that it knows of.
+
+    It shares the state, but has groups of its own, because the vendor turns every number
+    and flag in a group into a tensor.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self._ours = weakref.ref(optimizer)
+        super().__init__([{"params": group["params"]} for group in optimizer.param_groups], {})
+
+    def preinitialize(self) -> None:
+        ours: Any = self._ours()
+        self.state, self._shared_state = ours.state, ours._shared_state
+        self.param_groups = [{"params": group["params"]} for group in ours.param_groups]
+        for group in ours.param_groups:
+            for param in group["params"]:
+                # The vendor's sparsity masks all that has the weight's shape and lacks this mark.
+                for name, slot in ours._slots_of(param, group).items():
+                    self.state[param][name].requires_dense = not slot.sparse
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), **self._shared_state}
+
+    def step(self, closure: Callable[[], None]) -> None:
+        # Under the tracer, matmuls in a rule would otherwise run in half precision.
+        with cstorch.amp.disable_casts() if cstorch.use_cs() else contextlib.nullcontext():
+            closure()
+
+
+class _CerebrasMode(Backend):
+    """All that the three modes share, which is nearly everything."""
+
+    capabilities = Capabilities(
+        ranks=False, eager=False, retrace=False, decompositions=False, float64=False
+    )
+
+    def __init__(
+        self,
+        kind: str,
+        *,
+        timeout: float | None = None,
+        checkpoint_steps: int | None = None,
+        half_dtype: str = "bfloat16",
+        **vendor_options: Any,
+    ) -> None:
+        self.check_ranks(int(os.environ.get("WORLD_SIZE", os.environ.get("HOROVOD_SIZE", 1))))
+        if cstorch.current_backend(raise_exception=False, raise_warning=False) is not None:
+            raise SetupError(
+                "Cerebras allows one backend in a process, and this process has one. "
+                f"Run {self.name} in a process of its own."
+            )
+        if self.evidence != "hardware" and "artifact_dir" not in vendor_options:
+            self._scratch = tempfile.TemporaryDirectory(prefix="samestep-cerebras-")
+            vendor_options["artifact_dir"] = self._scratch.name
+        self._vendor = cstorch.backend(kind, **vendor_options)
+        if self._vendor.is_csx:  # its default, float16, would need a loss scaler
+            cstorch.amp.set_half_dtype(half_dtype)
+        super().__init__(self._vendor.torch_device, timeout=timeout)
+        self._checkpoint_steps = checkpoint_steps
+        self._twins: weakref.WeakKeyDictionary[Any, _Twin] = weakref.WeakKeyDictionary()
+        self._executor: Any = None
+        self._traced_callbacks: list[Callable[[], None]] | None = None
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        return super().versions() | {"cerebras-pytorch": cstorch.__version__}
+
+    @classmethod
+    def check_ranks(cls, ranks: int) -> None:
+        if ranks > 1:
+            raise SetupError(
+                f"To a program, a Cerebras cluster is one rank, not {ranks}. Ask for one, and "
+                "for more wafers with `cluster_config=ClusterConfig(num_csx=...)`."
+            )
+
+    def vendor_optimizer(self, optimizer: torch.optim.Optimizer) -> Any:
+        """`optimizer` as the `cstorch.optim.Optimizer` that `cstorch.sparse` demands."""
+        return self._twins[optimizer]
+
+    def scalars(self, values: Sequence[float], dtype: torch.dtype) -> list[Tensor]:
+        # Constants of the graph. An uploaded tensor would be an input that nothing feeds.
+        return [torch.full((), value, dtype=dtype, device=self.device) for value in values]
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        if tensor.device.type == "cpu":
+            return tensor.detach()
+        # The vendor crashes on reading what it has dropped, or has only recorded so far.
+        if self._vendor.device.config.drop_data:
+            raise SetupError(f"{self.name} keeps no values. Select cerebras:cpu to read them.")
+        if self._executor is None and not cerebras_pytorch_lib.has_backend_data(tensor):
+            self._vendor._impl.initial_mark_step()
+        deferred = self._vendor.to_cpu(tensor)  # a subclass, which may have no memory of its own
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(deferred.detach())
+
+    def allocate(self, slot: Slot, param: Tensor) -> Tensor:
+        if isinstance(slot.initial, str):
+            return super().allocate(slot, param)
+        shape = param.shape if slot.shape is None else slot.shape
+        return self.full(shape, slot.initial, slot.dtype_beside(param))
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        super().assign(tensor, value.to(tensor.dtype).to(self.device))
+
+    @contextlib.contextmanager
+    def initializing(self) -> Iterator[None]:
+        with contextlib.nullcontext() if self._vendor.is_tracing else self._vendor.device:
+            yield
+
+    def step(self, function: Callable[P, R]) -> Callable[P, R]:
+        callbacks: list[Callable[[], None]] = []
+
+        @cstorch.trace
+        def traced(*args: P.args, **kwargs: P.kwargs) -> R:
+            callbacks.clear()
+            self._traced_callbacks = callbacks
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._traced_callbacks = None
+
+        @functools.wraps(function)
+        def run_step(*args: P.args, **kwargs: P.kwargs) -> R:
+            result: R = traced(*args, **kwargs)
+            for callback in callbacks:
+                callback()
+            return result
+
+        return run_step
+
+    def batches(
+        self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
+    ) -> Iterator[Any]:
+        check_steps(steps)
+        return iter(()) if steps == 0 else self._execute(make_loader, steps)
+
+    def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        def call(args: Any, kwargs: Any) -> None:  # the vendor inspects it, so no builtin will do
+            function(*args, **kwargs)
+
+        if self._executor is not None:
+            cstorch.step_closure(call)(args, kwargs)
+        elif self.capabilities.numbers:
+            call(map_tensors(self.to_host, args), map_tensors(self.to_host, kwargs))
+
+    def _execute(self, source: LoaderSource, steps: int | None) -> Iterator[Any]:
+        if self._vendor.is_csx:
+            gc.collect()  # the vendor would carry the state of optimizers that are no longer used
+        loader = cstorch.utils.data.DataLoader(functools.partial(open_loader, source))
+        if not self.capabilities.numbers:
+            steps = 1  # spares the vendor's warning that it will trace only one
+        elif steps is None and not hasattr(loader.dataloader, "__len__"):
+            raise SetupError("Cerebras must know the number of steps beforehand. Pass `steps=`.")
+        # A wafer hands its state over only at steps named beforehand, so name the last at least.
+        every = self._checkpoint_steps or steps or len(loader.dataloader)
+        self._executor = cstorch.utils.data.DataExecutor(
+            loader, num_steps=steps, checkpoint_steps=every
+        )
+        try:
+            yield from self._executor
+            self._executed(self._executor.artifact_dir)
+        finally:
+            self._executor = None
+
+    def _executed(self, artifacts: Path) -> None:
+        """Hears that a run of `batches` has ended."""
+
+    def move_model(self, model: nn.Module) -> None:
+        with _device_assignable(model):
+            cstorch.compile(model, self._vendor)
+        # That returns a bare function, which only names the active model and calls it.
+        # A hook does the same, and lets users keep their Module.
+        model.register_forward_pre_hook(_announce_model)
+
+    def adopt(self, optimizer: Any) -> None:
+        if optimizer in self._twins:
+            self._twins[optimizer].preinitialize()
+        else:
+            self._twins[optimizer] = _Twin(optimizer)
+
+    def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
+        if self._vendor.is_csx and (self._traced_callbacks is None or self._executor is None):
+            raise SetupError(
+                "On Cerebras, call optimizer.step() in a function marked @backend.step, "
+                "and call that in a loop over backend.batches()."
+            )
+        self._twins[optimizer].step(update)
+
+    def after_step(self, callback: Callable[[], None]) -> None:
+        if self._traced_callbacks is None:
+            callback()
+        else:
+            self._traced_callbacks.append(callback)
+
+    def when_state_is_readable(self, callback: Callable[[], None]) -> None:
+        def on_a_checkpoint_step() -> None:
+            if self._vendor.is_csx and not self._vendor._impl.run_context.is_checkpoint_step:
+                raise SetupError(
+                    "A wafer hands over its state only at the last step, and at every Nth with "
+                    "get_backend(..., checkpoint_steps=N). Save at one of those."
+                )
+            callback()
+
+        if self._executor is None:
+            callback()
+        elif StepClosureContext.step_closure_stack:  # `on_host` has waited for the step already
+            on_a_checkpoint_step()
+        elif self._vendor.is_csx or self._traced_callbacks is not None:
+            self.on_host(on_a_checkpoint_step)
+        else:  # the vendor would drop a closure if the loop were left early
+            callback()
+
+    def trace_id(self) -> object:
+        return self._executor
+
+
+@contextlib.contextmanager
+def _device_assignable(model: nn.Module) -> Iterator[None]:
+    """The vendor assigns to `model.device`, which is read-only in transformers and Lightning."""
+    original = type(model)
+    if isinstance(getattr(original, "device", None), property):
+        model.__class__ = type(original.__name__, (original,), {"device": None})
+    try:
+        yield
+    finally:
+        model.__class__ = original
+
+
+def _announce_model(model: nn.Module, args: object) -> None:
+    vendor = cstorch.backend()._impl
+    if model in vendor._compiled_models:  # a deep copy has the hook too
+        vendor.register_active_model(model, vendor._compiled_models[model])
+
+
+class CerebrasBackend(_CerebrasMode):
+    """A wafer cluster. Options such as `cluster_config` go to `cstorch.backend("CSX")`."""
+
+    name = "cerebras"
+
+    def __init__(self, **options: Any) -> None:
+        named = options.get("cluster_config") or os.getenv("CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS")
+        if not (named or CSCONFIG_PATH.exists()):
+            raise SetupError(
+                f"No Cerebras cluster is configured: {CSCONFIG_PATH} is missing. Run on the "
+                "cluster's user node, or pass `cluster_config=`. Without a cluster, select "
+                "cerebras:cpu for numbers or cerebras:validate for lowering."
+            )
+        super().__init__("CSX", **options)
+
+    @property
+    def device_name(self) -> str:
+        return f"Cerebras cluster of {self._vendor.cluster_config.num_csx}"
+
+
+class CerebrasCPUBackend(_CerebrasMode):
+    """The vendor's runner on the CPU: it gives numbers, and checks nothing about tracing."""
+
+    name = "cerebras:cpu"
+    evidence = "vendor-cpu"
+    device_name = "Cerebras CPU mode"
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__("CPU", **options)
+
+
+class CerebrasValidateBackend(_CerebrasMode):
+    """The vendor's tracer and lowering, offline: one step is lowered, and nothing is computed.
+
+    Attributes:
+        lowering: what the last run of `batches` lowered.
+    """
+
+    name = "cerebras:validate"
+    evidence = "lowered"
+    device_name = "Cerebras tracer, offline"
+    capabilities = replace(_CerebrasMode.capabilities, numbers=False)
+
+    def __init__(self, **options: Any) -> None:
+        # The wrapper that the package puts on PATH drops the lowering tool's exit code.
+        tools = Path(cstorch.__file__).parent / "lib"
+        os.environ["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', '')}"
+        super().__init__("CSX", validate_only=True, **options)
+        self.lowering: Lowering | None = None
+
+    def _executed(self, artifacts: Path) -> None:
+        self.lowering = read_lowering(artifacts / "cirh.mlir")
+        if self.lowering.frozen:
+            warnings.warn(
+                f"The step captured {self.lowering.frozen} tensor(s) from the host, which a wafer "
+                "would never update. Make them buffers of the model, or slots of the optimizer.",
+                stacklevel=3,
+            )

@@ -1,0 +1,53 @@
+"""Puts any torch optimizer before Cerebras's tracer, so that `samestep check` can judge it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import cerebras.pytorch as cstorch
+
+from samestep.backends.cerebras.ir import Lowering
+
+
+class _Carrier(cstorch.optim.Optimizer):
+    """Shares an optimizer's state with the vendor, which carries only what it knows of."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._foreign = optimizer
+        super().__init__([{"params": group["params"]} for group in optimizer.param_groups], {})
+
+    def preinitialize(self) -> None:
+        self.state = self._foreign.state
+
+    def step(self, *args: Any) -> None:
+        with cstorch.amp.disable_casts():
+            self._foreign.step(*args)
+
+
+def stepper(optimizer: Any) -> Callable[..., object]:
+    """What to call in place of `optimizer.step`, under the tracer."""
+    if isinstance(optimizer, cstorch.optim.Optimizer):
+        return optimizer.step
+    return _Carrier(optimizer).step
+
+
+@contextlib.contextmanager
+def leaving_no_debris() -> Iterator[None]:
+    """Remove the file that a failed trace writes to the working folder."""
+    debris = Path("ltc_unsupported.graph").resolve()
+    was_there = debris.exists()
+    try:
+        yield
+    finally:
+        if not was_there:
+            debris.unlink(missing_ok=True)
+
+
+def computation(lowering: Lowering) -> list[str]:
+    """The IR's operations, without the names and source lines that differ in every trace."""
+    text = re.sub(r" loc\(.*|cs\.internal = \{[^}]*\}", "", lowering.path.read_text())
+    return [line for line in text.splitlines() if line.lstrip().startswith("%")]

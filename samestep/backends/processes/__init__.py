@@ -1,0 +1,1 @@
+"""Starts other processes, and makes sure that they end."""

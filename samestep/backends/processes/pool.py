@@ -1,0 +1,184 @@
+"""Starts local ranks, hands them work, and makes sure that they end."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, TypeVar
+
+from samestep._errors import CollectiveError, SetupError, UsageError
+from samestep.backends.processes.worker import Failure, Worker
+from samestep.backends.registry import backend_class, resolve_name
+from samestep.distributed.deadline import resolve_timeout
+
+R = TypeVar("R")
+
+_GRACE = 3.0  # how long ranks have to report, or to exit, once the job is over
+
+
+class RankTraceback(Exception):
+    """Shows where in a rank an exception came from."""
+
+
+class RankPool:
+    """Local ranks that run one function after another. After a failure they start anew."""
+
+    def __init__(self, backend: str | None, ranks: int, **options: Any) -> None:
+        if isinstance(ranks, bool) or not isinstance(ranks, int) or ranks < 1:
+            raise UsageError(f"The number of ranks must be 1 or more, not {ranks!r}.")
+        self.backend, self.ranks, self._options = resolve_name(backend), ranks, options
+        self._class = backend_class(self.backend)
+        self._class.check_ranks(ranks)
+        self._cleanup = contextlib.ExitStack()
+        self._processes: list[BaseProcess] = []
+        self._links: list[Connection] = []
+
+    def __enter__(self) -> RankPool:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def run(
+        self, function: Callable[..., R], *args: Any, last: bool = False, limit: float | None = None
+    ) -> list[R]:
+        """Each rank's `function(backend, *args)`.
+
+        Args:
+            last: a rank exits as it finishes, so that any still waiting for it hear at once.
+            limit: the seconds after which to end the ranks and raise `TimeoutError`.
+        """
+        try:
+            request = pickle.dumps((function, args))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise UsageError(
+                f"Ranks are processes, so the function and its arguments must be picklable "
+                f"({error}). Define the function at the top level of a module."
+            ) from error
+        try:
+            if not self._processes:
+                self._start()
+            for link in self._links:
+                with contextlib.suppress(OSError):  # `_collect` reports a rank that has died
+                    link.send((request, last))
+            return self._collect(limit)
+        except BaseException:
+            self.close(patience=0)
+            raise
+
+    def close(self, patience: float = 30.0) -> None:
+        """End the ranks, and whatever they started."""
+        try:
+            for link in self._links:
+                link.close()
+            deadline = time.monotonic() + patience
+            for process in self._processes:
+                wait([process.sentinel], max(0, deadline - time.monotonic()))
+        finally:
+            for process in self._processes:
+                assert process.pid is not None
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill()  # it may not have made its group yet
+                process.join()
+            self._processes, self._links = [], []
+            self._cleanup.close()
+
+    def _start(self) -> None:
+        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="samestep-")))
+        worker = Worker(self.backend, self._options, self.ranks, str(folder / "launcher"))
+        listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(worker.address)
+        listener.listen(self.ranks)
+        for environment in self._cleanup.enter_context(self._class.rendezvous(self.ranks, folder)):
+            process = multiprocessing.get_context("spawn").Process(
+                target=worker.main, args=(environment,)
+            )
+            process.start()
+            self._processes.append(process)
+
+        ranks: dict[Connection, int] = {}
+        patience = max(resolve_timeout(self._options.get("timeout")), 120)
+        while len(ranks) < self.ranks:
+            greeting = [link for link in self._links if link not in ranks]
+            sentinels = [process.sentinel for process in self._processes]
+            ready = wait([*greeting, listener, *sentinels], patience)
+            if link := next((link for link in greeting if link in ready), None):
+                reply = _receive(link)
+                if isinstance(reply, Failure):
+                    raise reply.exception() from RankTraceback(reply.trace)
+                if reply is _SILENCE:
+                    raise self._failed_start()
+                ranks[link] = reply
+            elif listener in ready:
+                self._links.append(Connection(listener.accept()[0].detach()))
+            else:
+                raise self._failed_start()
+        self._links.sort(key=ranks.__getitem__)
+
+    def _failed_start(self) -> SetupError:
+        return SetupError(
+            f"The {self.backend} backend's ranks did not start{self._exits()}. Their output says "
+            'why. A script that launches ranks needs an `if __name__ == "__main__":` guard.'
+        )
+
+    def _collect(self, limit: float | None) -> list[Any]:
+        replies: dict[int, Any] = {}
+        deadline = None if limit is None else time.monotonic() + limit
+        failed = False
+        while waiting := [link for rank, link in enumerate(self._links) if rank not in replies]:
+            ready = wait(waiting, None if deadline is None else max(0, deadline - time.monotonic()))
+            if not ready and not failed:
+                late = [self._links.index(link) for link in waiting]
+                raise TimeoutError(f"Ranks {late} had not finished after {limit:g} s.")
+            if not ready:
+                break
+            for link in (link for link in waiting if link in ready):
+                reply = replies[self._links.index(link)] = _receive(link)
+                if not failed and (reply is _SILENCE or isinstance(reply, Failure)):
+                    failed, deadline = True, time.monotonic() + _GRACE
+        if failed:
+            self._raise_cause(replies)
+        return [replies[rank] for rank in range(self.ranks)]
+
+    def _raise_cause(self, replies: dict[int, Any]) -> None:
+        failures = [(rank, reply) for rank, reply in replies.items() if isinstance(reply, Failure)]
+        errors = [(failure.exception(), rank, failure.trace) for rank, failure in failures]
+        # A failed collective is mostly the echo of another rank's trouble.
+        errors.sort(key=lambda found: isinstance(found[0], CollectiveError))
+        dead = [rank for rank, reply in replies.items() if reply is _SILENCE]
+        obituary = f"Rank {dead[0]} died{self._exits()}." if dead else ""
+        if not errors:
+            raise RuntimeError(obituary)
+        error, rank, trace = errors[0]
+        if dead and isinstance(error, CollectiveError):
+            error = CollectiveError(f"{obituary} {error}")
+        raise error from RankTraceback(f"on rank {rank}:\n{trace}")
+
+    def _exits(self) -> str:
+        ended = wait([process.sentinel for process in self._processes], 1)
+        for process in (process for process in self._processes if process.sentinel in ended):
+            process.join(1)  # its pipe closes just before its status is known
+        codes = {process.exitcode for process in self._processes} - {None, 0}
+        ends = [signal.Signals(-c).name if c < 0 else f"exit code {c}" for c in codes if c]
+        return f" ({', '.join(ends)})" if ends else ""
+
+
+_SILENCE = object()
+
+
+def _receive(link: Connection) -> Any:
+    try:
+        return pickle.loads(link.recv_bytes())
+    except (EOFError, OSError):
+        return _SILENCE

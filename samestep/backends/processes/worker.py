@@ -1,0 +1,109 @@
+"""A launched rank: it runs the functions that its `RankPool` sends."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Client, Connection, wait
+from typing import Any
+
+import torch
+
+from samestep._errors import SetupError
+from samestep.backends.base import Backend
+from samestep.backends.registry import backend_class, start_launched_rank
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception on its way to the launcher, which may be unable to unpickle it."""
+
+    pickled: bytes
+    summary: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        try:
+            pickled = pickle.dumps(error)
+        except Exception:
+            pickled = b""
+        trace = "".join(traceback.format_exception(error))
+        return cls(pickled, f"{type(error).__name__}: {error}", trace)
+
+    def exception(self) -> BaseException:
+        try:
+            error: BaseException = pickle.loads(self.pickled)
+        except Exception:
+            return RuntimeError(self.summary)
+        return error
+
+
+@dataclass(frozen=True)
+class Worker:
+    """All that a new process needs to join its job."""
+
+    backend: str
+    options: dict[str, Any]
+    ranks: int
+    address: str  # a Unix socket, in a folder that only this user can open
+
+    def main(self, environment: dict[str, str]) -> None:
+        # In a process group of its own, it and all that it starts can be ended together.
+        os.setsid()
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
+        os.environ.update(environment, SAMESTEP_BACKEND=self.backend)
+        backend_class(self.backend).start_ranks(self.serve, self.ranks)
+
+    def serve(self) -> None:
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // self.ranks))
+        with Client(self.address) as launcher:
+            try:
+                backend = start_launched_rank(self.backend, **self.options)
+                if backend.world_size != self.ranks:
+                    raise SetupError(
+                        f"{self.ranks} ranks were asked for, but the {self.backend} backend "
+                        f"has {backend.world_size} here. Ask for that many."
+                    )
+            except Exception as error:
+                _reply(launcher, Failure.of(error))
+                return
+            _reply(launcher, backend.rank)
+            while _run_next(launcher, backend):
+                pass
+
+
+def _run_next(launcher: Connection, backend: Backend) -> bool:
+    try:
+        request, last = launcher.recv()
+    except (EOFError, OSError):
+        return False
+    try:
+        with backend.running(last=last):
+            function, args = pickle.loads(request)
+            result = function(backend, *args)
+        _reply(launcher, result)
+    except BaseException as error:
+        _reply(launcher, Failure.of(error))
+    return not last
+
+
+def _reply(launcher: Connection, value: object) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Plain pickle: multiprocessing's would share tensors' memory with a process about to end.
+    launcher.send_bytes(pickle.dumps(value))
+
+
+def _end_with_launcher() -> None:
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    wait([launcher.sentinel])
+    os.killpg(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,173 @@
+"""Looks at what an optimizer holds before a step and after it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+from collections import deque
+from collections.abc import Container, Iterator, Mapping
+from numbers import Number
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from samestep._errors import SetupError
+from samestep.backends.findings import CEREBRAS, NOWHERE, Finding, Site
+from samestep.backends.strict.history import KEEP_ON_DEVICE
+from samestep.backends.strict.trace import Trace
+from samestep.backends.strict.tracer import Tracer
+
+_TORCHS_OWN = ("state", "param_groups", "defaults", "_opt_called", "_step_count")
+
+
+class ValuePath(NamedTuple):
+    """The place of one value in an optimizer."""
+
+    owner: str  # "state", "param", "group" or "self"
+    key: str
+    path: tuple[object, ...]
+
+    def __str__(self) -> str:
+        is_attribute = self.owner in ("self", "param")
+        return f"`{self.owner}.{self.key}`" if is_attribute else f'`{self.owner}["{self.key}"]`'
+
+
+def holdings(optimizer: Any, *, state_only: bool = False) -> dict[ValuePath, Any]:
+    """Every tensor and number in an optimizer's state, groups and attributes."""
+    owners: list[tuple[str, object, Any]] = [
+        ("state", id(key) if isinstance(key, Tensor) else key, values)
+        for key, values in getattr(optimizer, "state", {}).items()
+    ]
+    if not state_only:
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        owners += [("param", id(param), {"data": param.detach()}) for param in params]
+        owners += [("group", *numbered) for numbered in enumerate(optimizer.param_groups)]
+        owners.append(
+            ("self", 0, {k: v for k, v in vars(optimizer).items() if k not in _TORCHS_OWN})
+        )
+    return {
+        ValuePath(owner, str(key), (index, *path)): leaf
+        for owner, index, values in owners
+        for key, value in (values if isinstance(values, Mapping) else {index: values}).items()
+        if key != "params"
+        for path, leaf in _leaves(value, depth=3)
+    }
+
+
+def _leaves(value: object, depth: int) -> Iterator[tuple[tuple[object, ...], object]]:
+    if isinstance(value, Tensor | Number):
+        yield (), value
+    elif depth and isinstance(value, Mapping | list | tuple | deque):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            for path, leaf in _leaves(item, depth - 1):
+                yield (id(key) if isinstance(key, Tensor) else key, *path), leaf
+
+
+@contextlib.contextmanager
+def watching_optimizers(tracer: Tracer, ours: Container[Any]) -> Iterator[None]:
+    """Add to the block's trace whatever is wrong with the state of optimizers that step in it."""
+    watched: dict[int, tuple[Any, Trace, dict[ValuePath, Any]]] = {}
+
+    def look(optimizer: Any) -> dict[ValuePath, Any]:
+        # The groups and attributes of ours are the host's own records, which no rule can see.
+        on_host = tracer.placement.is_on_host
+        with tracer.paused():
+            held = holdings(optimizer, state_only=optimizer in ours)
+            return {
+                place: value.tolist() if isinstance(value, Tensor) and on_host(value) else value
+                for place, value in held.items()
+            }
+
+    def before_step(optimizer: Any, args: object, kwargs: object) -> None:
+        if getattr(optimizer, "_communicates", None) is False:
+            raise SetupError(
+                f"{type(optimizer).__name__} was built without `backend=`, so it would take the "
+                "CPU's shortcuts here, and a wafer would not carry its state. Pass the backend."
+            )
+        if tracer.trace is not None and id(optimizer) not in watched:
+            watched[id(optimizer)] = optimizer, tracer.trace, look(optimizer)
+
+    with register_optimizer_step_pre_hook(before_step):
+        yield
+    for optimizer, trace, before in watched.values():
+        trace.findings += _changes(optimizer, before, look(optimizer), tracer, trace)
+
+
+def _changes(
+    optimizer: Any,
+    before: dict[ValuePath, Any],
+    after: dict[ValuePath, Any],
+    tracer: Tracer,
+    trace: Trace,
+) -> Iterator[Finding]:
+    saved = [v for place, v in after.items() if place.owner != "self" and isinstance(v, Tensor)]
+    carried = {tracer.origin_of(tensor).serial for tensor in saved}
+    for place, value in after.items():
+        old = before.get(place)
+        if not isinstance(value, Tensor):
+            if place in before and (isinstance(old, Tensor) or repr(old) != repr(value)):
+                reason = f"{place} changes on the host, but a wafer runs no Python after step 1."
+                site = site_of(optimizer, place, changed=True)
+                yield Finding("python-counter", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,))
+            continue
+        origin = tracer.origin_of(value)
+        site = origin.site or site_of(optimizer, place)
+        if not isinstance(old, Tensor):
+            trace.settling = True
+            yield late_state(place, site)
+        elif tracer.origin_of(old).serial != origin.serial:
+            reason = (
+                f"{place} is replaced by a new tensor, so whatever holds the old one "
+                "(a captured graph, a sparsity mask) is left behind."
+            )
+            yield Finding("replaced-state", *site, reason, "Update it with `copy_`.", (CEREBRAS,))
+        elif origin.serial in trace.modified and origin.serial not in carried:
+            reason = f"{place} is updated outside `state`, so no wafer would carry it."
+            fix = "Keep it in `self.state[param]`."
+            yield Finding("late-state", *site, reason, fix, (CEREBRAS,))
+        tracer.forgive(value)
+
+
+def late_state(place: ValuePath, site: Site) -> Finding:
+    """The finding for state that a step makes."""
+    reason = f"{place} is made during a step, so a wafer would make it anew in every step."
+    fix = "Allocate it in `__init__`, on the parameter's device, and update it in place."
+    return Finding("late-state", *site, reason, fix, (CEREBRAS,))
+
+
+def site_of(optimizer: Any, place: ValuePath | None = None, *, changed: bool = False) -> Site:
+    """The line that seems to set `place`, failing which the first line of `step`."""
+    key = re.escape(place.key) if place else "$^"
+    target = rf"""(\[["']{key}["']\]|\.{key})\s*"""
+    patterns = [rf"{target}[-+*/]=", rf"{target}=[^=]"] if changed else [rf"{target}=[^=]"]
+    for pattern in patterns:
+        for site, text in _source_lines(type(optimizer)):
+            if re.search(pattern, text):
+                return site
+    steps = (site for site, text in _source_lines(type(optimizer)) if "def step(" in text)
+    return next(steps, NOWHERE)
+
+
+_sources: dict[type, list[tuple[Site, str]]] = {}
+
+
+def _source_lines(kind: type) -> list[tuple[Site, str]]:
+    """The source of a class's methods, with `step` first and `__init__` last."""
+    if kind not in _sources:
+        methods = [
+            (name, inspect.unwrap(method))
+            for base in kind.__mro__
+            if base is not torch.optim.Optimizer
+            for name, method in vars(base).items()
+            if inspect.isfunction(method)
+        ]
+        _sources[kind] = []
+        for _, method in sorted(methods, key=lambda m: (m[0] != "step", m[0].startswith("__"))):
+            with contextlib.suppress(OSError, TypeError):  # typed at a prompt
+                lines, first = inspect.getsourcelines(method)
+                file = method.__code__.co_filename
+                _sources[kind] += [(Site(file, n), text) for n, text in enumerate(lines, first)]
+    return _sources[kind]

@@ -1,0 +1,250 @@
+"""The `xla` backend: torch_xla on whatever `PJRT_DEVICE` selects."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as metrics
+import torch_xla.runtime as xr
+from torch import Tensor, nn
+
+from samestep._errors import SetupError
+from samestep.backends.base import Backend, Capabilities
+from samestep.backends.xla.threads import Turns
+from samestep.distributed.transport import Transfer, Transport
+from samestep.state.slots import Slot
+
+
+class XLATransport(Transport):
+    """XLA's own collectives, which are nodes of the graph being recorded.
+
+    That graph must be the same on every replica, so the rank enters it only as data.
+    """
+
+    def __init__(self, recorded: list[str], partition: list[list[int]] | None = None) -> None:
+        self._recorded, self._partition = recorded, partition
+        rank = xr.global_ordinal()
+        mine = next(part for part in partition or [list(range(xr.world_size()))] if rank in part)
+        self.rank, self.size = mine.index(rank), len(mine)
+
+    def sum(self, tensor: Tensor, name: str) -> Transfer:
+        total = xm.all_reduce(xm.REDUCE_SUM, tensor, groups=self._partition, pin_layout=False)
+        return self._record(total, name)
+
+    def gather(self, tensor: Tensor, name: str) -> Transfer:
+        return self._record(xm.all_gather(tensor, groups=self._partition, pin_layout=False), name)
+
+    def broadcast(self, tensor: Tensor, source: int, name: str) -> Transfer:
+        # XLA's own broadcast multiplies by zero, so a receiver's NaN would reach everyone.
+        is_source = torch.tensor([self.rank == source]).to(tensor.device)
+        narrow = tensor.dtype not in self.sum_dtypes
+        wide = tensor.float() if narrow else tensor
+        total = self.sum(torch.where(is_source, wide, torch.zeros_like(wide)), name).output
+        return Transfer(total.to(tensor.dtype))
+
+    def sum_scatter(self, tensor: Tensor, name: str) -> Transfer:
+        share = xm.reduce_scatter(
+            xm.REDUCE_SUM, tensor, 1.0, 0, self.size, groups=self._partition, pin_layout=False
+        )
+        return self._record(share, name)
+
+    def subgroup(self, partition: Sequence[Sequence[int]]) -> Transport:
+        return XLATransport(self._recorded, [list(part) for part in partition])
+
+    def _record(self, output: Tensor, name: str) -> Transfer:
+        self._recorded.append(f"{name} of {output.numel()} entries")
+        return Transfer(output)
+
+
+_turns_lock = threading.Lock()
+
+
+@functools.cache
+def _turns(replicas: int) -> Turns:
+    return Turns(replicas)
+
+
+def _on_cpu() -> bool:
+    return bool(xr.device_type() == "CPU")
+
+
+def _avoid_stale_weights() -> None:
+    """Keep XLA's CPU runtime from XNNPACK, whose larger matmuls reuse their first run's weights."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if not _on_cpu() or "xla_cpu_use_xnnpack" in flags:
+        return
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_xnnpack=false"
+    if torch_xla._XLAC._xla_runtime_is_initialized():
+        warnings.warn(
+            "XLA's CPU runtime has already started, and may multiply by outdated weights. Select "
+            "the backend before using XLA, or set XLA_FLAGS=--xla_cpu_use_xnnpack=false.",
+            stacklevel=2,
+        )
+
+
+_avoid_stale_weights()  # as the backend is selected, since launching starts the runtime too
+
+
+def _let_autograd_reach(device: torch.device) -> None:
+    """Autograd counts devices at its first use, so one that came before XLA started knows none."""
+    try:
+        with torch.enable_grad():
+            torch.zeros(1).to(device).requires_grad_().sum().backward()
+    except RuntimeError:
+        torch.autograd.set_multithreading_enabled(False)  # this thread then needs no device queue
+        warnings.warn(
+            "backward() ran before XLA started, so from now on it runs on the calling thread.",
+            stacklevel=2,
+        )
+
+
+def _serve_replica(serve: Callable[[], None], index: int) -> None:
+    serve()
+
+
+class XLABackend(Backend):
+    """A TPU, or any other PJRT device. Each step is recorded, compiled once and run."""
+
+    name = "xla"
+    capabilities = Capabilities(eager=False)
+
+    def __init__(self, *, timeout: float | None = None) -> None:
+        device = torch_xla.device()
+        self._recorded: list[str] = []
+        super().__init__(device, XLATransport(self._recorded), timeout=timeout)
+        if self.world_size == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise SetupError(
+                "torchrun started these ranks, so XLA would train each one alone. "
+                "Start them with samestep.launch or torch_xla.launch."
+            )
+        self.evidence = "vendor-cpu" if _on_cpu() else "hardware"
+        self.capabilities = Capabilities(eager=False, float64=_on_cpu())
+        self._depth = 0
+        self._host_calls: list[Callable[[], None]] = []
+        self._turns: Turns | None = None
+        _let_autograd_reach(device)
+
+    @property
+    def device_name(self) -> str:
+        return f"XLA {xr.device_type()}"
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        return super().versions() | {"torch_xla": torch_xla.__version__}
+
+    def tensor(self, data: Any, dtype: torch.dtype | None = None) -> Tensor:
+        host = torch.as_tensor(data, dtype=dtype)
+        if host.ndim:
+            return super().tensor(host)
+        # Uploaded as it is, a 0-dim tensor's value would become part of the next graph.
+        return super().tensor(host.reshape(1)).sum(dtype=host.dtype)
+
+    def allocate(self, slot: Slot, param: Tensor) -> Tensor:
+        if isinstance(slot.initial, str):
+            return super().allocate(slot, param)
+        shape = param.shape if slot.shape is None else slot.shape
+        return self.tensor(torch.full(shape, slot.initial, dtype=slot.dtype_beside(param)))
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        on_device = value.device == tensor.device
+        super().assign(tensor, value if on_device else self.tensor(value, tensor.dtype))
+
+    @contextlib.contextmanager
+    def initializing(self) -> Iterator[None]:
+        with self.graph():
+            yield
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        if self._recorded and self._depth == 0:  # reading a collective that has not run aborts
+            self._run_graph()
+        return super().to_host(tensor)
+
+    def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        if self._depth:
+            self._host_calls.append(functools.partial(super().on_host, function, *args, **kwargs))
+        else:
+            super().on_host(function, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def graph(self, *, run: bool = True) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        except BaseException:
+            self._host_calls.clear()
+            raise
+        finally:
+            self._depth -= 1
+        if run and self._depth == 0:
+            self._run_graph()
+            while self._host_calls:
+                self._host_calls.pop(0)()
+
+    @classmethod
+    @contextlib.contextmanager
+    def rendezvous(cls, ranks: int, folder: Path) -> Iterator[list[dict[str, str]]]:
+        # One process, from which torch_xla starts the replicas.
+        threads_as_replicas = {
+            "CPU_NUM_DEVICES": str(ranks),
+            "XLA_THREAD_POOL_SIZE": str(max(8, 4 * ranks)),
+            "XLA_ENABLE_PARAM_ALIASING": "0",
+        }
+        yield [threads_as_replicas if _on_cpu() and ranks > 1 else {}]
+
+    @classmethod
+    def start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
+        torch_xla.launch(functools.partial(_serve_replica, serve), debug_single_process=ranks == 1)
+
+    @contextlib.contextmanager
+    def running(self, *, last: bool) -> Iterator[None]:
+        if not _on_cpu() or self.world_size == 1:
+            yield
+            return
+        with _turns_lock:
+            self._turns = _turns(self.world_size)
+        with self._turns.running(self.rank, self._timeout, last=last):
+            yield
+
+    @contextlib.contextmanager
+    def around_collective(self) -> Iterator[None]:
+        if self._depth == 0:
+            self._run_graph()  # what came before may differ between replicas
+        with self.graph():
+            yield
+
+    def move_model(self, model: nn.Module) -> None:
+        with self.graph(), torch.no_grad():
+            super().move_model(model)
+            # As a constant or in XLA's cache of scalars, each would give step 1 its own graph.
+            for tensor in (*model.parameters(), *model.buffers()):
+                if tensor.ndim == 0:
+                    tensor.copy_(tensor.reshape(1).sum(dtype=tensor.dtype))
+
+    def _graph_counts(self) -> dict[str, int]:
+        # Each "aten::" counter is an operation that fell back to the CPU, or read the host.
+        names = [name for name in metrics.counter_names() if name.startswith("aten::")]
+        return {
+            "compilations": metrics.counter_value("UncachedCompile") or 0,
+            "transfers to the host": (metrics.metric_data("TransferFromDeviceTime") or [0])[0],
+            **{name: metrics.counter_value(name) for name in names},
+        }
+
+    def _run_graph(self) -> None:
+        collectives = self._recorded.copy()
+        self._recorded.clear()
+        if self._turns is None or not collectives:
+            torch_xla.sync()
+            return
+        self._turns.meet(self.rank, collectives, self._timeout)
+        torch_xla.sync()
+        self._turns.meet(self.rank, collectives, self._timeout)

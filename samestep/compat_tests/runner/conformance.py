@@ -1,0 +1,103 @@
+"""Runs the suite in a process of its own, which a backend may crash or hang without harm."""
+
+from __future__ import annotations
+
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from samestep._errors import SetupError, UsageError
+from samestep.compat_tests.runner.results import Outcome, Results
+
+_SLACK = 90  # seconds, beyond a test's own, for ranks to start and to end
+_USAGE_ERROR, _NO_TESTS = 4, 5  # pytest's exit codes
+
+
+def run_suite(
+    backend: str,
+    ranks: int = 1,
+    *,
+    optimizers: Sequence[str] = (),
+    keywords: str = "",
+    fused: bool = False,
+    timeout: float = 120,
+    on_progress: Callable[[int, int], object] = lambda done, total: None,
+) -> Results:
+    """Judge `backend`. `keywords` is an expression for pytest's `-k`.
+
+    Raises:
+        SetupError: the backend says that it cannot run here.
+        UsageError: the selection is malformed or empty.
+    """
+    arguments = [
+        f"--samestep-backend={backend}",
+        f"--samestep-ranks={ranks}",
+        f"--samestep-timeout={timeout}",
+        *(f"--samestep-optimizer={name}" for name in optimizers),
+        *(["--samestep-fused"] if fused else []),
+        *([f"-k {keywords}"] if keywords else []),
+    ]
+    results, start = Results(backend, ranks, fused), time.perf_counter()
+    waiting: dict[str, Outcome] = {}
+    done: list[Outcome] = []
+    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+        # A test may run the ranks twice, each within the timeout.
+        for kind, news in _session(arguments, folder, 2 * timeout + _SLACK):
+            if kind == "collected":
+                waiting = {test.name: test for test in news}
+            elif kind == "facts":
+                vars(results).update(vars(news))
+            elif kind == "outcome":
+                del waiting[news.name]
+                done.append(news)
+                on_progress(len(done), len(done) + len(waiting))
+            elif kind == "refused":
+                raise SetupError(news)
+        log = Path(folder, "pytest.log")
+        output = log.read_text(errors="replace")[-4000:] if log.exists() else ""
+
+    if (kind, news) == ("ended", _NO_TESTS):
+        raise UsageError("No test matches that selection. Change or drop -k or --optimizer.")
+    if (kind, news) == ("ended", _USAGE_ERROR):
+        raise UsageError(output.rpartition("ERROR: ")[2].strip())
+    if waiting or not done:
+        trouble = news if kind == "lost" else f"The suite stopped with pytest's status {news}."
+        for test in waiting.values() or [Outcome("loading", "loading", None)]:
+            test.message, test.details = trouble, output
+            done.append(test)
+    results.tests, results.seconds = done, round(time.perf_counter() - start, 1)
+    return results
+
+
+def _session(arguments: list[str], folder: str, patience: float) -> Iterator[tuple[str, Any]]:
+    """What the session says, ending with its exit status or with how it was lost."""
+    context = multiprocessing.get_context("spawn")
+    inbox, outbox = context.Pipe(duplex=False)
+    process = context.Process(target=_run_session, args=(outbox, arguments, folder))
+    process.start()
+    outbox.close()
+    try:
+        while inbox.poll(patience):
+            kind, news = inbox.recv()
+            yield kind, news
+            if kind == "ended":
+                return
+        yield "lost", f"Loading or starting the backend hung for {patience:g} s."
+    except EOFError:
+        process.join(5)
+        yield "lost", f"The suite's process crashed (exit status {process.exitcode})."
+    finally:
+        process.join(5)
+        process.kill()  # its ranks end with it
+        process.join()
+        inbox.close()
+
+
+def _run_session(launcher: Connection, arguments: list[str], folder: str) -> None:
+    from samestep.compat_tests.runner import session  # only this process needs pytest
+
+    session.run(launcher, arguments, folder)

@@ -1,0 +1,83 @@
+"""The ranks of the backend under test, kept for a whole session of the suite."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from samestep.backends.base import Backend
+from samestep.backends.processes.pool import RankPool
+from samestep.engine.optimizer import Optimizer
+
+R = TypeVar("R")
+
+_START_LIMIT = 120  # seconds for new ranks to import the suite
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a running backend says about itself.
+
+    Attributes:
+        capabilities: its own, and "graphs" if it counts its graphs or shows their IR.
+    """
+
+    device: str
+    evidence: str
+    versions: dict[str, str]
+    capabilities: dict[str, bool]
+
+
+class BackendLost(Exception):
+    """A rank crashed or hung."""
+
+
+class Ranks:
+    """Runs functions on every rank, each within `limit` seconds."""
+
+    def __init__(self, pool: RankPool, limit: float, fused: bool = False) -> None:
+        self.count = pool.ranks
+        self._pool, self._limit, self._fused = pool, limit, fused
+        self._results: dict[Hashable, list[Any] | Exception] = {}
+        self.facts = self._ready()
+
+    def run(self, function: Callable[..., R], *args: Any) -> list[R]:
+        """Each rank's `function(backend, *args)`."""
+        try:
+            self._ready()  # after a failure the ranks start anew, which is not the check's time
+            return self._pool.run(function, *args, limit=self._limit)
+        except (TimeoutError, RuntimeError) as error:
+            # Either no rank raised it, or a survivor did.
+            if error.__cause__ is None or re.match(r"Rank \d+ died", str(error)):
+                raise BackendLost(str(error)) from None
+            raise
+
+    def once(self, function: Callable[..., R], *args: Hashable) -> list[R]:
+        """`run`, with its result or its error kept for the other checks that ask the same."""
+        key = (function, *args)
+        if key not in self._results:
+            try:
+                self._results[key] = self.run(function, *args)
+            except Exception as error:
+                self._results[key] = error
+        result = self._results[key]
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _ready(self) -> Facts:
+        return self._pool.run(_set_up, self._fused, limit=_START_LIMIT)[0]
+
+
+def _set_up(backend: Backend, fused: bool) -> Facts:
+    import torch._dynamo  # noqa: F401 (the first optimizer would, in its check's time)
+
+    if fused:  # this process serves only the suite, and the default reaches every check
+        defaults: Any = Optimizer.__init__.__kwdefaults__
+        defaults["fused"] = True
+    graphs = backend._graph_counts() is not None or hasattr(backend, "lowering")
+    capabilities = dataclasses.asdict(backend.capabilities) | {"graphs": graphs}
+    return Facts(backend.device_name, backend.evidence, backend.versions(), capabilities)

@@ -1,0 +1,1 @@
+"""The digits, and how each optimizer trains on them."""

@@ -1,0 +1,1 @@
+"""Collectives, and what is built from them alone. Nothing here knows a vendor."""

@@ -1,0 +1,1 @@
+"""What every optimizer runs on: the life cycle, rules and their kernels, exchanges, checkpoints."""

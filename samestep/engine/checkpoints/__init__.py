@@ -1,0 +1,1 @@
+"""Turns live objects into checkpoints and state dicts, and fills them again."""

@@ -1,0 +1,77 @@
+"""Carries a group's hyperparameters from the host to the device."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.backends.base import Backend
+from samestep.engine.rules import OptionLayout, Options
+
+
+@dataclass(frozen=True)
+class HostOptions:
+    """Hyperparameters, split into what shapes a graph and what only flows through it."""
+
+    layout: OptionLayout
+    values: tuple[float | Tensor, ...]
+
+    @classmethod
+    def split(
+        cls, hyperparameters: Mapping[str, Any], static_names: Collection[str]
+    ) -> HostOptions:
+        static: list[tuple[str, Hashable]] = []
+        numbers: list[tuple[str, int | None]] = []
+        values: list[float | Tensor] = []
+        zeros = set()
+        for name, value in hyperparameters.items():
+            is_sequence = isinstance(value, list | tuple)
+            if name in static_names or not all(map(_is_number, value if is_sequence else [value])):
+                static.append((name, tuple(value) if is_sequence else value))
+                continue
+            numbers.append((name, len(value) if is_sequence else None))
+            values += value if is_sequence else [value]
+            # Schedules take the rate through zero, which must not cost a graph.
+            if name != "lr" and not isinstance(value, Tensor) and value == 0:
+                zeros.add(name)
+        return cls(OptionLayout(tuple(static), tuple(numbers), frozenset(zeros)), tuple(values))
+
+    @property
+    def plain_values(self) -> list[float]:
+        """`values`, with 0 in the place of those that are tensors already."""
+        return [0.0 if isinstance(value, Tensor) else float(value) for value in self.values]
+
+
+class OptionUploader:
+    """Makes one group's `Options` for one device and dtype."""
+
+    def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
+        self._backend, self._dtype = backend, dtype
+        self._kept: tuple[list[float], list[Tensor]] | None = None
+
+    def upload(self, host: HostOptions) -> Options:
+        plain = host.plain_values
+        if self._kept is not None and self._kept[0] == plain:
+            scalars = self._kept[1]
+        else:
+            scalars = self._backend.scalars(plain, self._dtype)
+            # In a recorded graph, a kept tensor and a new one would be two different graphs.
+            self._kept = (plain, scalars) if self._backend.capabilities.eager else None
+        return Options(
+            host.layout,
+            [
+                value.detach().to(self._backend.device, self._dtype).reshape(())
+                if isinstance(value, Tensor)
+                else scalar
+                for value, scalar in zip(host.values, scalars, strict=True)
+            ],
+        )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, float | Tensor | Real) and not isinstance(value, bool)
