@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import samestep as ss
-from samestep.backends.processes.pool import RankPool
+from tests.ranks.bodies import on_ranks
 from tests.support import assert_agree, assert_identical, state_of
 
 OPTIMIZERS = {
@@ -20,27 +20,6 @@ OPTIMIZERS = {
     "random": functools.partial(ss.SparsifiedSGD, sparse_grad_size=2, selection="random"),
     "vote": functools.partial(ss.SignSGD, momentum=0.9, majority_vote=True),
 }
-BODIES = {}
-
-
-@pytest.fixture(scope="module", params=["cpu", "horovod"])
-def backend(request):
-    with RankPool(request.param, 2, timeout=60) as pool:
-        yield pool
-
-
-def on_ranks(body):
-    BODIES[body.__name__] = body
-
-    @functools.wraps(body)
-    def test(backend, **arguments):
-        backend.run(run_body, body.__name__, arguments)
-
-    return test
-
-
-def run_body(backend, name, arguments):
-    BODIES[name](backend, **arguments)
 
 
 def new_model(backend):

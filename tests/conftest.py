@@ -1,0 +1,43 @@
+"""Ranks that the whole session shares, since starting them costs more than most tests do."""
+
+import pytest
+
+from samestep.backends.processes.pool import RankPool
+
+
+@pytest.fixture(scope="session")
+def _open_pools():
+    open_pools = {}
+    yield open_pools
+    for pool in open_pools.values():
+        pool.close()
+
+
+@pytest.fixture(scope="session")
+def pools(_open_pools):
+    """`pools(backend_name, ranks)` is a `RankPool`. It starts on demand, and anew after a failure.
+
+    Other tests use the same processes, so put back any global setting that you change.
+    """
+
+    def shared_pool(name, ranks):
+        if (name, ranks) not in _open_pools:
+            _open_pools[name, ranks] = RankPool(name, ranks, timeout=60)
+        return _open_pools[name, ranks]
+
+    return shared_pool
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_idle_horovod(_open_pools):
+    """Horovod's ranks poll each other even when they have nothing to do."""
+    yield
+    for pool in _open_pools.values():
+        if pool.backend == "horovod":
+            pool.close()
+
+
+@pytest.fixture(scope="module", params=["cpu", "horovod"])
+def pool(request, pools):
+    """Where an `on_ranks` test runs. A folder or a module may override it."""
+    return pools(request.param, 2)
