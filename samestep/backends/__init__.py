@@ -1,7 +1,17 @@
 """The backend interface, and one adapter a vendor. These names are for backend authors."""
 
 from samestep.backends.base import Backend, Capabilities
+from samestep.backends.inspector import Inspector, Lowering
 from samestep.distributed.collectives import Group, Pending
 from samestep.distributed.transport import Transfer, Transport
 
-__all__ = ["Backend", "Capabilities", "Group", "Pending", "Transfer", "Transport"]
+__all__ = [
+    "Backend",
+    "Capabilities",
+    "Group",
+    "Inspector",
+    "Lowering",
+    "Pending",
+    "Transfer",
+    "Transport",
+]

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
-from samestep.backends.batches import LoaderSource, check_steps, map_tensors, share_of, stream
+from samestep.backends.batches import LoaderSource, check_steps, share_of, stream
+from samestep.backends.inspector import Inspector
 from samestep.distributed import replicas
 from samestep.distributed.collectives import Group
 from samestep.distributed.transport import Transport
 from samestep.state.slots import Slot, is_dtensor
+from samestep.state.trees import map_tensors
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -57,11 +59,13 @@ class Backend(Group):
         name: what it was selected by.
         evidence: what a result from it shows: "hardware", "vendor-cpu", "lowered" or "emulated".
         capabilities: what it can do.
+        inspector: its view of its own graphs, if it has one.
     """
 
     name = "torch"
     evidence: Evidence = "hardware"
     capabilities = Capabilities()
+    inspector: Inspector | None = None
 
     def __init__(
         self,
@@ -267,10 +271,6 @@ class Backend(Group):
     def when_state_is_readable(self, callback: Callable[[], None]) -> None:
         """Call `callback` as soon as the host can read the weights and the state."""
         self.on_host(callback)
-
-    def _graph_counts(self) -> dict[str, int] | None:
-        """Running totals of "compilations" and of each kind of host read, if any are kept."""
-        return None
 
     def trace_id(self) -> object:
         """Without `retrace`: something that stays the same while one trace is being replayed."""

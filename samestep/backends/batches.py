@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,18 +13,6 @@ from samestep._errors import UsageError
 from samestep.distributed.collectives import Group
 
 LoaderSource = Callable[[], Iterable[Any]] | Iterable[Any]
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply `function` to the tensors in nested lists, tuples and mappings."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
-        return getattr(value, "_make", type(value))(items)  # named tuples have `_make`
-    return value
 
 
 def check_steps(steps: int | None) -> None:

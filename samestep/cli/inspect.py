@@ -24,7 +24,7 @@ from samestep.state.parts import Part, parameter_names
 from samestep.state.reading import Checkpoint, is_checkpoint
 from samestep.state.shards import size_of
 from samestep.state.slots import MASK
-from samestep.state.values import map_leaves
+from samestep.state.trees import map_tensors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +70,7 @@ def _foreign(path: Path) -> dict[str, Any]:
 def describe(part: Part) -> dict[str, Any]:
     """The facts about one part, for JSON."""
     tensors: dict[int, Tensor] = {}
-    map_leaves(lambda tensor: tensors.setdefault(id(tensor), tensor), part.state)
+    map_tensors(lambda tensor: tensors.setdefault(id(tensor), tensor), part.state)
     facts: dict[str, Any] = {
         "kind": part.kind,
         "class": part.class_name,

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend
-from samestep.backends.batches import map_tensors
 from samestep.compat_tests.fixed_gradients import FixedGradientRun, _as_batches
 from samestep.compat_tests.trials import STEPS, Trial
 from samestep.state.slots import REMAINDER
+from samestep.state.trees import map_tensors
 
 _SAVED_AFTER = 3  # steps
 _WARM_UP = 2  # steps that may compile
@@ -156,10 +156,10 @@ def follow_own_rule(backend: Backend, trial: Trial) -> list[Tensors]:
     return [parts[0] for parts in run.steps([trial.mean_gradients(n) for n in range(STEPS)])]
 
 
-def count_graphs(backend: Backend, trial: Trial) -> dict[str, int]:
+def count_graphs(backend: Any, trial: Trial) -> dict[str, int]:
     """How far each of the backend's counters rose once the run had warmed up."""
     steps = _Run(backend, trial).steps(_gradients(backend, trial))
-    counts = [backend._graph_counts() or {} for _ in steps]
+    counts = [backend.inspector.graph_counts() for _ in steps]
     # Replicas may share counters, so the last step only holds back those that are ahead.
     first, last = counts[_WARM_UP - 1], counts[-2]
     return {name: count - first.get(name, 0) for name, count in last.items()}
@@ -175,11 +175,11 @@ def find_frozen(backend: Any, trial: Trial) -> list[str]:
     changing = [key for key in end if key not in start or not torch.equal(start[key], end[key])]
 
     _Run(backend, trial).record(gradients[:1], Notes())
-    carried = backend.lowering.carried
+    carried = backend.inspector.lowering.carried
     frozen = [] if "optimizer.updates" in carried else ["the count of updates"]
     for key in changing:
         name, _, slot = key.partition(".")
         index = list(trial.parameters).index(name)
         if (f"optimizer.state.{index}.{slot}" if slot else f"model.values.{index}") not in carried:
             frozen.append(key)
-    return frozen + ["a tensor from the host"] * backend.lowering.frozen
+    return frozen + ["a tensor from the host"] * backend.inspector.lowering.frozen

@@ -129,16 +129,3 @@ def decode(value: Any, tensor: Callable[[str], Tensor], residual: Callable[[str]
         raise ValueError(f"{str(node)[:80]} is no value of this format")
 
     return visit(value)
-
-
-def map_leaves(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of nested containers, with `function` applied to their tensors."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        mapped = {key: map_leaves(function, item) for key, item in value.items()}
-        return Counter(mapped) if isinstance(value, Counter) else mapped
-    if isinstance(value, list | tuple):
-        items = [map_leaves(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value

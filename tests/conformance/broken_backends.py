@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import torch
 
-from samestep.backends import Capabilities, Transfer
+from samestep.backends import Capabilities, Inspector, Transfer
 from samestep.backends.torch_native import CPUBackend, TorchTransport
 
 
@@ -149,15 +149,19 @@ class NeverShards(CPUBackend):
         return super().batches(make_loader, steps, sharded=True)
 
 
-class CompilesEveryStep(CPUBackend):
+class CountsCompilations(Inspector):
     compilations = 0
 
-    def run_update(self, optimizer, update):
-        self.compilations += 1
-        update()
-
-    def _graph_counts(self):
+    def graph_counts(self):
         return {"compilations": self.compilations}
+
+
+class CompilesEveryStep(CPUBackend):
+    inspector = CountsCompilations()
+
+    def run_update(self, optimizer, update):
+        self.inspector.compilations += 1
+        update()
 
 
 # These go through the command.

@@ -48,7 +48,7 @@ def kinds_raised(*args, **kwargs):
 def test_a_sound_step_is_one_graph_with_the_numbers_of_the_cpu(strict):
     plain = train(ss.get_backend("cpu"), specimens.Sound)
     assert_identical(train(strict, specimens.Sound), plain)
-    assert strict._graph_counts() == {"compilations": 1, "transfers to the host": 0}
+    assert strict.inspector.graph_counts() == {"compilations": 1, "transfers to the host": 0}
 
 
 def test_math_sqrt_of_a_tensor_fails_the_check_at_its_line():
@@ -164,7 +164,7 @@ def test_each_example_in_the_table_reaches_its_own_row(strict, monkeypatch):
     misses = []
     for row in ROWS:
         judged.clear()
-        with strict._collecting() as findings:
+        with strict.inspector.findings() as findings:
             run_examples(strict, [row])
         troubled = {vendor for finding in findings for vendor in finding.vendors}
         if row.key not in judged or troubled != set(row.troubled):

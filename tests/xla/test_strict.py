@@ -20,16 +20,16 @@ def having(verdict):
 
 
 def compilations(xla):
-    return xla._graph_counts()["compilations"]
+    return xla.inspector.graph_counts()["compilations"]
 
 
 def stops(xla, rows):
     """How often XLA's counters say that it left the device, while it recorded these."""
     model = xla.prepare(Examples(rows))
     (batch,) = xla.batches(operands)
-    before = sum(xla._graph_counts().values())
+    before = sum(xla.inspector.graph_counts().values())
     model(batch)
-    return sum(xla._graph_counts().values()) - before
+    return sum(xla.inspector.graph_counts().values()) - before
 
 
 def wrong(xla, rows):

@@ -26,9 +26,11 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities
-from samestep.backends.batches import LoaderSource, check_steps, map_tensors, open_loader
-from samestep.backends.cerebras.ir import Lowering, read_lowering
+from samestep.backends.batches import LoaderSource, check_steps, open_loader
+from samestep.backends.cerebras.ir import read_lowering
+from samestep.backends.inspector import Inspector, Lowering
 from samestep.state.slots import Slot
+from samestep.state.trees import map_tensors
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -300,29 +302,31 @@ class CerebrasCPUBackend(_CerebrasMode):
 
 
 class CerebrasValidateBackend(_CerebrasMode):
-    """The vendor's tracer and lowering, offline: one step is lowered, and nothing is computed.
-
-    Attributes:
-        lowering: what the last run of `batches` lowered.
-    """
+    """The vendor's tracer and lowering, offline: one step is lowered, and nothing is computed."""
 
     name = "cerebras:validate"
     evidence = "lowered"
     device_name = "Cerebras tracer, offline"
     capabilities = replace(_CerebrasMode.capabilities, numbers=False)
+    inspector: Inspector
 
     def __init__(self, **options: Any) -> None:
         # The wrapper that the package puts on PATH drops the lowering tool's exit code.
         tools = Path(cstorch.__file__).parent / "lib"
         os.environ["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', '')}"
         super().__init__("CSX", validate_only=True, **options)
-        self.lowering: Lowering | None = None
+        self.inspector = Inspector()
+
+    @property
+    def lowering(self) -> Lowering | None:
+        """What the last run of `batches` lowered."""
+        return self.inspector.lowering
 
     def _executed(self, artifacts: Path) -> None:
-        self.lowering = read_lowering(artifacts / "cirh.mlir")
-        if self.lowering.frozen:
+        lowering = self.inspector.lowering = read_lowering(artifacts / "cirh.mlir")
+        if lowering.frozen:
             warnings.warn(
-                f"The step captured {self.lowering.frozen} tensor(s) from the host, which a wafer "
+                f"The step captured {lowering.frozen} tensor(s) from the host, which a wafer "
                 "would never update. Make them buffers of the model, or slots of the optimizer.",
                 stacklevel=3,
             )

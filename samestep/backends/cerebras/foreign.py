@@ -10,7 +10,7 @@ from typing import Any
 
 import cerebras.pytorch as cstorch
 
-from samestep.backends.cerebras.ir import Lowering
+from samestep.backends.inspector import Lowering
 
 
 class _Carrier(cstorch.optim.Optimizer):

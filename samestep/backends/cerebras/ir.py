@@ -3,28 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from samestep._errors import SetupError
-
-
-@dataclass(frozen=True)
-class Lowering:
-    """The inputs of one lowered step.
-
-    Attributes:
-        path: the IR itself.
-        carried: the state that the step reads and hands on to the next, by names
-            such as "optimizer.state.0.exp_avg" and "model.fc.weight".
-        constant: the state that it only reads.
-        frozen: how many host tensors it captured, which would never change again.
-    """
-
-    path: Path
-    carried: frozenset[str]
-    constant: frozenset[str]
-    frozen: int
+from samestep.backends.inspector import Lowering
 
 
 def read_lowering(path: Path) -> Lowering:

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from samestep._errors import UsageError
 from samestep.backends.base import Capabilities
-from samestep.backends.batches import LoaderSource, map_tensors
-from samestep.backends.findings import CEREBRAS, VENDORS, XLA, Finding, PortabilityError, distinct
+from samestep.backends.batches import LoaderSource
+from samestep.backends.findings import CEREBRAS, VENDORS, XLA, Finding, distinct
 from samestep.backends.strict.history import History
-from samestep.backends.strict.placement import tensors_in
+from samestep.backends.strict.inspector import StrictInspector
 from samestep.backends.strict.snapshot import watching_optimizers
 from samestep.backends.strict.trace import Trace
-from samestep.backends.strict.tracer import Tracer
 from samestep.backends.torch_native import CPUBackend
+from samestep.state.trees import map_tensors, tensors_in
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,6 +38,7 @@ class StrictBackend(CPUBackend):
     name = "strict"
     evidence = "emulated"
     capabilities = Capabilities(eager=False, retrace=False, decompositions=False, float64=False)
+    inspector: StrictInspector
 
     def __init__(self, *, timeout: float | None = None, vendors: Sequence[str] = VENDORS) -> None:
         self._vendors = (vendors,) if isinstance(vendors, str) else tuple(vendors)
@@ -46,18 +47,16 @@ class StrictBackend(CPUBackend):
         super().__init__(timeout=timeout)
         if CEREBRAS not in self._vendors:
             self.capabilities = Capabilities(eager=False, float64=False)
-        self._tracer = Tracer()
+        self.inspector = StrictInspector()
+        self._tracer = self.inspector.tracer
         self._ours: weakref.WeakSet[Any] = weakref.WeakSet()
         self._loops: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
         self._run: object = None  # stands for the loop over `batches` that is under way
         self._host_calls: list[Callable[[], None]] = []
-        self._graphs: set[int] = set()
-        self._host_reads = 0
-        self._collected: list[Finding] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled optimizer takes its backend along, but not what that has recorded.
-        return functools.partial(type(self), timeout=self._timeout, vendors=self._vendors), ()
+        return functools.partial(type(self), timeout=self.timeout, vendors=self._vendors), ()
 
     def scalars(self, values: Sequence[float], dtype: torch.dtype) -> list[Tensor]:
         with self._tracer.paused():
@@ -108,35 +107,16 @@ class StrictBackend(CPUBackend):
         trace = Trace([(tensor.shape, tensor.dtype) for tensor in arguments], self._run, replayed)
         with watching_optimizers(tracer, self._ours), tracer.recording(trace, arguments):
             yield
-        self._graphs.add(trace.xla_graph)
-        self._host_reads += trace.host_reads
-        self._report(trace.findings + history.add(trace))
+        findings = filter(self._applies, trace.findings + history.add(trace))
+        self.inspector.add(trace, distinct(findings))
         while self._host_calls:
             self._host_calls.pop(0)()
-
-    def _report(self, findings: list[Finding]) -> None:
-        findings = distinct(filter(self._applies, findings))
-        if self._collected is not None:
-            self._collected += findings
-        elif findings:
-            raise PortabilityError(findings)
 
     def _applies(self, finding: Finding) -> bool:
         # A wafer is one rank, so it never meets the operations that serve an exchange.
         if self.world_size > 1 and finding.kind in ("operation", "host-tensor"):
             return XLA in finding.vendors and XLA in self._vendors
         return any(vendor in self._vendors for vendor in finding.vendors)
-
-    @contextlib.contextmanager
-    def _collecting(self) -> Iterator[list[Finding]]:
-        """Gather findings in a list instead of raising them, so that later steps run too."""
-        findings: list[Finding] = []
-        self._collected = findings
-        try:
-            yield findings
-        finally:
-            self._collected = None
-            findings[:] = distinct(findings)
 
     def around_collective(self) -> contextlib.AbstractContextManager[None]:
         return self._tracer.paused()
@@ -152,9 +132,6 @@ class StrictBackend(CPUBackend):
     def after_step(self, callback: Callable[[], None]) -> None:
         with self._tracer.paused():
             callback()
-
-    def _graph_counts(self) -> dict[str, int]:
-        return {"compilations": len(self._graphs), "transfers to the host": self._host_reads}
 
     def trace_id(self) -> object:
         return self._run

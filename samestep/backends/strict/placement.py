@@ -7,27 +7,18 @@ tensors. Any other is on the device, including all that were made before anyone 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from samestep.state.trees import tensors_in
+
 Place = Literal["host", "device"]
 
 #: What `.device` gives for a host tensor: equal to any other CPU device, but not identical.
 HOST_DEVICE = torch.device("cpu")
-
-
-def tensors_in(value: object) -> Iterator[Tensor]:
-    """The tensors in nested lists, tuples and mappings."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
 
 
 def memory_of(tensor: Tensor) -> object:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
-from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from samestep.backends.findings import CEREBRAS, NOWHERE, Finding, Site
 from samestep.backends.strict.history import KEEP_ON_DEVICE
 from samestep.backends.strict.trace import Trace
 from samestep.backends.strict.tracer import Tracer
+from samestep.state.trees import leaves
 
 _TORCHS_OWN = ("state", "param_groups", "defaults", "_opt_called", "_step_count")
 
@@ -38,7 +38,7 @@ class ValuePath(NamedTuple):
 def holdings(optimizer: Any, *, state_only: bool = False) -> dict[ValuePath, Any]:
     """Every tensor and number in an optimizer's state, groups and attributes."""
     owners: list[tuple[str, object, Any]] = [
-        ("state", id(key) if isinstance(key, Tensor) else key, values)
+        ("state", _comparable(key), values)
         for key, values in getattr(optimizer, "state", {}).items()
     ]
     if not state_only:
@@ -49,21 +49,17 @@ def holdings(optimizer: Any, *, state_only: bool = False) -> dict[ValuePath, Any
             ("self", 0, {k: v for k, v in vars(optimizer).items() if k not in _TORCHS_OWN})
         )
     return {
-        ValuePath(owner, str(key), (index, *path)): leaf
+        ValuePath(owner, str(key), (index, *map(_comparable, path))): leaf
         for owner, index, values in owners
         for key, value in (values if isinstance(values, Mapping) else {index: values}).items()
         if key != "params"
-        for path, leaf in _leaves(value, depth=3)
+        for path, leaf in leaves(value, depth=3)
+        if isinstance(leaf, Tensor | Number)
     }
 
 
-def _leaves(value: object, depth: int) -> Iterator[tuple[tuple[object, ...], object]]:
-    if isinstance(value, Tensor | Number):
-        yield (), value
-    elif depth and isinstance(value, Mapping | list | tuple | deque):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            for path, leaf in _leaves(item, depth - 1):
-                yield (id(key) if isinstance(key, Tensor) else key, *path), leaf
+def _comparable(key: object) -> object:
+    return id(key) if isinstance(key, Tensor) else key
 
 
 @contextlib.contextmanager

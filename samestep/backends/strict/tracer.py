@@ -21,8 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.backends.findings import CEREBRAS, Finding, Site, calling_site
 from samestep.backends.strict import operations
-from samestep.backends.strict.placement import HOST_DEVICE, Placement, memory_of, tensors_in
+from samestep.backends.strict.placement import HOST_DEVICE, Placement, memory_of
 from samestep.backends.strict.trace import Operation, Trace
+from samestep.state.trees import tensors_in
 
 _READS = {
     "tolist": "`.tolist()`",

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities
+from samestep.backends.inspector import Inspector
 from samestep.backends.xla.threads import Turns
 from samestep.distributed.transport import Transfer, Transport
 from samestep.state.slots import Slot
@@ -64,6 +65,19 @@ class XLATransport(Transport):
     def _record(self, output: Tensor, name: str) -> Transfer:
         self._recorded.append(f"{name} of {output.numel()} entries")
         return Transfer(output)
+
+
+class XLAInspector(Inspector):
+    """XLA's own counters, which all replicas in a process share."""
+
+    def graph_counts(self) -> dict[str, int]:
+        # Each "aten::" counter is an operation that fell back to the CPU, or read the host.
+        names = [name for name in metrics.counter_names() if name.startswith("aten::")]
+        return {
+            "compilations": metrics.counter_value("UncachedCompile") or 0,
+            "transfers to the host": (metrics.metric_data("TransferFromDeviceTime") or [0])[0],
+            **{name: metrics.counter_value(name) for name in names},
+        }
 
 
 _turns_lock = threading.Lock()
@@ -117,6 +131,7 @@ class XLABackend(Backend):
 
     name = "xla"
     capabilities = Capabilities(eager=False)
+    inspector = XLAInspector()
 
     def __init__(self, *, timeout: float | None = None) -> None:
         device = torch_xla.device()
@@ -212,7 +227,7 @@ class XLABackend(Backend):
             return
         with _turns_lock:
             self._turns = _turns(self.world_size)
-        with self._turns.running(self.rank, self._timeout, last=last):
+        with self._turns.running(self.rank, self.timeout, last=last):
             yield
 
     @contextlib.contextmanager
@@ -230,21 +245,12 @@ class XLABackend(Backend):
                 if tensor.ndim == 0:
                     tensor.copy_(tensor.reshape(1).sum(dtype=tensor.dtype))
 
-    def _graph_counts(self) -> dict[str, int]:
-        # Each "aten::" counter is an operation that fell back to the CPU, or read the host.
-        names = [name for name in metrics.counter_names() if name.startswith("aten::")]
-        return {
-            "compilations": metrics.counter_value("UncachedCompile") or 0,
-            "transfers to the host": (metrics.metric_data("TransferFromDeviceTime") or [0])[0],
-            **{name: metrics.counter_value(name) for name in names},
-        }
-
     def _run_graph(self) -> None:
         collectives = self._recorded.copy()
         self._recorded.clear()
         if self._turns is None or not collectives:
             torch_xla.sync()
             return
-        self._turns.meet(self.rank, collectives, self._timeout)
+        self._turns.meet(self.rank, collectives, self.timeout)
         torch_xla.sync()
-        self._turns.meet(self.rank, collectives, self._timeout)
+        self._turns.meet(self.rank, collectives, self.timeout)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from samestep._errors import UsageError
 from samestep.backends.base import Backend
+from samestep.backends.inspector import inspector_of
 from samestep.backends.strict import StrictBackend
 from samestep.engine.optimizer import Optimizer
 
@@ -29,7 +30,7 @@ def classification_loss(model: nn.Module, batch: Any) -> Tensor:
 
 def lowers(backend: Backend) -> bool:
     """Whether `backend` is Cerebras's tracer."""
-    return hasattr(backend, "lowering")
+    return inspector_of(backend) is not None and not backend.capabilities.numbers
 
 
 class Job:
@@ -102,7 +103,7 @@ class Job:
 
 def _building(backend: Backend) -> AbstractContextManager[object]:
     if isinstance(backend, StrictBackend):
-        return backend._tracer.placing()
+        return backend.inspector.tracer.placing()
     return backend.initializing()
 
 

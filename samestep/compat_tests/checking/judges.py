@@ -21,6 +21,7 @@ from samestep.backends.findings import (
     distinct,
     raising_site,
 )
+from samestep.backends.inspector import inspector_of
 from samestep.backends.strict import StrictBackend, operations
 from samestep.backends.strict.history import KEEP_ON_DEVICE, PATIENCE
 from samestep.backends.strict.snapshot import ValuePath, holdings, late_state, site_of
@@ -38,7 +39,7 @@ _TRACER_ERRORS: list[tuple[str, Kind]] = [
 
 def can_judge(backend: Backend) -> bool:
     """Whether anything can be learned from how a step runs on `backend`."""
-    return lowers(backend) or backend._graph_counts() is not None
+    return inspector_of(backend) is not None
 
 
 def judge(job: Job) -> Verdict:
@@ -49,9 +50,9 @@ def judge(job: Job) -> Verdict:
 
 
 def _by_rules(job: Job, backend: StrictBackend) -> Verdict:
-    with backend._collecting() as findings:
+    with backend.inspector.findings() as findings:
         job.run()
-    unverified = ", ".join(sorted(backend._tracer.unverified))
+    unverified = ", ".join(sorted(backend.inspector.tracer.unverified))
     note = f"Not in the table of vendors' operations, and so not judged: {unverified}."
     return findings, [note] if unverified else []
 
@@ -61,11 +62,11 @@ class _CounterWatch(TorchFunctionMode):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
-        self._backend = backend
+        self._inspector = inspector_of(backend)
         self.findings: list[Finding] = []
 
     def counts(self) -> dict[str, int]:
-        return self._backend._graph_counts() or {}
+        return self._inspector.graph_counts() if self._inspector else {}
 
     def __enter__(self) -> Any:
         self._seen = self.counts()
@@ -126,8 +127,8 @@ def _by_lowering(job: Job) -> Verdict:
             note = "Cerebras's tracer stops at its first error. The strict backend lists them all."
             return distinct([*findings, _rejection(error, CEREBRAS)]), [note]
         if not graphs:
-            findings += _lost_state(optimizer, before, backend.lowering)
-        graphs.append(foreign.computation(backend.lowering))
+            findings += _lost_state(optimizer, before, backend.inspector.lowering)
+        graphs.append(foreign.computation(backend.inspector.lowering))
     if graphs[-1] != graphs[-2] or (graphs[0] != graphs[1] and not findings):
         reason = "A later step lowers to another graph, but a wafer would repeat the first."
         site = site_of(optimizer)

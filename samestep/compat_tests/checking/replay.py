@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.backends.batches import map_tensors
 from samestep.backends.strict import StrictBackend
-from samestep.backends.strict.placement import memory_of, tensors_in
+from samestep.backends.strict.placement import memory_of
 from samestep.compat_tests.checking.jobs import Job
+from samestep.state.trees import map_tensors, tensors_in
 
 
 def replay_first_step(job: Job, backend: StrictBackend) -> None:
     """Train on all of the job's batches. Each operation writes where it wrote the first time."""
-    tracer = backend._tracer
+    tracer = backend.inspector.tracer
     calls: list[tuple[Any, Any, Any, list[Tensor]]] = []
     inputs: list[Tensor] = []
 
@@ -32,7 +32,7 @@ def replay_first_step(job: Job, backend: StrictBackend) -> None:
 
     tracer.listener = listen
     job.after_step.append(lambda batch, results: inputs.extend(tensors_in(batch)))
-    with backend._collecting():
+    with backend.inspector.findings():
         job.run(steps=1)
     tracer.listener = None
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
-from samestep.backends.batches import LoaderSource, map_tensors, stream
+from samestep.backends.batches import LoaderSource, stream
 from samestep.backends.registry import get_backend
 from samestep.compat_tests.checking import targets
 from samestep.compat_tests.checking.jobs import Job, Loss, MakeOptimizer, classification_loss
@@ -22,6 +22,7 @@ from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.comparing.outcomes import Outcome
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.recipes import recipe
+from samestep.state.trees import map_tensors
 
 _CONTRACT = (
     "must take no arguments and return (model, make_optimizer, loader), or those and a loss, "

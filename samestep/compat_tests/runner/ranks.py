@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from samestep.backends.base import Backend
+from samestep.backends.inspector import inspector_of
 from samestep.backends.processes.pool import RankPool
 from samestep.engine.optimizer import Optimizer
 
@@ -78,6 +79,6 @@ def _set_up(backend: Backend, fused: bool) -> Facts:
     if fused:  # this process serves only the suite, and the default reaches every check
         defaults: Any = Optimizer.__init__.__kwdefaults__
         defaults["fused"] = True
-    graphs = backend._graph_counts() is not None or hasattr(backend, "lowering")
+    graphs = inspector_of(backend) is not None
     capabilities = dataclasses.asdict(backend.capabilities) | {"graphs": graphs}
     return Facts(backend.device_name, backend.evidence, backend.versions(), capabilities)

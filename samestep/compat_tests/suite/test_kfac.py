@@ -125,6 +125,6 @@ def test_kfac_state_is_carried_between_steps(backend, optimizer):
                 product = (layer[name] + OPTIONS["damping"] * identity) @ layer[f"{name}_inverse"]
                 torch.testing.assert_close(product, identity, rtol=0, atol=1e-4)
     else:
-        carried = [name.rpartition(".")[2] for name in backend.lowering.carried]
+        carried = [name.rpartition(".")[2] for name in backend.inspector.lowering.carried]
         assert [carried.count(name) for name in ("A", "G", "A_inverse", "G_inverse")] == [2] * 4
-        assert "steps" in carried and not backend.lowering.frozen
+        assert "steps" in carried and not backend.inspector.lowering.frozen

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
+from samestep.backends.inspector import Inspector, inspector_of
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.recipes import DEFAULT_STEPS, recipe
 from samestep.engine.checkpoints.save_load import load, save
@@ -121,7 +122,7 @@ def train(
             save(settings.save, **objects, digits=progress | {"steps": first_step + done})
     seconds = time.perf_counter() - start
 
-    lowering = getattr(backend, "lowering", None)
+    lowering = (inspector_of(backend) or Inspector()).lowering
     return Report(
         backend=backend.name,
         device=backend.device_name,

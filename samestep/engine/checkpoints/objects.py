@@ -28,7 +28,8 @@ from samestep.state.parts import (
     to_packed,
 )
 from samestep.state.shards import bytes_of
-from samestep.state.values import Residual, map_leaves
+from samestep.state.trees import map_tensors
+from samestep.state.values import Residual
 
 
 @dataclass(frozen=True)
@@ -284,7 +285,7 @@ class _Object(Saveable):
     def capture(self) -> Part:
         state = self._get()
         if isinstance(self.target, DGCSGDMemory):
-            state = map_leaves(Residual, state)
+            state = map_tensors(Residual, state)
         is_plain = isinstance(self.target, Mapping) and not hasattr(self.target, "state_dict")
         return Part(self.kind, "dict" if is_plain else type(self.target).__name__, state)
 
@@ -324,7 +325,7 @@ def _attempted(load: Callable[[Any], object], state: Any, current: Any) -> Loadi
 
 def _owned(state: Any) -> Any:
     """A copy whose tensors are no views of a file or of live state."""
-    return map_leaves(lambda tensor: tensor.detach().clone(), state)
+    return map_tensors(lambda tensor: tensor.detach().clone(), state)
 
 
 def _equal(first: Tensor, second: Any) -> bool:

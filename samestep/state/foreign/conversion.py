@@ -18,7 +18,7 @@ from samestep.state.foreign.sorting import sort
 from samestep.state.parts import Part, for_torch, parameter_names, to_packed
 from samestep.state.reading import Checkpoint, is_checkpoint
 from samestep.state.slots import MASK
-from samestep.state.values import map_leaves
+from samestep.state.trees import map_tensors
 
 FORMATS = ("samestep", "torch", "cerebras")
 
@@ -99,7 +99,7 @@ def _for_torch(contents: Contents) -> dict[str, Any]:
             contents.notes.append(f"The {name}'s masks were kept, but only ours will apply them.")
     # torch saves a view's whole storage, which here would be a whole file.
     copies: dict[int, torch.Tensor] = {}
-    return dict(map_leaves(lambda it: copies.setdefault(id(it), it.detach().clone()), nested))
+    return dict(map_tensors(lambda it: copies.setdefault(id(it), it.detach().clone()), nested))
 
 
 def _for_vendor(contents: Contents) -> dict[str, Any]:
