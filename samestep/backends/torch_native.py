@@ -6,6 +6,8 @@ import atexit
 import os
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
+from urllib.parse import unquote_to_bytes
 
 import torch
 import torch.distributed as dist
@@ -97,13 +99,24 @@ def join_process_group(device: torch.device, timeout: float | None) -> Transport
             return None
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            init_method=os.environ.get("SAMESTEP_RENDEZVOUS", "env://"),
             rank=int(os.environ["RANK"]),
             world_size=ranks,
             timeout=_vendor_timeout(timeout),
+            **_meeting_place(ranks, timeout),
         )
         atexit.register(_leave_process_group)
     return TorchTransport(None, device, timeout)
+
+
+def _meeting_place(ranks: int, timeout: float) -> dict[str, Any]:
+    address = os.environ.get("SAMESTEP_RENDEZVOUS", "env://")
+    if not address.startswith("file://"):
+        return {"init_method": address}
+    # Given the URL, torch would not decode it. As bytes, a path need not even be UTF-8.
+    path: Any = unquote_to_bytes(address.removeprefix("file://"))
+    store = dist.FileStore(path, ranks)
+    store.set_timeout(_vendor_timeout(timeout))
+    return {"store": store}
 
 
 def _leave_process_group() -> None:

@@ -6,9 +6,13 @@ It prints a matrix of optimizer by check, and exits 1 if any cell failed.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 import shutil
+import signal
+import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -59,9 +63,8 @@ def run(args: argparse.Namespace, output: Output) -> int:
     _check(args)
     console = Console(stderr=True)
     columns = [*Progress.get_default_columns()[:2], MofNCompleteColumn()]
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bar, _tidying_up_on_sigterm():
         task = bar.add_task("conform", total=None)
         results = run_suite(
             registry.resolve_name(args.backend),
@@ -81,6 +84,16 @@ def run(args: argparse.Namespace, output: Output) -> int:
         except OSError as error:
             raise UsageError(f"{path} cannot be written: {error.strerror}.") from error
     return 0 if results.passed else 1
+
+
+@contextlib.contextmanager
+def _tidying_up_on_sigterm() -> Iterator[None]:
+    """Leave no temporary folder behind when a CI job is cancelled."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield
 
 
 def _check(args: argparse.Namespace) -> None:

@@ -1,8 +1,9 @@
-"""Calls a function in a process of its own, under any interpreter that has samestep."""
+"""A function in a process of its own, which may crash or hang and is never left behind."""
 
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -11,8 +12,11 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +29,93 @@ class Lost(RuntimeError):
     """The process crashed or hung, and gave no answer."""
 
 
+class Child:
+    """Runs `function(link, *args)` in a new process group, which ends with this process.
+
+    Args:
+        python: an interpreter that has samestep, started with `subprocess.Popen`'s `options`.
+            By default the child is multiprocessing's, and imports this process's main module.
+
+    Attributes:
+        link: this end of a connection to the function.
+    """
+
+    def __init__(
+        self, function: Callable[..., object], *args: Any, python: str | None = None, **options: Any
+    ) -> None:
+        self.link, theirs = multiprocessing.Pipe()
+        self._process: BaseProcess | subprocess.Popen[bytes]
+        with theirs:
+            if python is None:
+                context = multiprocessing.get_context("spawn")
+                self._process = context.Process(target=serve, args=(theirs,))
+                self._process.start()
+            else:
+                code = f"from {__name__} import serve; serve({theirs.fileno()})"
+                options |= {"stdin": subprocess.PIPE, "pass_fds": [theirs.fileno()]}
+                self._process = subprocess.Popen([python, "-u", "-c", code], **options)
+        with contextlib.suppress(OSError):  # `receive` reports a child that has died
+            self.link.send_bytes(pickle.dumps((function, args)))
+
+    def receive(self, limit: float) -> Any:
+        """Its next message. Raises `TimeoutError` after `limit` seconds, and `Lost` if it died."""
+        deadline = time.monotonic() + limit
+        # A process that it forked may keep the link open after its death.
+        while not self.link.poll(0.2) and self.wait(0) is None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+        with contextlib.suppress(EOFError, ConnectionError):
+            if self.link.poll():
+                return self.link.recv()
+        raise Lost(f"crashed ({ending(self.wait(5))})")
+
+    def wait(self, limit: float | None) -> int | None:
+        """Its exit status, if it ends within `limit` seconds."""
+        if isinstance(self._process, BaseProcess):
+            self._process.join(limit)
+            return self._process.exitcode
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(limit)
+        return self._process.returncode
+
+    def end(self, patience: float = 0) -> None:
+        """End it and whatever it started. With `patience`, SIGTERM first lets it tidy up."""
+        assert self._process.pid is not None
+        try:
+            if patience:
+                self._process.terminate()
+                self.wait(patience)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()  # it may not have made its group yet
+            self.wait(None)
+            self.link.close()
+            if isinstance(self._process, subprocess.Popen) and self._process.stdin:
+                self._process.stdin.close()
+
+
+def serve(link: Connection | int) -> None:
+    """Where a `Child` begins."""
+    os.setsid()
+    parent = multiprocessing.parent_process()
+    lifeline = parent.sentinel if parent else sys.stdin.fileno()  # silent until the parent ends
+
+    def end_with_parent() -> None:
+        wait([lifeline])
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    link = Connection(link) if isinstance(link, int) else link
+    function, args = link.recv()
+    function(link, *args)
+
+
+def ending(status: int | None) -> str:
+    """How a process ended, in words."""
+    return signal.Signals(-status).name if status and status < 0 else f"exit status {status}"
+
+
 def interpreter(path: str | None) -> str:
     """The Python at `path`, or this one."""
     found = sys.executable if path is None else shutil.which(os.path.expanduser(path))
@@ -33,40 +124,41 @@ def interpreter(path: str | None) -> str:
     return found
 
 
-def call(python: str, limit: float, function: Callable[..., R], *args: Any) -> R:
-    """`function(*args)`, as one rank. What it prints goes to standard error.
+def call(
+    python: str, limit: float, function: Callable[..., R], *args: Any, quiet: bool = False
+) -> R:
+    """`function(*args)`, as one rank. Unless `quiet`, what it prints goes to standard error.
 
     Raises:
-        Lost: it crashed, or took more than `limit` seconds.
+        Lost: it crashed, or took more than `limit` seconds. A `TimeoutError` is then the cause.
         SetupError, UsageError: as it raised them.
     """
     alone = {k: v for k, v in os.environ.items() if k not in ("WORLD_SIZE", "HOROVOD_SIZE")}
-    with tempfile.TemporaryDirectory(prefix="samestep-") as name:
-        folder = Path(name)
-        (folder / "request").write_bytes(pickle.dumps((function, args), protocol=4))
-        with (
-            (folder / "output").open("wb") as output,
-            subprocess.Popen(
-                [python, "-u", "-c", f"import {__name__} as child; child._answer()", name],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env=alone | {"TMPDIR": name},  # so that a crash leaves nothing behind
-                start_new_session=True,
-            ) as child,
-        ):
-            try:
-                status = child.wait(limit)
-            except subprocess.TimeoutExpired:
-                status = None
-            finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(child.pid, signal.SIGKILL)
-        printed = (folder / "output").read_text(errors="replace")
-        sys.stderr.write(printed)
-        if not (folder / "answer").exists():
-            raise _silence(python, limit, status, printed)
-        return _unpickled((folder / "answer").read_bytes())
+    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+        alone["TMPDIR"] = folder  # so that a crash leaves nothing behind
+        with (output := Path(folder, "output")).open("wb") as log:
+            child = Child(_answer, function, args, python=python, env=alone, stdout=log, stderr=log)
+        try:
+            answer = child.receive(limit)
+        except TimeoutError as late:
+            advice = "If it is only slow, raise --timeout."
+            raise Lost(f"It had not finished after {limit:g} s. {advice}") from late
+        except Lost as crash:
+            last = "".join(output.read_text(errors="replace").strip().splitlines()[-1:])
+            if "No module named 'samestep" in last:
+                problem = f"{python} lacks this samestep. Install the same version there."
+                raise SetupError(problem) from None
+            raise Lost(f"It {crash}: {last}" if last else f"It {crash}.") from None
+        finally:
+            child.end()
+            if not quiet:
+                sys.stderr.write(output.read_text(errors="replace"))
+    return _unpickled(answer)
+
+
+def _answer(link: Connection, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+    link.send(_pickled_answer(function, *args))
+    os._exit(0)  # a vendor can crash or hang as it shuts down
 
 
 def forked(function: Callable[[], R]) -> R:
@@ -86,7 +178,7 @@ def forked(function: Callable[[], R]) -> R:
         answer = pipe.read()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if not answer:
-        raise Lost(f"It crashed ({_ending(status)}).")
+        raise Lost(f"It crashed ({ending(status)}).")
     return _unpickled(answer)
 
 
@@ -95,37 +187,10 @@ def _pickled_answer(function: Callable[..., object], *args: Any) -> bytes:
         answer = function(*args)
     except (SetupError, UsageError, Lost) as error:
         answer = error
-    return pickle.dumps(answer, protocol=4)
+    return pickle.dumps(answer)
 
 
 def _unpickled(pickled: bytes) -> Any:
     if isinstance(answer := pickle.loads(pickled), Exception):
         raise answer
     return answer
-
-
-def _ending(status: int) -> str:
-    return signal.Signals(-status).name if status < 0 else f"exit status {status}"
-
-
-def _silence(python: str, limit: float, status: int | None, printed: str) -> Exception:
-    if status is None:
-        return Lost(f"It had not finished after {limit:g} s. If it is only slow, raise --timeout.")
-    last_line = "".join(printed.strip().splitlines()[-1:])
-    if "No module named 'samestep" in last_line:
-        return SetupError(f"{python} lacks this samestep. Install the same version there.")
-    return Lost(f"It crashed ({_ending(status)})" + (f": {last_line}" if last_line else "."))
-
-
-def _answer() -> None:
-    folder = Path(sys.argv.pop())
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    function, args = pickle.loads((folder / "request").read_bytes())
-    (folder / "draft").write_bytes(_pickled_answer(function, *args))
-    (folder / "draft").rename(folder / "answer")
-    os._exit(0)  # a vendor can crash or hang as it shuts down
-
-
-def _end_with_parent() -> None:
-    os.read(0, 1)  # the parent never writes, so this returns when it is gone
-    os.killpg(0, signal.SIGKILL)

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
-import os
 import pickle
-import signal
 import socket
 import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
 from samestep._errors import CollectiveError, SetupError, UsageError
+from samestep.backends.processes.child import Child, ending
 from samestep.backends.processes.worker import Failure, Worker
 from samestep.backends.registry import backend_class, resolve_name
 from samestep.distributed.deadline import resolve_timeout
@@ -24,6 +21,7 @@ from samestep.distributed.deadline import resolve_timeout
 R = TypeVar("R")
 
 _GRACE = 3.0  # how long ranks have to report, or to exit, once the job is over
+_LONGEST_ADDRESS = 100  # bytes in the path of a Unix socket, on any system
 
 
 class RankTraceback(Exception):
@@ -40,7 +38,7 @@ class RankPool:
         self._class = backend_class(self.backend)
         self._class.check_ranks(ranks)
         self._cleanup = contextlib.ExitStack()
-        self._processes: list[BaseProcess] = []
+        self._children: list[Child] = []
         self._links: list[Connection] = []
 
     def __enter__(self) -> RankPool:
@@ -66,7 +64,7 @@ class RankPool:
                 f"({error}). Define the function at the top level of a module."
             ) from error
         try:
-            if not self._processes:
+            if not self._children:
                 self._start()
             for link in self._links:
                 with contextlib.suppress(OSError):  # `_collect` reports a rank that has died
@@ -82,37 +80,44 @@ class RankPool:
             for link in self._links:
                 link.close()
             deadline = time.monotonic() + patience
-            for process in self._processes:
-                wait([process.sentinel], max(0, deadline - time.monotonic()))
+            for child in self._children:
+                child.wait(max(0, deadline - time.monotonic()))
         finally:
-            for process in self._processes:
-                assert process.pid is not None
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.kill()  # it may not have made its group yet
-                process.join()
-            self._processes, self._links = [], []
+            for child in self._children:
+                child.end()
+            self._children, self._links = [], []
             self._cleanup.close()
 
+    def _new_folder(self, parent: str | None = None) -> Path:
+        folder = tempfile.TemporaryDirectory(prefix="samestep-", dir=parent)
+        return Path(self._cleanup.enter_context(folder))
+
+    def _socket_address(self) -> str:
+        for parent in (None, "/tmp", "/var/tmp"):
+            with contextlib.suppress(OSError):
+                address = self._new_folder(parent) / "launcher"
+                if len(bytes(address)) <= _LONGEST_ADDRESS:
+                    return str(address)
+        raise SetupError(
+            f"{tempfile.gettempdir()} is too long a path for the ranks' socket, and /tmp cannot "
+            "be written. Set TMPDIR to a shorter one."
+        )
+
     def _start(self) -> None:
-        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="samestep-")))
-        worker = Worker(self.backend, self._options, self.ranks, str(folder / "launcher"))
+        worker = Worker(self.backend, self._options, self.ranks, self._socket_address())
         listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(worker.address)
         listener.listen(self.ranks)
-        for environment in self._cleanup.enter_context(self._class.rendezvous(self.ranks, folder)):
-            process = multiprocessing.get_context("spawn").Process(
-                target=worker.main, args=(environment,)
-            )
-            process.start()
-            self._processes.append(process)
+        rendezvous = self._class.rendezvous(self.ranks, self._new_folder())
+        for environment in self._cleanup.enter_context(rendezvous):
+            self._children.append(Child(worker.main, environment))
 
         ranks: dict[Connection, int] = {}
         patience = max(resolve_timeout(self._options.get("timeout")), 120)
         while len(ranks) < self.ranks:
             greeting = [link for link in self._links if link not in ranks]
-            sentinels = [process.sentinel for process in self._processes]
-            ready = wait([*greeting, listener, *sentinels], patience)
+            deaths = [child.link for child in self._children]  # nothing else is heard on these
+            ready = wait([*greeting, listener, *deaths], patience)
             if link := next((link for link in greeting if link in ready), None):
                 reply = _receive(link)
                 if isinstance(reply, Failure):
@@ -166,12 +171,11 @@ class RankPool:
         raise error from RankTraceback(f"on rank {rank}:\n{trace}")
 
     def _exits(self) -> str:
-        ended = wait([process.sentinel for process in self._processes], 1)
-        for process in (process for process in self._processes if process.sentinel in ended):
-            process.join(1)  # its pipe closes just before its status is known
-        codes = {process.exitcode for process in self._processes} - {None, 0}
-        ends = [signal.Signals(-c).name if c < 0 else f"exit code {c}" for c in codes if c]
-        return f" ({', '.join(ends)})" if ends else ""
+        ended = wait([child.link for child in self._children], 1)
+        # A link closes just before the status is known.
+        codes = {child.wait(1 if child.link in ended else 0) for child in self._children}
+        ends = ", ".join(ending(code) for code in codes if code)
+        return f" ({ends})" if ends else ""
 
 
 _SILENCE = object()

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import pickle
-import signal
 import sys
-import threading
 import traceback
 from dataclasses import dataclass
-from multiprocessing.connection import Client, Connection, wait
+from multiprocessing.connection import Client, Connection
 from typing import Any
 
 import torch
@@ -54,10 +51,8 @@ class Worker:
     ranks: int
     address: str  # a Unix socket, in a folder that only this user can open
 
-    def main(self, environment: dict[str, str]) -> None:
-        # In a process group of its own, it and all that it starts can be ended together.
-        os.setsid()
-        threading.Thread(target=_end_with_launcher, daemon=True).start()
+    def main(self, link: Connection, environment: dict[str, str]) -> None:
+        # One process may stand for several ranks, so each makes a connection of its own.
         os.environ.update(environment, SAMESTEP_BACKEND=self.backend)
         backend_class(self.backend).start_ranks(self.serve, self.ranks)
 
@@ -100,10 +95,3 @@ def _reply(launcher: Connection, value: object) -> None:
     sys.stderr.flush()
     # Plain pickle: multiprocessing's would share tensors' memory with a process about to end.
     launcher.send_bytes(pickle.dumps(value))
-
-
-def _end_with_launcher() -> None:
-    launcher = multiprocessing.parent_process()
-    assert launcher is not None
-    wait([launcher.sentinel])
-    os.killpg(os.getpid(), signal.SIGKILL)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import multiprocessing
+import contextlib
+import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from samestep._errors import SetupError, UsageError
+from samestep.backends.processes.child import Child, Lost
 from samestep.compat_tests.runner.results import Outcome, Results
 
 _SLACK = 90  # seconds, beyond a test's own, for ranks to start and to end
@@ -44,9 +46,12 @@ def run_suite(
     results, start = Results(backend, ranks, fused), time.perf_counter()
     waiting: dict[str, Outcome] = {}
     done: list[Outcome] = []
-    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
-        # A test may run the ranks twice, each within the timeout.
-        for kind, news in _session(arguments, folder, 2 * timeout + _SLACK):
+    patience = 2 * timeout + _SLACK  # a test may run the ranks twice, each within the timeout
+    with (
+        tempfile.TemporaryDirectory(prefix="samestep-") as folder,
+        contextlib.closing(_session(arguments, folder, patience)) as session,
+    ):
+        for kind, news in session:
             if kind == "collected":
                 waiting = {test.name: test for test in news}
             elif kind == "facts":
@@ -73,31 +78,25 @@ def run_suite(
     return results
 
 
-def _session(arguments: list[str], folder: str, patience: float) -> Iterator[tuple[str, Any]]:
+def _session(
+    arguments: list[str], folder: str, patience: float
+) -> Generator[tuple[str, Any], None, None]:
     """What the session says, ending with its exit status or with how it was lost."""
-    context = multiprocessing.get_context("spawn")
-    inbox, outbox = context.Pipe(duplex=False)
-    process = context.Process(target=_run_session, args=(outbox, arguments, folder))
-    process.start()
-    outbox.close()
+    child, kind = Child(_run_session, arguments, folder), None
     try:
-        while inbox.poll(patience):
-            kind, news = inbox.recv()
+        while kind != "ended":
+            kind, news = child.receive(patience)
             yield kind, news
-            if kind == "ended":
-                return
+    except TimeoutError:
         yield "lost", f"Loading or starting the backend hung for {patience:g} s."
-    except EOFError:
-        process.join(5)
-        yield "lost", f"The suite's process crashed (exit status {process.exitcode})."
+    except Lost as crash:
+        yield "lost", f"The suite's process {crash}."
     finally:
-        process.join(5)
-        process.kill()  # its ranks end with it
-        process.join()
-        inbox.close()
+        child.end(patience=0 if kind == "ended" else 5)  # its ranks end with it
 
 
 def _run_session(launcher: Connection, arguments: list[str], folder: str) -> None:
     from samestep.compat_tests.runner import session  # only this process needs pytest
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # pytest then closes the ranks
     session.run(launcher, arguments, folder)
