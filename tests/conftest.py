@@ -1,8 +1,33 @@
-"""Ranks that the whole session shares, since starting them costs more than most tests do."""
+"""Starting a process costs more than most tests do. So ranks are shared, and start warm."""
+
+import gc
+import os
+import sys
+import tempfile
 
 import pytest
 
 from samestep.backends.processes.pool import RankPool
+from tests.support import ROOT, importing_from
+
+
+def pytest_configure(config):
+    """Have new Pythons fork from one that has imported torch, unless WARM_STARTS is set empty."""
+    if sys.platform == "linux" and "WARM_STARTS" not in os.environ:
+        sockets = tempfile.TemporaryDirectory(prefix="samestep-warm-", dir="/tmp")
+        config.add_cleanup(sockets.cleanup)
+        os.environ["WARM_STARTS"] = sockets.name
+        os.environ.update(importing_from(ROOT / "tests" / "warm"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the tests have imported
+
+
+@pytest.fixture
+def cold(monkeypatch):
+    """For a test of how processes start and end: its own are ordinary ones."""
+    monkeypatch.setenv("WARM_STARTS", "")
 
 
 @pytest.fixture(scope="session")

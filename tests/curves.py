@@ -1,5 +1,6 @@
 """The CPU's training curves, which every other backend must follow."""
 
+import functools
 import re
 import sys
 
@@ -30,7 +31,12 @@ def example_losses(backend, launcher=(sys.executable,), **how):
     return [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
 
 
+@functools.cache
+def example_losses_on_the_cpu():
+    return example_losses("cpu")
+
+
 def assert_example_follows_the_cpu(backend, launcher=(sys.executable,), **how):
-    expected = example_losses("cpu")
+    expected = example_losses_on_the_cpu()
     assert len(expected) == 12 and expected[-1] < expected[0] / 2
     assert example_losses(backend, launcher, **how) == pytest.approx(expected, abs=1e-4, rel=0)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,21 @@ def run(*command, status=0, env=None, cwd=None, timeout=400):
     )
     assert done.returncode == status, f"{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
     return done
+
+
+def importing_from(*folders):
+    """The environment of a command that is to find modules in `folders` first."""
+    path = [*map(str, folders), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+
+def use_awkward_tmpdir(parent, monkeypatch):
+    """Make TMPDIR too long for a socket, and full of what a URL or a shell would misread."""
+    folder = parent / "andré's files %20 ?a=b #1 $HOME;" / ("long" * 30)
+    folder.mkdir(parents=True)
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    return folder
 
 
 def samestep(*arguments, python=sys.executable, **how):

@@ -4,7 +4,7 @@ import importlib.util
 import shutil
 from pathlib import Path
 
-from tests.support import samestep, samestep_json
+from tests.support import importing_from, samestep, samestep_json
 
 
 def listed(**how):
@@ -28,7 +28,7 @@ def test_it_gives_versions_for_the_usable_and_fixes_for_the_rest():
 
 def test_a_horovod_that_cannot_load_gives_cause_fix_and_alternative(tmp_path):
     copy_of_horovod(tmp_path).write_bytes(b"built for some other torch")
-    how = {"env": {"PYTHONPATH": str(tmp_path)}}
+    how = {"env": importing_from(tmp_path)}
     (message,) = samestep("train", "--backend", "horovod", status=2, **how).stderr.splitlines()
     assert "python -m samestep.build_horovod" in message and "cpu or cuda" in message
     assert "cannot be loaded (ImportError" in message
@@ -37,6 +37,6 @@ def test_a_horovod_that_cannot_load_gives_cause_fix_and_alternative(tmp_path):
 def test_an_install_that_crashes_the_interpreter_is_one_row(tmp_path):
     extension = copy_of_horovod(tmp_path)
     extension.write_bytes(extension.read_bytes()[:20_000])  # loading it is a bus error
-    backends = listed(env={"PYTHONPATH": str(tmp_path)})
+    backends = listed(env=importing_from(tmp_path))
     assert "crashed" in backends["horovod"]["reason"]
     assert backends["cpu"]["usable"]

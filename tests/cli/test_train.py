@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from samestep.backends.processes.pool import RankPool
 from samestep.cli import main
 from samestep.compat_tests.workloads.recipes import RECIPES
 from samestep.compat_tests.workloads.training import Settings, train
@@ -16,10 +15,8 @@ def test_every_optimizer_learns_the_digits(optimizer):
     assert cpu_report(Settings(optimizer)).accuracy >= 0.95
 
 
-@pytest.mark.parametrize("name", ["cpu", "horovod"])
-def test_two_ranks_follow_the_curve_of_one(name):
-    with RankPool(name, 2) as pool:
-        assert_follows_the_cpu(lambda settings: pool.run(train, settings)[0])
+def test_two_ranks_follow_the_curve_of_one(pool):
+    assert_follows_the_cpu(lambda settings: pool.run(train, settings)[0])
 
 
 def test_json_is_one_object():

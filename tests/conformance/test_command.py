@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from samestep.cli import main
-from tests.support import ROOT, run, samestep
+from tests.support import ROOT, importing_from, run, samestep
 
 ENTRY_POINTS = """
 [samestep.backends]
@@ -55,7 +55,7 @@ def unreliable(site):
         *("conform", "--backend", "unreliable", "-k", f"reference and ({rows})", "--timeout", 15),
         *("--json", "--junit", site / "out.xml", "--markdown", site / "out.md"),
         status=1,
-        env={"PYTHONPATH": f"{site}:{ROOT}"},
+        env=importing_from(site, ROOT),
     )
     results = json.loads(done.stdout)
     return results, {test["name"].partition("::weights")[2]: test for test in results["tests"]}

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.support import ROOT, run
+from tests.support import ROOT, importing_from, run
 
 
 @pytest.fixture(scope="module")
@@ -23,13 +23,13 @@ def site(tmp_path_factory):
 
 
 def conform(site, cwd, *arguments, **env):
-    env |= {"PYTHONPATH": str(site)}
+    env |= importing_from(site)
     return run(sys.executable, site / "bin" / "samestep", "conform", *arguments, cwd=cwd, env=env)
 
 
 def test_the_wheel_is_what_runs(site, tmp_path):
     where = "from importlib.util import find_spec; print(find_spec('samestep').origin)"
-    done = run(sys.executable, "-c", where, cwd=tmp_path, env={"PYTHONPATH": str(site)})
+    done = run(sys.executable, "-c", where, cwd=tmp_path, env=importing_from(site))
     assert done.stdout.startswith(str(site))
 
 

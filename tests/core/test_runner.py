@@ -13,7 +13,7 @@ from tests.support import run
 Pair = collections.namedtuple("Pair", "x y")
 
 
-def test_importing_loads_no_vendor_and_changes_no_setting():
+def test_importing_loads_no_vendor_and_changes_no_setting(cold):
     script = """
 import os, sys, warnings, torch
 def settings():

@@ -1,9 +1,7 @@
 """The manual's Python runs, and its links lead somewhere."""
 
-import multiprocessing
-import os
 import re
-import runpy
+import subprocess
 import sys
 from urllib.parse import unquote, urlsplit
 
@@ -26,27 +24,14 @@ def script_of(page):
     return script
 
 
-def _run_as_main(script):
-    with open(script.with_suffix(".log"), "w") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    os.chdir(script.parent)
-    sys.path.insert(0, str(script.parent))
-    runpy.run_path(str(script), run_name="__main__")
-
-
 def run_page(page, folder):
     """The exit code and the output of a page's script, in a process of its own."""
     script = folder / "page.py"
     script.write_text(script_of(page))
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo"])  # most of a short script's time
-    process = context.Process(target=_run_as_main, args=(script,))
-    process.start()
-    process.join(timeout=600)
-    process.kill()
-    process.join()
-    return process.exitcode, script.with_suffix(".log").read_text()
+    done = subprocess.run(
+        [sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=600
+    )
+    return done.returncode, done.stdout + done.stderr
 
 
 def anchors_of(page):

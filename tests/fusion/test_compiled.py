@@ -127,7 +127,7 @@ def test_a_rule_that_needs_shapes_says_that_it_runs_unfused():
     assert any("runs unfused" in str(warning.message) for warning in caught)
 
 
-def test_without_a_compiler_it_says_so_once_or_raises(tmp_path):
+def test_without_a_compiler_it_says_so_once_or_raises(tmp_path, cold):
     script = """
 import warnings, pytest, torch, samestep as ss
 weight = torch.nn.Parameter(torch.zeros(1 << 22))

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from tests.support import ROOT
+from tests.support import ROOT, importing_from
 
 
 def note_pid(backend, folder):
@@ -21,13 +21,16 @@ def note_pid(backend, folder):
     (folder / f"{backend.rank}.part").rename(folder / f"{backend.rank}.pid")
 
 
-def survivors(folder):
+def survivors(folder, patience):
     def is_running(pid):
         with contextlib.suppress(FileNotFoundError):
             return ") Z" not in Path(f"/proc/{pid}/stat").read_text()
 
     pids = [file.read_text() for file in folder.glob("*.pid")]
     assert pids
+    deadline = time.monotonic() + patience
+    while any(map(is_running, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
     return list(filter(is_running, pids))
 
 
@@ -61,7 +64,24 @@ def test_the_others_name_the_collective_and_the_rank(name, fault, ranks, tmp_pat
         ss.launch(train_with, name, ranks, args=(fault, tmp_path))
     assert str(raised.value).count("never arrived") == 1
     assert ("SIGKILL" in str(raised.value)) == (fault == "dies")
-    assert not survivors(tmp_path)
+    assert not survivors(tmp_path, patience=20)  # a warm rank ends just after its stand-in
+
+
+def one_fails_and_one_freezes(backend, folder):
+    note_pid(backend, folder)
+    subprocess.run(["sh", "-c", 'sleep 600 & printf $! > "$0"', folder / f"of-{backend.rank}.pid"])
+    backend.barrier()
+    if backend.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    raise KeyError("only here")
+
+
+def test_ranks_are_gone_when_launch_returns_and_what_they_started_follows(tmp_path, cold):
+    with pytest.raises(KeyError, match="only here"):
+        ss.launch(one_fails_and_one_freezes, "cpu", 2, args=(tmp_path,))
+    ranks = {(tmp_path / f"{rank}.pid").read_text() for rank in range(2)}
+    assert not ranks & set(survivors(tmp_path, patience=0))
+    assert not survivors(tmp_path, patience=20)
 
 
 def part_ways(backend):
@@ -100,10 +120,31 @@ def test_ranks_end_with_their_launcher(ending, tmp_path):
             assert launcher.poll() is None
             time.sleep(0.1)
         launcher.send_signal(ending)
-    deadline = time.monotonic() + 20
-    while survivors(tmp_path) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert not survivors(tmp_path)
+    assert not survivors(tmp_path, patience=20)
+
+
+class Idle(ss.Backend):
+    def __init__(self, timeout):
+        super().__init__()
+        idle(self, Path(os.environ["NOTES"]))
+
+
+def test_conform_leaves_nothing_behind_after_sigterm(tmp_path):
+    (tmp_path / "idle-1.dist-info").mkdir()
+    (tmp_path / "idle-1.dist-info" / "entry_points.txt").write_text(
+        f"[samestep.backends]\nidle = {__name__}:Idle"
+    )
+    (tmp_path / "idle-1.dist-info" / "METADATA").write_text("Name: idle\nVersion: 1\n")
+    command = [sys.executable, "-m", "samestep", "conform", "--backend", "idle"]
+    settings = {"NOTES": str(tmp_path), "TMPDIR": str(tmp_path)} | importing_from(tmp_path, ROOT)
+    with subprocess.Popen(command, env=os.environ | settings) as conform:
+        while not list(tmp_path.glob("*.pid")):
+            assert conform.poll() is None
+            time.sleep(0.1)
+        conform.terminate()
+    assert conform.returncode == 128 + signal.SIGTERM
+    assert not survivors(tmp_path, patience=20)
+    assert not list(tmp_path.glob("samestep-*"))
 
 
 def unused_twins(backend):

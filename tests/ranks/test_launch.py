@@ -1,10 +1,15 @@
 """`samestep.launch`, and the runner on several ranks."""
 
+import os
+import sys
+import tempfile
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import samestep as ss
+from tests.support import run, use_awkward_tmpdir
 
 
 def identify(backend, offset):
@@ -39,6 +44,27 @@ def test_a_ranks_own_exception_reaches_the_caller(name):
         ss.launch(fail_on_rank_one, name, ranks=2)
     assert "on rank 1" in str(raised.value.__cause__)
     assert "fail_on_rank_one" in str(raised.value.__cause__)
+
+
+@pytest.mark.parametrize("name", ["cpu", "horovod"])
+def test_any_tmpdir_will_do(name, tmp_path, monkeypatch):
+    folder = use_awkward_tmpdir(tmp_path, monkeypatch)
+    assert ss.launch(identify, name, ranks=2, args=(10,)) == [(name, 10, 3), (name, 11, 3)]
+    assert os.listdir(tmp_path) == [folder.parent.name]
+    assert not list(folder.glob("samestep-*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a file's name must be text")
+def test_a_tmpdir_need_not_be_utf_8(tmp_path, monkeypatch):
+    (folder := tmp_path / os.fsdecode(b"andr\xe9")).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    assert ss.launch(identify, "cpu", ranks=2, args=(0,)) == [("cpu", 0, 3), ("cpu", 1, 3)]
+
+
+def test_a_script_without_a_main_guard_is_told_to_add_one(tmp_path):
+    (tmp_path / "script.py").write_text("import samestep\nsamestep.launch(print, ranks=2)")
+    last_line = run(sys.executable, tmp_path / "script.py", status=1).stderr.splitlines()[-1]
+    assert "did not start (exit status 1)" in last_line and "guard" in last_line
 
 
 def test_ranks_shuffle_alike_and_split_each_batch():

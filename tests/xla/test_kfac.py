@@ -9,7 +9,6 @@ import torch_xla.debug.metrics as metrics
 from torch import nn
 
 import samestep as ss
-from samestep.backends.processes.pool import RankPool
 from tests.kfac import on_ranks
 from tests.kfac.reference import assert_close, backward, batch, mlp, take_steps, weights
 
@@ -62,16 +61,10 @@ def test_an_overflow_is_announced_within_100_steps():
     assert "overflowed" in str(said[0].message)
 
 
-@pytest.fixture(scope="module")
-def replicas():
-    with RankPool("xla", 2) as pool:
-        yield pool
-
-
-def test_two_replicas_share_out_equal_layers_and_say_which_they_cannot(replicas):
+def test_two_replicas_share_out_equal_layers_and_say_which_they_cannot(pool):
     # The shipped suite compares all three strategies with one worker here too.
     options = {"comm_method": "mem-opt"}
-    results = on_ranks.assert_matches_one_worker(replicas, options)
+    results = on_ranks.assert_matches_one_worker(pool, options)
     first, second = (result["report"].layers for result in results)
     assert [first[name].workers for name in "579"] == [(0,), (1,), (0, 1)]
     assert first["5"].bytes == second["7"].bytes > first["7"].bytes == second["5"].bytes

@@ -5,16 +5,9 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.backends.processes.pool import RankPool
 from samestep.compat_tests.workloads.training import train
 from tests.curves import assert_example_follows_the_cpu, assert_follows_the_cpu
-from tests.support import assert_agree
-
-
-@pytest.fixture(scope="module")
-def replicas():
-    with RankPool("xla", 2) as pool:
-        yield pool
+from tests.support import assert_agree, use_awkward_tmpdir
 
 
 def test_one_replica_follows_the_cpu():
@@ -25,8 +18,8 @@ def test_the_example_runs_unchanged():
     assert_example_follows_the_cpu("xla")
 
 
-def test_two_replicas_follow_the_cpu(replicas):
-    assert_follows_the_cpu(lambda settings: replicas.run(train, settings)[0])
+def test_two_replicas_follow_the_cpu(pool):
+    assert_follows_the_cpu(lambda settings: pool.run(train, settings)[0])
 
 
 def ordinary_loop(backend):
@@ -41,15 +34,20 @@ def ordinary_loop(backend):
     return model.weight.detach().cpu()
 
 
-def test_replicas_have_their_own_generators_and_average_in_backward(replicas):
+def test_replicas_have_their_own_generators_and_average_in_backward(pool):
     (expected,) = ss.launch(ordinary_loop)
-    assert_agree(replicas.run(ordinary_loop), [expected, expected])
+    assert_agree(pool.run(ordinary_loop), [expected, expected])
+
+
+def test_any_tmpdir_will_do(tmp_path, monkeypatch):
+    use_awkward_tmpdir(tmp_path, monkeypatch)
+    assert_agree(ss.launch(ordinary_loop, "xla", 2), ss.launch(ordinary_loop) * 2)
 
 
 def different_collectives(backend):
     backend.all_reduce(backend.ones((backend.rank + 1,)))
 
 
-def test_replicas_that_disagree_get_an_error_and_no_abort(replicas):
+def test_replicas_that_disagree_get_an_error_and_no_abort(pool):
     with pytest.raises(ss.CollectiveError, match="every replica must run the same graph"):
-        replicas.run(different_collectives)
+        pool.run(different_collectives)
