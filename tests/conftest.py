@@ -22,6 +22,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that the tests have imported
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.backends.processes.pool import RankPool
 from tests.kfac import on_ranks
 from tests.kfac.reference import assert_close, backward, mixed_net, mlp, weights
 from tests.support import assert_identical
@@ -20,9 +19,8 @@ STRATEGIES = {
 
 
 @pytest.fixture(scope="module", params=["cpu", "horovod"])
-def pool(request):
-    with RankPool(request.param, 4) as pool:
-        yield pool
+def pool(request, pools):
+    return pools(request.param, 4)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

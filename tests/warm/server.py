@@ -26,6 +26,7 @@ def preload():
     import torch._dynamo  # noqa: F401
 
     gc.freeze()  # no fork's collector then walks these objects, or copies their pages
+    gc.set_threshold(20_000)  # tracers make objects by the million
     gc.enable()
 
 
