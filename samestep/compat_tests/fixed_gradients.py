@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
+from samestep.compat_tests.workloads.job import Job
 
 Tensors = Mapping[str, Tensor]
 
@@ -33,7 +33,7 @@ class Weights(nn.Module):
         return torch.stack([term.float() for term in terms]).sum()
 
 
-class FixedGradientRun:
+class FixedGradientRun(Job):
     """One model and optimizer on one rank."""
 
     def __init__(
@@ -42,35 +42,18 @@ class FixedGradientRun:
         weights: Tensors,
         make_optimizer: Callable[[list[tuple[str, Tensor]]], Any],
     ) -> None:
-        self.backend = backend
-        self.model = backend.prepare(Weights(weights))
-        self.optimizer = make_optimizer(self.model.named())
+        super().__init__(
+            backend, Weights(weights), lambda *_: make_optimizer(self.named()), nn.Module.__call__
+        )
 
-    def take(
-        self, steps: Sequence[Tensors], after_each: Callable[[], object] = lambda: None
-    ) -> None:
+    def named(self) -> list[tuple[str, Tensor]]:
+        return list(self.model.named())
+
+    def take(self, steps: Sequence[Tensors], **listeners: Any) -> None:
         """Take one step for each mapping of this rank's gradients."""
-
-        @self.backend.step
-        def step(grads: Tensors) -> Tensor:
-            loss: Tensor = self.model(grads)
-            loss.backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            return loss
-
-        for grads in self.backend.batches(partial(_as_batches, steps), len(steps), sharded=True):
-            step(grads)
-            after_each()
-
-    def weights(self) -> dict[str, Tensor]:
-        """A copy of the weights on the host."""
-        return {name: self.backend.to_host(weight).clone() for name, weight in self.model.named()}
-
-
-def _as_batches(steps: Sequence[Tensors]) -> Iterable[Tensors]:
-    # Cerebras wants a batch dimension that all tensors share.
-    return [{name: grad[None] for name, grad in grads.items()} for grads in steps]
+        # Cerebras wants a batch dimension that all tensors share.
+        batches = [{name: grad[None] for name, grad in grads.items()} for grads in steps]
+        self.run(batches, sharded=True, **listeners)
 
 
 def trajectories(*optimizers: str) -> list[dict[str, Any]]:

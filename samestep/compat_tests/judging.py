@@ -28,10 +28,10 @@ def assert_identical(
     """The same names, dtypes and values."""
     assert found.keys() == expected.keys(), f"{what}: {sorted(found.keys() ^ expected.keys())}"
     for name, tensor in found.items():
-        label = f"{what}: {name}"
-        torch.testing.assert_close(
-            tensor, expected[name], rtol=0, atol=0, equal_nan=True, msg=f"{label}\n{{}}".format
-        )
+        right = expected[name]
+        if tensor.dtype != right.dtype or not torch.equal(tensor, right):  # far quicker to ask
+            explain = f"{what}: {name}\n{{}}".format
+            torch.testing.assert_close(tensor, right, rtol=0, atol=0, equal_nan=True, msg=explain)
 
 
 def assert_follows_reference(ranks: Ranks, trial: Trial, dtype: torch.dtype) -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
+from samestep.compat_tests.workloads.job import Job, regression_loss
 from samestep.compat_tests.workloads.recipes import recipe
 from samestep.engine.checkpoints.save_load import save
 from samestep.engine.optimizer import Optimizer, ParamGroup, Params
@@ -29,49 +29,19 @@ def make_batches(rank: int, first: int, steps: int) -> list[tuple[Tensor, Tensor
     return [batch(step) for step in range(first, first + steps)]
 
 
-class Run:
-    """A layer with more weights than any recipe sends in a step, so that residuals build up.
+class Run(Job):
+    """A layer with more weights than any recipe sends in a step, so that residuals build up."""
 
-    Attributes:
-        objects: the keywords for `save` and `load`.
-    """
-
-    def __init__(self, backend: Backend, optimizer: str, seed: int) -> None:
+    def __init__(self, backend: Backend, optimizer: str, seed: int, **common: Any) -> None:
         torch.manual_seed(seed)
-        self.backend, self.model = backend, backend.prepare(nn.Linear(12, 8))
-        self._steppers = recipe(optimizer).build(self.model, backend)
-        self.optimizer: Any = self._steppers[-1]
-        self.objects: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
-        self.objects["preconditioner"] = self._steppers[0] if len(self._steppers) > 1 else None
+        build = partial(recipe(optimizer).build, **common)
+        super().__init__(backend, nn.Linear(12, 8), build, regression_loss)
 
     def take(self, first: int, steps: int, save_to: Path | None = None) -> None:
-        """Train in the backend's runner, and save in its loop after the last step."""
-
-        @self.backend.step
-        def step(inputs: Tensor, targets: Tensor) -> Tensor:
-            loss = F.mse_loss(self.model(inputs), targets)
-            loss.backward()
-            for stepper in self._steppers:
-                stepper.step()
-            self.optimizer.zero_grad()
-            return loss
-
-        loader = partial(make_batches, self.backend.rank, first, steps)
-        for done, batch in enumerate(self.backend.batches(loader, steps, sharded=True), start=1):
-            step(*batch)
-            if save_to is not None and done == steps:
-                save(save_to, **self.objects)
-
-    def tensors(self) -> dict[str, Tensor]:
-        """The live weights and slots, by names such as "weight" and "step of weight"."""
-        found: dict[str, Tensor] = dict(self.model.named_parameters())
-        for name, param in self.model.named_parameters():
-            found |= {f"{key} of {name}": t for key, t in self.optimizer.state[param].items()}
-        return found
-
-    def values(self) -> dict[str, Tensor]:
-        """A copy of `tensors` on the host."""
-        return {name: self.backend.to_host(t).clone() for name, t in self.tensors().items()}
+        """Train, and save in the backend's loop after the last step."""
+        batches = make_batches(self.backend.rank, first, steps)
+        saving = partial(save, save_to, **self.objects) if save_to else None
+        self.run(batches, sharded=True, after_last=saving)
 
 
 class SquareFactor(Optimizer):

@@ -154,4 +154,5 @@ def subject(name: str) -> Subject:
         getattr(found.optimizer, "reference", None),
         getattr(found.optimizer, "conformance_options", None) or [{}],
         keywords=found.options,
+        own_exchange=getattr(found.optimizer, "gradient_exchange", None) is not None,
     )

@@ -47,12 +47,14 @@ class Trial:
     Attributes:
         float64: the backend can compute in it.
         guarded: it accumulates, clips, and meets an overflow that it must skip.
+        fused: the optimizer is built with `fused=True`.
     """
 
     optimizer: str
     ranks: int
     float64: bool
     guarded: bool = False
+    fused: bool = False
 
     @property
     def subject(self) -> Subject:
@@ -89,6 +91,8 @@ class Trial:
             for index, (options, _) in enumerate(self.groups)
         ]
         groups[0]["lr"] = partial(_falling_rate, groups[0]["lr"])
+        if self.fused:
+            common.setdefault("fused", True)
         if self.guarded:
             common |= {"accumulation_steps": 2, "skip_nonfinite": True}
             common |= {"max_grad_norm": MAX_GRAD_NORM}

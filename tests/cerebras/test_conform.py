@@ -2,7 +2,7 @@
 
 import pytest
 
-from samestep.compat_tests.observing import find_frozen
+from samestep.compat_tests.observing import find_frozen, observe
 from samestep.compat_tests.trials import Trial
 from tests.conformance.broken_optimizers import LazyState
 from tests.conformance.registering import registered
@@ -16,8 +16,9 @@ def test_conforms(backend):
 
 def frozen_in_lazy_state(backend):
     with registered(LazyState) as name:
-        return find_frozen(backend, Trial(name, ranks=1, float64=False, guarded=True))
+        trial = Trial(name, ranks=1, float64=False, guarded=True)
+        return find_frozen(backend, trial, observe(backend, trial).lowering)
 
 
 def test_the_graph_check_catches_state_that_the_tracer_accepts(tracer):
-    assert tracer.run(frozen_in_lazy_state) == [["matrix_0.trail", "bias_0.trail"]]
+    assert tracer.run(frozen_in_lazy_state) == [["trail of matrix_0", "trail of bias_0"]]

@@ -75,7 +75,7 @@ def host_side_rates(backend):
     run.take(steps)
     run.optimizer.param_groups[0]["lr"] = 0.2  # fine: the next run is traced anew
     with pytest.raises(ss.SetupError, match="hyperparameter changed on the host"):
-        run.take(steps, after_each=lambda: run.optimizer.param_groups[0].update(lr=0.3))
+        run.take(steps, after_each=lambda *_: run.optimizer.param_groups[0].update(lr=0.3))
     run = new_run()
     torch.optim.lr_scheduler.StepLR(run.optimizer, 100)
     with pytest.raises(ss.SetupError, match="torch scheduler"):

@@ -6,19 +6,21 @@ import time
 from typing import ClassVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from samestep import Backend
 from samestep.backends import Capabilities, Inspector, Transfer
 from samestep.backends.torch_native import CPUBackend, TorchTransport
 
 
 def with_transport(name, **methods):
     """A backend whose transport has `methods` in place of torch.distributed's."""
+    transport = type(name, (TorchTransport,), methods)
 
-    def construct(self, **options):
-        CPUBackend.__init__(self, **options)
-        self._transport.__class__ = type(name, (TorchTransport,), methods)
+    def construct(self):
+        Backend.__init__(self, "cpu", transport(None, torch.device("cpu"), timeout=60))
 
-    return type(name, (CPUBackend,), {"__init__": construct, "__module__": __name__})
+    return type(name, (Backend,), {"__init__": construct, "__module__": __name__})
 
 
 def finished(transfer):
@@ -71,8 +73,8 @@ ReusesABuffer = with_transport("ReusesABuffer", sum=sum_into_one_buffer)
 
 
 class SumsForAMean(CPUBackend):
-    def _finish_sum(self, total, op, dtype):
-        return total.to(dtype)
+    def all_reduce(self, tensor, op="sum", **options):
+        return super().all_reduce(tensor, "sum" if op == "mean" else op, **options)
 
 
 class SumsGradients(CPUBackend):
@@ -81,8 +83,28 @@ class SumsGradients(CPUBackend):
 
 
 class OverflowsHalfPrecision(CPUBackend):
-    def _finish_sum(self, total, op, dtype):
-        return super()._finish_sum(total.to(dtype), op, dtype)
+    def all_reduce(self, tensor, op="sum", **options):
+        if op == "mean":
+            return super().all_reduce(tensor, "sum", **options) / self.world_size
+        return super().all_reduce(tensor, op, **options)
+
+
+class TruncatesAMean(CPUBackend):
+    def all_reduce(self, tensor, op="sum", **options):
+        return super().all_reduce(tensor.double(), op, **options).to(tensor.dtype)
+
+
+class ComparesInFloat32(CPUBackend):
+    def all_reduce(self, tensor, op="sum", **options):
+        narrowed = tensor.float() if op in ("max", "min") else tensor
+        return super().all_reduce(narrowed, op, **options).to(tensor.dtype)
+
+
+class GathersUncounted(CPUBackend):
+    def all_gather(self, tensor, **options):
+        everyone = [torch.empty_like(tensor) for _ in range(self.world_size)]
+        torch.distributed.all_gather(everyone, tensor)
+        return torch.stack(everyone)
 
 
 class IgnoresStrides(CPUBackend):
@@ -116,6 +138,11 @@ class IgnoresDtypes(CPUBackend):
         return super().full(shape, value)
 
 
+class SharesMemory(CPUBackend):
+    def tensor(self, data, dtype=None):
+        return torch.as_tensor(data, dtype=dtype)
+
+
 class RoundsScalars(CPUBackend):
     def scalars(self, values, dtype):
         return [scalar.half().to(dtype) for scalar in super().scalars(values, dtype)]
@@ -124,6 +151,49 @@ class RoundsScalars(CPUBackend):
 class AllocatesZeros(CPUBackend):
     def allocate(self, slot, param):
         return super().allocate(slot, param).zero_()
+
+
+class DefersAllocation(CPUBackend):
+    def allocate(self, slot, param):
+        return super().allocate(slot, param).to("meta")
+
+
+def shaped_like_the_weight(optimizer):
+    for param, state in optimizer.state.items():
+        yield from ((name, state) for name in state if state[name].shape == param.shape)
+
+
+class NamesSparseStateByShape(CPUBackend):
+    def adopt(self, optimizer):
+        names = [name for name, _ in shaped_like_the_weight(optimizer)]
+        optimizer.state_names_to_sparsify = lambda: names
+
+
+class MasksByShape(CPUBackend):
+    def run_update(self, optimizer, update):
+        update()
+        for name, state in shaped_like_the_weight(optimizer):
+            state[name].mul_(state["mask"])
+
+
+class CarriesNoState(CPUBackend):
+    def run_update(self, optimizer, update):
+        before = [(t, t.clone()) for state in optimizer.state.values() for t in state.values()]
+        update()
+        for tensor, value in before:
+            tensor.copy_(value)
+
+
+class HalfPrecisionProducts(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result.bfloat16().to(result.dtype) if "matmul" in func.__name__ else result
+
+
+class MultipliesInHalfPrecision(CPUBackend):
+    def run_update(self, optimizer, update):
+        with HalfPrecisionProducts():
+            update()
 
 
 class AssignsInHalfPrecision(CPUBackend):
@@ -162,6 +232,17 @@ class CompilesEveryStep(CPUBackend):
     def run_update(self, optimizer, update):
         self.inspector.compilations += 1
         update()
+
+
+class CompilesEachStepOnce(CompilesEveryStep):
+    """Its graphs hold the step's number, and it keeps them, so a second run compiles nothing."""
+
+    inspector = CountsCompilations()
+
+    def run_update(self, optimizer, update):
+        update()
+        steps = max(int(state["step"]) for state in optimizer.state.values())
+        self.inspector.compilations = max(self.inspector.compilations, steps)
 
 
 # These go through the command.

@@ -146,6 +146,21 @@ class LoadsNothing(Momentum):
         pass
 
 
+class LoadsIntoNewTensors(Momentum):
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        for state in self.state.values():
+            state["buffer"] = state["buffer"].clone()
+
+
+class StepsOutsideTheRule(Momentum):
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step(closure)
+        for param in self.state:
+            param.sub_(param.grad / 100)
+
+
 class DropsSparseGradients(Momentum):
     def step(self, closure=None):
         for param in self.state:
@@ -157,3 +172,38 @@ class DropsSparseGradients(Momentum):
 class RefusesFusing(Momentum):
     def step(self, closure=None):
         raise RuntimeError(f"fused is {self._fused}")
+
+
+# Ours, with one departure from their authors.
+
+
+class NeverDampensTheFirstStep(ss.SGD):
+    def __init__(self, params, **options):
+        super().__init__(params, **options | {"dampen_first_step": False})
+
+
+class KeepsStaleMomentum(ss.DGCSGD):
+    def __init__(self, params, **options):
+        super().__init__(params, **options | {"momentum_masking": False})
+
+
+class PrefersLaterEntries(ss.DGCSGD):
+    def step(self, closure=None):
+        for param in self.state:
+            param.grad.view(-1).mul_(1 + torch.arange(param.numel()) * 2**-23)
+        super().step(closure)
+
+
+class IgnoresTheSeed(ss.SparsifiedSGD):
+    def __init__(self, params, seed, **options):
+        super().__init__(params, **options)
+
+
+class ForgetsWhatItKept(ss.SparsifiedSGD):
+    def step(self, closure=None):
+        super().step(closure)
+        for state in self.state.values():
+            state["memory"].zero_()
+
+
+SOUND = (Momentum, ss.SGD, ss.DGCSGD, ss.SparsifiedSGD)

@@ -3,7 +3,7 @@
 import pytest
 
 import samestep as ss
-from samestep.compat_tests.observing import count_graphs
+from samestep.compat_tests.observing import observe
 from samestep.compat_tests.trials import Trial
 from tests.conformance.broken_optimizers import PythonCounter, ReadsTheHost
 from tests.conformance.registering import registered
@@ -21,4 +21,4 @@ def test_conforms(ranks):
 def test_the_graph_check_catches(fault, counter):
     with registered(fault) as name:
         trial = Trial(name, ranks=1, float64=False, guarded=True)
-        assert count_graphs(ss.get_backend("xla"), trial)[counter] > 0
+        assert observe(ss.get_backend("xla"), trial).risen[counter] > 0

@@ -1,4 +1,4 @@
-"""A model, its optimizers and its data, trained in the same way on any backend."""
+"""The job that `check` and `compare` run, on optimizers that anyone may have written."""
 
 from __future__ import annotations
 
@@ -6,26 +6,18 @@ import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep._errors import UsageError
 from samestep.backends.base import Backend
 from samestep.backends.inspector import inspector_of
 from samestep.backends.strict import StrictBackend
+from samestep.compat_tests.workloads.job import Job, Loss, MakeOptimizer
 from samestep.engine.optimizer import Optimizer
-
-MakeOptimizer = Callable[[nn.Module, Backend], Any]
-Loss = Callable[[nn.Module, Any], Tensor]
-
-
-def classification_loss(model: nn.Module, batch: Any) -> Tensor:
-    """The cross-entropy on a batch of (inputs, labels)."""
-    inputs, labels = batch
-    return F.cross_entropy(model(inputs), labels)
 
 
 def lowers(backend: Backend) -> bool:
@@ -33,8 +25,8 @@ def lowers(backend: Backend) -> bool:
     return inspector_of(backend) is not None and not backend.capabilities.numbers
 
 
-class Job:
-    """Prepares `model`, and builds its optimizers.
+class CheckedJob(Job):
+    """A job with a stranger's optimizers, which may have modes, need a closure or lack a backend.
 
     Attributes:
         around_step: wraps the Python of each step.
@@ -48,25 +40,17 @@ class Job:
         model: nn.Module,
         make_optimizer: MakeOptimizer,
         batches: Sequence[Any],
-        loss: Loss = classification_loss,
+        loss: Loss,
     ) -> None:
-        self.backend, self.batches, self._loss = backend, batches, loss
-        self.model = backend.prepare(model)
-        with _building(backend):
-            made = make_optimizer(self.model, backend)
-        self.optimizers: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
+        super().__init__(backend, model, partial(_build, make_optimizer), loss)
+        self.batches, self.keep_gradients = batches, False
         self._steppers = [self._enrol(optimizer) for optimizer in self.optimizers]
         self.around_step: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
         self.after_step: list[Callable[[Any, dict[str, Tensor]], None]] = []
-        self.keep_gradients = False
 
-    def run(self, steps: int | None = None) -> None:
+    def train(self, steps: int | None = None) -> None:
         """Take one step for each batch, or for the first few."""
-        step = self.backend.step(self._step)
-        for batch in self.backend.batches(self.batches, steps or len(self.batches)):
-            results = step(batch)
-            for listener in self.after_step:
-                listener(batch, results)
+        self.run(self.batches, steps, after_each=lambda *news: [f(*news) for f in self.after_step])
 
     def _enrol(self, optimizer: Any) -> Callable[..., object]:
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -83,10 +67,10 @@ class Job:
             return foreign.stepper(optimizer)
         return optimizer.step
 
-    def _step(self, batch: Any) -> dict[str, Tensor]:
+    def step(self, batch: Any) -> dict[str, Tensor]:
         def closure() -> Tensor:
             self.model.zero_grad()
-            loss = self._loss(self.model, batch)
+            loss = self.loss(self.model, batch)
             loss.backward()
             return loss
 
@@ -97,14 +81,14 @@ class Job:
                     results[f"gradient of {name}"] = param.grad.clone()
             for optimizer, step in zip(self.optimizers, self._steppers, strict=True):
                 step(*[closure] * _needs_closure(optimizer))
-            self.optimizers[-1].zero_grad()
+            self.optimizer.zero_grad()
         return results
 
 
-def _building(backend: Backend) -> AbstractContextManager[object]:
-    if isinstance(backend, StrictBackend):
-        return backend.inspector.tracer.placing()
-    return backend.initializing()
+def _build(make_optimizer: MakeOptimizer, model: nn.Module, backend: Backend) -> Any:
+    tracer = backend.inspector.tracer if isinstance(backend, StrictBackend) else None
+    with tracer.placing() if tracer else backend.initializing():
+        return make_optimizer(model, backend)
 
 
 def _needs_closure(optimizer: Any) -> bool:

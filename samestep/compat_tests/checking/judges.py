@@ -25,7 +25,7 @@ from samestep.backends.inspector import inspector_of
 from samestep.backends.strict import StrictBackend, operations
 from samestep.backends.strict.history import KEEP_ON_DEVICE, PATIENCE
 from samestep.backends.strict.snapshot import ValuePath, holdings, late_state, site_of
-from samestep.compat_tests.checking.jobs import Job, lowers
+from samestep.compat_tests.checking.jobs import CheckedJob, lowers
 
 Verdict = tuple[list[Finding], list[str]]  # findings and notes
 
@@ -42,16 +42,16 @@ def can_judge(backend: Backend) -> bool:
     return inspector_of(backend) is not None
 
 
-def judge(job: Job) -> Verdict:
+def judge(job: CheckedJob) -> Verdict:
     """Run `job` on a backend that `can_judge`."""
     if isinstance(job.backend, StrictBackend):
         return _by_rules(job, job.backend)
     return _by_lowering(job) if lowers(job.backend) else _by_counters(job)
 
 
-def _by_rules(job: Job, backend: StrictBackend) -> Verdict:
+def _by_rules(job: CheckedJob, backend: StrictBackend) -> Verdict:
     with backend.inspector.findings() as findings:
-        job.run()
+        job.train()
     unverified = ", ".join(sorted(backend.inspector.tracer.unverified))
     note = f"Not in the table of vendors' operations, and so not judged: {unverified}."
     return findings, [note] if unverified else []
@@ -93,28 +93,28 @@ def _counted(counters: list[str], site: Site) -> list[Finding]:
     return findings or [Finding("host-read", *site, reason, operations.STAY_A_TENSOR, (XLA,))]
 
 
-def _by_counters(job: Job) -> Verdict:
+def _by_counters(job: CheckedJob) -> Verdict:
     watch = _CounterWatch(job.backend)
     totals: list[int] = []
     job.around_step = lambda: watch
     job.after_step.append(lambda batch, results: totals.append(watch.counts()["compilations"]))
     try:
-        job.run()
+        job.train()
     except RuntimeError as error:
         return [*distinct(watch.findings), _rejection(error, XLA)], ["XLA stopped at that error."]
     findings, last = distinct(watch.findings), totals[-PATIENCE - 1 :]
     if len(set(last)) > PATIENCE:
         reason = f"XLA compiled anew in each of the last {PATIENCE} steps."
-        site = site_of(job.optimizers[-1])
+        site = site_of(job.optimizer)
         findings.append(Finding("recompile", *site, reason, _SEE_STRICT, (XLA,)))
     return findings, []
 
 
-def _by_lowering(job: Job) -> Verdict:
+def _by_lowering(job: CheckedJob) -> Verdict:
     from samestep.backends.cerebras import foreign
 
     backend: Any = job.backend
-    optimizer = job.optimizers[-1]
+    optimizer = job.optimizer
     before = holdings(optimizer, state_only=True)
     findings: list[Finding] = []
     graphs: list[Any] = []
@@ -122,7 +122,7 @@ def _by_lowering(job: Job) -> Verdict:
         try:
             with foreign.leaving_no_debris(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The step captured")
-                job.run(steps=1)
+                job.train(steps=1)
         except Exception as error:  # the vendor raises many kinds
             note = "Cerebras's tracer stops at its first error. The strict backend lists them all."
             return distinct([*findings, _rejection(error, CEREBRAS)]), [note]

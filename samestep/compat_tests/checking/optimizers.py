@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
@@ -21,10 +20,11 @@ from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.history import KEEP_ON_DEVICE
 from samestep.backends.strict.snapshot import site_of
 from samestep.compat_tests.checking import targets
-from samestep.compat_tests.checking.jobs import Job, lowers
+from samestep.compat_tests.checking.jobs import CheckedJob, lowers
 from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.checking.replay import replay_first_step
 from samestep.compat_tests.checking.report import Report
+from samestep.compat_tests.workloads.job import regression_loss
 from samestep.engine.optimizer import Optimizer
 from samestep.optimizers.kfac import KFAC
 
@@ -53,13 +53,13 @@ def _check(subject: _Subject, backend: Backend) -> Report:
         backend, StrictBackend
     ):
         with subject.running():
-            subject.job(Backend()).run()
+            subject.job(Backend()).train()
     with subject.running():
         job = subject.job(backend)
         report.findings, notes = judge(job)
     report.notes = subject.notes + notes
     replayable = _NEVER_REPLAYED.isdisjoint(finding.kind for finding in report.findings)
-    if isinstance(backend, StrictBackend) and CEREBRAS in backend._vendors and replayable:
+    if isinstance(backend, StrictBackend) and not backend.capabilities.retrace and replayable:
         _replay(subject, job, backend, report)
     return report
 
@@ -77,7 +77,7 @@ def _backend(name: str, vendors: Sequence[str]) -> Backend:
     return backend
 
 
-def _replay(subject: _Subject, eager: Job, backend: StrictBackend, report: Report) -> None:
+def _replay(subject: _Subject, eager: CheckedJob, backend: StrictBackend, report: Report) -> None:
     with subject.running():
         replayed = subject.job(backend)
         start = _weights(replayed)
@@ -97,11 +97,11 @@ def _replay(subject: _Subject, eager: Job, backend: StrictBackend, report: Repor
         report.notes.append(outcome)
     else:
         reason = f"{outcome} Something that it depends on changes on the host."
-        site = site_of(eager.optimizers[-1])
+        site = site_of(eager.optimizer)
         report.findings.append(Finding("python-state", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,)))
 
 
-def _weights(job: Job) -> Tensor:
+def _weights(job: CheckedJob) -> Tensor:
     return torch.cat([param.detach().reshape(-1) for param in job.model.parameters()])
 
 
@@ -133,7 +133,7 @@ class _Subject:
         ours = kind is not None and issubclass(kind, Optimizer | KFAC)
         self._takes_backend = ours and (open_ended or "backend" in signature.parameters)
 
-    def job(self, backend: Backend) -> Job:
+    def job(self, backend: Backend) -> CheckedJob:
         random = np.random.RandomState(0)  # the same numbers in every version
 
         def draw(*shape: int) -> Tensor:
@@ -144,7 +144,7 @@ class _Subject:
             for param in net.parameters():
                 param.copy_(draw(*param.shape) / 4)
         batches = [(draw(8, 2, 4, 4), draw(8, 6)) for _ in range(STEPS)]
-        return Job(backend, net, self._build, batches, _loss)
+        return CheckedJob(backend, net, self._build, batches, regression_loss)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -177,7 +177,3 @@ class _Subject:
             param.requires_grad_(param.ndim == 2)
         self.notes = ["It refused parameters of other shapes, so it was given only a matrix."]
         return optimizer
-
-
-def _loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-    return F.mse_loss(model(batch[0]), batch[1])

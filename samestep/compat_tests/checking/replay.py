@@ -9,11 +9,11 @@ from torch import Tensor
 
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.placement import memory_of
-from samestep.compat_tests.checking.jobs import Job
+from samestep.compat_tests.checking.jobs import CheckedJob
 from samestep.state.trees import map_tensors, tensors_in
 
 
-def replay_first_step(job: Job, backend: StrictBackend) -> None:
+def replay_first_step(job: CheckedJob, backend: StrictBackend) -> None:
     """Train on all of the job's batches. Each operation writes where it wrote the first time."""
     tracer = backend.inspector.tracer
     calls: list[tuple[Any, Any, Any, list[Tensor]]] = []
@@ -33,7 +33,7 @@ def replay_first_step(job: Job, backend: StrictBackend) -> None:
     tracer.listener = listen
     job.after_step.append(lambda batch, results: inputs.extend(tensors_in(batch)))
     with backend.inspector.findings():
-        job.run(steps=1)
+        job.train(steps=1)
     tracer.listener = None
 
     with torch.no_grad():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ from samestep._errors import SetupError, UsageError
 from samestep.backends.batches import LoaderSource, stream
 from samestep.backends.registry import get_backend
 from samestep.compat_tests.checking import targets
-from samestep.compat_tests.checking.jobs import Job, Loss, MakeOptimizer, classification_loss
+from samestep.compat_tests.checking.jobs import CheckedJob
 from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.comparing.outcomes import Outcome
 from samestep.compat_tests.workloads import digits
+from samestep.compat_tests.workloads.job import Loss, MakeOptimizer, classification_loss
 from samestep.compat_tests.workloads.recipes import recipe
 from samestep.state.trees import map_tensors
 
@@ -60,14 +61,14 @@ def run_backend(request: Request) -> Outcome:
             torch.save(tensors, next(step_files))
 
     try:
-        job = Job(backend, model, make_optimizer, batches, loss)
+        job = CheckedJob(backend, model, make_optimizer, batches, loss)
         if numbers:
             job.keep_gradients = True
             job.after_step.append(lambda _, results: backend.on_host(record, results | _held(job)))
         if can_judge(backend):
             outcome.findings, outcome.notes = judge(job)
         else:
-            job.run()
+            job.train()
     except UsageError as error:
         raise UsageError(f"{request.factory}: make_optimizer went wrong. {error}") from error
     except Exception as error:  # the user's code, or the vendor's
@@ -78,7 +79,8 @@ def run_backend(request: Request) -> Outcome:
     outcome.is_reference = numbers and is_whole and not request.has_reference
     if outcome.first_difference is not None:
         outcome.status = "differs"
-        if any(isinstance(m, nn.modules.dropout._DropoutNd) and m.p for m in model.modules()):
+        dropout = nn.modules.dropout._DropoutNd
+        if any(isinstance(m, dropout) and m.p for m in model.modules()):
             outcome.notes.append(
                 "Each backend draws its own dropout. Set its rate to 0 to compare."
             )
@@ -130,17 +132,6 @@ def _common_start(model: nn.Module, loader: LoaderSource, request: Request) -> l
     return batches
 
 
-def _held(job: Job) -> dict[str, Tensor]:
-    return dict(_state(job)) | {
-        name: tensor
-        for name, tensor in job.model.state_dict(keep_vars=True).items()
-        if isinstance(tensor, Tensor)
-    }
-
-
-def _state(job: Job) -> Iterator[tuple[str, Tensor]]:
-    for optimizer in job.optimizers:
-        for name, param in job.model.named_parameters():
-            for key, value in optimizer.state.get(param, {}).items():
-                if isinstance(value, Tensor):
-                    yield f"{key} of {name}", value
+def _held(job: CheckedJob) -> dict[str, Tensor]:
+    held = job.state() | job.model.state_dict(keep_vars=True)
+    return {name: value for name, value in held.items() if isinstance(value, Tensor)}

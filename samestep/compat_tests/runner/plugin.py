@@ -3,6 +3,7 @@
 - A test that takes `backend` runs on every rank, in processes that the session keeps.
   One that takes `ranks` runs here, and sends them work.
 - A test that takes `optimizer` runs for every registered one, unless it lists its own.
+- A test gives `common` to each optimizer that it builds. A `trial` does so itself.
 - In the matrix, a test's file is its column and its `optimizer` is its row.
 """
 
@@ -26,6 +27,7 @@ from samestep.compat_tests.trials import Trial
 FACTS = pytest.StashKey[Facts]()
 REFUSAL = pytest.StashKey[str]()  # why the backend says that it cannot run here
 LACKING = pytest.StashKey[list[str]]()
+EXCUSE = pytest.StashKey[str]()  # why a test may be skipped
 _LOST_ROWS = pytest.StashKey[dict[str, str]]()
 
 
@@ -113,7 +115,7 @@ def ranks(pytestconfig: pytest.Config) -> Iterator[Ranks]:
         _refuse(pytestconfig, error)
     with pool:
         try:
-            started = Ranks(pool, option("--samestep-timeout"), option("--samestep-fused"))
+            started = Ranks(pool, option("--samestep-timeout"))
         except SetupError as error:
             if error.__cause__ is not None:  # a rank said so, and did not just die
                 _refuse(pytestconfig, error)
@@ -134,9 +136,15 @@ def backend(ranks: Ranks) -> Ranks:
 
 
 @pytest.fixture
-def trial(optimizer: str, ranks: Ranks) -> Trial:
+def common(pytestconfig: pytest.Config) -> dict[str, Any]:
+    """The keywords for every optimizer that a check builds."""
+    return {"fused": True} if pytestconfig.getoption("--samestep-fused") else {}
+
+
+@pytest.fixture
+def trial(optimizer: str, ranks: Ranks, common: dict[str, Any]) -> Trial:
     """The optimizer's run over all its options and dtypes."""
-    return Trial(optimizer, ranks.count, ranks.facts.capabilities["float64"])
+    return Trial(optimizer, ranks.count, ranks.facts.capabilities["float64"], **common)
 
 
 @pytest.fixture(autouse=True)
@@ -145,7 +153,21 @@ def _declared_skips(request: pytest.FixtureRequest) -> None:
         capabilities = request.getfixturevalue("ranks").facts.capabilities
         if lacking := [name for name in dict.fromkeys(needed) if not capabilities[name]]:
             request.node.stash[LACKING] = lacking
-            pytest.skip(f"the backend declares that it lacks: {', '.join(lacking)}")
+            _skip(request, f"The backend lacks: {', '.join(lacking)}")
+
+
+@pytest.fixture
+def comparable(trial: Trial, request: pytest.FixtureRequest) -> None:
+    """For a test against the reference. Without one, the rule in one process may stand in."""
+    if trial.subject.reference is None:
+        if trial.subject.own_exchange and trial.ranks > 1:
+            _skip(request, "It has no reference, and one process cannot stand in for its exchange")
+        request.node.user_properties.append(("own rule", True))
+
+
+def _skip(request: pytest.FixtureRequest, excuse: str) -> None:
+    request.node.stash[EXCUSE] = excuse
+    pytest.skip(excuse)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -181,7 +203,7 @@ def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.skipped and not hasattr(report, "wasxfail") and LACKING not in item.stash:
+    if report.skipped and not hasattr(report, "wasxfail") and EXCUSE not in item.stash:
         report.outcome = "failed"
         report.longrepr = "It was skipped, but the backend declares no missing capability for it."
     return report

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from samestep.backends.base import Backend
 from samestep.backends.inspector import inspector_of
 from samestep.backends.processes.pool import RankPool
-from samestep.engine.optimizer import Optimizer
 
 R = TypeVar("R")
 
@@ -39,22 +38,27 @@ class BackendLost(Exception):
 class Ranks:
     """Runs functions on every rank, each within `limit` seconds."""
 
-    def __init__(self, pool: RankPool, limit: float, fused: bool = False) -> None:
+    def __init__(self, pool: RankPool, limit: float) -> None:
         self.count = pool.ranks
-        self._pool, self._limit, self._fused = pool, limit, fused
+        self._pool, self._limit = pool, limit
         self._results: dict[Hashable, list[Any] | Exception] = {}
-        self.facts = self._ready()
+        self.facts = self._start()
+        self._running = True
 
     def run(self, function: Callable[..., R], *args: Any) -> list[R]:
         """Each rank's `function(backend, *args)`."""
         try:
-            self._ready()  # after a failure the ranks start anew, which is not the check's time
-            return self._pool.run(function, *args, limit=self._limit)
+            if not self._running:  # a failure ended the ranks, and a start is not the check's time
+                self._start()
+            self._running = False
+            results = self._pool.run(function, *args, limit=self._limit)
         except (TimeoutError, RuntimeError) as error:
             # Either no rank raised it, or a survivor did.
             if error.__cause__ is None or re.match(r"Rank \d+ died", str(error)):
                 raise BackendLost(str(error)) from None
             raise
+        self._running = True
+        return results
 
     def once(self, function: Callable[..., R], *args: Hashable) -> list[R]:
         """`run`, with its result or its error kept for the other checks that ask the same."""
@@ -69,16 +73,13 @@ class Ranks:
             raise result
         return result
 
-    def _ready(self) -> Facts:
-        return self._pool.run(_set_up, self._fused, limit=_START_LIMIT)[0]
+    def _start(self) -> Facts:
+        return self._pool.run(_set_up, limit=_START_LIMIT)[0]
 
 
-def _set_up(backend: Backend, fused: bool) -> Facts:
+def _set_up(backend: Backend) -> Facts:
     import torch._dynamo  # noqa: F401 (the first optimizer would, in its check's time)
 
-    if fused:  # this process serves only the suite, and the default reaches every check
-        defaults: Any = Optimizer.__init__.__kwdefaults__
-        defaults["fused"] = True
     graphs = inspector_of(backend) is not None
     capabilities = dataclasses.asdict(backend.capabilities) | {"graphs": graphs}
     return Facts(backend.device_name, backend.evidence, backend.versions(), capabilities)

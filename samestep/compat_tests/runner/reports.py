@@ -46,7 +46,8 @@ def legend(results: Results) -> list[str]:
     lines = [f"{word}: {text}" for word, text in _LEGEND.items() if {word, f"{word}*"} & cells]
     if lacking := sorted({name for test in results.tests for name in test.lacking}):
         lines.append(f"skip, or * for a part: the backend lacks {', '.join(lacking)}")
-    return lines
+    excuses = {t.message for t in results.tests if t.status == "skip" and not t.lacking}
+    return lines + [f"skip: {excuse}" for excuse in sorted(excuses)]
 
 
 def problems(results: Results) -> list[tuple[str, Outcome]]:

@@ -86,9 +86,9 @@ class _Reporter:
                 outcome.message = f"It passed, but was expected to fail: {reason}"
         elif expected := [report.wasxfail for report in reports if hasattr(report, "wasxfail")]:
             outcome.status, outcome.message = "xfail", expected[0]
-        elif plugin.LACKING in item.stash:
-            outcome.status, outcome.lacking = "skip", item.stash[plugin.LACKING]
-            outcome.message = f"The backend lacks: {', '.join(outcome.lacking)}"
+        elif plugin.EXCUSE in item.stash:
+            outcome.status, outcome.message = "skip", item.stash[plugin.EXCUSE]
+            outcome.lacking = item.stash.get(plugin.LACKING, [])
         else:
             outcome.status = "pass"
         return outcome

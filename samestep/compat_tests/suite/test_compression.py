@@ -1,23 +1,25 @@
 """What compression asks of a backend: the same ties, the same draws, and nothing lost."""
 
+from functools import partial
+
 import pytest
 import torch
 
-import samestep as ss
 from samestep.compat_tests.fixed_gradients import FixedGradientRun, as_tensors, trajectories
+from samestep.compat_tests.workloads.recipes import recipe
 from samestep.optimizers.compression.draws import draw
 
 pytestmark = pytest.mark.needs("numbers")
 
 
 @pytest.mark.parametrize("optimizer", ["dgcsgd"])
-def test_authors_trajectories(backend, optimizer):
+def test_authors_trajectories(backend, optimizer, common):
     # Ranks that hold the same gradients in turn take the step of fewer ranks.
     for case in (c for c in trajectories("DGCSGD") if backend.world_size % c["ranks"] == 0):
         run = FixedGradientRun(
             backend,
             as_tensors(case["params"]),
-            lambda params, case=case: ss.DGCSGD(params, backend=backend, **case["args"]),
+            partial(recipe(optimizer).optimizer, backend=backend, **case["args"], **common),
         )
         run.take([as_tensors(ranks[backend.rank % case["ranks"]]) for ranks in case["grads"]])
         torch.testing.assert_close(
@@ -26,19 +28,21 @@ def test_authors_trajectories(backend, optimizer):
 
 
 @pytest.mark.parametrize("optimizer", ["dgcsgd"])
-def test_ties_go_to_the_lower_index(backend, optimizer):
+def test_ties_go_to_the_lower_index(backend, optimizer, common):
     grad = torch.tensor([[1.0, -2, 0, 2], [2, 3, -2, 1]])
     run = FixedGradientRun(
         backend,
         {"w": torch.zeros(2, 4)},
-        lambda params: ss.DGCSGD(params, lr=1, compress_ratio=3 / 8, backend=backend),
+        partial(recipe(optimizer).optimizer, lr=1, compress_ratio=3 / 8, backend=backend, **common),
     )
     run.take([{"w": grad}])
-    torch.testing.assert_close(run.weights()["w"], -torch.tensor([[0.0, -2, 0, 2], [0, 3, 0, 0]]))
+    sent = -run.weights()["w"]
+    expected = torch.tensor([[0.0, -2, 0, 2], [0, 3, 0, 0]])
+    torch.testing.assert_close(sent, expected, msg=f"Of {grad.tolist()} it sent {sent.tolist()}")
 
 
 @pytest.mark.parametrize("optimizer", ["sparsifiedsgd"])
-def test_random_choices_are_the_hosts_and_lose_nothing(backend, optimizer):
+def test_random_choices_are_the_hosts_and_lose_nothing(backend, optimizer, common):
     sizes, k, steps, ranks = {"block": 11, "random": 13}, 4, 3, backend.world_size
 
     def grads(rank):
@@ -47,7 +51,7 @@ def test_random_choices_are_the_hosts_and_lose_nothing(backend, optimizer):
     def make(params):
         groups = [{"params": [(name, param)], "selection": name} for name, param in params]
         options = {"sparse_grad_size": k, "average_world": False, "seed": 7}
-        return ss.SparsifiedSGD(groups, lr=1, backend=backend, **options)
+        return recipe(optimizer).optimizer(groups, lr=1, backend=backend, **options, **common)
 
     run = FixedGradientRun(backend, {name: torch.zeros(size) for name, size in sizes.items()}, make)
     run.take([grads(backend.rank)] * steps)

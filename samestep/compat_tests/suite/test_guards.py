@@ -9,6 +9,6 @@ from samestep.compat_tests.judging import assert_follows_reference
 
 
 @pytest.mark.needs("numbers")
-def test_weights(ranks, trial, record_property):
-    record_property("own rule", trial.subject.reference is None)
+@pytest.mark.usefixtures("comparable")
+def test_weights(ranks, trial):
     assert_follows_reference(ranks, replace(trial, guarded=True), torch.float32)

@@ -1,7 +1,6 @@
 """K-FAC against kfac-pytorch's weights, and its strategies against one worker."""
 
 import warnings
-from functools import partial
 
 import pytest
 import torch
@@ -10,26 +9,18 @@ from torch import nn
 
 import samestep as ss
 from samestep.compat_tests.fixed_gradients import as_tensors, trajectories
+from samestep.compat_tests.workloads.job import Job
 
 
-def train(backend, model, optimizers, batches):
-    """One step for each of this rank's batches."""
+def train(backend, model, batches, kfac, sgd):
+    """One step for each of this rank's batches, with these options for the two optimizers."""
 
-    @backend.step
-    def step(x, y):
-        loss = F.cross_entropy(model(x), y)
-        loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-        optimizers[-1].zero_grad()
-        return loss
+    def build(model, backend):
+        preconditioner = ss.KFAC(model, backend=backend, **kfac)
+        return preconditioner, ss.SGD(model.named_parameters(), backend=backend, **sgd)
 
-    for x, y in backend.batches(partial(list, batches), len(batches), sharded=True):
-        step(x, y)
-
-
-def weights_of(backend, model):
-    return {name: backend.to_host(param).clone() for name, param in model.named_parameters()}
+    (job := Job(backend, model, build)).run(batches, sharded=True)
+    return job
 
 
 @pytest.mark.needs("numbers")
@@ -43,20 +34,17 @@ def weights_of(backend, model):
         for case in trajectories("KFAC")
     ],
 )
-def test_kfac_trajectory(backend, optimizer, case):
+def test_kfac_trajectory(backend, optimizer, case, common):
     model = nn.Sequential(*(getattr(nn, kind)(**options) for kind, options in case["layers"]))
     model.load_state_dict(as_tensors(case["params"]))
-    model = backend.prepare(model)
-    kfac = ss.KFAC(model, backend=backend, **case["args"])
-    sgd = ss.SGD(model.named_parameters(), backend=backend, **case["sgd"])
     batches = [(torch.tensor(batch["x"]), torch.tensor(batch["y"])) for batch in case["batches"]]
-    train(backend, model, [kfac, sgd], batches)
-    weights = weights_of(backend, model)
-    torch.testing.assert_close(weights, as_tensors(case["expected"]), rtol=0, atol=1e-4)
+    job = train(backend, model, batches, case["args"], case["sgd"] | common)
+    torch.testing.assert_close(job.weights(), as_tensors(case["expected"]), rtol=0, atol=1e-4)
 
 
 # One phase and one method, so that a backend that compiles can reuse its graphs.
 OPTIONS = {"damping": 0.01, "factor_decay": 0.5, "use_eigen_decomp": False}
+SGD = {"lr": 0.1, "momentum": 0.9}
 
 
 def twin_layers():
@@ -76,7 +64,7 @@ def batches_of(rank, steps=3):
 def one_worker(model, ranks):
     """The same batches in plain eager torch: undivided losses, and averaged gradients."""
     kfac = ss.KFAC(model, backend=ss.Backend(), accumulation_steps=ranks, **OPTIONS)
-    sgd = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    sgd = torch.optim.SGD(model.parameters(), **SGD)
     for window in zip(*map(batches_of, range(ranks)), strict=True):
         for x, y in window:
             F.cross_entropy(model(x), y).backward()
@@ -91,37 +79,28 @@ def one_worker(model, ranks):
 @pytest.mark.needs("numbers")
 @pytest.mark.parametrize("optimizer", ["kfac"])
 @pytest.mark.parametrize("strategy", [method.value for method in ss.CommMethod])
-def test_kfac_strategy_matches_one_worker(backend, optimizer, strategy):
+def test_kfac_strategy_matches_one_worker(backend, optimizer, strategy, common):
     ranks = backend.world_size
     expected = one_worker(twin_layers(), ranks)
-    model = backend.prepare(twin_layers())
+    sharing = {"comm_method": strategy, "grad_worker_fraction": 0.5 if ranks % 2 == 0 else 1}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Every rank of the")
-        kfac = ss.KFAC(
-            model,
-            backend=backend,
-            comm_method=strategy,
-            grad_worker_fraction=0.5 if ranks % 2 == 0 else 1,
-            **OPTIONS,
+        job = train(
+            backend, twin_layers(), batches_of(backend.rank), OPTIONS | sharing, SGD | common
         )
-    sgd = ss.SGD(model.named_parameters(), lr=0.1, momentum=0.9, backend=backend)
-    train(backend, model, [kfac, sgd], batches_of(backend.rank))
-    torch.testing.assert_close(weights_of(backend, model), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(job.weights(), expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("optimizer", ["kfac"])
-def test_kfac_state_is_carried_between_steps(backend, optimizer):
-    model = backend.prepare(twin_layers())
-    kfac = ss.KFAC(model, backend=backend, **OPTIONS)
-    sgd = ss.SGD(model.named_parameters(), lr=0.1, momentum=0.9, backend=backend)
-    train(backend, model, [kfac, sgd], batches_of(backend.rank, steps=1))
+def test_kfac_state_is_carried_between_steps(backend, optimizer, common):
+    job = train(backend, twin_layers(), batches_of(backend.rank, steps=1), OPTIONS, SGD | common)
     if backend.capabilities.numbers:
-        state = kfac.state_dict()
-        assert state["steps"] == 1
+        state = job.optimizers[0].state_dict()
+        assert state["steps"] == 1, f"After one step, its count is {state['steps']}"
         for layer in state["layers"].values():
             for name in "AG":
                 identity = torch.eye(len(layer[name]))
-                assert not torch.allclose(layer[name], identity, atol=0.01)
+                assert not torch.allclose(layer[name], identity, atol=0.01), f"{name} was not kept"
                 product = (layer[name] + OPTIONS["damping"] * identity) @ layer[f"{name}_inverse"]
                 torch.testing.assert_close(product, identity, rtol=0, atol=1e-4)
     else:

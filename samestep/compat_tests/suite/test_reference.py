@@ -7,10 +7,10 @@ from samestep.compat_tests.judging import assert_follows_reference
 
 
 @pytest.mark.needs("numbers")
+@pytest.mark.usefixtures("comparable")
 @pytest.mark.parametrize(
     "dtype",
     ["float32", "bfloat16", "float16", pytest.param("float64", marks=pytest.mark.needs("float64"))],
 )
-def test_weights(ranks, trial, dtype, record_property):
-    record_property("own rule", trial.subject.reference is None)
+def test_weights(ranks, trial, dtype):
     assert_follows_reference(ranks, trial, getattr(torch, dtype))

@@ -25,9 +25,9 @@ def assert_pruned(run, mask, when):
 
 @pytest.mark.needs("numbers")
 @pytest.mark.parametrize("optimizer", recipe_names())
-def test_masks(backend, optimizer, tmp_path):
+def test_masks(backend, optimizer, common, tmp_path):
     first, second = stripes(2), stripes(3)
-    run = Run(backend, optimizer, seed=0)
+    run = Run(backend, optimizer, seed=0, **common)
     run.optimizer.set_masks({"weight": first})
     start = assert_pruned(run, first, "before any step")
     run.take(0, 2)
@@ -42,17 +42,17 @@ def test_masks(backend, optimizer, tmp_path):
         assert torch.equal(changed[name], expected), f"A new mask changed too much of {name}"
     run.take(2, 1, save_to=tmp_path)
 
-    resumed = Run(backend, optimizer, seed=1)
+    resumed = Run(backend, optimizer, seed=1, **common)
     ss.load(tmp_path, **resumed.objects)
     resumed.take(3, 2)
     assert_pruned(resumed, second, "after a resume")
 
 
 @pytest.mark.needs("numbers")
-def test_only_the_named_state(backend):
+def test_only_the_named_state(backend, common):
     weight = torch.tensor([[1.0, -4.0], [3.0, 2.0]])
     run = FixedGradientRun(
-        backend, {"w": weight}, lambda params: SquareFactor(params, backend=backend)
+        backend, {"w": weight}, lambda params: SquareFactor(params, backend=backend, **common)
     )
     assert run.optimizer.state_names_to_sparsify() == ["follows"]
     run.optimizer.prune(0.5)
@@ -60,5 +60,6 @@ def test_only_the_named_state(backend):
     (state,) = run.optimizer.state.values()
     got = {name: backend.to_host(state[name]).tolist() for name in ("follows", "dense", "factor")}
     threes = [[3, 3], [3, 3]]
-    assert got == {"follows": [[0, 3], [3, 0]], "dense": threes, "factor": threes}
+    expected = {"follows": [[0, 3], [3, 0]], "dense": threes, "factor": threes}
+    assert got == expected, f"The mask left the state as {got}"
     assert run.weights()["w"].tolist() == [[0, -12], [9, 0]]

@@ -49,21 +49,21 @@ class Assorted(ss.Optimizer):
         yield ss.Slot("count", shape=(), dtype=torch.int32, initial=1001)
 
 
-def assorted(backend):
+def assorted(backend, common):
     model = nn.Linear(3, 3, bias=False, dtype=torch.bfloat16)
     nn.init.constant_(model.weight, 1.5)
     model = backend.prepare(model)
-    return Assorted(model.parameters(), {"lr": 0.1}, backend=backend), model.weight
+    return Assorted(model.parameters(), {"lr": 0.1}, backend=backend, **common), model.weight
 
 
-def test_only_state_that_follows_the_weight_is_sparse(backend):
-    names = assorted(backend)[0].state_names_to_sparsify()
+def test_only_state_that_follows_the_weight_is_sparse(backend, common):
+    names = assorted(backend, common)[0].state_names_to_sparsify()
     assert names == ["moment", "average", "remainder"], f"It would sparsify {names}"
 
 
 @pytest.mark.needs("numbers")
-def test_state_starts_as_declared(backend):
-    optimizer, weight = assorted(backend)
+def test_state_starts_as_declared(backend, common):
+    optimizer, weight = assorted(backend, common)
     found = {name: backend.to_host(tensor) for name, tensor in optimizer.state[weight].items()}
     fills = {"moment": 0.0, "scale": 0.1, "average": 1.5, "factor": 2.0, "remainder": 0.0}
     expected = {name: torch.full((3, 3), value) for name, value in fills.items()}
@@ -72,8 +72,8 @@ def test_state_starts_as_declared(backend):
 
 
 @pytest.mark.needs("numbers")
-def test_preinitialize_keeps_assigned_state(backend):
-    optimizer, weight = assorted(backend)
+def test_preinitialize_keeps_assigned_state(backend, common):
+    optimizer, weight = assorted(backend, common)
     moment, value = optimizer.state[weight]["moment"], torch.arange(9.0).view(3, 3) / 7
     with backend.initializing():
         backend.assign(moment, value)
@@ -82,22 +82,22 @@ def test_preinitialize_keeps_assigned_state(backend):
     torch.testing.assert_close(backend.to_host(moment), value, rtol=0, atol=0)
 
 
-def test_state_exists_before_the_first_step(backend):
+def test_state_exists_before_the_first_step(backend, common):
     model = backend.prepare(nn.Linear(3, 3))
-    optimizer = ss.Adam(model.parameters(), amsgrad=True, backend=backend)
+    optimizer = ss.Adam(model.parameters(), amsgrad=True, backend=backend, **common)
     for param in model.parameters():
         state = optimizer.state[param]
         assert set(state) == {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
-        assert all(tensor.device == param.device for tensor in state.values())
+        assert all(t.device == param.device for t in state.values()), "It is not on the device"
     assert optimizer.state_names_to_sparsify() == ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
 
 
-def test_prepare_keeps_tied_weights(backend):
+def test_prepare_keeps_tied_weights(backend, common):
     model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
     model[1].weight = model[0].weight
     model = backend.prepare(model)
     assert model[1].weight is model[0].weight, "prepare() untied a weight"
-    assert len(ss.SGD(model.named_parameters(), lr=0.1, backend=backend).state) == 1
+    assert len(ss.SGD(model.named_parameters(), lr=0.1, backend=backend, **common).state) == 1
 
 
 @pytest.mark.needs("numbers")

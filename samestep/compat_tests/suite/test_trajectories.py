@@ -14,12 +14,12 @@ CASES = [
 
 @pytest.mark.needs("numbers")
 @pytest.mark.parametrize(("optimizer", "case"), CASES)
-def test_trajectory(backend, optimizer, case):
+def test_trajectory(backend, optimizer, case, common):
     make = recipe(optimizer).optimizer
     run = FixedGradientRun(
         backend,
         as_tensors(case["params"]),
-        lambda params: make(params, backend=backend, **case["args"]),
+        lambda params: make(params, backend=backend, **case["args"], **common),
     )
     run.take([as_tensors(ranks[backend.rank % case["ranks"]]) for ranks in case["grads"]])
     torch.testing.assert_close(run.weights(), as_tensors(case["expected"]), rtol=1e-5, atol=1e-6)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
 from samestep._errors import UsageError
@@ -46,10 +46,10 @@ class Recipe:
         decay = schedules.cosine(self.lr, DEFAULT_STEPS, final_lr=self.lr / 20)
         return schedules.warmup(decay, _WARMUP_STEPS)
 
-    def build(self, model: nn.Module, backend: Backend) -> list[torch.optim.Optimizer]:
-        """What to call `step` on, in order."""
-        make: Any = self.optimizer
-        last = make(model.named_parameters(), lr=self.schedule(), backend=backend, **self.options)
+    def build(self, model: nn.Module, backend: Backend, **common: Any) -> list[Any]:
+        """What to call `step` on, in order. `common` is for the last, which has the rule."""
+        make: Any = partial(self.optimizer, **self.options, **common)
+        last = make(model.named_parameters(), lr=self.schedule(), backend=backend)
         if self.preconditioner is None:
             return [last]
         return [self.preconditioner(model, backend, self.schedule()), last]

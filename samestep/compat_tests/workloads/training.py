@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
 from samestep.backends.inspector import Inspector, inspector_of
 from samestep.compat_tests.workloads import digits
+from samestep.compat_tests.workloads.job import Job
 from samestep.compat_tests.workloads.recipes import DEFAULT_STEPS, recipe
 from samestep.engine.checkpoints.save_load import load, save
 from samestep.state.errors import CheckpointError
@@ -82,44 +82,41 @@ def steps_before(settings: Settings) -> int:
     return max(0, saved.steps)
 
 
+class _Training(Job):
+    exchanged = 0  # bytes, without those that report the loss
+
+    def step(self, batch: Any) -> Tensor:
+        before = self.backend.bytes_sent
+        loss = super().step(batch)
+        self.exchanged += self.backend.bytes_sent - before
+        return self.backend.all_reduce(loss, "mean", name="loss")
+
+
 def train(
     backend: Backend, settings: Settings, on_loss: Callable[[float], None] | None = None
 ) -> Report:
     """Train on this rank's share of each batch, then classify the held-out digits."""
-    model = backend.prepare(digits.make_net(settings.seed))
-    optimizers = recipe(settings.optimizer).build(model, backend)
-    objects: dict[str, Any] = {"model": model, "optimizer": optimizers[-1]}
-    objects["preconditioner"] = optimizers[0] if len(optimizers) > 1 else None
+    job = _Training(backend, digits.make_net(settings.seed), recipe(settings.optimizer).build)
     first_step = steps_before(settings)
     if settings.resume is not None:
-        load(settings.resume, **objects)
+        load(settings.resume, **job.objects)
     progress = {key: getattr(settings, key) for key in _KEPT}
+    progress["steps"] = first_step + settings.steps
     losses: list[float] = []
-    exchanged = 0
-
-    @backend.step
-    def train_step(images: Tensor, labels: Tensor) -> Tensor:
-        nonlocal exchanged
-        before = backend.bytes_sent
-        loss = F.cross_entropy(model(images), labels)
-        loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-        optimizers[-1].zero_grad()
-        exchanged += backend.bytes_sent - before
-        return backend.all_reduce(loss, "mean", name="loss")
 
     def record(loss: Tensor) -> None:
         losses.append(loss.item())
         if on_loss is not None:
             on_loss(losses[-1])
 
+    saving = partial(save, settings.save, **job.objects, digits=progress) if settings.save else None
     start = time.perf_counter()
-    loader = partial(digits.training_batches, settings.seed, settings.batch_size, first_step)
-    for done, (images, labels) in enumerate(backend.batches(loader, settings.steps), start=1):
-        backend.on_host(record, train_step(images, labels))
-        if settings.save is not None and done == settings.steps:  # a wafer needs it in the loop
-            save(settings.save, **objects, digits=progress | {"steps": first_step + done})
+    job.run(
+        partial(digits.training_batches, settings.seed, settings.batch_size, first_step),
+        settings.steps,
+        after_each=lambda batch, loss: backend.on_host(record, loss),
+        after_last=saving,
+    )
     seconds = time.perf_counter() - start
 
     lowering = (inspector_of(backend) or Inspector()).lowering
@@ -131,9 +128,9 @@ def train(
         optimizer=settings.optimizer,
         first_step=first_step,
         losses=losses,
-        accuracy=_accuracy(backend, model) if backend.capabilities.numbers else None,
+        accuracy=_accuracy(backend, job.model) if backend.capabilities.numbers else None,
         seconds=seconds,
-        bytes_sent=exchanged,
+        bytes_sent=job.exchanged,
         carried=sorted(lowering.carried) if lowering else None,
     )
 
