@@ -50,6 +50,7 @@ def _ours(path: Path) -> dict[str, Any]:
             "version": manifest.VERSION,
             "ranks": contents.ranks,
             "written": contents.written,
+            "notes": contents.caveats(),
             "files": len(contents.files),
             "bytes": sum(entry.size for entry in contents.files),
         }

@@ -20,6 +20,11 @@ def damaged(file: object, how: str) -> DamagedCheckpoint:
     return DamagedCheckpoint(f"{file} {how}. Copy the checkpoint again, or use an earlier one.")
 
 
+def every(names: Iterable[object]) -> str:
+    """All of `names`, for a report."""
+    return ", ".join(map(str, names))
+
+
 def some(names: Iterable[object], limit: int = 6) -> str:
     """The first few of `names`, for a message."""
     texts = [str(name)[:120] for name in names]

@@ -2,6 +2,9 @@
 
 New files get new names beside the old ones, and renaming the manifest switches over.
 A first save is made in a hidden folder, so that its path never holds half a checkpoint.
+
+Saves take turns through a lock, but no checkpoint depends on it. A save makes its manifest's file
+first, and whoever clears its files away removes that one first. So it cannot commit without them.
 """
 
 from __future__ import annotations
@@ -10,11 +13,13 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Collection
+import threading
+import weakref
 from pathlib import Path
 
 from samestep.state import manifest
 from samestep.state.errors import CheckpointError, DamagedCheckpoint
+from samestep.state.shards import write_at
 
 _DRAFT_NAME = re.compile(r"[0-9a-f]{8}-manifest\.partial")
 
@@ -44,7 +49,7 @@ def check_replaceable(path: Path) -> None:
 
 
 class Draft:
-    """A save under way. Until `close`, other saves to the same path wait.
+    """A save under way. From `open` to `close`, other saves to the same path wait.
 
     Attributes:
         folder: where its files go.
@@ -52,38 +57,73 @@ class Draft:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path.resolve()
-        check_replaceable(path)
-        self.token = os.urandom(4).hex()
-        self.folder, self._descriptor = self._lock()
+        self._given, self._path, self.token = path, path.resolve(), os.urandom(4).hex()
+        self.folder, self._thread = self._path, threading.get_ident()
+        self._descriptor: int | None = None
+        self._begun = self._committed = False
+
+    def open(self) -> None:
+        """Wait for this save's turn."""
+        check_replaceable(self._given)
+        for draft in _open_drafts():
+            draft.give_way_to(self._path)
+        _drafts[self.token] = self
+        self._lock()
         self._remove_unlisted()  # what a killed save left may be what fills the disk
+        self._partial(self.token).touch(exist_ok=False)
+        self._begun = True
 
     def commit(self, contents: manifest.Manifest) -> None:
         """Make the new files the checkpoint."""
-        partial = self.folder / f"{self.token}-manifest.partial"
-        with partial.open("xb") as file:
-            file.write(contents.to_bytes())
-            file.flush()
+        partial = self._partial(self.token)
+        with partial.open("r+b", buffering=0) as file:
+            write_at(file.fileno(), contents.to_bytes(), 0)
             os.fsync(file.fileno())
         _sync(self.folder)
         os.replace(partial, self.folder / manifest.NAME)
+        self._committed = True
         _sync(self.folder)
         if self.folder != self._path:
             os.rename(self.folder, self._path)
             self.folder = self._path
             _sync(self._path.parent)
 
-    def close(self) -> None:
-        """Remove the old files after a commit, and the new ones without."""
-        try:
-            with contextlib.suppress(OSError):  # the next save tries again
-                self._remove_unlisted()
-                if self.folder != self._path:
-                    self.folder.rmdir()
-        finally:
-            os.close(self._descriptor)
+    def was_overtaken(self) -> bool:
+        """Whether another save, which could not wait, has cleared this one's files away."""
+        if self._descriptor is None:
+            return False
+        if self.folder != self._path and not self.folder.exists():
+            return True
+        return self._begun and not self._committed and not self._partial(self.token).exists()
 
-    def _lock(self) -> tuple[Path, int]:
+    def close(self) -> None:
+        """Remove the old files after a commit, and the new ones without. It may be repeated."""
+        if self._descriptor is None:
+            return
+        with contextlib.suppress(OSError):  # the next save tries again
+            if self._committed and self.folder != self._path:
+                (self.folder / manifest.NAME).unlink()
+            self._remove_unlisted(prefix="" if self._committed else self.token)
+            if self.folder != self._path:
+                self.folder.rmdir()
+        self._unlock()  # closing would not, while a forked process has the descriptor too
+        self.forget()
+
+    def give_way_to(self, path: Path) -> None:
+        """Unlock if this thread is starting another save, as in a signal handler, to `path`."""
+        if (self._path, self._thread) == (path, threading.get_ident()):
+            self._unlock()
+
+    def forget(self) -> None:
+        """Drop the descriptor, and leave the lock and the files as they are."""
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def _partial(self, token: str) -> Path:
+        return self.folder / f"{token}-manifest.partial"
+
+    def _lock(self) -> None:
         import fcntl
 
         def current() -> Path:
@@ -91,12 +131,12 @@ class Draft:
             return self._path if self._path.exists() else hidden
 
         while True:
-            folder = current()
+            self.folder = folder = current()
             folder.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 folder.mkdir()
             try:
-                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                self._descriptor = descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             except FileNotFoundError:
                 if folder.is_symlink():
                     raise
@@ -106,22 +146,45 @@ class Draft:
             # While we waited, another save may have renamed the folder or removed it.
             with contextlib.suppress(FileNotFoundError):
                 if folder == current() and os.path.samestat(os.fstat(descriptor), folder.stat()):
-                    return folder, descriptor
-            os.close(descriptor)
+                    return
+            self.close()
 
-    def _remove_unlisted(self) -> None:
-        # The manifest on disk decides, so no interruption can make this remove a live file.
-        listed: Collection[str] = ()
-        if self.folder != self._path:
-            (self.folder / manifest.NAME).unlink(missing_ok=True)
-        elif (self.folder / manifest.NAME).exists():
+    def _unlock(self) -> None:
+        import fcntl
+
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def _remove_unlisted(self, prefix: str = "") -> None:
+        names = [it for it in os.listdir(self.folder) if is_our_file(it) and it.startswith(prefix)]
+        for token in {name.partition("-")[0] for name in names}:
+            self._partial(token).unlink(missing_ok=True)
+        # Now none of these can join the manifest, so what it does not list is dead for good.
+        listed = set()
+        if (self.folder / manifest.NAME).exists():
             try:
                 listed = {entry.name for entry in manifest.read(self.folder).files}
             except CheckpointError:
                 return  # its files may yet be rescued, until a new checkpoint is in place
-        for name in os.listdir(self.folder):
-            if is_our_file(name) and name not in listed:
-                (self.folder / name).unlink(missing_ok=True)
+        for name in set(names) - listed:
+            (self.folder / name).unlink(missing_ok=True)
+
+
+_drafts: weakref.WeakValueDictionary[str, Draft] = weakref.WeakValueDictionary()
+
+
+def _open_drafts() -> list[Draft]:
+    return [draft for reference in _drafts.valuerefs() if (draft := reference())]
+
+
+def _forget_the_parents_drafts() -> None:
+    for draft in _open_drafts():
+        draft.forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parents_drafts)
 
 
 def _sync(folder: Path) -> None:

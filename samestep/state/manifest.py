@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,11 @@ class Manifest:
     written: dict[str, Any]
     files: list[ShardEntry]
     parts: dict[str, PartEntry]
+
+    def caveats(self) -> list[str]:
+        """What its writer said that a reader should know."""
+        caveat = self.written.get("caveat")
+        return [caveat[:1000]] if isinstance(caveat, str) else []
 
     def to_bytes(self) -> bytes:
         """The file's contents."""
@@ -91,7 +97,7 @@ def read_unverified(path: Path) -> tuple[bytes, dict[str, Any]]:
     if not path.is_file():
         raise damaged(path, "is missing")
     with path.open("rb") as file:
-        data = file.read(min(path.stat().st_size, MAX_BYTES) + 1)
+        data = file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1)
     _check_limits(path, data)
     try:
         content = json.loads(data.decode())

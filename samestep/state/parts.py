@@ -28,7 +28,9 @@ class Part:
             "slots", by the name of the parameter and then of the slot;
             "names", which says what those names are: one of `NAMINGS`;
             "updates", the steps that it has taken;
-            "extra", any further entries of its `state_dict()`.
+            "extra", any further entries of its `state_dict()`, with under "state" those
+            of its state that belong to no parameter;
+            "wrappers", if any that stood around it had state: theirs, the outermost first.
     """
 
     kind: str
@@ -60,6 +62,8 @@ def from_packed(packed: dict[str, Any], names: list[str] | None, naming: str) ->
         for group in packed["param_groups"]
     ]
     extra = {k: v for k, v in packed.items() if k not in ("state", "param_groups", "samestep")}
+    loose = {k: v for k, v in packed["state"].items() if k not in name_of and type(k) is not int}
+    extra |= {"state": loose} if loose else {}
     return {
         "updates": updates,
         "names": naming,
@@ -79,12 +83,14 @@ def to_packed(state: dict[str, Any]) -> dict[str, Any]:
         for group in state["groups"]
     ]
     slots = {key_of[name]: dict(slots) for name, slots in state["slots"].items()}
-    return state["extra"] | {"state": slots, "param_groups": groups}
+    loose = state["extra"].get("state", {})
+    return state["extra"] | {"state": loose | slots, "param_groups": groups}
 
 
 def drop_our_slots(packed: dict[str, Any]) -> list[str]:
     """Remove the slots that no other library's optimizer keeps up. Returns those it found."""
-    states, names = packed["state"].values(), (MASK.name, REMAINDER.name)
+    states = [state for key, state in packed["state"].items() if type(key) is int]
+    names = (MASK.name, REMAINDER.name)
     return sorted({name for it in states for name in names if it.pop(name, None) is not None})
 
 
@@ -116,6 +122,10 @@ def _check_optimizer(state: Any) -> None:
     if field(state, "names", str) not in NAMINGS:
         raise ValueError(f"'names' must be one of {some(NAMINGS)}")
     _require_names(field(state, "extra", dict), "'extra'")
+    if not isinstance(state["extra"].get("state", {}), dict):
+        raise ValueError("the 'state' in 'extra' must be a dict")
+    for wrapper in field(state, "wrappers", list) if "wrappers" in state else ():
+        field(wrapper, "class", str)
     for group in field(state, "groups", list):
         _require_names(field(group, "options", dict), "'options'")
         if not all(isinstance(name, str) for name in field(group, "params", list)):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from samestep.state.parts import Part
 from samestep.state.shards import Shard
 from samestep.state.values import decode
 
+T = TypeVar("T")
+
 
 def is_checkpoint(path: Path) -> bool:
     """Whether `path` looks like one of our checkpoints, intact or not."""
@@ -27,7 +30,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 class Checkpoint:
-    """A folder with an intact manifest.
+    """A folder with an intact manifest. If a save replaces it meanwhile, the new one is read.
 
     Attributes:
         manifest: what it should hold.
@@ -41,29 +44,50 @@ class Checkpoint:
                 f"{path} is no samestep checkpoint, which is a folder with a {manifest.NAME}. "
                 "`samestep convert` makes one from a torch or Cerebras checkpoint."
             )
-        self.path, self.manifest = path, manifest.read(path)
+        self.path = path
+        self._start(manifest.read(path))
+
+    def read(self, names: Iterable[str], rank: int = 0, ranks: int = 1) -> dict[str, Part]:
+        """These parts for one of `ranks` ranks, verified. Tensors are mostly views of the files."""
+        wanted = list(names)
+        return self._of_the_latest(lambda: self._read(wanted, rank, ranks))
+
+    def verify(self) -> None:
+        """Raise unless every byte of every file is as it was written."""
+        self._of_the_latest(self._verify)
+
+    def _start(self, contents: manifest.Manifest) -> None:
+        self.manifest = contents
         self._shards: dict[int | None, dict[str, Shard]] = {}
         self._unverified: dict[tuple[Shard, str], None] = {}
         self._verified = False
 
-    def read(self, names: Iterable[str], rank: int = 0, ranks: int = 1) -> dict[str, Part]:
-        """These parts for one of `ranks` ranks, verified. Tensors are mostly views of the files."""
-        names = list(names)
+    def _of_the_latest(self, work: Callable[[], T]) -> T:
+        # A save removes the old files, which stay readable only once they are mapped.
+        while True:
+            try:
+                return work()
+            except (CheckpointError, OSError, RuntimeError):
+                if (latest := manifest.read(self.path)).files == self.manifest.files:
+                    raise
+                self._start(latest)
+
+    def _read(self, names: list[str], rank: int, ranks: int) -> dict[str, Part]:
         if missing := [name for name in names if name not in self.manifest.parts]:
             raise CheckpointError(
                 f"{self.path} holds no {some(missing)}, only {some(self.manifest.parts)}."
             )
-        self._check_presence()
+        if not self._verified:
+            self._check_presence()
         parts = {name: self._part(name, rank, ranks) for name in names}
         shards.verify(() if self._verified else self._unverified)
         self._unverified.clear()
         return parts
 
-    def verify(self) -> None:
-        """Raise unless every byte of every file is as it was written."""
+    def _verify(self) -> None:
         self._check_presence()
-        for rank in dict.fromkeys(entry.rank for entry in self.manifest.files):
-            shards.verify((shard, key) for key, shard in self._open(rank).items())
+        owners = dict.fromkeys(entry.rank for entry in self.manifest.files)
+        shards.verify((shard, key) for rank in owners for key, shard in self._open(rank).items())
         self._verified = True
 
     def _check_presence(self) -> None:

@@ -6,18 +6,20 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samestep.state.errors import damaged, some
+from samestep.state.errors import CheckpointError, damaged, some
+from samestep.state.threads import map_in_threads
 
 SHARD_BYTES = 2 << 30
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_READ_BYTES = 128 << 10  # stays in a core's cache
 
 DTYPES = {
     torch.float64: "F64",
@@ -88,12 +90,12 @@ def write(path: Path, rank: int | None, tensors: Mapping[str, Tensor], fetch: Fe
     """Write a new file through to the disk.
 
     The safetensors package wants all of a file's tensors on the host together. This
-    holds one at a time, and takes its checksum while it is being written.
+    holds one at a time. Its checksum is taken from the file, while the next is being
+    written, since another thread may be changing the tensor.
     """
     # The widest first, so that every tensor is aligned when the file is mapped.
     keys = sorted(tensors, key=lambda key: -tensors[key].element_size())
-    checksums = dict.fromkeys(keys, crc32(b""))
-    layout: dict[str, Any] = {"__metadata__": checksums}
+    layout: dict[str, Any] = {"__metadata__": dict.fromkeys(keys, crc32(b""))}
     end = 0
     for key in keys:
         tensor, start = tensors[key], end
@@ -103,19 +105,41 @@ def write(path: Path, rank: int | None, tensors: Mapping[str, Tensor], fetch: Fe
             "shape": list(tensor.shape),
             "data_offsets": [start, end],
         }
-    with path.open("xb") as file, ThreadPoolExecutor(1) as helper:
-        file.seek(len(_header(layout)))  # the true checksums will be just as long
+    origin = len(_header(layout))  # the true checksums will be just as long
+
+    def written_spans(descriptor: int) -> Iterator[range]:
         for key in keys:
-            data = bytes_of(fetch(tensors[key]))
-            checksum = helper.submit(crc32, data)
-            file.write(data)
-            checksums[key] = checksum.result()
-        header = _header(layout)
-        file.seek(0)
-        file.write(header)
-        file.flush()
-        os.fsync(file.fileno())
-    return ShardEntry(path.name, rank, len(header) + end, crc32(header))
+            tensor, entry = fetch(tensors[key]), layout[key]
+            if [DTYPES.get(tensor.dtype), list(tensor.shape)] != [entry["dtype"], entry["shape"]]:
+                raise CheckpointError(f"{key} was replaced during the save. Save between steps.")
+            span = range(*(origin + offset for offset in entry["data_offsets"]))
+            write_at(descriptor, bytes_of(tensor), span.start)
+            yield span
+
+    with path.open("x+b", buffering=0) as file:
+        descriptor = file.fileno()
+        checksums = map_in_threads(partial(_crc32_at, descriptor), written_spans(descriptor), 1)
+        header = _header(layout | {"__metadata__": dict(zip(keys, checksums, strict=True))})
+        write_at(descriptor, header, 0)
+        os.fsync(descriptor)
+    return ShardEntry(path.name, rank, origin + end, crc32(header))
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    """Write all of `data`, with no buffer that a forked process could flush a second time."""
+    view, done = memoryview(data), 0
+    while done < len(view):
+        done += os.pwrite(descriptor, view[done:], offset + done)
+
+
+def _crc32_at(descriptor: int, span: range) -> str:
+    checksum, offset = 0, span.start
+    while offset < span.stop:
+        piece = os.pread(descriptor, min(_READ_BYTES, span.stop - offset), offset)
+        if not piece:
+            raise OSError("a file was truncated as it was being written")
+        checksum, offset = zlib.crc32(piece, checksum), offset + len(piece)
+    return f"{checksum:08x}"
 
 
 def _header(layout: dict[str, Any]) -> bytes:
@@ -171,8 +195,7 @@ def verify(wanted: Iterable[tuple[Shard, str]]) -> None:
     """Raise unless these tensors match their checksums."""
     jobs = [(shard, key, bytes_of(shard.tensor(key))) for shard, key in wanted]
     jobs.sort(key=lambda job: -len(job[2]))
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        found = list(pool.map(crc32, (data for _, _, data in jobs)))
+    found = map_in_threads(crc32, (data for _, _, data in jobs), min(8, os.cpu_count() or 1) - 1)
     altered: dict[Path, list[str]] = {}
     for (shard, key, _), checksum in zip(jobs, found, strict=True):
         if checksum != shard.checksums[key]:

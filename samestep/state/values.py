@@ -19,6 +19,7 @@ from torch import Tensor
 
 from samestep.state.errors import CheckpointError
 from samestep.state.shards import DTYPES
+from samestep.state.slots import is_dtensor
 
 _MAX_DEPTH = 16  # a level takes up to three of the manifest's
 
@@ -54,7 +55,9 @@ class Encoder:
         if value is None or isinstance(value, int | str):
             return value.value if isinstance(value, enum.Enum) else value
         if isinstance(value, Residual):
-            return {"$residual": self._keep(self.residuals, value.tensor, where)}
+            if id(value) not in self._keys:
+                self._keys[id(value)] = self._keep(self.residuals, value.tensor, where)
+            return {"$residual": self._keys[id(value)]}
         if isinstance(value, Tensor):
             if id(value) not in self._keys:
                 self._keys[id(value)] = self._keep(self.tensors, value, where)
@@ -77,7 +80,8 @@ class Encoder:
         )
 
     def _encode_mapping(self, value: Mapping[Any, Any], where: str, depth: int) -> Any:
-        items = {key: self.encode(item, f"{where}/{key}", depth) for key, item in value.items()}
+        members = list(value.items())  # at once, since another thread may be adding to it
+        items = {key: self.encode(item, f"{where}/{key}", depth) for key, item in members}
         counts = isinstance(value, Counter)  # torch's MultiStepLR keeps one
         if not counts and all(type(key) is str and not key.startswith("$") for key in items):
             return items
@@ -85,7 +89,7 @@ class Encoder:
         return {"$counter" if counts else "$dict": pairs}
 
     def _keep(self, kept: dict[str, Tensor], tensor: Tensor, key: str) -> str:
-        if hasattr(tensor, "full_tensor"):
+        if is_dtensor(tensor):
             raise CheckpointError(
                 f"{key} is sharded. Save an FSDP run with torch.distributed.checkpoint."
             )
@@ -94,8 +98,9 @@ class Encoder:
                 f"{key} is a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}. "
                 "A checkpoint holds dense tensors of real numbers."
             )
+        key = key.encode(errors="backslashreplace").decode()  # safetensors reads only UTF-8
         while key in self.tensors or key in self.residuals or key == "__metadata__":
-            key += "'"
+            key += f"'{len(kept)}"
         kept[key] = tensor
         return key
 

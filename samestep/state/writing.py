@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import hashlib
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,8 @@ from samestep.state.parts import Part
 from samestep.state.shards import Fetch, ShardEntry
 from samestep.state.values import Encoder
 
+_ATTEMPTS = 3
+
 
 def write(
     path: Path,
@@ -31,49 +32,67 @@ def write(
     origin: Mapping[str, Any],
     fetch: Fetch = Tensor.cpu,
     team: Participants | None = None,
+    remarks: Callable[[], Mapping[str, Any]] = dict,
 ) -> None:
-    """Replace the checkpoint at `path`, or raise on every rank and leave it as it was."""
+    """Replace the checkpoint at `path`, or raise on every rank and leave it as it was.
+
+    `remarks` is called once the tensors are written, and adds to `origin`.
+    """
     team, doing = team or Participants(), f"Saving {path}"
     encoded = team.attempt(doing, lambda: _encode(parts))
     entries, shared, own = _divide(path, parts, encoded, fetch, team)
 
-    with contextlib.ExitStack() as cleanup:
-
-        def begin() -> Draft | None:
-            if team.rank != 0:
-                return None
-            return cleanup.enter_context(contextlib.closing(Draft(path)))
-
-        draft = team.attempt(doing, begin)
-        folder, token = team.gather(draft and (str(draft.folder), draft.token))[0]
+    def attempt(draft: Draft) -> None:
+        team.attempt(doing, lambda: draft.open() if team.rank == 0 else None)
+        folder, token = team.gather([str(draft.folder), draft.token])[0]
 
         def write_files() -> list[ShardEntry]:
             if own and not Path(folder).is_dir():
                 raise _unshared(folder)
             files = _write_all(Path(folder), token, team.rank, own, fetch)
-            return _write_all(Path(folder), token, None, shared, fetch) + files if draft else files
+            return _write_all(Path(folder), token, None, {} if team.rank else shared, fetch) + files
 
         mine = [dataclasses.astuple(entry) for entry in team.attempt(doing, write_files)]
         files = [ShardEntry(*entry) for theirs in team.gather(mine) for entry in theirs]
+        written = _stamped({**origin, **remarks()})
 
         def commit() -> None:
-            if draft is None:
-                return
             if not all((draft.folder / entry.name).exists() for entry in files):
                 raise _unshared(folder)
-            now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-            versions = {"samestep": __version__, "torch": str(torch.__version__)}
-            written = {"time": now, **origin, "versions": versions | origin.get("versions", {})}
             draft.commit(Manifest(team.size, written, files, entries))
-            cleanup.close()
+            draft.close()  # so that an interruption can cut short only one of the two calls
 
-        team.attempt(doing, commit)
+        team.attempt(doing, lambda: commit() if team.rank == 0 else None)
+
+    for _ in range(_ATTEMPTS):
+        draft = Draft(path)
+        try:
+            return attempt(draft)
+        except CheckpointError:
+            if not team.gather(draft.was_overtaken())[0]:
+                raise
+        finally:
+            draft.close()
+    raise CheckpointError(
+        f"Other saves to {path} kept overtaking this one, which gave up. Give each its own path."
+    )
+
+
+def _stamped(origin: Mapping[str, Any]) -> dict[str, Any]:
+    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    versions = {"samestep": __version__, "torch": str(torch.__version__)}
+    return {"time": now, **origin, "versions": versions | origin.get("versions", {})}
 
 
 def _encode(parts: Mapping[str, Part]) -> dict[str, tuple[Any, Encoder]]:
     encoders = {name: Encoder() for name in parts}
     if slashed := [name for name in parts if "/" in name or "'" in name]:
         raise CheckpointError(f"{some(slashed)} cannot name a part. Use a Python identifier.")
+    for name, part in parts.items():
+        try:
+            part.check()
+        except ValueError as error:
+            raise CheckpointError(f"The {name} could not be loaded again: {error}.") from None
     return {name: (e.encode(parts[name].state, name), e) for name, e in encoders.items()}
 
 
@@ -86,10 +105,10 @@ def _divide(
 ) -> tuple[dict[str, PartEntry], dict[str, Tensor], dict[str, Tensor]]:
     """The manifest's parts, the tensors that all ranks share, and this rank's own."""
     # Modules and optimizers are replicas. Anything else, a sampler say, may or may not be.
-    digests = {
-        name: _digest(*encoded[name], fetch) if part.kind == "object" and team.size > 1 else None
-        for name, part in parts.items()
-    }
+    compared = [name for name, part in parts.items() if part.kind == "object" and team.size > 1]
+    digests = dict.fromkeys(parts) | team.attempt(
+        f"Saving {path}", lambda: {name: _digest(*encoded[name], fetch) for name in compared}
+    )
     views = team.gather([str(path), digests])
     for rank, (their_path, theirs) in enumerate(views):
         if [their_path, list(theirs)] != [views[0][0], list(views[0][1])]:

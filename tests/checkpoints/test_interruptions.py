@@ -1,19 +1,24 @@
 """A save that is killed, or cannot write, leaves the old checkpoint or the new one, whole."""
 
+import contextlib
 import errno
+import fcntl
 import multiprocessing
 import os
 import resource
 import shutil
 import signal
 import sys
+import threading
+from concurrent.futures import Future
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 import samestep as ss
-from samestep.state import folder, shards
+from samestep.state import folder, shards, threads, writing
 from samestep.state.reading import Checkpoint
 
 
@@ -143,3 +148,197 @@ def test_processes_that_save_to_one_path_take_turns(tmp_path):
     assert [exit_code(process) for process in processes] == [0, 0, 0]
     assert found_at(tmp_path / "run") in (1, 2, 3)
     assert len(list(tmp_path.rglob("*"))) == 3
+
+
+def save_value(path, value):
+    ss.save(path, state={"tensor": torch.tensor([value]), "number": value})
+
+
+def value_at(path):
+    if not path.exists():
+        return None
+    ss.load(path, state=(state := {}))
+    assert state["tensor"].item() == state["number"]
+    return state["number"]
+
+
+def save_interrupted(path, interrupt=None, at=None):
+    """Save, call `interrupt` as the writer first reaches the line `at`, and list its lines."""
+    lines, files = {}, {module.__file__ for module in (folder, shards, threads, writing)}
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename not in files:
+            return None
+        if event == "line" and (line := (frame.f_code.co_filename, frame.f_lineno)) not in lines:
+            lines[line] = None
+            if line == at:
+                interrupt()
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        save_value(path, 2)
+    finally:
+        sys.settrace(before)
+    return list(lines)
+
+
+def each_point(path, old):
+    """Each line that changes the folder, and every fifth of the writer's others."""
+
+    def reset():
+        shutil.rmtree(path, ignore_errors=True)
+        if old:
+            save_value(path, old)
+
+    reset()
+    lines = save_interrupted(path)
+    assert len(lines) > 100
+    for number, line in enumerate(lines):
+        if line[0] == folder.__file__ or number % 5 == 0:
+            reset()
+            yield line
+
+
+def in_a_thread(function, *args, **keywords):
+    """Start it, and return a function that waits for its result."""
+    future = Future()
+
+    def work():
+        try:
+            future.set_result(function(*args, **keywords))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return partial(future.result, 60)
+
+
+@pytest.fixture
+def quick_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture
+def on_sigterm():
+    before = signal.getsignal(signal.SIGTERM)
+    yield lambda handler: signal.signal(signal.SIGTERM, lambda *_: handler())
+    signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.parametrize("old", [1, None])
+def test_ctrl_c_at_any_point(tmp_path, quick_disk, old):
+    path, outcomes, kept = tmp_path / "run", set(), []
+    for point in each_point(path, old):
+        try:
+            save_interrupted(path, partial(signal.default_int_handler, signal.SIGINT, None), point)
+        except KeyboardInterrupt as interruption:
+            kept[:] = [interruption]  # as a notebook keeps its frames
+        outcomes.add(value_at(path))
+        in_a_thread(save_value, path, 3)()
+        assert len(list(tmp_path.rglob("*"))) == 3
+    assert outcomes == {old, 2} and kept
+
+
+@pytest.mark.parametrize("old", [1, None])
+@pytest.mark.parametrize("exits", [True, False])
+def test_a_handler_saves_at_any_point_of_a_save(tmp_path, quick_disk, on_sigterm, old, exits):
+    path, found = tmp_path / "run", []
+
+    def handler():
+        save_value(path, 3)
+        found.append(value_at(path))
+        if exits:
+            sys.exit()
+
+    on_sigterm(handler)
+    for point in each_point(path, old):
+        found.clear()
+        with contextlib.suppress(SystemExit):
+            save_interrupted(path, partial(signal.raise_signal, signal.SIGTERM), point)
+        assert found in ([3], [])  # which lines run depends a little on the helper thread
+        assert value_at(path) in ([3] if exits and found else [2, *found])
+        assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_threads_save_to_one_path_while_another_loads(tmp_path, monkeypatch, quick_disk, locks):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    def keep_saving(value):
+        live = objects(value)
+        for _ in range(30):
+            try:
+                ss.save(tmp_path, **live)
+            except ss.CheckpointError as error:
+                assert not locks and "kept overtaking" in str(error)
+
+    if not locks:
+        monkeypatch.setattr(fcntl, "flock", no_locks)
+    ss.save(tmp_path, **objects(1))
+    savers = [in_a_thread(keep_saving, value) for value in (2, 3)]
+    assert {found_at(tmp_path) for _ in range(30)} <= {1, 2, 3}
+    for result in savers:
+        result()
+    assert found_at(tmp_path) in (2, 3)
+
+
+def test_a_save_between_a_loads_manifest_and_its_files(tmp_path):
+    ss.save(tmp_path, **objects(1))
+    checkpoint = Checkpoint(tmp_path)
+    ss.save(tmp_path, **objects(2))
+    assert checkpoint.read(["model"])["model"].state["bias"].unique().tolist() == [2]
+
+
+def fork_during_a_save(path, release, killed):
+    def fork(descriptor):
+        os.fsync = fsync
+        if os.fork() == 0:  # as a DataLoader starts a worker
+            release.poll(120)
+            os._exit(0)
+        if killed:
+            os._exit(0)
+
+    fsync, os.fsync = os.fsync, fork
+    ss.save(path, **objects(2))
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_process_forked_during_a_save_holds_up_no_other(tmp_path, killed):
+    ss.save(tmp_path, **objects(1))
+    ours, theirs = multiprocessing.Pipe()
+    process = start(fork_during_a_save, tmp_path, theirs, killed)
+    try:
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        assert found_at(tmp_path) == (1 if killed else 2)
+        in_a_thread(ss.save, tmp_path, **objects(3))()
+    finally:
+        ours.send("end")
+    assert (exit_code(process), found_at(tmp_path)) == (0, 3)
+
+
+def save_as_python_ends(path):
+    threading._shutdown()  # what runs just before the `atexit` functions
+    ss.save(path, **objects(2))
+    os._exit(0 if found_at(path) == 2 else 1)
+
+
+def test_a_save_as_python_ends(tmp_path):
+    assert exit_code(start(save_as_python_ends, tmp_path / "run")) == 0
+
+
+def test_checksums_cover_what_was_written_and_not_what_memory_held(tmp_path, monkeypatch):
+    live, pwrite = torch.zeros(1 << 18), os.pwrite
+
+    def write_between_changes(*arguments):
+        live.numpy()[:] += 1
+        written = pwrite(*arguments)
+        live.numpy()[:] += 1
+        return written
+
+    monkeypatch.setattr(os, "pwrite", write_between_changes)
+    ss.save(tmp_path, values={"live": live, "no UTF-8: \udc80": torch.ones(1)})
+    ss.load(tmp_path, values=(loaded := {}))
+    assert loaded["live"].unique().tolist() == [1]
