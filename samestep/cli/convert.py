@@ -1,7 +1,8 @@
 """Convert a checkpoint between samestep, torch and Cerebras.
 
-It reads torch.save, xm.save and safetensors files, Lightning and Trainer checkpoints, and
-Cerebras's HDF5. It needs no vendor's package, and runs no pickled code.
+It reads torch.save, xm.save and safetensors files, Cerebras's HDF5, and the checkpoints of
+Lightning, Trainer, Accelerate and PEFT. Whatever it does not keep, it names. It needs no
+vendor's package, and runs no pickled code.
 """
 
 from __future__ import annotations

@@ -4,15 +4,19 @@ import argparse
 import importlib.util
 import json
 import os
+import pickle
+import tarfile
 import zipfile
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import samestep as ss
 from samestep.cli import main
+from samestep.state.reading import Checkpoint
 from tests.support import (
     assert_agree,
     assert_identical,
@@ -192,6 +196,8 @@ def test_trainer(tmp_path, convert):
     trainer.train()
     report = convert(tmp_path / "checkpoint-2")
     assert "do not keep its weights in order" in report["said"]
+    assert_accounted_for(tmp_path / "checkpoint-2", report)
+    assert "training_args.bin was left out" in report["said"]
 
     model = tiny_gpt2()
     twins = dict(zip(source.parameters(), model.parameters(), strict=True))
@@ -206,9 +212,186 @@ def test_trainer(tmp_path, convert):
 
     source.save_pretrained(tmp_path / "sharded", max_shard_size="20KB")
     assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 1
-    convert(tmp_path / "sharded")
+    assert "-of-" not in convert(tmp_path / "sharded")["said"]
     ss.load(tmp_path / "out", model := tiny_gpt2())
     assert_identical(model.state_dict(), source.state_dict())
+
+
+def assert_accounted_for(folder, report):
+    for file in folder.iterdir():
+        assert file.stem in report["parts"] or file.stem in report["said"], file.name
+
+
+def parts_of(path):
+    checkpoint = Checkpoint(path)
+    return {name: it.state for name, it in checkpoint.read(checkpoint.manifest.parts).items()}
+
+
+class Tally:
+    def __init__(self, total):
+        self.total = torch.full((2,), total)
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+@pytest.mark.parametrize("safetensors", [True, False])
+def test_accelerates_folder_of_two_models_and_a_custom_object(tmp_path, convert, safetensors):
+    from accelerate import Accelerator
+
+    def make(kind):
+        models = [nn.Linear(3, 2), nn.Linear(3, 2)]
+        return [*models, *(kind(model.parameters()) for model in models)]
+
+    accelerator, theirs, ours = Accelerator(cpu=True), make(torch.optim.AdamW), make(ss.AdamW)
+    accelerator.prepare(*theirs)
+    accelerator.register_for_checkpointing(Tally(7.0))
+    take_steps(theirs[2], [0])
+    take_steps(theirs[3], [1, 2])
+    accelerator.save_state(tmp_path / "state", safe_serialization=safetensors)
+    report = convert(tmp_path / "state")
+    assert "left out" not in report["said"] and "random_states_0" in report["parts"]
+
+    live = dict(zip(["model", "model_1", "optimizer", "optimizer_1"], ours, strict=True))
+    ss.load(tmp_path / "out", **live, custom_checkpoint_0=(tally := Tally(0.0)))
+    assert tally.total.tolist() == [7, 7]
+    for loaded, saved in zip(ours[2:], theirs[2:], strict=True):
+        torch.testing.assert_close(state_of(loaded), state_of(saved), check_dtype=False)
+
+
+def test_pefts_folder_from_trainer(tmp_path, convert):
+    import peft
+    from transformers import Trainer, TrainingArguments
+
+    from tests.tiny_gpt2 import tiny_gpt2
+
+    def make():
+        config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+        return peft.get_peft_model(tiny_gpt2(), config)
+
+    arguments = TrainingArguments(
+        tmp_path, max_steps=2, use_cpu=True, report_to="none", disable_tqdm=True
+    )
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(9, (16, 4))]
+    Trainer(source := make(), arguments, train_dataset=rows).train()
+    report = convert(tmp_path / "checkpoint-2")
+    assert "The model is what the source calls adapter_model" in report["said"]
+    assert_accounted_for(tmp_path / "checkpoint-2", report)
+    peft.set_peft_model_state_dict(model := make(), parts_of(tmp_path / "out")["model"])
+    assert_identical(model.state_dict(), source.state_dict())
+
+
+def test_odd_files_in_a_folder_are_named(tmp_path, convert):
+    (folder := tmp_path / "in").mkdir()
+    for name in ["model", "model-00001-of-00002", "ema"]:
+        save_file({"weight": torch.ones(2)}, folder / f"{name}.safetensors")
+    torch.save({"weight": torch.zeros(2)}, folder / "pytorch_model.bin")
+    torch.save(MakesAFolder(tmp_path / "ran"), folder / "sampler.bin")
+    others = [f"notes{number}.txt" for number in range(9)]
+    for name in others:
+        (folder / name).touch()
+    (folder / "unet").mkdir()
+    report = convert(folder)
+    assert list(report["parts"]) == ["model", "ema"] and not (tmp_path / "ran").exists()
+    for name in [*others, "unet/", "pytorch_model.bin", "sampler.bin", "model-00001-of-00002"]:
+        assert name in report["said"]
+
+    (tmp_path / "out" / "tokenizer.json").touch()
+    assert "tokenizer.json" in convert(tmp_path / "out", "out.pt")["said"]
+
+
+REAL = {"fc.weight": torch.full((2, 2), 1.0), "fc.bias": torch.full((2,), 2.0)}
+MEAN = {"fc.weight": torch.full((2, 2), 3.0), "fc.bias": torch.full((2,), 4.0)}
+TANGLES = {
+    "a flag hides the averages": {"state": {"model": REAL, "ema": True}, "ema": MEAN},
+    "and a list of them": {"state": {"model": REAL, "ema": 1}, "ema": {"all": [*MEAN.values()]}},
+    "flat": REAL | {"ema": MEAN, "epoch": 3},
+    "flat, with nested averages": REAL | {"ema": {"model": MEAN, "step": 5}},
+    "a string": {"model": REAL | {"v": "1"}, "ema": {"model": MEAN, "step": 5}, "step": 100},
+    "two usual keys": {"state_dict": MEAN, "model": REAL},
+    "keys that collide": {"model": REAL, "a.b": MEAN["fc.bias"], "a_b": MEAN["fc.weight"]},
+    "keywords of load": {"net": REAL, "path": MEAN, "model": "resnet"},
+    "averages first": {"ema": {"model": MEAN}, "run": {"model": REAL}},
+}
+
+
+def values_in(state):
+    if isinstance(state, dict | list):
+        items = state.values() if isinstance(state, dict) else state
+        return sorted(value for item in items for value in values_in(item))
+    return [repr(state)]
+
+
+@pytest.mark.parametrize("layout", TANGLES)
+def test_the_real_weights_are_the_model_and_every_value_is_kept(tmp_path, convert, layout):
+    assert convert(TANGLES[layout])["notes"]
+    parts = parts_of(tmp_path / "out")
+    assert_identical(parts["model"], REAL)
+    assert values_in(parts) == values_in(TANGLES[layout])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [{"g": {"model": REAL}, "d": {"model": MEAN}}, {"weights": REAL | {"v": 1}, "ema": MEAN}],
+)
+def test_no_part_is_called_the_model_where_that_is_in_doubt(tmp_path, convert, content):
+    assert "could be the model" in convert(content)["said"]
+    parts = parts_of(tmp_path / "out")
+    assert "model" not in parts and values_in(parts) == values_in(content)
+
+
+def test_state_that_no_group_lists_is_kept_or_named(tmp_path, convert):
+    packed = trained()[1].state_dict()
+    packed["state"] |= {"k": torch.tensor([3]), 99: {"step": 1}}
+    assert "state for 99 was left out" in convert(packed)["said"]
+    convert(tmp_path / "out", "back.pt")
+    assert torch.load(tmp_path / "back.pt")["optimizer"]["state"]["k"] == 3
+
+
+def test_a_files_name_decides_nothing(tmp_path, convert):
+    save_file(REAL, tmp_path / "weights.bin")
+    torch.save(MEAN, tmp_path / "weights.safetensors")
+    torch.save(REAL, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    for name, expected in [("weights.bin", REAL), ("weights.safetensors", MEAN), ("old.pt", REAL)]:
+        convert(tmp_path / name)
+        (file,) = (tmp_path / "out").glob("*.safetensors")
+        assert_identical(load_file(file), prefixed("model/", expected))
+
+
+def tar(path):
+    with tarfile.open(path, "w") as archive:
+        archive.add(__file__)
+
+
+def truncated(path):
+    torch.save(REAL, path)
+    path.write_bytes(path.read_bytes()[:-99])
+
+
+UNREADABLE = {
+    "pickle protocol 4": lambda path: torch.save(
+        MakesAFolder(path.with_name("ran")), path, pickle_protocol=4
+    ),
+    "pickle protocol 5": lambda path: torch.save(
+        REAL, path, pickle_protocol=5, _use_new_zipfile_serialization=False
+    ),
+    "TorchScript": lambda path: torch.jit.trace(nn.Linear(1, 1), torch.ones(1)).save(path),
+    "plain pickle": lambda path: path.write_bytes(pickle.dumps(REAL)),
+    "Git LFS": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
+    "zip archive": lambda path: zipfile.ZipFile(path, "w").close(),
+    "tar archive": tar,
+    "is truncated": truncated,
+}
+
+
+@pytest.mark.parametrize("reason", UNREADABLE)
+def test_the_true_reason_for_what_cannot_be_read(tmp_path, convert, reason):
+    UNREADABLE[reason](tmp_path / "in.pt")
+    assert reason in convert(tmp_path / "in.pt", status=2)["error"]
+    assert [path.name for path in tmp_path.iterdir()] == ["in.pt"]
 
 
 # The vendor rounds its betas to float32, and adds eps elsewhere. These make neither matter.

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
-from samestep.state import writing
-from samestep.state.errors import CheckpointError
-from samestep.state.foreign import hdf5_files, torch_files, vendor_state
+from samestep.state import manifest, writing
+from samestep.state.errors import CheckpointError, every
+from samestep.state.folder import is_our_file
+from samestep.state.foreign import folders, hdf5_files, torch_files, vendor_state
+from samestep.state.foreign.layouts import unused
 from samestep.state.foreign.sorting import sort
 from samestep.state.parts import Part, for_torch, parameter_names, to_packed
 from samestep.state.reading import Checkpoint, is_checkpoint
@@ -35,24 +37,18 @@ class Contents:
 def read(path: Path) -> Contents:
     """Open a checkpoint of any of `FORMATS`."""
     if not path.exists() or is_checkpoint(path):
-        checkpoint = Checkpoint(path)
-        checkpoint.verify()
-        manifest, notes = checkpoint.manifest, []
-        if manifest.ranks > 1 and any(entry.rank is not None for entry in manifest.files):
-            notes.append(
-                f"It has state for each of {manifest.ranks} ranks. Residuals became their mean, "
-                "and anything else is rank 0's."
-            )
-        return Contents("samestep", checkpoint.read(manifest.parts), notes)
+        return _read_ours(path)
+    notes: list[str] = []
     if path.is_dir():
-        kind, content = "torch", torch_files.read_folder(path)
+        kind, content = "torch", folders.read_folder(path, notes)
     elif not path.is_file():
         raise CheckpointError(f"{path} is neither a file nor a folder.")
+    elif path.name.endswith(folders.INDEX):
+        kind, content = "torch", folders.read_shards(path, notes)[0]
     elif hdf5_files.is_hdf5(path):
         kind, content = "cerebras", hdf5_files.read(path)
     else:
         kind, content = "torch", torch_files.read_file(path)
-    notes = []
     try:
         parts = sort(content, notes, from_vendor=kind == "cerebras")
     except CheckpointError as error:
@@ -64,6 +60,24 @@ def read(path: Path) -> Contents:
     return Contents(kind, parts, list(dict.fromkeys(notes)))
 
 
+def _read_ours(path: Path) -> Contents:
+    checkpoint = Checkpoint(path)
+    checkpoint.verify()
+    parts = checkpoint.read(checkpoint.manifest.parts)
+    contents, notes = checkpoint.manifest, checkpoint.manifest.caveats()
+    if contents.ranks > 1 and any(entry.rank is not None for entry in contents.files):
+        notes.append(
+            f"It has state for each of {contents.ranks} ranks. Residuals became their mean, "
+            "and anything else is rank 0's."
+        )
+    elif differing := [name for name, part in contents.parts.items() if len(part.states) > 1]:
+        notes.append(f"{every(differing)} differed between ranks, and only rank 0's was kept.")
+    names = sorted(os.listdir(path))
+    if others := [name for name in names if name != manifest.NAME and not is_our_file(name)]:
+        notes.append(f"Left out, as no part of the checkpoint: {every(others)}.")
+    return Contents("samestep", parts, notes)
+
+
 def convert(source: Path, target: Path, to: str) -> Contents:
     """Write `source` to `target` in the format `to`. Only our own checkpoints are replaced."""
     if to != "samestep" and os.path.lexists(target):
@@ -72,6 +86,8 @@ def convert(source: Path, target: Path, to: str) -> Contents:
         raise CheckpointError(f"{target} is the source too. Choose another path.")
     try:
         contents = read(source)
+        if to != "samestep":
+            _set_wrappers_apart(contents)
         if to == "samestep":
             writing.write(target, contents.parts, {"converted_from": contents.format})
         elif to == "torch":
@@ -82,6 +98,14 @@ def convert(source: Path, target: Path, to: str) -> Contents:
         raise CheckpointError(f"Converting {source} to {target} failed: {error}.") from error
     contents.notes = list(dict.fromkeys(contents.notes))
     return contents
+
+
+def _set_wrappers_apart(contents: Contents) -> None:
+    for name, part in list(contents.parts.items()):
+        if part.kind == "optimizer" and "wrappers" in part.state:
+            key = unused(f"{name}_wrappers", contents.parts)
+            contents.parts[key] = Part("object", None, {"wrappers": part.state.pop("wrappers")})
+            contents.notes.append(f"The state of what wrapped the {name} is under {key}.")
 
 
 def _packed(part: Part) -> dict[str, Any]:

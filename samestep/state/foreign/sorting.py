@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import re
+import copy
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -11,21 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.state.errors import CheckpointError, some
+from samestep.state.errors import CheckpointError, every, some
 from samestep.state.foreign import vendor_state
 from samestep.state.foreign.hdf5_files import Unreadable
+from samestep.state.foreign.layouts import Layout, unused
 from samestep.state.foreign.naming import Ambiguous, infer_names
 from samestep.state.foreign.torch_files import Unordered
 from samestep.state.names import plain_names
 from samestep.state.parts import Part, from_packed
 from samestep.state.values import Encoder
 
-# Keys that mean the main one, where a file holds several.
-_MAIN = {
-    "model": ("model", "state_dict", "model_state_dict", "model_state", "module", "net"),
-    "optimizer": ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt"),
-}
-_LIGHTNING_LISTS = {"optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
+_KEYWORDS = ("model", "optimizer", "backend", "path")  # of `ss.load`
 _TORCH_CLASSES = {
     "SGD": {"nesterov", "dampening"},
     "RMSprop": {"alpha", "centered"},
@@ -35,19 +31,12 @@ _TORCH_CLASSES = {
 
 def sort(content: Any, notes: list[str], *, from_vendor: bool) -> dict[str, Part]:
     """The modules, optimizers and other state in `content`. Loose values go into "extra"."""
-    entries = _entries(content)
-    modules = _with_main("model", [k for k, v in entries.items() if _is_module(k, v)], entries)
-    optimizers = _with_main("optimizer", [k for k, v in entries.items() if _is_packed(v)], entries)
+    layout = Layout(content, notes)
+    entries, modules, optimizers = layout.entries, layout.modules, layout.optimizers
     if not modules and not optimizers:
         raise CheckpointError(
             f"It holds no model's or optimizer's state_dict, only: {some(entries) or 'nothing'}."
         )
-    for kind, found in [("model", modules), ("optimizer", optimizers)]:
-        if len(found) > 1 and kind not in found:
-            notes.append(
-                f"Any of {some(found)} could be the {kind}, so each keeps its key. "
-                f"Load them as {next(iter(found))}=... and so on."
-            )
     steps = next((entries[k] for k in ("global_step", "step") if type(entries.get(k)) is int), None)
     own_names = entries.pop("samestep_param_names", {})
     parts = {name: _module(entries.pop(key)) for name, key in modules.items()}
@@ -58,53 +47,6 @@ def sort(content: Any, notes: list[str], *, from_vendor: bool) -> dict[str, Part
     for name, part in parts.items():
         _require_readable(part.state, name)
     return parts | _others(entries, set(parts), notes)
-
-
-def _entries(content: Any) -> dict[str, Any]:
-    if isinstance(content, list | tuple):
-        content = {f"item_{place}": item for place, item in enumerate(content)}
-    if not isinstance(content, Mapping):
-        raise CheckpointError(f"It holds a {type(content).__name__}, not a dict of state.")
-    if _is_packed(content):
-        return {"optimizer": content}
-    if _is_module("", content):
-        return {"model": content}
-    entries = {}
-    for key, value in content.items():
-        if key in _LIGHTNING_LISTS and isinstance(value, list):
-            for place, item in enumerate(value):
-                entries[_LIGHTNING_LISTS[key] + (f"_{place}" if place else "")] = item
-        else:
-            entries[re.sub(r"\W", "_", str(key))] = value
-    holders = [key for key, value in entries.items() if _holds_state(value)]
-    if len(holders) == 1 and not _holds_state(entries):  # one level further down
-        inner = _entries(entries.pop(holders[0]))
-        return entries | inner
-    return entries
-
-
-def _holds_state(value: Any) -> bool:
-    items = value.items() if isinstance(value, Mapping) else ()
-    return any(_is_packed(item) or _is_module(str(key), item) for key, item in items)
-
-
-def _is_packed(value: Any) -> bool:
-    return isinstance(value, Mapping) and {"state", "param_groups"} <= value.keys()
-
-
-def _is_module(key: str, value: Any) -> bool:
-    if not (isinstance(value, Mapping) and value) or re.search("scaler|rng|random", key):
-        return False
-    return all(
-        isinstance(name, str) and (isinstance(it, Tensor | Unreadable) or "_extra_state" in name)
-        for name, it in value.items()
-    )
-
-
-def _with_main(main: str, keys: list[str], entries: Mapping[str, Any]) -> dict[str, str]:
-    """The key for each part's name. The only one, or the usual one, is called `main`."""
-    chosen = keys[0] if len(keys) == 1 else next((k for k in _MAIN[main] if k in keys), None)
-    return {main if key == chosen else key: key for key in keys}
 
 
 def _module(state: Mapping[str, Any]) -> Part:
@@ -125,7 +67,7 @@ class _Optimizer:
     def __init__(self, name: str, packed: Mapping[str, Any], notes: list[str]) -> None:
         self._name, self._notes = name, notes
         self._groups = [dict(group) for group in packed["param_groups"]]
-        state = {key: dict(slots) for key, slots in packed["state"].items()}
+        state = {key: copy.copy(slots) for key, slots in packed["state"].items()}
         self._packed = {**packed, "state": state, "param_groups": self._groups}
 
     def part(
@@ -136,6 +78,13 @@ class _Optimizer:
         *,
         from_vendor: bool,
     ) -> Part:
+        grouped = {key for group in self._groups for key in group["params"]}
+        if strays := [
+            key for key in self._packed["state"] if type(key) is int and key not in grouped
+        ]:
+            self._notes.append(
+                f"The {self._name}'s state for {every(strays)} was left out: no group lists it."
+            )
         header = self._packed.get("samestep", {})
         kind = header.get("optimizer")
         if from_vendor and not header:
@@ -181,7 +130,9 @@ class _Optimizer:
         found: list[list[str]] = []
         reason = "it holds no model to take them from"
         # An average of the model has its shapes too, so the model comes first.
-        for owners in (["model"] * ("model" in weights), [it for it in weights if it != "model"]):
+        # A further optimizer may as well be a further model's.
+        first = ["model"] * ("model" in weights and self._name == "optimizer")
+        for owners in (first, [it for it in weights if it not in first]):
             for owner in owners if not found else ():
                 prefix = "" if owner == "model" else f"{owner}/"
                 try:
@@ -222,11 +173,11 @@ def _others(entries: Mapping[str, Any], taken: set[str], notes: list[str]) -> di
         except CheckpointError as error:
             notes.append(f"{key} was left out: {error}")
             continue
-        if isinstance(value, Mapping) and key not in {*taken, *_MAIN, "extra", "backend", "path"}:
+        if isinstance(value, Mapping) and key not in {*taken, *_KEYWORDS, "extra"}:
             parts[key] = Part("object", None, value)
         else:
             loose[key] = value
-    name = "extra" + "_" * ("extra" in taken)
+    name = unused("extra", {*taken, *parts})
     return parts | ({name: Part("object", None, loose)} if loose else {})
 
 

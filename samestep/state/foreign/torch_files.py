@@ -1,12 +1,13 @@
-"""Reads what `torch.save`, `xm.save`, safetensors and Trainer wrote, running none of its code."""
+"""Reads a file that `torch.save`, `xm.save` or safetensors wrote, running none of its code."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import pickle
 import re
+import tarfile
+import warnings
 import zipfile
 from collections import defaultdict
 from pathlib import Path, PosixPath
@@ -17,18 +18,8 @@ import torch
 
 from samestep.state.errors import CheckpointError
 
-# What Trainer and Accelerate call their files, the likeliest first.
-_FOLDER = {
-    "model": (
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "pytorch_model.bin",
-        "pytorch_model.bin.index.json",
-    ),
-    "optimizer": ("optimizer.pt", "optimizer.bin"),
-    "scheduler": ("scheduler.pt", "scheduler.bin"),
-    "scaler": ("scaler.pt",),
-}
+_SAVE_AGAIN = "If you trust the file, load it yourself and `torch.save` only its state_dicts."
+_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens its format before zip
 
 
 class Unordered(dict[str, Any]):
@@ -36,64 +27,82 @@ class Unordered(dict[str, Any]):
 
 
 def read_file(path: Path) -> Any:
-    """Whatever is in one file, with its tensors on the CPU."""
+    """Whatever is in one file, with its tensors on the CPU. Its name decides nothing."""
     from safetensors.torch import load_file
 
     try:
-        if path.suffix == ".safetensors":
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start[8:9] == b"{" and int.from_bytes(start[:8], "little") < path.stat().st_size:
             return Unordered(load_file(path))
-        with _allowing_plain_data():
-            mapped = zipfile.is_zipfile(path)
-            return torch.load(str(path), map_location="cpu", weights_only=True, mmap=mapped)
+        return _unpickle(path, start)
+    except CheckpointError:
+        raise
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error}.") from error
     except Exception as error:  # a parser that meets another kind of file can raise anything
-        named = re.search(r"GLOBAL (\S+)|Unsupported class (\S+)", str(error))
-        if named and isinstance(error, pickle.UnpicklingError):
-            raise CheckpointError(
-                f"{path} holds a pickled {named[1] or named[2]}, and unpickling could run code. "
-                "If you trust the file, load it yourself and save only its state_dicts."
-            ) from None
-        raise CheckpointError(
-            f"{path} is truncated, or is no checkpoint of torch, safetensors or Cerebras "
-            f"({type(error).__name__})."
-        ) from error
+        raise _no_checkpoint(path, type(error).__name__) from error
 
 
-def read_folder(path: Path) -> dict[str, Any]:
-    """A folder that Trainer, Accelerate or `save_pretrained` wrote, as one nested dict."""
-    content = {}
-    for key, names in _FOLDER.items():
-        if file := next((path / name for name in names if (path / name).is_file()), None):
-            content[key] = _read_shards(file) if file.suffix == ".json" else read_file(file)
-    if not content:
-        raise CheckpointError(
-            f"{path} is a folder, but has no manifest.json, model.safetensors, pytorch_model.bin "
-            "or optimizer.pt. Name the checkpoint's file."
-        )
-    if (path / "trainer_state.json").is_file():
-        progress = _read_json(path / "trainer_state.json")
-        content |= {key: progress[key] for key in ("global_step", "epoch") if key in progress}
-    return content
-
-
-def _read_shards(index: Path) -> dict[str, Any]:
-    places = _read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(it, str) for it in places.values()):
-        raise CheckpointError(f"{index} has no weight_map.")
-    tensors = Unordered()
-    for name in dict.fromkeys(places.values()):
-        if Path(name).name != name or name == "..":
-            raise CheckpointError(f"{index} points outside its folder, to {name!r}.")
-        tensors.update(read_file(index.parent / name))
-    return tensors
-
-
-def _read_json(path: Path) -> dict[str, Any]:
+def _unpickle(path: Path, start: bytes) -> Any:
+    protocol = _protocol(path, start)
+    # torch maps only a file that it opens itself, and would go by this suffix.
+    mapped = start.startswith(b"PK") and path.suffix != ".safetensors"
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{path} is no JSON object ({error}).") from None
+        with _allowing_plain_data(), warnings.catch_warnings(), path.open("rb") as file:
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            source = str(path) if mapped else file
+            return torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError as error:
+        if named := re.search(r"GLOBAL (\S+)|Unsupported class (\S+)", str(error)):
+            what = f"holds a pickled {named[1] or named[2]}, and unpickling could run code"
+        elif protocol != 2:
+            what = (
+                f"was saved with pickle protocol {protocol}, and torch can read only its default, "
+                "2, without running the file's code"
+            )
+        elif reason := re.search(r"Can only .*", str(error)):
+            what = f"holds an object that torch cannot rebuild safely ({reason[0][:200]})"
+        else:
+            raise
+        raise CheckpointError(f"{path} {what}. {_SAVE_AGAIN}") from None
+
+
+def _protocol(path: Path, start: bytes) -> int:
+    """The pickle protocol of a file from `torch.save`. Any other is refused, as what it is."""
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} only points to a file in Git LFS. Run `git lfs pull`.")
+    if start.startswith(b"PK"):
+        with zipfile.ZipFile(path) as archive:
+            members = {name.partition("/")[2]: name for name in archive.namelist()}
+            if "constants.pkl" in members:
+                raise CheckpointError(
+                    f"{path} is a TorchScript program, and loading it could run code. If you "
+                    "trust the file, `torch.save` the state_dict of `torch.jit.load(path)`."
+                )
+            if "data.pkl" not in members:
+                raise CheckpointError(
+                    f"{path} is a zip archive that `torch.save` did not write. Unpack it, or "
+                    "load it with the program that did and save its state_dicts."
+                )
+            with archive.open(members["data.pkl"]) as file:
+                start = file.read(2)
+    elif tarfile.is_tarfile(path):  # older torch would unpickle its members without any check
+        raise CheckpointError(f"{path} is a tar archive. Unpack it, and name what it holds.")
+    elif not start.startswith(b"\x80"):
+        raise _no_checkpoint(path, "it starts as none of them does")
+    elif len(start) > 16 and _TORCH_MAGIC not in start:
+        raise CheckpointError(
+            f"{path} is a plain pickle, not from `torch.save`, and unpickling could run code. "
+            + _SAVE_AGAIN
+        )
+    return start[1] if start.startswith(b"\x80") else 1
+
+
+def _no_checkpoint(path: Path, sign: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is truncated, or is no checkpoint of torch, safetensors or Cerebras ({sign})."
+    )
 
 
 def _allowing_plain_data() -> contextlib.AbstractContextManager[Any]:

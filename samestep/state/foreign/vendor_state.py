@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.state.errors import CheckpointError, some
+from samestep.state.errors import CheckpointError, every, some
 from samestep.state.parts import Part, drop_our_slots, to_packed
 
 _EPSILON = (
@@ -123,7 +123,7 @@ def _to_adam(
             "Its state could be Adam's or AdamW's, which Cerebras stores differently. Load it "
             "into samestep.Adam or samestep.AdamW, save that, and convert the result."
         )
-    _keep(group, "betas", "eps", "amsgrad")
+    _keep(group, notes, "betas", "eps", "amsgrad")
     group["weight_decay"] = decay if decoupled else 0.0
     group["l2_regularization_rate"] = 0.0 if decoupled else decay
     group["correct_bias"] = True
@@ -142,9 +142,11 @@ def _to_sgd(
     if 0 in counts and group["dampening"] and not group.get("dampen_first_step"):
         notes.append("Cerebras's SGD dampens the first step too, and that step is still to come.")
     group.setdefault("maximize", False)
-    _keep(group, "momentum", "dampening", "weight_decay", "nesterov", "maximize")
+    _keep(group, notes, "momentum", "dampening", "weight_decay", "nesterov", "maximize")
 
 
-def _keep(group: dict[str, Any], *options: str) -> None:
-    for key in group.keys() - {"params", "lr", "initial_lr", *options}:
-        del group[key]
+def _keep(group: dict[str, Any], notes: list[str], *options: str) -> None:
+    dropped = sorted(group.keys() - {"params", "param_names", "lr", "initial_lr", *options})
+    group.pop("param_names", None)  # they are kept beside the state
+    if lost := [key for key in dropped if group.pop(key) and key != "decoupled_weight_decay"]:
+        notes.append(f"Cerebras's optimizers have no place for the options {every(lost)}.")

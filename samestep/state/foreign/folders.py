@@ -1,0 +1,100 @@
+"""Reads a folder from Trainer, Accelerate or `save_pretrained`. Each file is kept or named."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from samestep.state.errors import CheckpointError, every, some
+from samestep.state.foreign.layouts import unused
+from samestep.state.foreign.torch_files import Unordered, read_file
+
+INDEX = ".index.json"
+# Of two files that differ only in these, the earlier is read.
+_ENDINGS = [".safetensors", f".safetensors{INDEX}", ".pt", ".bin", f".bin{INDEX}"]
+_ENDINGS += [".pth", ".ckpt", ".pkl"]
+# Without one of these the result would be no use, so its failure is the conversion's.
+_ESSENTIAL = ("model", "adapter_model", "optimizer", "scheduler", "scaler")
+_SHARD = re.compile(r".*-\d+-of-\d+")
+_PROGRESS = "trainer_state.json"
+
+
+def read_folder(path: Path, notes: list[str]) -> dict[str, Any]:
+    """Its files of state as one nested dict, each under its name without the ending."""
+    names = sorted(file.name for file in path.iterdir())
+    files = [
+        (re.sub(r"^pytorch_model", "model", name.removesuffix(ending)), path / name)
+        for ending in _ENDINGS
+        for name in names
+        if name.endswith(ending) and not (path / name).is_dir()
+    ]
+    if not any(key in _ESSENTIAL or file.name.endswith(INDEX) for key, file in files):
+        raise CheckpointError(
+            f"{path} is a folder, but has no manifest.json, model.safetensors, pytorch_model.bin "
+            f"or optimizer.pt, only: {some(names) or 'nothing'}. Name the checkpoint's file."
+        )
+    indexed = {key for key, file in files if file.name.endswith(INDEX)}  # before their shards
+    files.sort(key=lambda it: (it[0] not in indexed, it[0] not in _ESSENTIAL))
+    content: dict[str, Any] = {}
+    accounted: set[str] = set()
+    for key, file in files:
+        if file.name in accounted:
+            continue
+        accounted.add(file.name)
+        try:
+            if key in content:
+                notes.append(f"{file.name} was left out: another file gave the {key}.")
+            elif _SHARD.fullmatch(key):
+                notes.append(f"{file.name} was left out: it is a shard that no index here lists.")
+            elif file.name.endswith(INDEX):
+                content[key], shards = read_shards(file, notes)
+                accounted.update(shards)
+            else:
+                content[key] = read_file(file)
+        except CheckpointError as error:
+            if key in _ESSENTIAL:
+                raise
+            notes.append(f"{file.name} was left out: {error}")
+    if isinstance(content.get("adapter_model"), Mapping):
+        # PEFT renames what it saves, so these are not the names of the optimizer's parameters.
+        content["adapter_model"] = Unordered(content["adapter_model"])
+    if (path / _PROGRESS).is_file():
+        accounted.add(_PROGRESS)
+        progress = _read_json(path / _PROGRESS)
+        counts = {key: progress[key] for key in ("global_step", "epoch") if key in progress}
+        content = counts | content | {unused("trainer_state", content): progress}
+    if others := [name + "/" * (path / name).is_dir() for name in names if name not in accounted]:
+        notes.append(f"These were not read, and are left out: {every(others)}.")
+    return content
+
+
+def read_shards(index: Path, notes: list[str]) -> tuple[Unordered, list[str]]:
+    """The weights that an index lists, and the names of their files."""
+    places = _read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(it, str) for it in places.values()):
+        raise CheckpointError(f"{index} has no weight_map.")
+    tensors, names = Unordered(), list(dict.fromkeys(places.values()))
+    for name in names:
+        if Path(name).name != name or name == "..":
+            raise CheckpointError(f"{index} points outside its folder, to {name!r}.")
+        shard = read_file(index.parent / name)
+        if not isinstance(shard, Mapping):
+            raise CheckpointError(f"{index} lists {name}, which holds no weights by name.")
+        for key, value in shard.items():
+            if key in tensors:
+                notes.append(f"Several shards hold {key}. The one that the index names was kept.")
+            if key not in tensors or places.get(key) == name:
+                tensors[key] = value
+    if missing := [key for key in places if key not in tensors]:
+        notes.append(f"{index.name} lists weights that its shards lack: {every(missing)}.")
+    return tensors, names
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is no JSON object ({error}).") from None

@@ -1,0 +1,204 @@
+"""Finds the models and optimizers in a nested dict, however people lay one out.
+
+No value is dropped or overwritten here, and every choice gets a note.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from samestep.state.errors import CheckpointError, every, some
+from samestep.state.foreign.hdf5_files import Unreadable
+
+# Keys that mean the main one, where a file holds several.
+_MAIN = {
+    "model": ("model", "state_dict", "model_state_dict", "model_state", "module", "net"),
+    "optimizer": ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt"),
+}
+_LIGHTNING_LISTS = {"optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
+_NO_MODULE = re.compile("scaler|rng|random|custom_checkpoint")
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])|^ema|EMA|Ema")
+_MAX_DEPTH = 16
+
+
+class Layout:
+    """One level of entries, in which any that hold a model further down have been opened.
+
+    Attributes:
+        entries: every value, under a key that can name a part.
+        modules: the key of each model, by its part's name. The main one is called "model".
+        optimizers: the same for optimizers.
+    """
+
+    def __init__(self, content: Any, notes: list[str]) -> None:
+        if isinstance(content, list | tuple):
+            content = {f"item_{place}": item for place, item in enumerate(content)}
+        if not isinstance(content, Mapping):
+            raise CheckpointError(f"It holds a {type(content).__name__}, not a dict of state.")
+        self.entries: dict[str, Any] = {}
+        self._places: dict[str, str] = {}  # where in the file each entry was
+        self._notes = notes
+        if _is_packed(content):
+            self._add("optimizer", content)
+        elif _is_module("", content):
+            self._add("model", content)
+        else:
+            self._open(content)
+        self._taken = set(self.entries)
+        items = self.entries.items()
+        self.modules = self._named("model", [k for k, v in items if _is_module(k, v)])
+        self.optimizers = self._named("optimizer", [k for k, v in items if _is_packed(v)])
+
+    def _add(self, key: str, value: Any, place: str = "") -> None:
+        wanted = re.sub(r"\W", "_", key)
+        name = unused(wanted, self.entries)
+        if name != wanted:
+            self._notes.append(f"Two values would be called {wanted}, so {place} became {name}.")
+        self.entries[name], self._places[name] = value, place or key
+
+    def _open(self, content: Mapping[Any, Any], above: str = "", prefix: str = "") -> None:
+        """Add what `content` holds. `above` is its place in the file."""
+        members = list(_members(content))
+        if flat := _flat_weights(members):
+            members = [(key, value) for key, value in members if key not in flat]
+            self._add(prefix + "model", flat, f"{above}{some(flat, 2)}")
+        holders = [] if flat or above.count("/") > _MAX_DEPTH else _holders(members)
+        for key, value in members:
+            if key in holders:
+                continue
+            if key in _MAIN["model"] and (others := _beside_weights(value)):
+                self._notes.append(f"Moved out of {above}{key}, as no weights: {every(others)}.")
+                for name in others:
+                    self._add(f"{prefix}{key}_{name}", value[name], f"{above}{key}/{name}")
+                value = {name: item for name, item in value.items() if name not in others}
+            self._add(prefix + key, value, above + key)
+        for key, value in members:
+            if key in holders:
+                self._open(value, f"{above}{key}/", prefix + f"{key}_" * (len(holders) > 1))
+
+    def _named(self, main: str, keys: list[str]) -> dict[str, str]:
+        chosen = self._choose(main, keys)
+        others = [key for key in keys if key != chosen]
+        names = {key: self._keyword(key) for key in others}
+        if chosen is None and keys:
+            self._notes.append(
+                f"{'Any of ' * (len(keys) > 1)}{every(keys)} could be the {main}, so each keeps "
+                f"its key. Load them as {names[keys[0]]}=... and so on."
+            )
+        elif chosen is not None and (others or self._places[chosen] != main):
+            rest = f" Kept beside it: {every(names.values())}." if others else ""
+            self._notes.append(f"The {main} is what the source calls {self._places[chosen]}.{rest}")
+        return {names.get(key, main): key for key in keys}
+
+    def _choose(self, main: str, keys: list[str]) -> str | None:
+        """The usual key, or the only one. An average is the model only if nothing else can be."""
+        rest = [v for k, v in self.entries.items() if k not in keys and not _is_packed(v)]
+        if main == "model" and (len(keys) > 1 or any(map(_has_weights, rest))):
+            real = [key for key in keys if not _AVERAGE.search(self._places[key])]
+        else:
+            real = keys
+        usual = next((key for key in _MAIN[main] if key in real), None)
+        return usual or (real[0] if len(real) == len(keys) == 1 else None)
+
+    def _keyword(self, key: str) -> str:
+        """`key`, unless `ss.load` means something else by it."""
+        if key not in (*_MAIN, "backend", "path"):
+            return key
+        self._taken.add(name := unused(key, self._taken))
+        self._notes.append(f"{self._places[key]} became {name}.")
+        return name
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    """`name`, with as many underscores as keep it out of `taken`."""
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _members(content: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if key in _LIGHTNING_LISTS and isinstance(value, list):
+            for place, item in enumerate(value):
+                yield _LIGHTNING_LISTS[key] + (f"_{place}" if place else ""), item
+        else:
+            yield str(key), value
+
+
+def _flat_weights(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The model, where its weights lie among the other entries and under no key of their own."""
+    if any(key in _MAIN["model"] and _has_weights(value) for key, value in members):
+        return {}
+    tensors = {key: value for key, value in members if _is_entry(key, value)}
+    nested = {name for _, value in members if isinstance(value, Mapping) for name in value}
+    named = {key for key in tensors if "." in key or key in ("weight", "bias") or key in nested}
+    matrices = {
+        key for key, it in tensors.items() if _has_weights(it) and not _NO_MODULE.search(key)
+    }
+    if not named & matrices:
+        return {}
+    return {key: value for key, value in tensors.items() if key in named or key in matrices}
+
+
+def _holders(members: list[tuple[str, Any]]) -> list[str]:
+    """The entries to open, since the model is in one of them."""
+    found = [key for key, value in members if _holds_state(value)]
+    modules = [key for key, it in members if _is_module(key, it) or _is_mixed(key, it)]
+    if any(not _AVERAGE.search(key) for key in modules):
+        return []
+    real = [key for key in found if not _AVERAGE.search(key)]
+    return real or ([] if modules else found)
+
+
+def _holds_state(value: Any, depth: int = 0) -> bool:
+    if not isinstance(value, Mapping) or _is_packed(value) or depth > _MAX_DEPTH:
+        return False
+    return any(
+        _is_packed(item)
+        or _is_module(key, item)
+        or (key in _MAIN["model"] and _has_weights(item))
+        or (key in (*_MAIN["model"], "state") and _holds_state(item, depth + 1))
+        for key, item in _members(value)
+    ) and not _is_module("", value)
+
+
+def _is_packed(value: Any) -> bool:
+    return isinstance(value, Mapping) and {"state", "param_groups"} <= value.keys()
+
+
+def _is_entry(name: Any, value: Any) -> bool:
+    """Whether a module's `state_dict` could hold this."""
+    return isinstance(name, str) and (
+        isinstance(value, Tensor | Unreadable) or "_extra_state" in name
+    )
+
+
+def _is_module(key: str, value: Any) -> bool:
+    if not (isinstance(value, Mapping) and value) or _NO_MODULE.search(key):
+        return False
+    return all(_is_entry(name, item) for name, item in value.items())
+
+
+def _is_mixed(key: str, value: Any) -> bool:
+    return key in _MAIN["model"] and bool(_beside_weights(value))
+
+
+def _beside_weights(value: Any) -> list[Any]:
+    """The keys in a dict of weights whose values are none, such as a version."""
+    if not isinstance(value, Mapping) or _is_packed(value):
+        return []
+    if not any(isinstance(item, Tensor) and _has_weights(item) for item in value.values()):
+        return []
+    return [name for name, item in value.items() if not _is_entry(name, item)]
+
+
+def _has_weights(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and value.ndim > 0
+    items = value.values() if isinstance(value, Mapping) else value
+    nested = isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH
+    return nested and any(_has_weights(item, depth + 1) for item in items)
