@@ -13,7 +13,7 @@ from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.recipes import RECIPES
 from samestep.compat_tests.workloads.training import train
 from tests.curves import assert_example_follows_the_cpu, assert_follows_the_cpu, example_losses
-from tests.support import random_tensors, samestep, samestep_json
+from tests.support import random_tensors, samestep, samestep_json, use_awkward_tmpdir
 
 
 def test_the_cpu_mode_follows_the_cpu(cpu_mode):
@@ -57,7 +57,8 @@ def assert_carried(names, ir):
     assert "placeholder" not in ir
 
 
-def test_train_reports_that_it_only_lowered():
+def test_train_reports_that_it_only_lowered_whatever_the_tmpdir(tmp_path, monkeypatch):
+    use_awkward_tmpdir(tmp_path, monkeypatch)
     run = samestep_json("train", "--backend", "cerebras:validate", "--optimizer", "lars")
     assert (run["evidence"], run["losses"], run["accuracy"]) == ("lowered", [], None)
     weights = len(list(digits.make_net(0).parameters()))

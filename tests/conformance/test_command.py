@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from samestep.cli import main
-from tests.support import ROOT, importing_from, run, samestep
+from tests.support import ROOT, importing_from, run, samestep, use_awkward_tmpdir
 
 ENTRY_POINTS = """
 [samestep.backends]
@@ -96,6 +96,12 @@ def test_junit_has_every_failure(unreliable, site):
     failed = ElementTree.parse(site / "out.xml").findall(".//failure/..")
     expected = [test["name"] for test in unreliable[0]["tests"] if test["status"] == "fail"]
     assert [case.get("name") for case in failed] == expected
+
+
+def test_any_tmpdir_will_do(conform, tmp_path, monkeypatch):
+    folder = use_awkward_tmpdir(tmp_path, monkeypatch)
+    assert conform("--backend cpu --ranks 2 --optimizer lars -k resume", status=0)["passed"]
+    assert not list(folder.glob("samestep-*"))
 
 
 def test_fused_reaches_the_optimizer(conform):

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import gc
 import os
-import tempfile
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +28,7 @@ from samestep.backends.base import Backend, Capabilities
 from samestep.backends.batches import LoaderSource, check_steps, open_loader
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.inspector import Inspector, Lowering
+from samestep.backends.processes.scratch import plain_folder
 from samestep.state.slots import Slot
 from samestep.state.trees import map_tensors
 
@@ -89,7 +89,7 @@ class _CerebrasMode(Backend):
                 f"Run {self.name} in a process of its own."
             )
         if self.evidence != "hardware" and "artifact_dir" not in vendor_options:
-            self._scratch = tempfile.TemporaryDirectory(prefix="samestep-cerebras-")
+            self._scratch = plain_folder()  # the vendor puts its path in a shell command, unquoted
             vendor_options["artifact_dir"] = self._scratch.name
         self._vendor = cstorch.backend(kind, **vendor_options)
         if self._vendor.is_csx:  # its default, float16, would need a loss scaler

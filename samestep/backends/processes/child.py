@@ -10,7 +10,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from samestep._errors import SetupError, UsageError
+from samestep.backends.processes.scratch import plain_folder
 
 R = TypeVar("R")
 
@@ -134,7 +134,7 @@ def call(
         SetupError, UsageError: as it raised them.
     """
     alone = {k: v for k, v in os.environ.items() if k not in ("WORLD_SIZE", "HOROVOD_SIZE")}
-    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+    with plain_folder() as folder:
         alone["TMPDIR"] = folder  # so that a crash leaves nothing behind
         with (output := Path(folder, "output")).open("wb") as log:
             child = Child(_answer, function, args, python=python, env=alone, stdout=log, stderr=log)

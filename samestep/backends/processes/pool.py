@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from samestep._errors import CollectiveError, SetupError, UsageError
 from samestep.backends.processes.child import Child, ending
+from samestep.backends.processes.scratch import plain_folder
 from samestep.backends.processes.worker import Failure, Worker
 from samestep.backends.registry import backend_class, resolve_name
 from samestep.distributed.deadline import resolve_timeout
@@ -21,7 +22,7 @@ from samestep.distributed.deadline import resolve_timeout
 R = TypeVar("R")
 
 _GRACE = 3.0  # how long ranks have to report, or to exit, once the job is over
-_LONGEST_ADDRESS = 100  # bytes in the path of a Unix socket, on any system
+_SOCKET_ROOM = 72  # what TMPDIR may take of a Unix socket's 104 bytes of path
 
 
 class RankTraceback(Exception):
@@ -88,28 +89,14 @@ class RankPool:
             self._children, self._links = [], []
             self._cleanup.close()
 
-    def _new_folder(self, parent: str | None = None) -> Path:
-        folder = tempfile.TemporaryDirectory(prefix="samestep-", dir=parent)
-        return Path(self._cleanup.enter_context(folder))
-
-    def _socket_address(self) -> str:
-        for parent in (None, "/tmp", "/var/tmp"):
-            with contextlib.suppress(OSError):
-                address = self._new_folder(parent) / "launcher"
-                if len(bytes(address)) <= _LONGEST_ADDRESS:
-                    return str(address)
-        raise SetupError(
-            f"{tempfile.gettempdir()} is too long a path for the ranks' socket, and /tmp cannot "
-            "be written. Set TMPDIR to a shorter one."
-        )
-
     def _start(self) -> None:
-        worker = Worker(self.backend, self._options, self.ranks, self._socket_address())
+        address = f"{self._cleanup.enter_context(plain_folder(_SOCKET_ROOM))}/launcher"
+        worker = Worker(self.backend, self._options, self.ranks, address)
         listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(worker.address)
         listener.listen(self.ranks)
-        rendezvous = self._class.rendezvous(self.ranks, self._new_folder())
-        for environment in self._cleanup.enter_context(rendezvous):
+        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="samestep-")))
+        for environment in self._cleanup.enter_context(self._class.rendezvous(self.ranks, folder)):
             self._children.append(Child(worker.main, environment))
 
         ranks: dict[Connection, int] = {}
