@@ -1,12 +1,16 @@
 PYTHON ?= python3
 MAIN := .envs/main/bin
+# The parts of `make test`, longest first, so that the cores finish together.
+JOBS := test-xla test-cerebras test-main test-conformance test-fusion lint
 
 # Tests never look for a TPU, and so never ask a cloud's metadata server about one.
 export PJRT_DEVICE := CPU
 # Test processes outnumber the cores, and OpenMP's idle threads would spin on them.
-test quick test-main test-xla test-cerebras: export OMP_NUM_THREADS := 1
+$(JOBS) test-core: export OMP_NUM_THREADS := 1
+# Or each of their processes would compile samestep anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo envs test quick bench lint test-main test-xla test-cerebras test-vendors
+.PHONY: demo envs test quick bench test-core $(JOBS)
 
 demo:  ## train side by side on the backends available
 	@$(PYTHON) tools/envs.py demo
@@ -16,13 +20,12 @@ envs:  ## build .envs/main, .envs/xla and .envs/cerebras
 	@$(PYTHON) tools/envs.py main xla cerebras
 
 test: envs  ## everything that CI runs
-	@$(MAKE) --no-print-directory lint
-	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=target test-main test-vendors
+	@# One more than two cores, since ranks spend much of their time waiting for each other.
+	@$(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync=target $(JOBS)
 
 quick:  ## about a minute: the checks, and the tests that need one process
 	@$(PYTHON) tools/envs.py main
-	@$(MAKE) --no-print-directory lint
-	$(MAIN)/pytest tests/core
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-core lint
 
 bench: envs  ## speed and memory beside torch's; for another device, ARGS="--backend cuda"
 	$(MAIN)/python -m benchmarks.speed $(ARGS)
@@ -36,11 +39,14 @@ lint:
 	$(MAIN)/mypy
 	$(MAIN)/lint-imports --no-cache
 
-test-main:
-	$(MAIN)/pytest tests --ignore tests/xla --ignore tests/cerebras
+test-core:
+	$(MAIN)/pytest tests/core
 
-test-vendors:
-	@$(MAKE) --no-print-directory --jobs=1 --keep-going test-xla test-cerebras
+test-main:
+	$(MAIN)/pytest tests $(addprefix --ignore tests/,xla cerebras conformance fusion)
+
+test-conformance test-fusion: test-%:
+	$(MAIN)/pytest tests/$*
 
 # Each vendor brings another torch, on which the core tests run again.
 test-xla test-cerebras: test-%:
