@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -38,6 +39,14 @@ class Step(NamedTuple):
     def exact(self, name: str) -> Tensor:
         """A weight with its remainder, in float64."""
         return self.weights[name].double() + self.remainders.get(name, torch.zeros(())).double()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A trial has hundreds of small tensors, which pickle takes six times as long over.
+        return _unpack, tuple(map(safetensors.torch.save, self))
+
+
+def _unpack(*parts: bytes) -> Step:
+    return Step(*map(safetensors.torch.load, parts))
 
 
 @dataclass
@@ -107,7 +116,7 @@ def observe(backend: Backend, trial: Trial) -> Notes:
     counts = [inspector.graph_counts()]  # before each step, and after it
 
     def keep(*parts: Tensors) -> None:
-        notes.steps.append(Step(*map(_copy, parts)))
+        notes.steps.append(Step(*map_tensors(Tensor.contiguous, [_copy(part) for part in parts])))
 
     def after_each(batch: Tensors, parts: tuple[Tensors, ...]) -> None:
         counts.append(inspector.graph_counts())
