@@ -7,6 +7,8 @@ import random
 import numpy as np
 import torch
 
+import samestep as ss
+
 
 class Sound(torch.optim.Optimizer):
     """Momentum with a warm-up, written as it should be. The others change `direction`."""
@@ -162,6 +164,59 @@ class HostConstant(Sound):
         return param.grad * torch.tensor(0.25).sqrt().item()
 
 
+class Ruled(ss.Optimizer):
+    """Our machinery runs these, and must not be blamed for them."""
+
+    def __init__(self, params, lr=0.05, **common):
+        super().__init__(params, {"lr": lr}, **common)
+
+    def slots(self, param, group):
+        return [ss.Slot("momentum")]
+
+    @staticmethod
+    def rule(weight, grad, state, options):
+        momentum = 0.9 * state["momentum"] + grad
+        return weight - options.lr * momentum, {"momentum": momentum}
+
+
+class RuleReads(Ruled):
+    @staticmethod
+    def rule(weight, grad, state, options):
+        return weight - options.lr * grad / grad.norm().item(), {}  # host-read
+
+
+class RuleLerps(Ruled):
+    @staticmethod
+    def rule(weight, grad, state, options):
+        return weight.lerp(weight - grad, options.lr), {}  # operation
+
+
+class RuleDraws(Ruled):
+    @staticmethod
+    def rule(weight, grad, state, options):
+        return weight - options.lr * grad * random.random(), {}  # python-state
+
+
+class ScheduleReads(Ruled):
+    def __init__(self, params, **common):
+        super().__init__(params, self.rate, **common)
+
+    @staticmethod
+    def rate(step):
+        return 0.1 / (step + 1) if step >= 0 else step  # host-read
+
+
+class CollectiveReads(Ruled):
+    def __init__(self, params, backend=None):
+        super().__init__(params, backend=backend)
+        self.ranks = backend
+
+    def step(self, closure=None):
+        total = self.ranks.all_reduce(self.param_groups[0]["params"][0].grad.sum())
+        if total.isfinite():  # host-read
+            super().step(closure)
+
+
 def marks(specimen):
     """The (line, kind) pairs that a specimen's comments give."""
     lines, first = inspect.getsourcelines(specimen)
@@ -170,3 +225,4 @@ def marks(specimen):
 
 
 ALL = [Sound, *Sound.__subclasses__()]
+RULED = [Ruled, *Ruled.__subclasses__()]

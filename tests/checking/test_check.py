@@ -14,7 +14,7 @@ from tests.checking import specimens
 SPECIMENS = specimens.__file__
 
 
-@pytest.mark.parametrize("specimen", specimens.ALL)
+@pytest.mark.parametrize("specimen", specimens.ALL + specimens.RULED)
 def test_it_finds_the_marked_faults_and_no_others(specimen):
     report = ss.check(specimen)
     assert {(found.line, found.kind) for found in report.findings} == specimens.marks(specimen)
