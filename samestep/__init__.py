@@ -1,7 +1,7 @@
 """Write a PyTorch optimizer once, and take the same step on every accelerator."""
 
 from samestep import _moved  # noqa: F401
-from samestep._errors import CollectiveError, SetupError
+from samestep._errors import CollectiveError, DivergenceError, SetupError
 from samestep._version import __version__
 from samestep.backends import Backend
 from samestep.backends.findings import Finding, PortabilityError
@@ -47,6 +47,7 @@ __all__ = [
     "CollectiveError",
     "CommMethod",
     "DGCSGDMemory",
+    "DivergenceError",
     "Finding",
     "KFACParamScheduler",
     "Lion",

@@ -11,3 +11,7 @@ class UsageError(ValueError):
 
 class CollectiveError(RuntimeError):
     """A collective failed, or passed its deadline. The ranks cannot go on together."""
+
+
+class DivergenceError(RuntimeError):
+    """Replicas that should be equal are not. Every rank raises it, and names the difference."""

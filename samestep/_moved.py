@@ -3,11 +3,11 @@
 import sys
 
 from samestep.distributed import collectives
-from samestep.engine import optimizer, rates, rules
+from samestep.engine import optimizer, released, rules
 
 sys.modules |= {
     "samestep.backends.collectives": collectives,
     "samestep.backends.rules": rules,
     "samestep.optimizers.base": optimizer,
-    "samestep.optimizers.rates": rates,
+    "samestep.optimizers.rates": released,
 }

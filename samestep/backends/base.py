@@ -247,7 +247,7 @@ class Backend(Group):
         names = [
             (module, name, id(tensor))
             for module in model.modules()
-            for members in (module._parameters, module._buffers)
+            for members in (module._parameters, module._buffers)  # noqa: SLF001
             for name, tensor in members.items()
             if tensor is not None
         ]

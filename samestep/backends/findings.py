@@ -100,7 +100,7 @@ def _can_be_at_fault(file: str) -> bool:
 
 def calling_site() -> Site:
     """The caller's innermost caller that is part of a model or an optimizer, not of machinery."""
-    for frame, line in traceback.walk_stack(sys._getframe(2)):
+    for frame, line in traceback.walk_stack(sys._getframe(2)):  # noqa: SLF001
         if _can_be_at_fault(frame.f_code.co_filename):
             return Site(frame.f_code.co_filename, line or 0)
     return NOWHERE

@@ -61,10 +61,10 @@ class TorchTransport(Transport):
         return TorchTransport(mine, self._device, self._timeout)
 
     def post_note(self, key: str, note: str) -> None:
-        dist.distributed_c10d._get_default_store().set(f"samestep/{key}", note)
+        dist.distributed_c10d._get_default_store().set(f"samestep/{key}", note)  # noqa: SLF001
 
     def read_note(self, key: str) -> str | None:
-        store, key = dist.distributed_c10d._get_default_store(), f"samestep/{key}"
+        store, key = dist.distributed_c10d._get_default_store(), f"samestep/{key}"  # noqa: SLF001
         return store.get(key).decode() if store.check([key]) else None
 
     def _transfer(self, output: Tensor, work: dist.Work) -> Transfer:

@@ -14,8 +14,10 @@ from samestep.backends.base import Backend
 from samestep.compat_tests.workloads.job import Job, regression_loss
 from samestep.compat_tests.workloads.recipes import recipe
 from samestep.engine.checkpoints.save_load import save
-from samestep.engine.optimizer import Optimizer, ParamGroup, Params
+from samestep.engine.lifecycle import Params
+from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules import Options, State, Update
+from samestep.engine.schedules import ParamGroup
 from samestep.state.slots import Slot
 
 

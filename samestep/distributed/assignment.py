@@ -1,20 +1,14 @@
-"""Deals items out among some ranks, and hands each rank's results to the others.
-
-K-FAC does so twice: layers are dealt along a row, and a column's factors along that column.
-"""
+"""Says which rank does each item of some work, and hands each rank's results to the others."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from samestep.backends.base import Backend
-from samestep.distributed.buckets import into_buckets, join
-from samestep.distributed.collectives import Group
-from samestep.optimizers.kfac import placement
+from samestep.distributed.buckets import send
+from samestep.distributed.collectives import Group, Pending
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -48,23 +42,17 @@ class ByOwner(Assignment):
         return [items[item] for item in self.mine]
 
     def share(self, results: Sequence[Tensor], shapes: Shapes, name: str) -> list[Tensor]:
-        group, sizes = self._group, list(map(math.prod, shapes))
+        group = self._group
         if group.world_size == 1:
             return list(results)
         known = dict(zip(self.mine, results, strict=True))
-        buckets = into_buckets(range(len(sizes)), lambda i: 4 * sizes[i], self._owners.__getitem__)
-        pending = []
-        for index, bucket in enumerate(buckets):
-            owner = self._owners[bucket[0]]
-            if owner == group.rank:
-                flat = join([known[item] for item in bucket])
-            else:
-                length = sum(sizes[item] for item in bucket)
-                flat = torch.empty(length, dtype=torch.float32, device=group.device)
-            pending.append(group.broadcast_async(flat, owner, name=f"{name}, bucket {index}"))
-        for bucket, message in zip(buckets, pending, strict=True):
-            known |= zip(bucket, message.wait().split([sizes[i] for i in bucket]), strict=True)
-        return [known[item].view(shape) for item, shape in enumerate(shapes)]
+        blank = torch.empty((), dtype=torch.float32, device=group.device)
+        items = [known.get(item, blank.expand(shape)) for item, shape in enumerate(shapes)]
+
+        def start(flat: Tensor, owner: int, label: str) -> Pending:
+            return group.broadcast_async(flat, owner, name=label)
+
+        return send(items, start, name, self._owners)
 
 
 class InLockstep(Assignment):
@@ -75,10 +63,12 @@ class InLockstep(Assignment):
     rank's, and never travels.
     """
 
-    def __init__(self, backend: Backend, group: Group, shapes: Sequence[Hashable]) -> None:
-        self._group, self._rounds = group, placement.rounds(shapes, group.world_size)
-        self._is_rank = backend.tensor([rank == group.rank for rank in range(group.world_size)])
-        self.mine = [placement.item_of(group.rank, items) for items in self._rounds]
+    def __init__(
+        self, group: Group, shapes: Sequence[Hashable], upload: Callable[[list[bool]], Tensor]
+    ) -> None:
+        self._group, self._rounds = group, rounds(shapes, group.world_size)
+        self._is_rank = upload([rank == group.rank for rank in range(group.world_size)])
+        self.mine = [item_of(group.rank, items) for items in self._rounds]
 
     def take(self, items: Sequence[Tensor]) -> list[Tensor]:
         taken = []
@@ -93,11 +83,28 @@ class InLockstep(Assignment):
         pairs = list(zip(self._rounds, results, strict=True))
         known = {items[0]: result for items, result in pairs if len(items) == 1}
         travelling = [(items, result) for items, result in pairs if len(items) > 1]
-        buckets = into_buckets(travelling, lambda pair: 4 * pair[1].numel(), lambda pair: None)
-        for index, bucket in enumerate(buckets):
-            flat = join([result for _, result in bucket])
-            gathered = self._group.all_gather(flat, name=f"{name}, bucket {index}")
-            by_round = gathered.split([result.numel() for _, result in bucket], dim=1)
-            for (items, _), by_rank in zip(bucket, by_round, strict=True):
-                known |= {item: by_rank[rank] for rank, item in enumerate(items)}
+        gathered = send(
+            [result for _, result in travelling],
+            lambda flat, _, label: self._group.all_gather_async(flat, name=label),
+            name,
+        )
+        for (items, _), by_rank in zip(travelling, gathered, strict=True):
+            known |= {item: by_rank[rank] for rank, item in enumerate(items)}
         return [known[item].reshape(shape) for item, shape in enumerate(shapes)]
+
+
+def rounds(shapes: Sequence[Hashable], ranks: int) -> list[list[int]]:
+    """For ranks that must all run one graph: up to `ranks` items of one shape at a time."""
+    alike: dict[Hashable, list[int]] = {}
+    for item, shape in enumerate(shapes):
+        alike.setdefault(shape, []).append(item)
+    return sorted(
+        items[start : start + ranks]
+        for items in alike.values()
+        for start in range(0, len(items), ranks)
+    )
+
+
+def item_of(rank: int, items: Sequence[int]) -> int:
+    """What `rank` works on in a round. A rank that is left over repeats the first item."""
+    return items[rank if rank < len(items) else 0]

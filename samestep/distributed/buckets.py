@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from samestep.distributed.collectives import Pending
+
 T = TypeVar("T")
 
 BUCKET_BYTES = 25 << 20
+#: Begins a collective, given a flat tensor, its kind and a name.
+Start = Callable[[Tensor, Any, str], Pending]
 
 
 def into_buckets(
@@ -45,3 +49,45 @@ def split_like(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Undo `join`."""
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def send(
+    tensors: Sequence[Tensor], start: Start, name: str, kinds: Sequence[Hashable] | None = None
+) -> list[Tensor]:
+    """What a collective gives for each tensor, from a few calls that are under way together.
+
+    Tensors share a call if they have one dtype and one of `kinds`. A gather's dimension of
+    ranks stays in front of each result.
+    """
+    results = dict(_finish(tensors, list(_start(tensors, start, name, kinds))))
+    return [results[place] for place in range(len(tensors))]
+
+
+def send_in_turn(
+    tensors: Sequence[Tensor], start: Start, name: str
+) -> Iterator[tuple[int, Tensor]]:
+    """The same, by each tensor's place, with only one bucket in memory at a time."""
+    return _finish(tensors, _start(tensors, start, name, None))
+
+
+def _start(
+    tensors: Sequence[Tensor], start: Start, name: str, kinds: Sequence[Hashable] | None
+) -> Iterator[tuple[list[int], Pending]]:
+    kinds = kinds or [None] * len(tensors)
+    buckets = into_buckets(
+        range(len(tensors)),
+        size=lambda place: tensors[place].numel() * tensors[place].element_size(),
+        kind=lambda place: (tensors[place].dtype, kinds[place]),
+    )
+    for index, places in enumerate(buckets):
+        flat = join([tensors[place] for place in places])
+        yield places, start(flat, kinds[places[0]], f"{name}, bucket {index}")
+
+
+def _finish(
+    tensors: Sequence[Tensor], started: Iterable[tuple[list[int], Pending]]
+) -> Iterator[tuple[int, Tensor]]:
+    for places, pending in started:
+        parts = pending.wait().split([tensors[place].numel() for place in places], dim=-1)
+        for place, part in zip(places, parts, strict=True):
+            yield place, part.view((*part.shape[:-1], *tensors[place].shape))

@@ -30,9 +30,6 @@ class Pending:
             self._result = self._finish()
         return self._result
 
-    def _then(self, convert: Callable[[Tensor], Tensor]) -> Pending:
-        return Pending(lambda: convert(self.wait()))
-
 
 class Group:
     """Some ranks, and the collectives among them. A backend is the group of all ranks.
@@ -122,7 +119,7 @@ class Group:
             return self
         if parts not in self._subgroups:
             transport = self._transport if len(parts[0]) > 1 else None
-            group = Group(self.device, transport.subgroup(parts) if transport else None)
+            group: Group = Group(self.device, transport.subgroup(parts) if transport else None)
             group._world = self
             group._members = next(part for part in parts if self.rank in part)
             self._subgroups[parts] = group
@@ -133,9 +130,11 @@ class Group:
         _check_reduction(tensor, op, ("sum", "mean", "max", "min"))
         if op in ("max", "min"):
             gathered = self._gather(tensor, _label("all_reduce", name))
-            return gathered._then(lambda stack: _extreme(stack, op))
+            return _then(gathered, lambda stack: _extreme(stack, op))
         total = self.sum_in_place(_summable_copy(tensor), name)
-        return total._then(lambda flat: self._finish_sum(flat, op, tensor.dtype).view(tensor.shape))
+        return _then(
+            total, lambda flat: self._finish_sum(flat, op, tensor.dtype).view(tensor.shape)
+        )
 
     def all_gather_async(self, tensor: Tensor, *, name: str = "") -> Pending:
         """Start `all_gather`."""
@@ -148,7 +147,7 @@ class Group:
         label, flat = _label("broadcast", name), _flat_copy(tensor, tensor.dtype)
         copies = self.world_size - 1 if source == self.rank else 0
         moved = self._move(label, flat, copies, lambda via: via.broadcast(flat, source, label))
-        return moved._then(lambda result: result.view(tensor.shape))
+        return _then(moved, lambda result: result.view(tensor.shape))
 
     def reduce_scatter_async(
         self, tensor: Tensor, op: Literal["sum", "mean"] = "sum", *, name: str = ""
@@ -164,7 +163,7 @@ class Group:
         shape = (len(tensor) // self.world_size, *tensor.shape[1:])
         copies = 1 - 1 / self.world_size
         share = self._move(label, flat, copies, lambda via: via.sum_scatter(flat, label))
-        return share._then(lambda total: self._finish_sum(total, op, tensor.dtype).view(shape))
+        return _then(share, lambda total: self._finish_sum(total, op, tensor.dtype).view(shape))
 
     def sum_in_place(self, flat: Tensor, name: str) -> Pending:
         """Add up flat buffers in their own dtype, where the vendor can, and without a copy."""
@@ -176,7 +175,7 @@ class Group:
     def _gather(self, tensor: Tensor, label: str) -> Pending:
         flat = _flat_copy(tensor, tensor.dtype)
         moved = self._move(label, flat, self.world_size - 1, lambda via: via.gather(flat, label))
-        return moved._then(lambda result: result.view(self.world_size, *tensor.shape))
+        return _then(moved, lambda result: result.view(self.world_size, *tensor.shape))
 
     def _finish_sum(self, total: Tensor, op: str, dtype: torch.dtype) -> Tensor:
         return (total / self.world_size if op == "mean" else total).to(dtype)
@@ -199,12 +198,12 @@ class Group:
         assert transport is not None
         call = Call(label, self._calls, self._members, world.rank)
         self._calls += 1
-        world._bytes_sent += sent
+        self.bytes_sent += sent
         with world.around_collective():
             transfer = primitive()
 
         def finish() -> Tensor:
-            wait_for(transfer, call, transport, world._timeout)
+            wait_for(transfer, call, transport, self.timeout)
             return transfer.output
 
         return Pending(finish)
@@ -212,6 +211,10 @@ class Group:
     def around_collective(self) -> AbstractContextManager[None]:
         """Lets a backend that records graphs run a collective that is in none."""
         return contextlib.nullcontext()
+
+
+def _then(pending: Pending, convert: Callable[[Tensor], Tensor]) -> Pending:
+    return Pending(lambda: convert(pending.wait()))
 
 
 def _label(collective: str, name: str) -> str:

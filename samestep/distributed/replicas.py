@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep.distributed.buckets import into_buckets, join, split_like
+from samestep.distributed.buckets import send_in_turn
 from samestep.distributed.collectives import Group
 
 
@@ -25,8 +25,14 @@ def gather_json(group: Group, value: Any, name: str) -> list[Any]:
 
 def require_same(group: Group, subject: str, facts: Mapping[str, str]) -> None:
     """Raise a `SetupError` on every rank unless all give the same facts, in the same order."""
-    if group.world_size == 1:
-        return
+    if group.world_size > 1 and (detail := difference(group, subject, facts)):
+        raise SetupError(
+            f"The ranks differ in their {subject}: {detail}. Build it the same way on every rank."
+        )
+
+
+def difference(group: Group, subject: str, facts: Mapping[str, str]) -> str | None:
+    """How the first rank that is unlike rank 0 differs from it, if there is one."""
     first, *others = gather_json(group, dict(facts), subject)
     for rank, theirs in enumerate(others, start=1):
         if list(theirs.items()) == list(first.items()):
@@ -37,10 +43,8 @@ def require_same(group: Group, subject: str, facts: Mapping[str, str]) -> None:
             for key in first | theirs
             if first.get(key) != theirs.get(key)
         ]
-        detail = "; ".join(differences[:5]) or f"rank {rank} has its parts in another order"
-        raise SetupError(
-            f"The ranks differ in their {subject}: {detail}. Build it the same way on every rank."
-        )
+        return "; ".join(differences[:5]) or f"rank {rank} has its parts in another order"
+    return None
 
 
 def describe(tensor: Tensor) -> str:
@@ -52,8 +56,8 @@ def describe(tensor: Tensor) -> str:
 @torch.no_grad()
 def copy_from_first(group: Group, tensors: Sequence[Tensor], name: str) -> None:
     """Overwrite `tensors` with rank 0's."""
-    buckets = into_buckets(tensors, lambda t: t.numel() * t.element_size(), lambda t: t.dtype)
-    for index, bucket in enumerate(buckets):
-        flat = group.broadcast(join(bucket), name=f"{name} {index}")
-        for tensor, part in zip(bucket, split_like(flat, bucket), strict=True):
-            tensor.copy_(part)
+    copies = send_in_turn(
+        tensors, lambda flat, _, label: group.broadcast_async(flat, name=label), name
+    )
+    for place, copy in copies:
+        tensors[place].copy_(copy)

@@ -1,213 +1,176 @@
-"""Averages dense gradients across ranks, in buckets, while `backward()` is still running."""
+"""Averages dense gradients across ranks, once a step, and before `backward()` returns."""
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Iterable
+import weakref
+import zlib
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from samestep.backends.base import Backend
-from samestep.distributed.buckets import into_buckets, join, split_like
-from samestep.distributed.collectives import Pending
-from samestep.engine.torch_internals import ids_under_ddp
-from samestep.state.slots import working_dtype
-
-SPARSE_GRADIENT = (
-    "A gradient is sparse, and samestep's optimizers take only dense ones. "
-    "Use `sparse=False` in the embedding, or torch.optim.SparseAdam for it."
-)
-
-
-def is_sparse(grad: Tensor | None) -> bool:
-    """Whether `grad` is there, in a layout that no rule can use."""
-    return grad is not None and grad.layout is not torch.strided
-
-
-def presence(grad: Tensor | None) -> float:
-    """A flag whose sum tells whether any rank has a gradient, and is NaN if one is sparse."""
-    return 0.0 if grad is None else math.nan if is_sparse(grad) else 1.0
-
-
-class _Bucket:
-    """Some parameters' gradients in one buffer, followed by the `presence` of each."""
-
-    def __init__(self, params: list[Tensor], dtype: torch.dtype, name: str) -> None:
-        self.params, self._name = params, name
-        self._entries = sum(param.numel() for param in params)
-        self._buffer = torch.empty(
-            self._entries + len(params), dtype=dtype, device=params[0].device
-        )
-        self._views = split_like(self._buffer[: self._entries], params)
-        self._pending: Pending | None = None
-        self._complete = True
-
-    def start(self, backend: Backend) -> None:
-        self.discard()
-        flags = []
-        for param, view in zip(self.params, self._views, strict=True):
-            grad = param.grad
-            flags.append(presence(grad))
-            if grad is None or is_sparse(grad):
-                view.zero_()
-            else:  # dividing first keeps an fp16 sum in range
-                torch.div(grad.to(working_dtype(grad.dtype)), backend.world_size, out=view)
-        self._complete = all(flag == 1 for flag in flags)
-        if self._complete:
-            self._buffer[self._entries :].fill_(1)
-        else:
-            self._buffer[self._entries :].copy_(torch.tensor(flags))
-        self._pending = backend.sum_in_place(self._buffer, self._name)
-
-    def discard(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.wait()
-
-    def finish(self) -> bool:
-        """Write the averages back. Returns whether all gradients were dense on all ranks."""
-        assert self._pending is not None
-        total, self._pending = self._pending.wait(), None
-        means = self._views
-        if total is not self._buffer:
-            means = split_like(total[: self._entries], self.params)
-        # On a GPU a read would stall the host, so the usual case does without.
-        unread = self._complete and total.device.type != "cpu"
-        flags = [1.0] * len(means) if unread else total[self._entries :].tolist()
-        for param, mean, flag in zip(self.params, means, flags, strict=True):
-            if flag > 0:
-                if param.grad is None:
-                    param.grad = torch.empty_like(param)
-                param.grad.copy_(mean)
-        return not any(map(math.isnan, flags))
+from samestep._errors import DivergenceError
+from samestep.distributed.fingerprints import checksum, differing, uncounted
+from samestep.engine import torch_internals
+from samestep.engine.config import StepConfig, reads_freely, shows_values
+from samestep.engine.gradients import SPARSE_GRADIENT, GradientBuckets, Stamp, is_sparse
 
 
 class GradientAverager:
     """Leaves the mean over ranks in `.grad` as each window's last `backward()` returns.
 
-    Buckets start in a fixed order, whichever gradients a rank has, so ranks cannot cross.
+    Averaging a mean again changes nothing, so where in doubt it exchanges once more.
+
+    Args:
+        source: gives the parameters as they are now, or None once their optimizer is gone.
     """
 
-    def __init__(self, backend: Backend, window: int, fp16: bool) -> None:
-        self._backend, self._window, self._fp16 = backend, window, fp16
-        self._watched: list[int] | None = None
-        self._planned: list[tuple[int, torch.dtype]] | None = None
-        self._buckets: list[_Bucket] = []
-        self.watch([])
+    def __init__(self, config: StepConfig, source: Callable[[], list[Tensor] | None]) -> None:
+        self._backend, self._window = config.backend, config.accumulation_steps
+        self._source = source
+        self._buckets = GradientBuckets(config.backend, config.fp16_exchange)
+        self._given: dict[int, Tensor] = {}
+        self._params: list[Tensor] = []
+        self._running: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._warned = False
         self.reset()
 
-    def watch(self, params: Iterable[Tensor]) -> None:
-        """Average these parameters' gradients, in place of any averager that did so before."""
-        params = list(params)
-        if (watched := list(map(id, params))) != self._watched:
-            self._watched, self._params, self._looked_for_ddp = watched, params, False
-            self._name = f"gradients of {len(params)} parameters"
+    def take_over(self, params: Iterable[Tensor]) -> None:
+        """Have `backward()` call this for `params`, in place of any averager that it called."""
         for param in params:
-            if param.requires_grad:
+            if param.is_floating_point() and param.is_leaf and not param.is_inference():
                 _hook_of(param).averager = self
 
     def reset(self) -> None:
         """Begin a new window."""
         self._passes = 0
-        self._averaged = self._in_backward = self._repeated = False
-        self._dense = True
-        self._arrived: set[int] = set()
-        self._started = 0
+        self._averaged, self._dense = False, True
+        self._stamps: dict[int, Stamp] = {}
+        self._running.clear()
 
     def ensure_averaged(self) -> None:
-        """Exchange now, if the window was short or the gradients were set by hand."""
-        if not self._averaged:
-            self._plan()
-            self._started = 0
+        """Exchange now, if the window was short or the gradients have been set by hand."""
+        if self._follow_params() or not self._averaged:
+            self._warn_of_early_edits()
+            self._buckets.begin(self._params)
             self._exchange()
+        # Even then, since another rank may have exchanged in `backward()` and edited afterwards.
+        if self._dense and self._params and self._edited_apart():
+            self._buckets.begin(self._params)
+            self._exchange()
+        self.accept_edits()
         if not self._dense:
             self.reset()
             raise RuntimeError(SPARSE_GRADIENT)
 
-    def _on_gradient(self, param: Tensor) -> None:
-        if not self._in_backward:
-            self._in_backward, self._averaged, self._repeated = True, False, False
+    def accept_edits(self) -> None:
+        """Take the gradients as they are now for the ones that it left."""
+        self._stamps = {id(param): Stamp.of(param) for param in self._params}
+
+    def on_gradient(self, param: Tensor) -> None:
+        """Hears that `backward()` has added to `param.grad`."""
+        if (backward := torch_internals.current_backward()) not in self._running:
+            if not self._running:  # else it is nested in one that is under way
+                self._begin_pass(param)
+            self._running[backward] = torch_internals.AfterBackward(self._end_pass)
+        if self._passes + 1 >= self._window:
+            self._buckets.arrive(param)
+
+    def _begin_pass(self, first: Tensor) -> None:
+        self._follow_params()
+        if self._passes and self._window > 1:
+            self._follow_clearing(first)
+        self._averaged = False
+        self._buckets.begin(self._params)
+
+    def _end_pass(self) -> None:
+        if self._running:
+            self._running.clear()
             self._passes += 1
-            self._arrived, self._started = set(), 0
-            self._plan()
-            torch.autograd.Variable._execution_engine.queue_callback(self._on_backward_end)
-        if self._passes % self._window:
-            return
-        # Reentrant checkpointing can add to a gradient after its bucket has left.
-        self._repeated |= id(param) in self._arrived
-        self._arrived.add(id(param))
-        while self._started < len(self._buckets):
-            bucket = self._buckets[self._started]
-            if not all(id(member) in self._arrived for member in reversed(bucket.params)):
-                break
-            with torch.no_grad():
-                bucket.start(self._backend)
-            self._started += 1
+            if self._passes >= self._window:
+                self._exchange()
+            self.accept_edits()
 
-    def _on_backward_end(self) -> None:
-        self._in_backward = False
-        if self._passes % self._window == 0:
-            if self._repeated:
-                self._started = 0
-            self._exchange()
+    def _exchange(self) -> None:
+        self._dense, self._averaged = self._buckets.finish(), True
+        self.accept_edits()
 
-    def _plan(self) -> None:
-        if not self._looked_for_ddp:  # only now, since the model may be wrapped after all else
-            self._looked_for_ddp = True
-            self._leave_to_ddp()
-        if not self._backend.capabilities.eager:
-            return
-        # Gradients tend to arrive from the last parameter to the first.
-        params = [p for p in reversed(self._params) if p.requires_grad or p.grad is not None]
-        if (planned := [(id(param), param.dtype) for param in params]) != self._planned:
-            self._planned = planned
-            self._buckets = [
-                _Bucket(members, self._wire_dtype(members[0]), f"{self._name}, bucket {index}")
-                for index, members in enumerate(self._into_buckets(params))
-            ]
-
-    def _leave_to_ddp(self) -> None:
-        wrapped = ids_under_ddp()
-        if not wrapped.isdisjoint(map(id, self._params)):
-            self._params = [param for param in self._params if id(param) not in wrapped]
+    def _follow_params(self) -> bool:
+        """Catch up with the optimizer's groups. Returns whether a parameter has joined them."""
+        params = self._source()
+        if params is None or list(map(id, params)) == list(self._given):
+            return False
+        given, before = {id(param): param for param in params}, self._given
+        stop_averaging(
+            p for key, p in before.items() if key not in given and averager_of(p) is self
+        )
+        joined = [param for key, param in given.items() if key not in before]
+        self.take_over(param for param in joined if averager_of(param) is None)
+        self._given = given
+        wrapped = torch_internals.ids_under_ddp()  # only now, as a model may be wrapped last of all
+        self._params = [param for key, param in given.items() if key not in wrapped]
+        if len(self._params) < len(given):
             warnings.warn(
                 "DistributedDataParallel already averages these gradients, so the optimizer "
                 "does not. Leave out `backend=`, or the wrapper.",
                 stacklevel=2,
             )
+        return bool(joined)
 
-    @torch.no_grad()
-    def _exchange(self) -> None:
-        if self._backend.capabilities.eager:
-            for bucket in self._buckets[self._started :]:
-                bucket.start(self._backend)
-            dense = [bucket.finish() for bucket in self._buckets]
-            self._dense = all(dense)
-        else:
-            self._record_exchange()
-        self._averaged = True
+    def _follow_clearing(self, first: Tensor) -> None:
+        """Begin a new window if `model.zero_grad()` or the like has cleared the gradients."""
+        had = [
+            (p, s) for p in self._params if (s := self._stamps.get(id(p))) and s.grad is not None
+        ]
+        others = [(param, stamp) for param, stamp in had if param is not first]
+        if any(stamp.holds_for(param) for param, stamp in others):
+            return
+        left = [param.grad for param, _ in others if param.grad is not None]
+        if others and (not left or shows_values(self._backend)):
+            if not any(is_sparse(grad) or grad.any() for grad in left):
+                self._passes = 0
+        elif others or (had and not had[0][1].holds_for(first, additions=1)):
+            self._passes = self._window  # there is no telling, so every pass now exchanges
 
-    def _record_exchange(self) -> None:
-        """The same in a recorded graph, where all ranks have gradients for the same parameters."""
-        grads = [param.grad for param in self._params if param.grad is not None]
-        self._dense = not any(map(is_sparse, grads))
-        with self._backend.graph(run=False):
-            for index, bucket in enumerate(self._into_buckets(grads) if self._dense else []):
-                shares = join([grad.to(working_dtype(grad.dtype)) for grad in bucket])
-                shares = (shares / self._backend.world_size).to(self._wire_dtype(bucket[0]))
-                total = self._backend.sum_in_place(shares, f"{self._name}, bucket {index}").wait()
-                for grad, mean in zip(bucket, split_like(total, bucket), strict=True):
-                    grad.copy_(mean)
+    def _edited_apart(self) -> bool:
+        """Whether `.grad` may have come to differ between the ranks since it was averaged.
 
-    def _wire_dtype(self, tensor: Tensor) -> torch.dtype:
-        return torch.float16 if self._fp16 else working_dtype(tensor.dtype)
+        In-place edits are examined only where that costs no stall. Elsewhere they are taken
+        for clipping, and if they were not, the replica check finds out.
+        """
+        backend, stamps = self._backend, [self._stamps[id(param)] for param in self._params]
+        pairs = list(zip(self._params, stamps, strict=True))
+        if reads_freely(backend):
+            edits = [
+                (place, None if (g := param.grad) is None else is_sparse(g) or checksum(g, True))
+                for place, (param, stamp) in enumerate(pairs)
+                if not stamp.holds_for(param)
+            ]
+            return bool(differing(backend, [zlib.crc32(repr(edits).encode())], "gradient edits"))
+        replaced = any(param.grad is not stamp.grad for param, stamp in pairs)
+        if not backend.capabilities.eager:  # then all ranks run the same code
+            return replaced
+        with uncounted(backend):
+            everyone = backend.all_gather(backend.full((1,), replaced), name="gradient edits")
+        if replaced and not everyone.all():
+            raise DivergenceError(
+                "Only some ranks replaced `.grad` after `backward()`, so the others have gone on "
+                "with the old mean. Do so on every rank, or add to the loss instead."
+            )
+        return replaced
 
-    def _into_buckets(self, tensors: list[Tensor]) -> list[list[Tensor]]:
-        return into_buckets(
-            tensors, lambda t: t.numel() * self._wire_dtype(t).itemsize, self._wire_dtype
-        )
+    def _warn_of_early_edits(self) -> None:
+        stamps = ((param, self._stamps.get(id(param))) for param in self._params)
+        edited = any(s and p.grad is s.grad and not s.holds_for(p) for p, s in stamps)
+        if edited and not (self._averaged or self._warned):
+            self._warned = True
+            warnings.warn(
+                f"`.grad` was changed after {self._passes} of accumulation_steps={self._window} "
+                "backward passes, when each rank still had its own. If that was clipping, call "
+                "`optimizer.average_gradients()` before it, or use `max_grad_norm=`.",
+                stacklevel=2,
+            )
 
 
 class _Hook:
@@ -217,19 +180,20 @@ class _Hook:
 
     def __call__(self, param: Tensor) -> None:
         if self.averager is not None:
-            self.averager._on_gradient(param)
+            self.averager.on_gradient(param)
 
 
 def _hook_of(param: Tensor) -> _Hook:
     if (hook := _existing_hook(param)) is None:
-        hook = _Hook()
-        param.register_post_accumulate_grad_hook(hook)
+        hook, trained = _Hook(), param.requires_grad
+        with torch.inference_mode(False):  # a frozen one takes no hook, but keeps one for later
+            param.requires_grad_().register_post_accumulate_grad_hook(hook)
+        param.requires_grad_(trained)
     return hook
 
 
 def _existing_hook(param: Tensor) -> _Hook | None:
-    hooks = param._post_accumulate_grad_hooks or {}
-    return next((hook for hook in hooks.values() if isinstance(hook, _Hook)), None)
+    return next((h for h in torch_internals.gradient_hooks(param) if isinstance(h, _Hook)), None)
 
 
 def averager_of(param: Tensor) -> GradientAverager | None:

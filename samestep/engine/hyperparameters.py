@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -47,14 +48,37 @@ class HostOptions:
         return [0.0 if isinstance(value, Tensor) else float(value) for value in self.values]
 
 
+@dataclass(frozen=True)
+class DeviceOptions:
+    """The same, with the numbers as 0-dim tensors on a device."""
+
+    layout: OptionLayout
+    scalars: tuple[Tensor, ...]
+
+    @cached_property
+    def named(self) -> Options:
+        """As a rule sees them."""
+        return Options(self.layout, self.scalars)
+
+    def extended(self, numbers: Mapping[str, Tensor]) -> DeviceOptions:
+        """With further numbers."""
+        if not numbers:
+            return self
+        if odd := [name for name, n in numbers.items() if not isinstance(n, Tensor) or n.ndim]:
+            raise TypeError(f"{odd[0]} must be a 0-dim tensor, to reach a rule as an option.")
+        names = (*self.layout.numbers, *((name, None) for name in numbers))
+        layout = replace(self.layout, numbers=names, zeros=self.layout.zeros - numbers.keys())
+        return DeviceOptions(layout, (*self.scalars, *numbers.values()))
+
+
 class OptionUploader:
-    """Makes one group's `Options` for one device and dtype."""
+    """Makes one group's `DeviceOptions` for one device and dtype."""
 
     def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
         self._backend, self._dtype = backend, dtype
         self._kept: tuple[list[float], list[Tensor]] | None = None
 
-    def upload(self, host: HostOptions) -> Options:
+    def upload(self, host: HostOptions) -> DeviceOptions:
         plain = host.plain_values
         if self._kept is not None and self._kept[0] == plain:
             scalars = self._kept[1]
@@ -62,14 +86,14 @@ class OptionUploader:
             scalars = self._backend.scalars(plain, self._dtype)
             # In a recorded graph, a kept tensor and a new one would be two different graphs.
             self._kept = (plain, scalars) if self._backend.capabilities.eager else None
-        return Options(
+        return DeviceOptions(
             host.layout,
-            [
+            tuple(
                 value.detach().to(self._backend.device, self._dtype).reshape(())
                 if isinstance(value, Tensor)
                 else scalar
                 for value, scalar in zip(host.values, scalars, strict=True)
-            ],
+            ),
         )
 
 

@@ -1,140 +1,150 @@
-"""Sorts an optimizer's parameters into cohorts, and notices when that is out of date."""
+"""Sorts an optimizer's parameters into sets, and notices when that is out of date."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from itertools import chain, compress
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import chain
 from operator import attrgetter, is_
-from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from samestep.backends.base import Backend, local_backend
+from samestep.backends.base import local_backend
 from samestep.distributed.buckets import into_buckets
+from samestep.engine.config import StepConfig
 from samestep.engine.fusion.param_set import FusedParamSet
 from samestep.engine.hyperparameters import HostOptions, OptionUploader
-from samestep.engine.rules import Options, ParamSet, Rule, State
+from samestep.engine.param_sets import ParamSet, SetInputs
+from samestep.engine.rules import Rule, State
+from samestep.engine.schedules import ParamGroup
 from samestep.state.slots import working_dtype
-
-if TYPE_CHECKING:
-    from samestep.engine.optimizer import Optimizer
+from samestep.state.store import States, StateStore
 
 # With fewer entries than this, an eager step takes milliseconds and compiling takes seconds.
 _WORTH_COMPILING = 1 << 22
+# An exchange gives a whole set's updates at once, so this bounds its extra memory.
+_EXCHANGED_AT_ONCE = 1 << 21
 _gradient = attrgetter("grad")
 
 
-class Members(NamedTuple):
-    """Some parameters, with their gradients and their state."""
-
-    params: list[Tensor]
-    grads: list[Tensor]
-    states: list[State]
-
-
-@dataclass
-class Job:
-    """One cohort's part in one step."""
-
-    cohort: ParamSet
-    rule: Rule
-    options: Options
-    grads: list[Tensor | None]
-
-    @property
-    def device(self) -> torch.device:
-        return self.cohort.params[0].device
-
-    def active(self) -> Members:
-        """The parameters that take this step."""
-        present = [grad is not None for grad in self.grads]
-        return Members(
-            list(compress(self.cohort.params, present)),
-            [grad for grad in self.grads if grad is not None],
-            list(compress(self.cohort.states, present)),
-        )
-
-    def spread(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-        """One tensor for each active parameter, laid out as `grads` is."""
-        remaining = iter(tensors)
-        return [None if grad is None else next(remaining) for grad in self.grads]
-
-
 class Plan:
-    """The cohorts of an optimizer as it was when the plan was made."""
+    """The sets of an optimizer as it was when the plan was made."""
 
-    def __init__(self, optimizer: Optimizer, host_options: list[HostOptions]) -> None:
-        self._layouts = [options.layout for options in host_options]
-        self._fused = optimizer._fused
-        if self._fused is None and sum(map(Tensor.numel, optimizer._slots)) < _WORTH_COMPILING:
+    def __init__(
+        self,
+        groups: Sequence[ParamGroup],
+        states: States,
+        store: StateStore,
+        config: StepConfig,
+        host_options: Sequence[HostOptions],
+        rule_for: Callable[[Tensor, ParamGroup], Rule],
+        own_exchange: bool,
+    ) -> None:
+        self._config, self._layouts = config, [options.layout for options in host_options]
+        self._fused = config.fused
+        if self._fused is None and sum(map(Tensor.numel, store.slots)) < _WORTH_COMPILING:
             self._fused = False
+        # A rule sees only what is declared, whatever a wrapper keeps beside that.
+        declared = {p: {name: states[p][name] for name in it} for p, it in store.slots.items()}
+        apart = _kept_apart(groups, declared) if config.backend.capabilities.eager else declared
         self._uploaders: dict[Hashable, tuple[int, OptionUploader]] = {}
         self._entries: list[tuple[ParamSet, Rule, Hashable]] = []
-        for index, group in enumerate(optimizer.param_groups):
-            params = [
-                param for param in group["params"] if param in optimizer._slots and param.numel()
-            ]
-            limit = optimizer._cohort_entries()
+        for index, group in enumerate(groups):
+            params = [param for param in group["params"] if param in store and param.numel()]
+            kinds = {
+                p: (rule_for(p, group), p in apart, p.dtype, p.device, *store.slots[p].values())
+                for p in params
+            }
+            limit = _EXCHANGED_AT_ONCE if own_exchange else sys.maxsize
+            for members in into_buckets(params, Tensor.numel, kinds.__getitem__, limit):
+                first = members[0]
+                sparse = frozenset(name for name, it in store.slots[first].items() if it.sparse)
+                param_set = self._set(
+                    members, [declared[p] for p in members], sparse, first in apart
+                )
+                self._entries.append((param_set, kinds[first][0], self._uploader_key(index, first)))
+        self._empty = [param for param in store.slots if not param.numel()]
+        self._holders = [states[param] for param, slots in declared.items() for _ in slots]
+        self._names = list(chain.from_iterable(declared.values()))
+        self._known = self._objects(groups, states)
 
-            def kind(param: Tensor, group: dict[str, Any] = group) -> Hashable:
-                slots = tuple(optimizer._slots[param].values())
-                return optimizer.rule_for(param, group), param.dtype, param.device, slots
-
-            for members in into_buckets(params, Tensor.numel, kind, limit):
-                self._add(optimizer, index, members)
-        self._eager = optimizer._backend.capabilities.eager
-        self._objects, self._placements = _objects(optimizer), self._placements_of(optimizer)
-
-    def is_current(self, optimizer: Optimizer, host_options: list[HostOptions]) -> bool:
+    def is_current(
+        self, groups: Sequence[ParamGroup], states: States, host_options: Sequence[HostOptions]
+    ) -> bool:
         """Whether the options, the parameters and the state are still those that were planned."""
-        objects = _objects(optimizer)
+        objects = self._objects(groups, states)
         return (
             [options.layout for options in host_options] == self._layouts
-            and len(objects) == len(self._objects)
-            and all(map(is_, objects, self._objects))
-            and self._placements_of(optimizer) == self._placements
+            and len(objects) == len(self._known)
+            and all(map(is_, objects, self._known))
+            and all(param_set.is_current() for param_set, _, _ in self._entries)
+            and not any(map(Tensor.numel, self._empty))
         )
 
-    def jobs(self, host_options: list[HostOptions]) -> list[Job]:
+    def inputs(self, host_options: Sequence[HostOptions]) -> list[SetInputs]:
         """This step's work, with the gradients as they are now."""
         options = {
             key: uploader.upload(host_options[index])
             for key, (index, uploader) in self._uploaders.items()
         }
         return [
-            Job(cohort, rule, options[key], list(map(_gradient, cohort.params)))
-            for cohort, rule, key in self._entries
+            SetInputs(param_set, rule, options[key], list(map(_gradient, param_set.params)))
+            for param_set, rule, key in self._entries
         ]
 
-    def _add(self, optimizer: Optimizer, index: int, params: list[Tensor]) -> None:
-        first = params[0]
-        backend: Backend = optimizer._backend
-        if not optimizer._communicates:  # then parameters may be on several devices
-            backend = local_backend(first.device)
-        key = (index, first.device, working_dtype(first.dtype))
-        self._uploaders.setdefault(key, (index, OptionUploader(backend, key[2])))
-        states = [optimizer.state[param] for param in params]
-        sparse = frozenset(name for name, slot in optimizer._slots[first].items() if slot.sparse)
-        cohort = (
-            FusedParamSet(params, states, sparse, self._fused)
-            if backend.capabilities.eager
-            and all(type(p) in (Tensor, torch.nn.Parameter) for p in params)
-            else ParamSet(params, states, sparse)
-        )
-        self._entries.append(
-            (cohort, optimizer.rule_for(first, optimizer.param_groups[index]), key)
-        )
+    def _set(
+        self, params: list[Tensor], states: list[State], sparse: frozenset[str], apart: bool
+    ) -> ParamSet:
+        if not apart:
+            return FusedParamSet(params, states, sparse, self._fused)
+        if self._fused and self._config.backend.capabilities.eager:  # others fuse by themselves
+            kind = type(params[0]).__name__
+            cause = "Parameters that share memory" if _is_plain(params[0]) else f"{kind} parameters"
+            warnings.warn(f"{cause} run unfused.", stacklevel=2)
+        return ParamSet(params, states, sparse)
 
-    def _placements_of(self, optimizer: Optimizer) -> list[Any]:
-        params = chain.from_iterable(group["params"] for group in optimizer.param_groups)
-        # An address changes with any move, cast or change of layout, and is quick to get.
-        placement = Tensor.data_ptr if self._eager else attrgetter("dtype", "device")
-        return list(map(placement, params))
+    def _uploader_key(self, index: int, param: Tensor) -> Hashable:
+        key = (index, param.device, working_dtype(param.dtype))
+        if key not in self._uploaders:
+            config = self._config  # without a backend, parameters may be on several devices
+            backend = config.backend if config.communicates else local_backend(param.device)
+            self._uploaders[key] = index, OptionUploader(backend, key[2])
+        return key
+
+    def _objects(self, groups: Sequence[ParamGroup], states: States) -> list[object]:
+        objects: list[object] = [*states, *states.values()]
+        objects += map(dict.get, self._holders, self._names)
+        for group in groups:
+            objects.append(group)
+            objects += group["params"]
+        return objects
 
 
-def _objects(optimizer: Optimizer) -> list[object]:
-    states = optimizer.state.values()
-    params = (group["params"] for group in optimizer.param_groups)
-    return [*chain.from_iterable(params), *states, *chain.from_iterable(map(dict.values, states))]
+def _is_plain(param: Tensor) -> bool:
+    return type(param) in (Tensor, nn.Parameter) and param.device.type not in ("xla", "lazy")
+
+
+def _kept_apart(groups: Sequence[ParamGroup], states: Mapping[Tensor, State]) -> set[Tensor]:
+    """The parameters that cannot be copied or moved: subclasses, and those that share memory."""
+    params = [param for group in groups for param in group["params"] if param in states]
+    apart = {param for param in params if not _is_plain(param)}
+    spans = [
+        (tensor.data_ptr(), tensor.data_ptr() + _extent(tensor), param)
+        for param in params
+        if param not in apart and not param.is_meta
+        for tensor in (param, *states[param].values())
+        if tensor.numel()
+    ]
+    reach, reacher = 0, None
+    for start, end, param in sorted(spans, key=lambda span: span[0]):
+        if start < reach and reacher is not None:
+            apart |= {param, reacher}
+        if end > reach:
+            reach, reacher = end, param
+    return apart
+
+
+def _extent(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from samestep.engine.decision import StepDecision
 from samestep.state.slots import MASK, REMAINDER, STEP, is_dtensor, working_dtype
 
-_ROW = 1024
-
 State = Mapping[str, Tensor]
-Grads = Sequence[Tensor | None]
 #: The new weight (None to leave it alone), and the new value of each slot that changed.
 Update = tuple[Tensor | None, dict[str, Tensor]]
 
@@ -36,7 +34,7 @@ class Options:
     """
 
     def __init__(self, layout: OptionLayout, scalars: Sequence[Tensor]) -> None:
-        self._layout, self._scalars = layout, tuple(scalars)
+        self._zeros = layout.zeros
         remaining = iter(scalars)
         vars(self).update(layout.static)
         for name, length in layout.numbers:
@@ -46,11 +44,14 @@ class Options:
     def uses(self, name: str) -> bool:
         """Whether a number such as `weight_decay` is not zero. A rule may branch on this."""
         getattr(self, name)
-        return name not in self._layout.zeros
+        return name not in self._zeros
 
     def __getattr__(self, name: str) -> Any:
         known = ", ".join(key for key in vars(self) if not key.startswith("_"))
         raise AttributeError(f"There is no option {name!r}. This optimizer has: {known}.")
+
+
+RuleFunction = Callable[[Tensor, Tensor, State, Options], Update]
 
 
 @dataclass(frozen=True)
@@ -65,47 +66,23 @@ class Rule:
             so one compiled kernel can serve them all, flattened.
     """
 
-    function: Callable[[Tensor, Tensor, State, Options], Update]
+    function: RuleFunction
     elementwise: bool = False
     any_shape: bool = False
-
-
-class StepDecision(NamedTuple):
-    """What the whole step decided before any rule ran."""
-
-    grad_scale: Tensor | None = None  # unscales and clips every gradient
-    proceed: Tensor | None = None  # False leaves every tensor as it was
-
-    def increment(self) -> Tensor | int:
-        """What this step adds to a count of steps."""
-        return 1 if self.proceed is None else self.proceed.to(STEP.dtype)
-
-    def scaled(self, grad: Tensor) -> Tensor:
-        """`grad` as a rule gets it: in working precision, unscaled and clipped."""
-        grad = grad.to(working_dtype(grad.dtype))
-        return grad if self.grad_scale is None else grad * self.grad_scale
-
-    def to(self, device: torch.device) -> StepDecision:
-        """The same decisions, for parameters on `device`."""
-        return StepDecision(*(None if part is None else part.to(device) for part in self))
 
 
 def exact_weight(weight: Tensor, state: State) -> Tensor:
     """`weight` in working precision, with whatever rounding has taken from it."""
     wide = weight.to(working_dtype(weight.dtype))
-    return wide + state[REMAINDER.name] if REMAINDER.name in state else wide
-
-
-def norm(tensor: Tensor) -> Tensor:
-    """The Euclidean norm. On a CPU, torch's own loses three digits on a large embedding."""
-    # It keeps one running sum, so give it short rows, and then the rows' norms.
-    while type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.numel() > 4 * _ROW:
-        flat, spare = tensor.ravel(), tensor.numel() % _ROW
-        rows = (flat[spare:] if spare else flat).view(-1, _ROW)
-        tensor = torch.linalg.vector_norm(rows, dim=1)
-        tensor = torch.cat([tensor, flat[:spare]]) if spare else tensor
-    result: Tensor = torch.linalg.vector_norm(tensor)
-    return result
+    if REMAINDER.name not in state:
+        return wide
+    # A remainder that would not round away is that of a value which the user has overwritten.
+    # Compilers drop a cast there and back, so scale it to where float32 rounds in the same way.
+    remainder, narrow = state[REMAINDER.name], torch.finfo(weight.dtype)
+    fits = wide + remainder * (torch.finfo(wide.dtype).eps / narrow.eps) == wide
+    if weight.dtype == torch.float16:  # its subnormal numbers are normal ones in float32
+        fits = fits | (remainder.abs() <= narrow.tiny * narrow.eps / 2)
+    return torch.where(fits, wide + remainder, wide)
 
 
 def pruned(tensor: Tensor, state: State) -> Tensor:
@@ -121,18 +98,37 @@ def evaluate(
     grad: Tensor,
     state: State,
     options: Options,
-    gate: StepDecision,
+    decision: StepDecision,
     sparse_names: frozenset[str],
 ) -> tuple[Tensor | None, list[tuple[Tensor, Tensor]]]:
     """Call `rule` in working precision. Returns its first result and its writes, both masked."""
-    grad = pruned(gate.scaled(grad), state)
+    grad = pruned(decision.scaled(grad), state)
     result, new_state = rule.function(exact_weight(weight, state), grad, state, options)
-    _check_results(rule, weight, state, result, new_state)
-    writes = [
-        (state[name], pruned(value, state) if name in sparse_names else value)
-        for name, value in new_state.items()
-    ]
+    who = getattr(rule.function, "__qualname__", "The rule")
+    writes = masked_writes(who, state, new_state, sparse_names)
+    if result is not None and result.shape != weight.shape:
+        raise RuntimeError(
+            f"{who} turned a weight of shape {tuple(weight.shape)} into {tuple(result.shape)}."
+        )
     return None if result is None else pruned(result, state), writes
+
+
+def masked_writes(
+    who: str, state: State, changes: Mapping[str, Tensor], sparse_names: frozenset[str]
+) -> list[tuple[Tensor, Tensor]]:
+    """Each changed slot, and its new value."""
+    for name, value in changes.items():
+        if name not in state or name == STEP.name:
+            raise RuntimeError(f"{who} returned {name!r}, which its `slots` does not declare.")
+        if value.shape != state[name].shape:
+            raise RuntimeError(
+                f"{who} returned {name!r} with shape {tuple(value.shape)}, "
+                f"but declared {tuple(state[name].shape)}."
+            )
+    return [
+        (state[name], pruned(value, state) if name in sparse_names else value)
+        for name, value in changes.items()
+    ]
 
 
 def run_rule(
@@ -141,17 +137,17 @@ def run_rule(
     grad: Tensor,
     state: State,
     options: Options,
-    gate: StepDecision,
+    decision: StepDecision,
     sparse_names: frozenset[str],
 ) -> None:
     """Evaluate `rule`, and commit the new weight and state in place."""
-    new_weight, writes = evaluate(rule, weight, grad, state, options, gate, sparse_names)
+    new_weight, writes = evaluate(rule, weight, grad, state, options, decision, sparse_names)
     if new_weight is not None:
         rounded = new_weight.to(weight.dtype)
         writes.append((weight, rounded))
         if REMAINDER.name in state:
             writes.append((state[REMAINDER.name], new_weight - rounded.to(new_weight.dtype)))
-    commit(writes, gate.proceed)
+    commit(writes, decision.proceed)
 
 
 def commit(writes: Sequence[tuple[Tensor, Tensor]], proceed: Tensor | None) -> None:
@@ -167,46 +163,3 @@ def commit(writes: Sequence[tuple[Tensor, Tensor]], proceed: Tensor | None) -> N
         if is_dtensor(value):  # a matmul may have sharded it another way
             value = cast(Any, value).redistribute(placements=cast(Any, target).placements)
         target.copy_(value)
-
-
-def _check_results(
-    rule: Rule, weight: Tensor, state: State, new_weight: Tensor | None, new_state: State
-) -> None:
-    who = getattr(rule.function, "__qualname__", "The rule")
-    for name, value in new_state.items():
-        if name not in state or name == STEP.name:
-            raise RuntimeError(f"{who} returned {name!r}, which its `slots` does not declare.")
-        if value.shape != state[name].shape:
-            raise RuntimeError(
-                f"{who} returned {name!r} with shape {tuple(value.shape)}, "
-                f"but declared {tuple(state[name].shape)}."
-            )
-    if new_weight is not None and new_weight.shape != weight.shape:
-        raise RuntimeError(
-            f"{who} turned a weight of shape {tuple(weight.shape)} into {tuple(new_weight.shape)}."
-        )
-
-
-class ParamSet:
-    """Parameters of one dtype and device, with the same slots, over which rules run together.
-
-    `grads` has an entry for each parameter, and None skips that parameter.
-    """
-
-    def __init__(
-        self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
-    ) -> None:
-        self.params, self.states, self.sparse_names = params, states, sparse_names
-
-    def apply(self, rule: Rule, grads: Grads, options: Options, gate: StepDecision) -> None:
-        """Update the weights and the state."""
-        for param, grad, state in zip(self.params, grads, self.states, strict=True):
-            if grad is not None:
-                run_rule(rule, param, grad, state, options, gate, self.sparse_names)
-
-    def count(self, grads: Grads, gate: StepDecision) -> None:
-        """Advance the step counters."""
-        done = gate.increment()
-        for grad, state in zip(grads, self.states, strict=True):
-            if grad is not None:
-                state[STEP.name].add_(done)

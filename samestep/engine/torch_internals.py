@@ -1,11 +1,97 @@
-"""Finds the parameters whose gradients a wrapper around the model has averaged already."""
+"""What the engine needs from torch and can get only through its internals."""
 
 from __future__ import annotations
 
 import gc
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """`torch.compiler.disable`, without importing the compiler before the first call."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that rises with each in-place operation."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def gradient_hooks(param: Tensor) -> list[Any]:
+    """What `register_post_accumulate_grad_hook` has been given."""
+    return list((param._post_accumulate_grad_hooks or {}).values())
+
+
+def current_backward() -> int:
+    """Tells one running `backward()` from another, such as one that a checkpoint nests in it."""
+    return torch._C._current_graph_task_id()
+
+
+class AfterBackward:
+    """Calls back as the outermost running `backward()` returns.
+
+    Only autograd holds it, so if that backward fails, it is freed uncalled.
+    """
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._handles: list[Any] = []
+        self._queue()
+
+    def _queue(self, *_: object) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        torch.autograd.Variable._execution_engine.queue_callback(self._on_end)
+
+    def _on_end(self) -> None:
+        # If a node of another backward began this one, queue again from a node that follows it.
+        outer = torch._C._current_autograd_node()
+        following = [node for node, _ in outer.next_functions if node] if outer else []
+        self._handles = [node.register_prehook(self._queue) for node in following]
+        if not following:
+            self._callback()
+
+
+def scaler_findings(optimizer: object) -> tuple[Tensor | None, Tensor | None]:
+    """The overflow flag and the loss scale, which `GradScaler.step` sets for its call."""
+    return vars(optimizer).get("found_inf"), vars(optimizer).get("grad_scale")
+
+
+def tell_scaler(proceed: Tensor) -> None:
+    """Give the calling `GradScaler` the verdict of all ranks, so that their scales stay equal."""
+    # The scaler hands over a copy of its verdict and no way back, so look for it among the callers.
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if isinstance(caller, torch.amp.GradScaler):
+            record = caller._per_optimizer_states[id(frame.f_locals["optimizer"])]
+            record["found_inf_per_device"] = {proceed.device: (~proceed).float()}
+            return
+        frame = frame.f_back
+    warnings.warn(
+        "This loss scaler is no torch.amp.GradScaler, so it cannot be told when another rank "
+        "overflows. The ranks still skip together, but their scales may drift apart.",
+        stacklevel=2,
+    )
+
+
+def has_unscaled(scaler: torch.amp.GradScaler) -> bool:
+    """Whether it has unscaled any optimizer's gradients since its last update."""
+    return any(it["stage"].name != "READY" for it in scaler._per_optimizer_states.values())
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether the first FSDP keeps it in a vector that it cuts among the ranks."""
+    return hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened")
 
 
 def in_process_group() -> bool:
@@ -17,6 +103,7 @@ def ids_under_ddp() -> set[int]:
     """The ids of all parameters that DDP wraps. It leaves no mark on them, so this is slow."""
     if not in_process_group():
         return set()
-    # Not isinstance, which would wake every lazy proxy in the process.
+    # Not a global forward hook, of which torch.compile warns. Not isinstance, which would wake
+    # every lazy proxy in the process.
     wrappers = [o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel)]
     return {id(param) for wrapper in wrappers for param in wrapper.parameters()}

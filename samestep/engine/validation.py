@@ -1,13 +1,21 @@
-"""Checks on optimizers' arguments, which NaN fails too."""
+"""What every optimizer asks of its arguments, options and parameters. NaN fails every bound."""
 
 from __future__ import annotations
 
 import math
 import operator
+import warnings
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from samestep.engine.config import StepConfig
+from samestep.engine.schedules import ParamGroup, rate_at
+from samestep.engine.torch_internals import in_process_group, is_flattened
+from samestep.state.slots import Slot, is_dtensor
 
 
 def require_number(
@@ -52,3 +60,120 @@ def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     """Raise a `ValueError` unless `value` is one of `choices`."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def refuse_differentiable(differentiable: object) -> None:
+    """Of torch's switches between implementations, only this one would change the result."""
+    if differentiable:
+        raise ValueError(
+            "differentiable=True is not supported, as autograd cannot follow these steps. "
+            "Use torch.optim for that."
+        )
+
+
+def check_group(group: ParamGroup, check_options: Callable[[ParamGroup], None]) -> None:
+    """Raise a `ValueError` for hyperparameters that make no sense."""
+    if callable(group.get("lr")):
+        require_number("The schedule's first lr", rate_at(group["lr"], 0), at_least=0)
+        group = group | {"lr": 1.0}
+    elif "lr" in group:
+        require_number("lr", group["lr"], at_least=0)
+    for name, value in group.items():
+        if isinstance(value, float):
+            require_number(name, value)
+    refuse_differentiable(group.get("differentiable"))
+    check_options(group)
+
+
+def check_params(params: Iterable[Tensor], config: StepConfig, own_exchange: bool = False) -> None:
+    """Raise a `ValueError` for a parameter that an optimizer cannot update."""
+    name, here = config.backend.name, config.backend.device
+    for param in params:
+        if param.is_complex():
+            raise ValueError("Complex parameters are not supported. Store them as pairs of reals.")
+        if torch.nn.parameter.is_lazy(param):
+            raise ValueError("A lazy module has no shapes yet. Call the model once beforehand.")
+        if is_dtensor(param) and own_exchange:
+            raise ValueError(
+                "Compression needs whole parameters, and FSDP shards them. Use a dense optimizer."
+            )
+        if is_dtensor(param) and config.communicates:
+            raise ValueError("FSDP exchanges its sharded gradients itself. Leave out `backend=`.")
+        if config.communicates and not is_on(param, here):
+            raise ValueError(
+                f"A parameter is on {param.device}, but the {name} backend is on {here}. "
+                "Call `backend.prepare(model)` before building the optimizer."
+            )
+
+
+def is_on(tensor: Tensor, device: torch.device) -> bool:
+    """Whether `tensor` is on a backend's `device`."""
+    return tensor.device.type == device.type and (device.type != "cuda" or tensor.device == device)
+
+
+def check_flattened(params: Sequence[Tensor], config: StepConfig, needs_whole: bool) -> None:
+    """Refuse what would take the first FSDP's flat shards for whole tensors."""
+    flattened = list(filter(is_flattened, params))
+    if not flattened or any(param.ndim != 1 for param in flattened):  # NO_SHARD keeps the shapes
+        return
+    if needs_whole:
+        raise ValueError(
+            "This optimizer needs whole tensors, and FullyShardedDataParallel gives it flat "
+            "shards. Shard with `fully_shard` instead, or use an `elementwise` optimizer such "
+            "as AdamW."
+        )
+    across_ranks = config.communicates or config.skip_nonfinite or config.max_grad_norm is not None
+    if across_ranks and in_process_group():
+        raise ValueError(
+            "Under FullyShardedDataParallel each rank has another shard, so leave out `backend=`, "
+            "`max_grad_norm` and `skip_nonfinite`. Use the wrapper's own `clip_grad_norm_`, or "
+            "shard with `fully_shard`."
+        )
+
+
+def warn_if_flattened(groups: Sequence[ParamGroup], before: Collection[Tensor], kind: type) -> None:
+    """ZeRO's wrappers leave no mark, but give each group one new vector for all that it had."""
+    lone = [group["params"][0] for group in groups if len(group["params"]) == 1]
+    vectors = len(lone) == len(groups) and all(p.ndim == 1 and p not in before for p in lone)
+    if vectors and any(param.ndim > 1 for param in before):
+        warnings.warn(
+            f"Each of {kind.__name__}'s groups has been replaced by one vector. If a wrapper such "
+            "as DeepSpeed's ZeRO has flattened the weights, its steps are wrong, because it needs "
+            "whole tensors. Shard with `fully_shard` instead.",
+            stacklevel=2,
+        )
+
+
+def by_name(slots: Iterable[Slot], taken: Container[str]) -> dict[str, Slot]:
+    """Declared slots, none of which may have another's name."""
+    named: dict[str, Slot] = {}
+    for slot in slots:
+        if slot.name in named or slot.name in taken:
+            raise ValueError(f"The slot name {slot.name!r} is taken. Choose another.")
+        named[slot.name] = slot
+    return named
+
+
+def check_shared(slots: Collection[Slot]) -> list[Slot]:
+    """Raise a `ValueError` for what a slot can be only beside a parameter."""
+    for slot in slots:
+        if slot.per_rank or isinstance(slot.initial, str):
+            raise ValueError(
+                f"The shared slot {slot.name!r} can neither be per_rank nor start as 'weight'. "
+                "Declare it in `slots`."
+            )
+    return list(slots)
+
+
+def separate_names(group: ParamGroup) -> None:
+    """Accept named parameters as newer torch does, and a tied weight only once."""
+    entries = list(group["params"])
+    named = [isinstance(entry, tuple) for entry in entries]
+    if any(named) and not all(named):
+        raise ValueError("Either all parameters of a group have names, or none has.")
+    names = [name for name, _ in entries] if any(named) else group.get("param_names")
+    params = [param for _, param in entries] if any(named) else entries
+    first_places = sorted({id(p): place for place, p in reversed(list(enumerate(params)))}.values())
+    group["params"] = [params[place] for place in first_places]
+    if names is not None:
+        group["param_names"] = [names[place] for place in first_places]

@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
+from samestep.engine.config import Common
+from samestep.engine.lifecycle import Params
+from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules import Options, State, Update
-from samestep.engine.validation import (
-    require_non_negative,
-)
-from samestep.optimizers.schedules import Schedule
-from samestep.optimizers.sgd import (
-    with_decay,
-)
+from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.validation import refuse_differentiable, require_non_negative
+from samestep.optimizers.sgd import with_decay
 from samestep.state.slots import Slot
 
 if TYPE_CHECKING:
@@ -41,10 +39,13 @@ class Adagrad(Optimizer):
         weight_decay: float = 0.0,
         initial_accumulator_value: float = 0.0,
         eps: float = 1e-10,
+        foreach: bool | None = None,
         *,
         maximize: bool = False,
+        differentiable: bool = False,
         **common: Unpack[Common],
     ) -> None:
+        refuse_differentiable(differentiable)
         defaults = {
             "lr": lr,
             "lr_decay": lr_decay,

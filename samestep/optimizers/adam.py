@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
+from samestep.engine.config import Common
+from samestep.engine.lifecycle import Params
+from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules import Options, State, Update
-from samestep.engine.validation import require_non_negative, require_number
-from samestep.optimizers.schedules import Schedule
+from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.validation import refuse_differentiable, require_non_negative, require_number
 from samestep.optimizers.sgd import with_decay, with_decoupled_decay
 from samestep.state.slots import Slot
 
@@ -50,8 +52,7 @@ class Adam(Optimizer):
         differentiable: bool = False,
         **common: Unpack[Common],
     ) -> None:
-        if differentiable:
-            raise ValueError("Autograd cannot follow these steps. Use torch.optim for that.")
+        refuse_differentiable(differentiable)
         defaults = {
             "lr": lr,
             "betas": betas,

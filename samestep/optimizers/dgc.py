@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 
 from samestep.distributed.buckets import join, split_like
-from samestep.engine.optimizer import Common, ParamGroup, Params
-from samestep.engine.plan import Job
-from samestep.engine.rules import Options, Rule, State, StepDecision, Update
-from samestep.engine.validation import (
-    require_integer,
-    require_number,
-)
-from samestep.optimizers.compression.base import CompressingOptimizer, offsets, take
-from samestep.optimizers.compression.exchange import Message
+from samestep.engine.config import Common
+from samestep.engine.exchange import Exchange, Message
+from samestep.engine.lifecycle import Params
+from samestep.engine.optimizer import Optimizer
+from samestep.engine.param_sets import ParamSetStep
+from samestep.engine.rules import Options, Rule, State, Update
+from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.validation import require_integer, require_number
+from samestep.optimizers.compression.entries import Canvas, offsets, take
 from samestep.optimizers.compression.top_k import top_k
 from samestep.optimizers.dgc_memory import check_clipping, correct_momentum
-from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import (
     check_momentum_options,
     with_momentum,
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
 _FP16_MAX = torch.finfo(torch.float16).max
 
 
-class DGCSGD(CompressingOptimizer):
+class DGCSGD(Optimizer):
     """Lin et al., "Deep Gradient Compression: Reducing the Communication Bandwidth for
     Distributed Training" (2018).
 
@@ -140,34 +139,36 @@ class DGCSGD(CompressingOptimizer):
             grad = grad + decay
         return torch.addcmul(weight, grad, options.lr, value=-1), changed
 
-    def _encode(self, job: Job, gate: StepDecision) -> list[Message]:
-        options, eager = job.options, self._backend.capabilities.eager
-        params, grads, states = job.active()
-        if job.rule.function is _dense_rule:
-            return [Message(_rounded(join([gate.scaled(g) for g in grads]), options), mean=True)]
+    def preinitialize(self) -> None:
+        super().preinitialize()
+        self._canvas = Canvas(reuse=self.step_config.backend.capabilities.eager)
 
-        if self._gradient_clipping is not None:
-            grads = [self._gradient_clipping(gate.scaled(grad).clone()) for grad in grads]
-            gate = StepDecision(proceed=gate.proceed)
-        job.cohort.apply(Rule(_accumulate, elementwise=True), job.spread(grads), options, gate)
+    def gradient_exchange(self, step: ParamSetStep) -> Exchange:
+        if step.rule.function is not _dense_rule:
+            values, indices = yield self._largest_entries(step)
+            return self._canvas.add_up(values, indices, step.params, step.backend.world_size)
+        (mean,) = yield [Message(_rounded(join(step.gradients()), step.options), mean=True)]
+        means = split_like(mean, step.params)
+        return means if self._gradient_clipping is None else [*map(self._gradient_clipping, means)]
+
+    def _largest_entries(self, step: ParamSetStep) -> list[Message]:
+        options, eager, clip = (
+            step.options,
+            step.backend.capabilities.eager,
+            self._gradient_clipping,
+        )
+        clipped = None if clip is None else [clip(grad.clone()) for grad in step.gradients()]
+        step.run(Rule(_accumulate, elementwise=True), clipped)
         values, indices = [], []
-        for state, offset in zip(states, offsets(params), strict=True):
+        for state, offset in zip(step.states, offsets(step.params), strict=True):
             velocity = state["velocity"]
             chosen = top_k(velocity.reshape(-1), math.ceil(options.ratio * velocity.numel()), eager)
-            values.append(take(velocity, chosen, gate.proceed, eager))
+            values.append(take(velocity, chosen, step.proceed, eager))
             indices.append(chosen + offset)
             if options.momentum_masking:
-                take(state["momentum"], chosen, gate.proceed, eager)
+                take(state["momentum"], chosen, step.proceed, eager)
         index_dtype = torch.int32 if options.int32_indices else torch.int64
         return [Message(_rounded(join(values), options)), Message(join(indices).to(index_dtype))]
-
-    def _decode(self, job: Job, replies: list[Tensor]) -> list[Tensor]:
-        params = job.active().params
-        if job.rule.function is not _dense_rule:
-            values, indices = replies
-            return self._canvas.add_up(values, indices, params, divisor=self._backend.world_size)
-        means = split_like(replies[0], params)
-        return means if self._gradient_clipping is None else [*map(self._gradient_clipping, means)]
 
 
 def _accumulate(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.validation import require_number
-from samestep.optimizers.compression.base import take
+from samestep.optimizers.compression.entries import take
 from samestep.state.slots import working_dtype
 
 

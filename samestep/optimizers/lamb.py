@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
-from samestep.engine.rules import Options, Rule, State, Update, norm
-from samestep.engine.validation import (
-    require_non_negative,
-)
+from samestep.engine.config import Common
+from samestep.engine.lifecycle import Params
+from samestep.engine.norms import norm
+from samestep.engine.optimizer import Optimizer
+from samestep.engine.rules import Options, Rule, State, Update
+from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.validation import require_non_negative
 from samestep.optimizers.adam import beta_options, bias_corrections, check_betas, new_moments
-from samestep.optimizers.schedules import Schedule
-from samestep.optimizers.sgd import (
-    with_decay,
-)
+from samestep.optimizers.sgd import with_decay
 from samestep.state.slots import Slot
 
 if TYPE_CHECKING:
@@ -31,7 +30,8 @@ class LAMB(Optimizer):
         w ← w − lr·q·u,  where q = ‖w‖ / ‖u‖ if both are positive, else 1
 
     As in the paper, neither ‖w‖ nor the gradient is clipped. With `exclude_bias_and_norm`,
-    parameters of fewer than two dimensions use q = 1 and λ = 0.
+    parameters of fewer than two dimensions use q = 1 and λ = 0. Otherwise q applies at λ = 0 too,
+    where timm's takes Adam's step unless it is given `always_adapt=True`.
     """
 
     def __init__(

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
-from samestep.engine.rules import Options, Rule, State, Update, norm
+from samestep.engine.config import Common
+from samestep.engine.lifecycle import Params
+from samestep.engine.norms import norm
+from samestep.engine.optimizer import Optimizer
+from samestep.engine.rules import Options, Rule, State, Update
+from samestep.engine.schedules import ParamGroup, Schedule
 from samestep.engine.validation import require_non_negative, require_number
-from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import with_decay
 from samestep.state.slots import Slot
 

@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
+from samestep.engine.config import Common
+from samestep.engine.lifecycle import Params
+from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules import Options, State, Update
-from samestep.engine.validation import (
-    require_non_negative,
-)
+from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.validation import require_non_negative
 from samestep.optimizers.adam import beta_options, check_betas
-from samestep.optimizers.schedules import Schedule
-from samestep.optimizers.sgd import (
-    with_decoupled_decay,
-)
+from samestep.optimizers.sgd import with_decoupled_decay
 from samestep.state.slots import Slot
 
 if TYPE_CHECKING:

@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
-from samestep.engine.rules import Options, Rule, State, Update, norm
+from samestep.engine.config import Common
+from samestep.engine.lifecycle import Params
+from samestep.engine.norms import norm
+from samestep.engine.optimizer import Optimizer
+from samestep.engine.rules import Options, Rule, State, Update
+from samestep.engine.schedules import ParamGroup, Schedule
 from samestep.engine.validation import (
     require_choice,
     require_integer,
     require_non_negative,
     require_number,
 )
-from samestep.optimizers.schedules import Schedule
-from samestep.optimizers.sgd import (
-    with_decoupled_decay,
-)
+from samestep.optimizers.sgd import with_decoupled_decay
 from samestep.state.slots import Slot
 
 if TYPE_CHECKING:
@@ -36,9 +37,12 @@ class Muon(Optimizer):
     torch's takes only matrices, and iterates in bfloat16. This iterates in float32, so that
     backends agree. It flattens a kernel to one row an output, and gives parameters of fewer
     than two dimensions SGD's momentum with the same decay.
+
+    `batch_dims` leading dimensions count separate matrices, as in a stack of experts.
     """
 
-    static_options = ("ns_steps", "ns_coefficients")
+    static_options = ("ns_steps", "ns_coefficients", "batch_dims")
+    _beyond_torch = ("batch_dims",)
 
     def __init__(
         self,
@@ -51,6 +55,8 @@ class Muon(Optimizer):
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
+        *,
+        batch_dims: int = 0,
         **common: Unpack[Common],
     ) -> None:
         defaults = {
@@ -62,12 +68,19 @@ class Muon(Optimizer):
             "eps": eps,
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
+            "batch_dims": batch_dims,
         }
         super().__init__(params, defaults, **common)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for group in (state["defaults"], *state["param_groups"]):
+            group.setdefault("batch_dims", 0)  # version 0.1.0 had none
+        super().__setstate__(state)
 
     def check_options(self, group: ParamGroup) -> None:
         require_non_negative(group, "weight_decay", "momentum", "eps")
         require_integer("ns_steps", group["ns_steps"], at_least=0)
+        require_integer("batch_dims", group["batch_dims"], at_least=0)
         if group["adjust_lr_fn"] is not None:
             require_choice("adjust_lr_fn", group["adjust_lr_fn"], ("original", "match_rms_adamw"))
         coefficients = group["ns_coefficients"]
@@ -83,32 +96,34 @@ class Muon(Optimizer):
         return super().hyperparameters(group) | {"momentum_complement": 1 - group["momentum"]}
 
     def rule_for(self, param: Tensor, group: ParamGroup) -> Rule:
-        return Rule(self.rule) if param.ndim >= 2 else Rule(_plain_momentum, elementwise=True)
+        has_matrices = param.ndim - group["batch_dims"] >= 2
+        return Rule(self.rule) if has_matrices else Rule(_plain_momentum, elementwise=True)
 
     @staticmethod
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
         direction, changed = _momentum(grad * options.momentum_complement, state, options)
-        matrix = direction.flatten(1)
-        rows, columns = matrix.shape
+        rows = direction.shape[options.batch_dims]
+        columns = direction.shape[options.batch_dims + 1 :].numel()
+        matrix = direction.reshape((-1, rows, columns) if options.batch_dims else (rows, columns))
         if options.adjust_lr_fn == "match_rms_adamw":
             scale = 0.2 * max(rows, columns) ** 0.5
         else:
             scale = max(1, rows / columns) ** 0.5
-        matrix = (
-            _orthogonalized(matrix.T, options).T
-            if rows > columns
-            else _orthogonalized(matrix, options)
-        )
+        if rows > columns:
+            matrix = _orthogonalized(matrix.transpose(-2, -1), options).transpose(-2, -1)
+        else:
+            matrix = _orthogonalized(matrix, options)
         step = matrix.reshape(weight.shape) * (options.lr * scale)
         return with_decoupled_decay(weight, options) - step, changed
 
 
 def _orthogonalized(wide: Tensor, options: Options) -> Tensor:
-    """Newton-Schulz iterations, which bring all singular values near 1."""
+    """Newton-Schulz iterations, which bring all singular values near 1, in a matrix or a stack."""
     a, b, c = options.ns_coefficients
-    wide = wide / torch.maximum(norm(wide), options.eps)
+    size = norm(wide) if wide.ndim == 2 else (wide * wide).sum(2, True).sum(1, True).sqrt()
+    wide = wide / torch.maximum(size, options.eps)
     for _ in range(options.ns_steps):
-        gram = wide @ wide.T
+        gram = wide @ wide.transpose(-2, -1)
         wide = a * wide + (b * gram + c * (gram @ gram)) @ wide
     return wide
 

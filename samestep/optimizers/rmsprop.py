@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
+from samestep.engine.config import Common
+from samestep.engine.lifecycle import Params
+from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules import Options, State, Update
-from samestep.engine.validation import (
-    require_non_negative,
-)
-from samestep.optimizers.schedules import Schedule
-from samestep.optimizers.sgd import (
-    with_decay,
-)
+from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.validation import refuse_differentiable, require_non_negative
+from samestep.optimizers.sgd import with_decay
 from samestep.state.slots import Slot
 
 if TYPE_CHECKING:
@@ -31,6 +29,7 @@ class RMSprop(Optimizer):
         w ← w − lr·b
 
     Where rounding makes a centered variance negative, torch gives NaN and this uses 0.
+    `capturable` and `foreach` change nothing.
     """
 
     elementwise = True
@@ -44,10 +43,13 @@ class RMSprop(Optimizer):
         weight_decay: float = 0.0,
         momentum: float = 0.0,
         centered: bool = False,
-        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
         maximize: bool = False,
+        differentiable: bool = False,
         **common: Unpack[Common],
     ) -> None:
+        refuse_differentiable(differentiable)
         defaults = {
             "lr": lr,
             "alpha": alpha,

@@ -7,17 +7,16 @@ returns the rate as one. It runs inside the step's graph, so it works on a wafer
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from samestep.engine.schedules import Schedule
 from samestep.engine.validation import require_integer, require_number
 
 __all__ = ["Schedule", "cosine", "step_decay", "warmup"]
-
-Schedule = Callable[[Tensor], Tensor]
 
 
 def warmup(lr: float | Schedule, steps: int) -> Schedule:

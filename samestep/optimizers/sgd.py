@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.engine.optimizer import Common, Optimizer, ParamGroup, Params
+from samestep.engine.config import Common
+from samestep.engine.lifecycle import Params
+from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules import Options, State, Update
-from samestep.engine.validation import require_non_negative, require_number
-from samestep.optimizers.schedules import Schedule
+from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.validation import refuse_differentiable, require_non_negative, require_number
 from samestep.state.slots import Slot
 
 if TYPE_CHECKING:
@@ -26,16 +28,17 @@ class SGD(Optimizer):
         b ← μb + (1 − τ)d,  undampened at the first step
         w ← w − lr·b,  or  w − lr·(d + μb)  with `nesterov`
 
-    `dampen_first_step` dampens that step too, as Cerebras's SGD does.
+    `dampen_first_step` dampens that step too, as Cerebras's SGD does. `foreach` changes nothing.
     """
 
     elementwise = True
     _beyond_torch = ("dampen_first_step", "maximize")
+    _restarted_by = ("momentum_buffer",)  # so that the first step with momentum is undampened
 
     def __init__(
         self,
         params: Params,
-        lr: float | Tensor | Schedule,
+        lr: float | Tensor | Schedule = 1e-3,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
@@ -43,8 +46,11 @@ class SGD(Optimizer):
         *,
         maximize: bool = False,
         dampen_first_step: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
         **common: Unpack[Common],
     ) -> None:
+        refuse_differentiable(differentiable)
         defaults = {
             "lr": lr,
             "momentum": momentum,
@@ -68,10 +74,6 @@ class SGD(Optimizer):
         grad = with_decay(-grad if options.maximize else grad, weight, options)
         direction, changed = with_momentum(grad, state, options, options.dampen_first_step)
         return torch.addcmul(weight, direction, options.lr, value=-1), changed
-
-    def preinitialize(self) -> None:
-        restart_new_momentum(self)
-        super().preinitialize()
 
     def state_dict(self) -> dict[str, Any]:
         packed = super().state_dict()
@@ -121,12 +123,3 @@ def check_momentum_options(group: ParamGroup) -> None:
     require_number("dampening", group["dampening"])
     if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
         raise ValueError("nesterov needs a momentum above 0 and no dampening.")
-
-
-def restart_new_momentum(optimizer: Optimizer) -> None:
-    """Count from 0 where momentum has just been enabled, so that its first step is undampened."""
-    for group in optimizer.param_groups:
-        for param in group["params"] if group["momentum"] != 0 else ():
-            state = optimizer.state.get(param, {})
-            if "step" in state and "momentum_buffer" not in state:
-                state["step"].zero_()

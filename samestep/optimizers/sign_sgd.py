@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from samestep.distributed.buckets import join
-from samestep.engine.optimizer import Common, ParamGroup, Params
-from samestep.engine.plan import Job
-from samestep.engine.rules import Options, Rule, State, StepDecision, Update, commit, evaluate
-from samestep.optimizers.compression.base import CompressingOptimizer
+from samestep.engine.config import Common
+from samestep.engine.exchange import Exchange, Message
+from samestep.engine.lifecycle import Params
+from samestep.engine.optimizer import Optimizer
+from samestep.engine.param_sets import ParamSetStep
+from samestep.engine.rules import Options, Rule, State, Update
+from samestep.engine.schedules import ParamGroup, Schedule
 from samestep.optimizers.compression.bits import Bits
-from samestep.optimizers.compression.exchange import Message
-from samestep.optimizers.schedules import Schedule
 from samestep.optimizers.sgd import (
     check_momentum_options,
-    restart_new_momentum,
     with_decay,
     with_momentum,
 )
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class SignSGD(CompressingOptimizer):
+class SignSGD(Optimizer):
     """Bernstein et al., "signSGD: Compressed Optimisation for Non-Convex Problems" (2018) and
     "signSGD with Majority Vote is Communication Efficient and Fault Tolerant" (2019).
 
@@ -43,6 +43,7 @@ class SignSGD(CompressingOptimizer):
     """
 
     elementwise = True
+    _restarted_by = ("momentum_buffer",)  # as in SGD
 
     def __init__(
         self,
@@ -74,15 +75,12 @@ class SignSGD(CompressingOptimizer):
         if group["momentum"] != 0:
             yield Slot("momentum_buffer", per_rank=self._compresses)
 
-    def preinitialize(self) -> None:
-        restart_new_momentum(self)
-        super().preinitialize()
-
     def hyperparameters(self, group: ParamGroup) -> dict[str, Any]:
-        return super().hyperparameters(group) | {"rank": self._backend.rank}
+        return super().hyperparameters(group) | {"rank": self.step_config.backend.rank}
 
     def rule_for(self, param: Tensor, group: ParamGroup) -> Rule:
-        return Rule(_follow_sign if self._sends_messages else self.rule, elementwise=True)
+        votes = self._compresses and self.step_config.backend.world_size > 1
+        return Rule(_follow_sign if votes else self.rule, elementwise=True)
 
     @staticmethod
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
@@ -90,26 +88,25 @@ class SignSGD(CompressingOptimizer):
         return _follow_sign(weight, direction, state, options)[0], changed
 
     @property
-    def _sends_messages(self) -> bool:
-        return self._compresses and self._backend.world_size > 1  # one rank needs no vote
+    def gradient_exchange(self) -> Callable[[ParamSetStep], Exchange] | None:
+        return _vote if self._compresses else None
 
-    def _encode(self, job: Job, gate: StepDecision) -> list[Message]:
-        rule, bits, ballots = Rule(_direction), Bits(self._backend), []
-        for param, grad, state in zip(*job.active(), strict=True):
-            sparse = job.cohort.sparse_names
-            direction, writes = evaluate(rule, param, grad, state, job.options, gate, sparse)
-            assert direction is not None
-            in_doubt = (state["step"] + job.options.rank.to(state["step"].dtype)) % 2 == 0
-            ballots.append(bits.pack((direction > 0) | (in_doubt & ~(direction < 0))))
-            commit(writes, gate.proceed)
-        return [Message(join(ballots))]
 
-    def _decode(self, job: Job, replies: list[Tensor]) -> list[Tensor]:
-        params = job.active().params
-        ones = Bits(self._backend).count_ones(replies[0])
-        margins = (2 * ones - self._backend.world_size).to(working_dtype(params[0].dtype))
-        padded = margins.split([math.ceil(param.numel() / 8) * 8 for param in params])
-        return [part[: p.numel()].view(p.shape) for part, p in zip(padded, params, strict=True)]
+def _vote(step: ParamSetStep) -> Exchange:
+    ranks, params = step.backend.world_size, step.params
+    if ranks == 1:
+        return step.gradients()
+    bits = Bits(step.backend)
+    (ballots,) = yield [Message(join(list(_ballots(step, bits))))]
+    margins = (2 * bits.count_ones(ballots) - ranks).to(working_dtype(params[0].dtype))
+    padded = margins.split([math.ceil(param.numel() / 8) * 8 for param in params])
+    return [part[: p.numel()].view(p.shape) for part, p in zip(padded, params, strict=True)]
+
+
+def _ballots(step: ParamSetStep, bits: Bits) -> Iterator[Tensor]:
+    for direction, state in zip(step.evaluate(_direction), step.states, strict=True):
+        in_doubt = (state["step"] % 2 + step.options.rank.to(state["step"].dtype)) % 2 == 0
+        yield bits.pack((direction > 0) | (in_doubt & ~(direction < 0)))
 
 
 def _direction(

@@ -10,40 +10,29 @@ from torch import Tensor
 
 from samestep._errors import SetupError
 from samestep.distributed.buckets import join
-from samestep.engine.averaging import is_sparse
+from samestep.engine.config import Common
+from samestep.engine.decision import StepDecision
+from samestep.engine.exchange import Exchange, Message
+from samestep.engine.gradients import is_sparse
 from samestep.engine.hyperparameters import HostOptions, OptionUploader
-from samestep.engine.optimizer import Common, ParamGroup, Params
-from samestep.engine.plan import Job
-from samestep.engine.rules import (
-    Options,
-    ParamSet,
-    Rule,
-    State,
-    StepDecision,
-    Update,
-    exact_weight,
-)
-from samestep.engine.validation import (
-    require_choice,
-    require_integer,
-    require_non_negative,
-)
-from samestep.optimizers.compression.base import CompressingOptimizer, offsets, take
+from samestep.engine.lifecycle import Params
+from samestep.engine.optimizer import Optimizer
+from samestep.engine.param_sets import ParamSet, ParamSetStep, SetInputs
+from samestep.engine.rules import Options, Rule, State, Update, exact_weight
+from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.validation import require_choice, require_integer, require_non_negative
 from samestep.optimizers.compression.draws import draw
-from samestep.optimizers.compression.exchange import Message
+from samestep.optimizers.compression.entries import Canvas, offsets, take
 from samestep.optimizers.compression.sampling import Sampler
 from samestep.optimizers.compression.top_k import top_k
-from samestep.optimizers.schedules import Schedule
-from samestep.optimizers.sgd import (
-    with_decay,
-)
+from samestep.optimizers.sgd import with_decay
 from samestep.state.slots import MASK, Slot, working_dtype
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class SparsifiedSGD(CompressingOptimizer):
+class SparsifiedSGD(Optimizer):
     """Stich, Cordonnier and Jaggi, "Sparsified SGD with Memory" (2018).
 
         m ← m + lr·(g + λw)                    on each rank
@@ -92,10 +81,11 @@ class SparsifiedSGD(CompressingOptimizer):
 
     def preinitialize(self) -> None:
         super().preinitialize()
-        self._numbers = {param: number for number, param in enumerate(self._params())}
+        self._canvas = Canvas(reuse=self.step_config.backend.capabilities.eager)
+        self._numbers: dict[Tensor, int] = {}
 
     def hyperparameters(self, group: ParamGroup) -> dict[str, Any]:
-        return super().hyperparameters(group) | {"rank": self._backend.rank}
+        return super().hyperparameters(group) | {"rank": self.step_config.backend.rank}
 
     @staticmethod
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
@@ -108,26 +98,34 @@ class SparsifiedSGD(CompressingOptimizer):
         Returns distinct row-major indices and their values, which are zero where they only pad
         a short block. It counts as a step of `param`, so the next call draws anew.
         """
-        job = self._job_for(param, {"lr": lr})
+        group = next((g for g in self.param_groups if any(param is p for p in g["params"])), None)
+        if group is None or param not in self.state_store:
+            raise ValueError("This parameter does not belong to the optimizer.")
         if is_sparse(param.grad) or param.grad is None:
             raise RuntimeError("sparsify_gradients needs a dense gradient. Call backward() first.")
-        (values,), (indices,), _ = self._select(job, StepDecision())
-        job.cohort.count(job.grads, StepDecision())
+        backend, always = self.step_config.backend, StepDecision()
+        host = HostOptions.split(self.hyperparameters(group | {"lr": lr}), self.static_options)
+        options = OptionUploader(backend, working_dtype(param.dtype)).upload(host)
+        alone = ParamSet([param], [self.state[param]], frozenset({"memory"}))
+        inputs = SetInputs(alone, self.rule_for(param, group), options, [param.grad])
+        (values,), (indices,), _ = self._select(ParamSetStep(inputs, always, backend))
+        alone.count(inputs.grads, always)
         return indices, values
 
     @torch.no_grad()
     def update_estimated_weights(self, t: int | Tensor, k: int) -> None:
         """Fold the weights into their average, in which iterate t = 0, 1, ... weighs (t + n/k)²."""
+        backend = self.step_config.backend
         require_integer("k", k, at_least=1)
         if not isinstance(t, Tensor):
             require_integer("t", t, at_least=0)
-            if self._backend.trace_id() is not None:
+            if backend.trace_id() is not None:
                 raise SetupError("This backend traces a step only once, so `t` must be a tensor.")
-        with self._backend.graph():
-            for param in self._slots:
+        with backend.graph():
+            for param in self.state_store.slots:
                 state = self.state[param]
                 average, a = state["estimated_w"], param.numel() / k
-                count = t if isinstance(t, Tensor) else self._backend.scalars([t], average.dtype)[0]
+                count = t if isinstance(t, Tensor) else backend.scalars([t], average.dtype)[0]
                 count = count.to(average)
                 total = (count + 1) * (6 * a * a + 6 * a * count + 2 * count * count + count) / 6
                 share = (count + a) * (count + a) / total
@@ -135,17 +133,31 @@ class SparsifiedSGD(CompressingOptimizer):
 
     def get_estimated_weights(self) -> list[Tensor]:
         """The averages, in the order of the parameters."""
-        return [self.state[param]["estimated_w"] for param in self._slots]
+        return [self.state[param]["estimated_w"] for param in self.state_store.slots]
 
-    def _select(
-        self, job: Job, gate: StepDecision
-    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    def gradient_exchange(self, step: ParamSetStep) -> Exchange:
+        values, indices, starts = self._select(step)
+        rows, places = yield [Message(join(values)), Message(join(starts or indices))]
+        options, params = step.options, step.params
+        sizes = [min(options.sparse_grad_size, param.numel()) for param in params]
+        if options.selection == "block":
+            blocks = zip(params, step.states, sizes, places.split(1, dim=1), strict=True)
+            parts = [Sampler(p, s.get(MASK.name), k).block(at).indices for p, s, k, at in blocks]
+        else:
+            parts = list(places.split(sizes, dim=1))
+        shifted = [part + offset for part, offset in zip(parts, offsets(params), strict=True)]
+        divisor = step.backend.world_size if options.average_world else 1
+        return self._canvas.add_up(rows, torch.cat(shifted, dim=1), params, divisor)
+
+    def _select(self, step: ParamSetStep) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Each parameter's values and indices, and the start of each block."""
-        options, eager = job.options, self._backend.capabilities.eager
-        job.cohort.apply(Rule(_remember, elementwise=True), job.grads, options, gate)
-        params, _, states = job.active()
+        options, eager = step.options, step.backend.capabilities.eager
+        step.run(Rule(_remember, elementwise=True))
+        params, states = step.params, step.states
         sizes = [min(options.sparse_grad_size, param.numel()) for param in params]
         if options.selection != "topk":
+            everyone = (param for group in self.param_groups for param in group["params"])
+            self._numbers = self._numbers or {p: number for number, p in enumerate(everyone)}
             steps, numbers = [s["step"] for s in states], [self._numbers[p] for p in params]
             count = 1 if options.selection == "block" else max(sizes) + 1
             draws = draw(options.seed, options.rank, steps, numbers, count)
@@ -154,7 +166,7 @@ class SparsifiedSGD(CompressingOptimizer):
         for place, (param, state, k) in enumerate(zip(params, states, sizes, strict=True)):
             if options.selection == "topk":
                 indices.append(top_k(state["memory"].reshape(-1), k, eager))
-                values.append(take(state["memory"], indices[-1], gate.proceed, eager))
+                values.append(take(state["memory"], indices[-1], step.proceed, eager))
                 continue
             sampler = Sampler(param, state.get(MASK.name), k)
             if options.selection == "block":
@@ -162,36 +174,11 @@ class SparsifiedSGD(CompressingOptimizer):
                 chosen, real = sampler.block(starts[-1])
             else:
                 chosen, real = sampler.scattered(draws[place])
-            clear = real if gate.proceed is None else real & gate.proceed
+            clear = real if step.proceed is None else real & step.proceed
             taken = take(state["memory"], chosen, clear, eager)
             indices.append(chosen)
             values.append(torch.where(real, taken, torch.zeros_like(taken)))
         return values, indices, starts
-
-    def _encode(self, job: Job, gate: StepDecision) -> list[Message]:
-        values, indices, starts = self._select(job, gate)
-        return [Message(join(values)), Message(join(starts or indices))]
-
-    def _decode(self, job: Job, replies: list[Tensor]) -> list[Tensor]:
-        options, (params, _, states), (values, places) = job.options, job.active(), replies
-        sizes = [min(options.sparse_grad_size, param.numel()) for param in params]
-        if options.selection == "block":
-            starts = zip(params, states, sizes, places.split(1, dim=1), strict=True)
-            parts = [Sampler(p, s.get(MASK.name), k).block(at).indices for p, s, k, at in starts]
-        else:
-            parts = list(places.split(sizes, dim=1))
-        shifted = [part + offset for part, offset in zip(parts, offsets(params), strict=True)]
-        divisor = self._backend.world_size if options.average_world else 1
-        return self._canvas.add_up(values, torch.cat(shifted, dim=1), params, divisor)
-
-    def _job_for(self, param: Tensor, overrides: dict[str, Any]) -> Job:
-        if param not in self._slots:
-            raise ValueError("This parameter does not belong to the optimizer.")
-        group = next(g for g in self.param_groups if any(param is p for p in g["params"]))
-        host = HostOptions.split(self.hyperparameters(group | overrides), self.static_options)
-        options = OptionUploader(self._backend, working_dtype(param.dtype)).upload(host)
-        cohort = ParamSet([param], [self.state[param]], frozenset({"memory"}))
-        return Job(cohort, self.rule_for(param, group), options, [param.grad])
 
 
 def _remember(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor that an optimizer keeps for each parameter.
+    """One tensor that an optimizer keeps for each parameter, or for all of them together.
 
     Args:
         name: its key in `optimizer.state[param]` and in checkpoints.
-        shape: None for the parameter's own shape.
+        shape: None for the parameter's own shape. For a shared slot, None is that of `initial`.
         dtype: None for float32, or float64 beside float64 weights.
-        initial: a number to fill it with, or "weight" for a copy of the parameter.
+        initial: a number to fill it with, a tensor to copy, or "weight" for the parameter.
         sparse: whether it is zero wherever the weight is pruned. A slot with a
             `shape` of its own never is, even if that happens to be the weight's.
         per_rank: whether each rank holds a different value, as for a residual.
@@ -25,7 +25,7 @@ class Slot:
     name: str
     shape: tuple[int, ...] | None = None
     dtype: torch.dtype | None = None
-    initial: float | Literal["weight"] = 0
+    initial: Any = field(default=0, compare=False)
     sparse: bool = True
     per_rank: bool = False
 
@@ -34,7 +34,8 @@ class Slot:
             raise ValueError(f"A slot's name must be an identifier, not {self.name!r}.")
         if isinstance(self.initial, str) and (self.initial != "weight" or self.shape is not None):
             raise ValueError(
-                f"Slot {self.name!r} must start as a number, or as 'weight' if it has no shape."
+                f"Slot {self.name!r} must start as a number, a tensor, or 'weight' if it has no "
+                "shape."
             )
         if self.shape is not None:
             object.__setattr__(self, "shape", tuple(self.shape))
@@ -49,6 +50,9 @@ class Slot:
 STEP = Slot("step", shape=(), dtype=torch.int32)  # the parameter's completed steps
 REMAINDER = Slot("remainder")  # what rounding took from a bf16 or fp16 weight
 MASK = Slot("mask", dtype=torch.bool, initial=1, sparse=False)  # False where a weight is pruned
+
+# Counters are int32 on the device. They stop here, where a rule can still add 1.
+LAST_COUNT = 2**31 - 2
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -150,7 +150,7 @@ def test_one_of_ours_without_the_backend_is_told_so(strict):
 
 def test_an_optimizer_on_it_can_be_pickled(strict):
     copy = pickle.loads(pickle.dumps(ss.Adam([nn.Parameter(torch.ones(2))], backend=strict)))
-    assert copy._backend.capabilities == strict.capabilities
+    assert copy.step_config.backend.capabilities == strict.capabilities
 
 
 def test_unknown_vendors_are_refused():

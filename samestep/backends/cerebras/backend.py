@@ -49,12 +49,12 @@ class _Twin(cstorch.optim.Optimizer):
 
     def preinitialize(self) -> None:
         ours: Any = self._ours()
-        self.state, self._shared_state = ours.state, ours._shared_state
+        self.state, self._shared_state = ours.state, ours.state_store.shared
         self.param_groups = [{"params": group["params"]} for group in ours.param_groups]
         for group in ours.param_groups:
             for param in group["params"]:
                 # The vendor's sparsity masks all that has the weight's shape and lacks this mark.
-                for name, slot in ours._slots_of(param, group).items():
+                for name, slot in ours.state_store.slots.get(param, {}).items():
                     self.state[param][name].requires_dense = not slot.sparse
 
     def state_dict(self) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class _CerebrasMode(Backend):
         if self._vendor.device.config.drop_data:
             raise SetupError(f"{self.name} keeps no values. Select cerebras:cpu to read them.")
         if self._executor is None and not cerebras_pytorch_lib.has_backend_data(tensor):
-            self._vendor._impl.initial_mark_step()
+            self._vendor._impl.initial_mark_step()  # noqa: SLF001
         deferred = self._vendor.to_cpu(tensor)  # a subclass, which may have no memory of its own
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(deferred.detach())
 
@@ -232,7 +232,7 @@ class _CerebrasMode(Backend):
 
     def when_state_is_readable(self, callback: Callable[[], None]) -> None:
         def on_a_checkpoint_step() -> None:
-            if self._vendor.is_csx and not self._vendor._impl.run_context.is_checkpoint_step:
+            if self._vendor.is_csx and not self._vendor._impl.run_context.is_checkpoint_step:  # noqa: SLF001
                 raise SetupError(
                     "A wafer hands over its state only at the last step, and at every Nth with "
                     "get_backend(..., checkpoint_steps=N). Save at one of those."
@@ -265,9 +265,9 @@ def _device_assignable(model: nn.Module) -> Iterator[None]:
 
 
 def _announce_model(model: nn.Module, args: object) -> None:
-    vendor = cstorch.backend()._impl
-    if model in vendor._compiled_models:  # a deep copy has the hook too
-        vendor.register_active_model(model, vendor._compiled_models[model])
+    vendor = cstorch.backend()._impl  # noqa: SLF001
+    if model in vendor._compiled_models:  # a deep copy has the hook too  # noqa: SLF001
+        vendor.register_active_model(model, vendor._compiled_models[model])  # noqa: SLF001
 
 
 class CerebrasBackend(_CerebrasMode):

@@ -124,7 +124,7 @@ def signature(op: Any) -> dict[str, Role]:
             not static and any(word in str(argument.type) for word in ("number", "Tensor")),
             argument.alias_info is not None and argument.alias_info.is_write,
         )
-        for argument in op._schema.arguments
+        for argument in op._schema.arguments  # noqa: SLF001
     }
 
 

@@ -23,7 +23,7 @@ HOST_DEVICE = torch.device("cpu")
 
 def memory_of(tensor: Tensor) -> object:
     """What a tensor shares with its views. It can be the key of a weak dictionary."""
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunction():  # noqa: SLF001
         return tensor.untyped_storage() if tensor.layout is torch.strided else _NO_MEMORY
 
 

@@ -78,7 +78,7 @@ def watching_optimizers(tracer: Tracer, ours: Container[Any]) -> Iterator[None]:
             }
 
     def before_step(optimizer: Any, args: object, kwargs: object) -> None:
-        if getattr(optimizer, "_communicates", None) is False:
+        if hasattr(optimizer, "step_config") and not optimizer.step_config.communicates:
             raise SetupError(
                 f"{type(optimizer).__name__} was built without `backend=`, so it would take the "
                 "CPU's shortcuts here, and a wafer would not carry its state. Pass the backend."

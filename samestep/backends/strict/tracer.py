@@ -161,7 +161,7 @@ class Tracer:
         trace = self.trace
         if trace is None or threading.get_ident() != self._thread or op.namespace == "profiler":
             return result
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction():  # noqa: SLF001
             name, inputs = operations.plain_name(op), list(tensors_in((args, kwargs)))
             site = None if self._pauses else calling_site()
             # `torch.tensor` hands over what it has made, as if it were an input.

@@ -98,7 +98,7 @@ def _avoid_stale_weights() -> None:
     if not _on_cpu() or "xla_cpu_use_xnnpack" in flags:
         return
     os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_xnnpack=false"
-    if torch_xla._XLAC._xla_runtime_is_initialized():
+    if torch_xla._XLAC._xla_runtime_is_initialized():  # noqa: SLF001
         warnings.warn(
             "XLA's CPU runtime has already started, and may multiply by outdated weights. Select "
             "the backend before using XLA, or set XLA_FLAGS=--xla_cpu_use_xnnpack=false.",

@@ -58,9 +58,8 @@ class CheckedJob(Job):
         if callable(train := getattr(optimizer, "train", None)):  # schedule-free ones have modes
             train()
         if isinstance(optimizer, Optimizer):
-            if not optimizer._communicates:  # as if it had been given `backend=`
-                optimizer._backend, optimizer._communicates = self.backend, True
-                optimizer.preinitialize()
+            if not optimizer.step_config.communicates:
+                optimizer.use_backend(self.backend)
         elif lowers(self.backend):
             from samestep.backends.cerebras import foreign
 

@@ -79,7 +79,7 @@ def run_backend(request: Request) -> Outcome:
     outcome.is_reference = numbers and is_whole and not request.has_reference
     if outcome.first_difference is not None:
         outcome.status = "differs"
-        dropout = nn.modules.dropout._DropoutNd
+        dropout = nn.modules.dropout._DropoutNd  # noqa: SLF001
         if any(isinstance(m, dropout) and m.p for m in model.modules()):
             outcome.notes.append(
                 "Each backend draws its own dropout. Set its rate to 0 to compare."

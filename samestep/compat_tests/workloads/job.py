@@ -93,7 +93,7 @@ class Job:
                     f"{key} of {name}": v for key, v in optimizer.state.get(param, {}).items()
                 }
             if hasattr(optimizer, "_shared_state"):
-                found |= {f"shared {key}": v for key, v in optimizer._shared_state.items()}
+                found |= {f"shared {key}": v for key, v in optimizer._shared_state.items()}  # noqa: SLF001
         return found
 
     def tensors(self) -> dict[str, Tensor]:

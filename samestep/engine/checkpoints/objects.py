@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from samestep.backends.base import Backend
 from samestep.engine.checkpoints import state_dicts
 from samestep.engine.optimizer import Optimizer
+from samestep.engine.preconditioner import Preconditioner
 from samestep.optimizers.dgc_memory import DGCSGDMemory
 from samestep.state.errors import CheckpointError, some
 from samestep.state.names import plain_name, plain_names
@@ -67,7 +68,7 @@ def saveables(objects: Mapping[str, Any]) -> dict[str, Saveable]:
             target = target.optimizer
         if name in modules:
             wrapped[name] = _Module(name, target)
-        elif isinstance(target, torch.optim.Optimizer) and not hasattr(target, "_check_state_dict"):
+        elif isinstance(target, torch.optim.Optimizer) and not isinstance(target, Preconditioner):
             wrapped[name] = _Optimizer(name, target, modules)
         else:
             wrapped[name] = _Object(name, target)
@@ -91,7 +92,7 @@ class _Module(Saveable):
         self._check_tensors(tensors, saved)
         own = set(map(id, itertools.chain(self.target.parameters(), self.target.buffers())))
         hooked = any(
-            module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+            module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks  # noqa: SLF001
             for module in self.target.modules()
         )
         if hooked or not all(id(value) in own for value in live.values()):
@@ -164,7 +165,7 @@ class _Optimizer(Saveable):
         if isinstance(optimizer, Optimizer):  # whose `state_dict` counts in floats, to suit torch
             keys = [key for group in packed["param_groups"] for key in group["params"]]
             for key, param in zip(keys, self._params, strict=True):
-                for name, slot in optimizer._slots.get(param, {}).items():
+                for name, slot in optimizer.state_store.slots.get(param, {}).items():
                     tensor = optimizer.state[param][name]
                     packed["state"][key][name] = Residual(tensor) if slot.per_rank else tensor
         names = self._best_names()
@@ -184,7 +185,7 @@ class _Optimizer(Saveable):
         packed = self._in_our_order(part.state, labels)
         if isinstance(optimizer, Optimizer):
             packed["samestep"] = {"optimizer": part.class_name, "updates": part.state["updates"]}
-            state_dicts.check(optimizer, packed, labels)
+            optimizer.check_state_dict(packed, labels)
             return Loading(partial(optimizer.load_state_dict, packed))
         return self._check_for_torch(part, packed, labels)
 
@@ -259,10 +260,7 @@ _NEWER_TORCH_OPTIONS = {*state_dicts.NOT_OPTIONS, "maximize", "decoupled_weight_
 
 
 class _Object(Saveable):
-    """Anything else.
-
-    The library's own may have `_check_state_dict`, which validates without loading.
-    """
+    """Anything else."""
 
     kind = "object"
 
@@ -292,8 +290,8 @@ class _Object(Saveable):
     def check(self, part: Part, backend: Backend) -> Loading:
         if not isinstance(self.target, Mapping):  # a dict can take any object's state
             _require_class(part, self.target)
-        if hasattr(self.target, "_check_state_dict"):
-            self.target._check_state_dict(part.state)
+        if isinstance(self.target, Preconditioner):
+            self.target.check_state_dict(part.state)
             return Loading(lambda: self._set(_owned(part.state)))
         return _attempted(self._set, _owned(part.state), self._get())
 

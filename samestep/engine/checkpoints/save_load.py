@@ -14,6 +14,7 @@ from torch import nn
 from samestep.backends.base import Backend, local_backend
 from samestep.distributed import replicas
 from samestep.engine.checkpoints.objects import Loading, Saveable, saveables
+from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.sparsity import require_no_running_trace
 from samestep.state import writing
 from samestep.state.errors import CheckpointError
@@ -144,8 +145,8 @@ def _given(**objects: Any) -> dict[str, Saveable]:
 
 
 def _backend_of(objects: Mapping[str, Saveable]) -> Backend:
-    owned = [getattr(saveable.target, "_backend", None) for saveable in objects.values()]
-    backends = [backend for backend in owned if isinstance(backend, Backend)]
+    targets = (saveable.target for saveable in objects.values())
+    backends = [it.step_config.backend for it in targets if isinstance(it, ManagedOptimizer)]
     # A plain `Backend` stands in for an optimizer that was given none.
     if backend := max(backends, key=lambda it: type(it) is not Backend, default=None):
         return backend

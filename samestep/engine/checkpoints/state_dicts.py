@@ -4,73 +4,126 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from samestep.engine.admission import check_group
-from samestep.engine.validation import require_number
+from samestep.backends.base import Backend
+from samestep.engine.schedules import ParamGroup
+from samestep.engine.validation import check_group, require_number
+from samestep.state.errors import some
 from samestep.state.names import plain_name
-from samestep.state.parts import MAX_COUNT, torch_counter
-from samestep.state.slots import MASK, REMAINDER, STEP, Slot
-
-if TYPE_CHECKING:
-    from samestep.engine.optimizer import Optimizer
+from samestep.state.parts import torch_counter
+from samestep.state.slots import LAST_COUNT, MASK, REMAINDER, STEP, Slot
+from samestep.state.store import States, StateStore, first_value
+from samestep.state.trees import map_tensors
 
 # Keys of a saved group that say which parameters it has, or how torch would run it.
 NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+_SHARED = "shared_state"
+_ENGINE = "samestep.engine."
 
 
-def export(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-    """Finish what torch's `state_dict` packed, so that torch's optimizers can load it too."""
-    backend, updates = optimizer._backend, optimizer._shared_state["updates"]
+@dataclass(frozen=True)
+class Target:
+    """An optimizer, as far as its state dict is concerned."""
+
+    kind: type
+    groups: list[ParamGroup]
+    states: States
+    store: StateStore
+    backend: Backend
+    required: set[str]  # the options that tell its namesake's state from another optimizer's
+    slots_of: Callable[[Tensor, ParamGroup], dict[str, Slot]]
+    check_options: Callable[[ParamGroup], None]
+
+    @property
+    def lineage(self) -> list[str]:
+        """Its class and ancestors, up to the one with the algorithm. All have the same state."""
+        mro = [kind for kind in self.kind.__mro__ if not kind.__module__.startswith(_ENGINE)]
+        for hooks in ({"rule", "rule_for"}, {"apply_step"}):
+            if algorithm := next((kind for kind in mro if hooks & vars(kind).keys()), None):
+                return [kind.__name__ for kind in mro[: mro.index(algorithm) + 1]]
+        return [self.kind.__name__]
+
+    @property
+    def shared(self) -> dict[str, Tensor]:
+        return {name: t for name, t in self.store.shared.items() if t is not self.store.counter}
+
+
+def export(target: Target) -> dict[str, Any]:
+    """The state of the parameters that are in the groups, such that torch can load it too."""
+    backend = target.backend
+    keys: dict[Tensor, int] = {}
+    for group in target.groups:
+        for param in group["params"]:
+            keys.setdefault(param, len(keys))
+    groups = [group | {"params": [keys[p] for p in group["params"]]} for group in target.groups]
+    state = {
+        keys.get(key, key): dict(value) if key in keys else value
+        for key, value in list(target.states.items())
+        if key in keys or not isinstance(key, Tensor)
+    }
+    packed = {"state": state, "param_groups": groups}
+    packed |= {_SHARED: target.shared} if target.shared else {}
     if not backend.capabilities.numbers:
         return packed
-    for index, state in packed["state"].items():
-        counter = torch_counter(int(backend.to_host(state[STEP.name])))
-        packed["state"][index] = {**state, STEP.name: counter}
-    packed["samestep"] = {
-        "optimizer": _lineage(optimizer)[-1],
-        "updates": int(backend.to_host(updates)),
-    }
-    return packed
+    for slots in (state.get(key, {}) for key in keys.values()):
+        if STEP.name in slots:
+            slots[STEP.name] = torch_counter(int(backend.to_host(slots[STEP.name])))
+    return packed | {"samestep": {"optimizer": target.lineage[-1], "updates": target.store.updates}}
 
 
 @dataclass
 class Restoration:
     """A saved state that has been checked against an optimizer, and so cannot fail to load."""
 
-    optimizer: Optimizer
     options: list[dict[str, Any]]
-    states: list[tuple[Tensor, dict[str, Tensor]]]
+    declared: dict[Tensor, dict[str, Slot]]  # with the tensors that they start from
+    slots: dict[Tensor, dict[str, Tensor]]
+    extras: dict[Any, Any]  # what no slot declares, such as a wrapper's state
+    shared: dict[str, Tensor]
     updates: int
 
-    def apply(self) -> None:
-        """Fill the optimizer's existing tensors."""
-        optimizer = self.optimizer
-        for group, options in zip(optimizer.param_groups, self.options, strict=True):
+    def rearrange(self, target: Target) -> None:
+        """Set the options, and all that else decides which slots there are."""
+        for group, options in zip(target.groups, self.options, strict=True):
             group.update(options)
-        for param, saved in self.states:
-            if MASK.name in saved:
-                optimizer._masked.add(param)
-        optimizer._rates.show(optimizer.param_groups, self.updates)
-        optimizer.preinitialize()
-        backend = optimizer._backend
-        with backend.initializing():
-            for param, saved in self.states:
-                for name, slot in optimizer._slots[param].items():
-                    value = saved[name] if name in saved else backend.allocate(slot, param)
-                    backend.assign(optimizer.state[param][name], value)
-            backend.assign(optimizer._shared_state["updates"], torch.tensor(self.updates))
+        target.store.masked.update(p for p, saved in self.slots.items() if MASK.name in saved)
+        for key in [key for key in target.states if key not in self.slots]:
+            del target.states[key]
+        for param, state in target.states.items():  # a weight may have been resized to suit
+            for name, value in self.slots[param].items():
+                if getattr(state.get(name), "shape", value.shape) != value.shape:
+                    del state[name]
+
+    def fill(self, target: Target) -> None:
+        """Fill the tensors of those slots, once they have been laid out."""
+        backend, store = target.backend, target.store
+        with backend.initializing(), torch.no_grad():
+            for param, saved in self.slots.items():
+                state, slots = target.states.get(param, {}), store.slots[param]
+                for name in state.keys() - slots.keys():
+                    del state[name]
+                for name, slot in (slots | self.declared[param]).items():
+                    value = saved[name] if name in saved else first_value(slot, param, backend)
+                    backend.assign(state[name], value)
+            for name, value in self.shared.items():
+                backend.assign(store.shared[name], value)
+            backend.assign(store.counter, torch.tensor(self.updates))
+            for key, extra in self.extras.items():
+                if isinstance(key, Tensor):
+                    target.states.setdefault(key, {}).update(_copied(extra, key.device))
+                else:
+                    target.states[key] = _copied(extra, None)
 
 
-def check(
-    optimizer: Optimizer, saved: Mapping[str, Any], labels: Sequence[str] = ()
-) -> Restoration:
+def check(target: Target, saved: Mapping[str, Any], labels: Sequence[str] = ()) -> Restoration:
     """Match `saved` to the optimizer's parameters, or raise a `ValueError`. Changes nothing.
 
     `labels` are what errors call the parameters, where the optimizer has no names for them.
@@ -79,110 +132,146 @@ def check(
         raise ValueError(
             f"An optimizer's state has the keys 'state' and 'param_groups', not {list(saved)[:6]}."
         )
-    header = saved.get("samestep", {})
-    _check_kind(optimizer, header.get("optimizer"), saved["param_groups"])
-    options, states, given = [], [], iter(labels)
-    for index, group in enumerate(optimizer.param_groups):
-        saved_group, keys = _match_group(optimizer, index, saved["param_groups"])
-        options.append({k: copy.copy(v) for k, v in saved_group.items() if k not in NOT_OPTIONS})
-        _check_options(optimizer, group | options[-1])
-        names = list(itertools.islice(given, len(keys))) or group.get("param_names")
+    header, unclaimed = saved.get("samestep", {}), dict(saved["state"])
+    _check_kind(target, header.get("optimizer"), saved["param_groups"])
+    found, given = Restoration([], {}, {}, {}, _check_shared(target, saved), 0), iter(labels)
+    for group, saved_group, keys in _match_groups(target.groups, saved["param_groups"]):
+        options = {k: copy.copy(v) for k, v in saved_group.items() if k not in NOT_OPTIONS}
+        found.options.append(options)
+        _check_options(target, group | options)
+        names = list(itertools.islice(given, len(keys))) or _names_of(group)
         names = names or [f"parameter {key}" for key in keys]
         for param, name, key in zip(group["params"], names, keys, strict=True):
+            state = unclaimed.pop(key, None) or saved["state"].get(key, {})
             if param.is_floating_point():
-                slots = optimizer._slots_of(param, group | options[-1]) | {MASK.name: MASK}
-                states.append(
-                    (param, _check_state(name, param, slots, saved["state"].get(key, {})))
-                )
-    steps = [int(state[STEP.name]) for _, state in states if STEP.name in state]
-    return Restoration(optimizer, options, states, header.get("updates", max(steps, default=0)))
+                slots = found.declared[param] = target.slots_of(param, group | options)
+                found.slots[param] = _check_state(name, param, slots, state, target.store)
+                ours = {*slots, REMAINDER.name, MASK.name}
+                if extra := {k: v for k, v in state.items() if k not in ours and v is not None}:
+                    found.extras[param] = extra
+    if found.extras and header.get("optimizer") is None:
+        unused = sorted({str(key) for extra in found.extras.values() for key in extra})
+        warnings.warn(
+            f"The state has {some(unused)}, which {target.kind.__name__} keeps but has no use "
+            "for with these options.",
+            stacklevel=3,
+        )
+    found.extras |= {key: value for key, value in unclaimed.items() if not isinstance(key, int)}
+    steps = [int(state[STEP.name]) for state in found.slots.values() if STEP.name in state]
+    found.updates = min(header.get("updates", max(steps, default=0)), LAST_COUNT)
+    _copy_what_moves(target, found)
+    return found
 
 
-def _check_options(optimizer: Optimizer, group: dict[str, Any]) -> None:
+def _copy_what_moves(target: Target, found: Restoration) -> None:
+    """A state dict holds live tensors, and one may be due to go where another is read from."""
+    live = {id(value) for param in found.slots for value in target.states.get(param, {}).values()}
+    for param, saved in found.slots.items():
+        for name, value in saved.items():
+            if id(value) in live and value is not target.states.get(param, {}).get(name):
+                saved[name] = value.clone()
+
+
+def _copied(value: Any, device: torch.device | None) -> Any:
+    return map_tensors(lambda t: t.detach().to(device or t.device, copy=True), value)
+
+
+def _check_options(target: Target, group: ParamGroup) -> None:
     if "lr" in group:  # a scheduler may have taken it to 0, which a constructor would refuse
         require_number("lr", group["lr"], at_least=0)
         group = group | {"lr": 1.0}
-    check_group(optimizer, group)
+    check_group(group, target.check_options)
 
 
-def _lineage(optimizer: Optimizer) -> list[str]:
-    """Its class and ancestors, up to the one with the rule. They all have one algorithm's state."""
-    mro = type(optimizer).__mro__
-    algorithm = next(kind for kind in mro if "rule" in vars(kind) or "rule_for" in vars(kind))
-    return [kind.__name__ for kind in mro[: mro.index(algorithm) + 1]]
-
-
-def _check_kind(optimizer: Optimizer, saved_by: str | None, groups: list[dict[str, Any]]) -> None:
-    ours = type(optimizer).__name__
+def _check_kind(target: Target, saved_by: str | None, groups: list[ParamGroup]) -> None:
+    ours = target.kind.__name__
     if saved_by is not None:
-        if saved_by not in _lineage(optimizer):
+        if saved_by not in target.lineage:
             raise ValueError(f"This is the state of {saved_by}, which {ours} cannot continue.")
         return
     for group in groups:
-        if missing := set(optimizer.defaults) - set(group) - set(optimizer._beyond_torch):
+        if missing := target.required - set(group):
             raise ValueError(
                 f"This is another optimizer's state: it lacks {ours}'s {sorted(missing)}."
             )
 
 
-def _match_group(
-    optimizer: Optimizer, index: int, saved_groups: list[dict[str, Any]]
-) -> tuple[dict[str, Any], list[Any]]:
-    """The saved group for one of ours, and the key of each of our parameters' state."""
-    group = optimizer.param_groups[index]
-    if len(saved_groups) != len(optimizer.param_groups):
+def _check_shared(target: Target, saved: Mapping[str, Any]) -> dict[str, Tensor]:
+    shared, live = saved.get(_SHARED, {}), target.shared
+    if shared.keys() != live.keys():
+        raise ValueError(f"The state has the shared slots {sorted(shared)}, not {sorted(live)}.")
+    for name, value in shared.items():
+        if not isinstance(value, Tensor) or value.shape != live[name].shape:
+            raise ValueError(f"{name} must be a tensor of shape {tuple(live[name].shape)}.")
+    return dict(shared)
+
+
+def _names_of(group: ParamGroup) -> list[str] | None:
+    """Its parameters' names, unless one list has been edited without the other."""
+    names = group.get("param_names")
+    return names if names is not None and len(names) == len(group["params"]) else None
+
+
+def _match_groups(
+    groups: list[ParamGroup], saved_groups: list[ParamGroup]
+) -> Iterator[tuple[ParamGroup, ParamGroup, list[Any]]]:
+    """Each of our groups, the saved one for it, and the key of each of our parameters' state."""
+    if len(saved_groups) != len(groups):
         raise ValueError(
             f"The state has {len(saved_groups)} parameter groups, "
-            f"but the optimizer has {len(optimizer.param_groups)}."
+            f"but the optimizer has {len(groups)}."
         )
-    if "param_names" in group and all("param_names" in saved for saved in saved_groups):
-        names = [plain_name(name) for name in group["param_names"]]
-        candidates = [
-            (saved, dict(zip(map(plain_name, saved["param_names"]), saved["params"], strict=True)))
-            for saved in [saved_groups[index], *saved_groups]
-        ]
-        if len(set(names)) == len(names):  # two models' names may collide
-            for saved, keys in candidates:
-                if set(keys) == set(names):
-                    return saved, [keys[name] for name in names]
-            theirs = set(candidates[0][1])
+    named = all(_names_of(saved) is not None for saved in saved_groups)
+    indexed = [
+        (saved, dict(zip(map(plain_name, saved["param_names"]), saved["params"], strict=True)))
+        for saved in (saved_groups if named else ())
+    ]
+    by_names = {frozenset(keys): (saved, keys) for saved, keys in reversed(indexed)}
+    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        names = list(map(plain_name, _names_of(group) or ()))
+        if named and names and len(set(names)) == len(names):  # two models' names may collide
+            keys = indexed[index][1]
+            if keys.keys() != set(names):
+                if frozenset(names) not in by_names:
+                    raise ValueError(
+                        f"Group {index} does not match the state: "
+                        f"{sorted(set(names) - keys.keys())[:8]} are only in the optimizer, and "
+                        f"{sorted(keys.keys() - set(names))[:8]} only in the state."
+                    )
+                saved, keys = by_names[frozenset(names)]
+            yield group, saved, [keys[name] for name in names]
+        elif len(saved["params"]) == len(group["params"]):
+            yield group, saved, list(saved["params"])
+        else:
             raise ValueError(
-                f"Group {index} does not match the state: {sorted(set(names) - theirs)[:8]} are "
-                f"only in the optimizer, and {sorted(theirs - set(names))[:8]} only in the state."
+                f"Group {index} has {len(saved['params'])} parameters in the state, "
+                f"but {len(group['params'])} in the optimizer."
             )
-    saved = saved_groups[index]
-    if len(saved["params"]) != len(group["params"]):
-        raise ValueError(
-            f"Group {index} has {len(saved['params'])} parameters in the state, "
-            f"but {len(group['params'])} in the optimizer."
-        )
-    return saved, list(saved["params"])
 
 
 def _check_state(
-    name: str, param: Tensor, slots: Mapping[str, Slot], saved: Mapping[str, Any]
+    name: str, param: Tensor, slots: Mapping[str, Slot], saved: Mapping[str, Any], store: StateStore
 ) -> dict[str, Tensor]:
-    if odd := [key for key, value in saved.items() if not isinstance(value, Tensor | Real | None)]:
+    """The saved value of each slot that has one."""
+    counted = STEP.name in slots
+    slots = {**slots, MASK.name: MASK} if counted else slots
+    saved = {key: value for key, value in saved.items() if key in slots and value is not None}
+    if odd := [key for key, value in saved.items() if not isinstance(value, Tensor | Real)]:
         raise ValueError(f"In the state of {name}, {odd} are no tensors.")
-    if (step := saved.get(STEP.name)) is not None:
-        require_number(f"The step of {name}", step, at_least=0, at_most=MAX_COUNT)
-    state = {
-        key: value if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float64)
-        for key, value in saved.items()
-        if value is not None
-    }
-    if REMAINDER.name not in slots:  # the weights have since been widened
-        state.pop(REMAINDER.name, None)
-    if unknown := set(state) - set(slots):
-        raise ValueError(f"The state of {name} has {sorted(unknown)}, which this optimizer lacks.")
-    if not state:  # torch makes state at the first step
-        return state
-    stepped = int(state.setdefault(STEP.name, torch.tensor(1))) > 0  # torch's SGD keeps no count
-    state[STEP.name] = state[STEP.name].reshape(()).to(STEP.dtype)
-    if stepped and (missing := set(slots) - set(state) - {REMAINDER.name, MASK.name}):
+    if not saved:  # torch makes state at the first step
+        return {}
+    missing, step = slots.keys() - saved.keys() - {STEP.name, REMAINDER.name, MASK.name}, 1
+    if counted:
+        step = saved.get(STEP.name, 1)  # torch's SGD keeps no count
+        require_number(f"The step of {name}", step, at_least=0, at_most=2**31)
+        step = 0 if missing and missing <= set(store.restarted_by) else min(int(step), LAST_COUNT)
+        saved[STEP.name] = torch.tensor(step, dtype=STEP.dtype, device="cpu")
+    if step and missing:
         raise ValueError(f"The state of {name} lacks {sorted(missing)}.")
-    for key, value in state.items():
+    for key, value in saved.items():
+        if not isinstance(value, Tensor):
+            saved[key] = value = torch.tensor(float(value), dtype=torch.float64)
         shape = tuple(param.shape) if slots[key].shape is None else slots[key].shape
         if tuple(value.shape) != shape:
             raise ValueError(f"{key} of {name} has shape {tuple(value.shape)}, not {shape}.")
-    return state
+    return saved

@@ -102,7 +102,7 @@ def _compile(graph: fx.GraphModule) -> Callable[..., object]:
     inputs = example_inputs(graph)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Inductor's remarks on its own internals
-        compiled: Callable[..., object] = torch._inductor.compile(graph, inputs, _INDUCTOR_OPTIONS)
+        compiled: Callable[..., object] = torch._inductor.compile(graph, inputs, _INDUCTOR_OPTIONS)  # noqa: SLF001
     # Faulty generated code should fail here, and not halfway through a user's weights.
     compiled(*(torch.ones((2,) * t.ndim, dtype=t.dtype, device=t.device) for t in inputs))
     return compiled

@@ -74,7 +74,7 @@ class Pack:
         torch._foreach_copy_(self._weights, self._parts)
 
     def per_entry(self, steps: Tensor) -> Tensor:
-        """The cohort's `steps`, repeated for every entry of each parameter."""
+        """The set's `steps`, repeated for every entry of each parameter."""
         if self._owners is None:
             owners = torch.tensor(self.places).repeat_interleave(torch.tensor(self._sizes))
             self._owners = owners.to(steps.device, torch.int32)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from samestep.distributed.buckets import into_buckets
+from samestep.engine.decision import StepDecision
 from samestep.engine.fusion.kernels import kernel_for
 from samestep.engine.fusion.packing import Pack, Solo, move_together
 from samestep.engine.fusion.tracing import Signature
-from samestep.engine.rules import Grads, Options, ParamSet, Rule, State, StepDecision, run_rule
+from samestep.engine.hyperparameters import DeviceOptions
+from samestep.engine.param_sets import Grads, ParamSet
+from samestep.engine.rules import Rule, State, run_rule
 from samestep.state.slots import STEP, working_dtype
 
 # In entries, for a CPU and for an accelerator. A CPU wants its temporaries to stay in cache.
@@ -33,12 +37,13 @@ class FusedParamSet(ParamSet):
         sparse_names: frozenset[str],
         fused: bool | None,
     ) -> None:
-        super().__init__(params, states, sparse_names)
         self.fused, self.on_cpu = fused, params[0].device.type == "cpu"
         self.steps = move_together([state[STEP.name] for state in states])
+        self._tensors = [*params, *(tensor for state in states for tensor in state.values())]
+        super().__init__(params, states, sparse_names)
         self.slot_names = tuple(name for name in sorted(states[0]) if name != STEP.name)
         self._like_weights = all(
-            isinstance(state[name], Tensor) and state[name].shape == param.shape
+            state[name].shape == param.shape
             for param, state in zip(params, states, strict=True)
             for name in self.slot_names
         )
@@ -48,12 +53,14 @@ class FusedParamSet(ParamSet):
         self._solos: list[Solo] = []
         self._odd: list[int] = []
 
-    def apply(self, rule: Rule, grads: Grads, options: Options, gate: StepDecision) -> None:
+    def apply(
+        self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
+    ) -> None:
         if not (self._like_weights and (rule.elementwise or rule.any_shape)):
             if self.fused:
                 name = getattr(rule.function, "__qualname__", "This rule")
                 warnings.warn(f"{name} depends on shapes, so it runs unfused.", stacklevel=2)
-            super().apply(rule, grads, options, gate)
+            super().apply(rule, grads, options, decision)
             return
         woken = [place for place in self._idle if grads[place] is not None]
         if woken or self._joining != rule.elementwise:
@@ -70,7 +77,7 @@ class FusedParamSet(ParamSet):
                 continue
             in_step = len({counts[place] for place in pack.places}) == 1
             step = self.steps[pack.places[0]] if in_step else pack.per_entry(self.steps)
-            self._run(rule, [pack.gather(present)], step, options, gate)
+            self._run(rule, [pack.gather(present)], step, options, decision)
             pack.scatter()
         batches: dict[tuple[int, torch.dtype], tuple[int, list[list[Tensor]]]] = {}
         for solo in self._solos:
@@ -78,17 +85,24 @@ class FusedParamSet(ParamSet):
                 batch = batches.setdefault((counts[solo.place], grad.dtype), (solo.place, []))
                 batch[1].append(solo.gather(grad))
         for place, members in batches.values():
-            self._run(rule, members, self.steps[place], options, gate)
+            self._run(rule, members, self.steps[place], options, decision)
         for place in odd:
             if (grad := grads[place]) is not None:
                 param, state = self.params[place], self.states[place]
-                run_rule(rule, param, grad, state, options, gate, self.sparse_names)
+                run_rule(rule, param, grad, state, options.named, decision, self.sparse_names)
 
-    def count(self, grads: Grads, gate: StepDecision) -> None:
+    def count(self, grads: Grads, decision: StepDecision) -> None:
         if [grad for grad in grads if grad is None]:
-            super().count(grads, gate)
+            super().count(grads, decision)
         else:
-            self.steps.add_(gate.increment())
+            decision.advance(self.steps)
+
+    def _placement(self) -> list[object]:
+        # It holds views of these tensors, which an assignment to `.data` would leave behind.
+        placement: list[object] = list(map(Tensor.data_ptr, self._tensors))
+        for fact in (Tensor.stride, Tensor.numel, attrgetter("dtype")):
+            placement += map(fact, self.params)
+        return placement
 
     def _lay_out(self, joining: bool) -> None:
         self._joining, self._packs, self._solos, self._odd = joining, [], [], []
@@ -116,27 +130,28 @@ class FusedParamSet(ParamSet):
                 self._packs.append(Pack(places, self.params, self.states, self.slot_names, scratch))
             else:
                 self._odd += places
+        self._known = self._placement()
 
     def _run(
         self,
         rule: Rule,
         members: list[list[Tensor]],
         step: Tensor,
-        options: Options,
-        gate: StepDecision,
+        options: DeviceOptions,
+        decision: StepDecision,
     ) -> None:
         """Apply `rule` to each member's flat weight, gradient and slots."""
         if self.fused is not False:
-            scalars = [step, *options._scalars, *(part for part in gate if part is not None)]
+            scalars = [step, *options.scalars, *(part for part in decision if part is not None)]
             signature = Signature(
                 rule,
-                options._layout,
+                options.layout,
                 self.sparse_names,
                 step.device,
                 self.slot_names,
                 tuple(vector.dtype for vector in members[0]),
                 tuple((scalar.dtype, scalar.ndim) for scalar in scalars),
-                (gate.grad_scale is not None, gate.proceed is not None),
+                (decision.grad_scale is not None, decision.proceed is not None),
             )
             if kernel := kernel_for(signature, required=self.fused is True):
                 kernel(members, scalars)
@@ -147,4 +162,4 @@ class FusedParamSet(ParamSet):
             slices = [vectors] if whole else zip(*(v.split(limit) for v in vectors), strict=True)
             for weight, grad, *slots in slices:
                 state = dict(zip(self.slot_names, slots, strict=True), step=step)
-                run_rule(rule, weight, grad, state, options, gate, self.sparse_names)
+                run_rule(rule, weight, grad, state, options.named, decision, self.sparse_names)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from samestep.engine.rules import OptionLayout, Options, Rule, StepDecision, exact_weight, run_rule
+from samestep.engine.decision import StepDecision
+from samestep.engine.rules import OptionLayout, Options, Rule, exact_weight, run_rule
 from samestep.state.slots import REMAINDER, STEP
 
 # Inductor decides by this whether to use threads. It is odd, so nothing is assumed to divide it.
@@ -22,7 +23,7 @@ class Signature:
     """All that one kernel is specific to. Lengths and hyperparameters' values are not.
 
     A kernel's *vectors* are the weight, the gradient and the slots. Its *scalars* are the
-    step, the options and the gate.
+    step, the options and the decision.
     """
 
     rule: Rule
@@ -32,7 +33,7 @@ class Signature:
     slot_names: tuple[str, ...]
     vectors: tuple[torch.dtype, ...]
     scalars: tuple[tuple[torch.dtype, int], ...]  # with their ndim: a pack may have many steps
-    gated: tuple[bool, bool]
+    decided: tuple[bool, bool]
 
 
 def trace(signature: Signature) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -41,9 +42,9 @@ def trace(signature: Signature) -> tuple[fx.GraphModule, fx.GraphModule]:
 
     def update(weight: Tensor, grad: Tensor, *others: Tensor) -> None:
         state, rest = dict(zip(names, others, strict=False)), list(others[len(names) :])
-        proceed = rest.pop() if signature.gated[1] else None
-        gate = StepDecision(rest.pop() if signature.gated[0] else None, proceed)
-        arguments = Options(signature.layout, rest), gate, signature.sparse_names
+        proceed = rest.pop() if signature.decided[1] else None
+        decision = StepDecision(rest.pop() if signature.decided[0] else None, proceed)
+        arguments = Options(signature.layout, rest), decision, signature.sparse_names
         if REMAINDER.name not in state:
             run_rule(signature.rule, weight, grad, state, *arguments)
             return

@@ -6,14 +6,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
 from samestep._errors import UsageError
-from samestep.backends.base import Backend, local_backend
-from samestep.backends.registry import get_backend
-from samestep.engine.rates import rate_at
-from samestep.engine.validation import require_integer, require_number
+from samestep.backends.base import Backend
+from samestep.engine.config import StepConfig
+from samestep.engine.torch_internals import in_process_group
+from samestep.engine.validation import is_on, require_integer, require_number
 from samestep.optimizers.kfac.curvature import Curvature
 from samestep.optimizers.kfac.methods import Eigen, Inverse, Method
 from samestep.optimizers.kfac.placement import Grid
@@ -22,8 +21,7 @@ from samestep.optimizers.kfac.selection import Block
 
 def check_hyperparameters(group: Mapping[str, Any]) -> None:
     """Raise a `ValueError` for any that makes no sense."""
-    lr = group["lr"]
-    require_number("lr", rate_at(lr, 0) if callable(lr) else lr, at_least=0)
+    require_number("lr", group["lr"], at_least=0)
     require_number("damping", group["damping"], above=0, below=float("inf"))
     require_number("factor_decay", group["factor_decay"], above=0, at_most=1)
     require_integer("factor_update_freq", group["factor_update_freq"], at_least=1)
@@ -42,29 +40,20 @@ def check_model_and_scaler(model: Any, scaler: Any) -> None:
         )
 
 
-def backend_for(blocks: Sequence[Block], backend: Backend | str | None) -> Backend:
-    """The backend that was asked for, or else one for the layers' device."""
-    if not isinstance(backend, Backend | str | None):
-        raise ValueError(f"backend must come from samestep.get_backend, not be {backend!r}.")
-    distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    if backend is None and distributed:
+def check_placement(blocks: Sequence[Block], config: StepConfig) -> None:
+    """Refuse layers on several devices, and warn of ranks that would not share their factors."""
+    if not config.communicates and in_process_group():
         warnings.warn(
             "Without `backend=`, each rank keeps factors of its own, and replicas of a model "
             "drift apart even under DDP. Pass `backend=samestep.get_backend()`.",
             stacklevel=3,
         )
-    if isinstance(backend, str):
-        backend = get_backend(backend)
-    backend = backend or local_backend(blocks[0].weight.device)
-    here = backend.device
     for block in blocks:
-        device = block.weight.device
-        if device.type != here.type or (here.type == "cuda" and device != here):
+        if not is_on(block.weight, config.backend.device):
             raise ValueError(
-                f"Layer {block.name!r} is on {device}, but K-FAC is on {here}. Call "
-                "`backend.prepare(model)` before building it, or name the layer in skip_layers."
+                f"Layer {block.name!r} is on {block.weight.device}, but K-FAC is on "
+                f"{config.backend.device}. Move it there, or name it in skip_layers."
             )
-    return backend
 
 
 def method_for(backend: Backend, use_eigen_decomp: bool) -> Method:

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from samestep.backends.base import Backend
 from samestep.distributed.assignment import Assignment, ByOwner, InLockstep
-from samestep.distributed.buckets import into_buckets, join
+from samestep.distributed.buckets import send
 from samestep.engine.rules import commit
 from samestep.optimizers.kfac import placement
 from samestep.optimizers.kfac.estimates import Tally
 from samestep.optimizers.kfac.methods import Method, Parts
 from samestep.optimizers.kfac.selection import FACTORS, Block
-from samestep.optimizers.kfac.symmetric import pack, triangle_size, unpack
+from samestep.optimizers.kfac.symmetric import pack, unpack
+from samestep.state.slots import Slot
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class Curvature:
         split_factors: bool,
     ) -> None:
         self.backend, self.blocks, self.method = backend, blocks, method
+        self._numbers = {block.weight: number for number, block in enumerate(blocks)}
         self.factors: list[Parts] = []
         self.decompositions: dict[int, Parts] = {}
         row, column = backend.subgroup(grid.rows), backend.subgroup(grid.columns)
@@ -47,8 +49,8 @@ class Curvature:
         self._layers: Assignment
         self._their_factors: Assignment
         if backend.world_size > 1 and not backend.capabilities.eager:
-            self._layers = InLockstep(backend, row, sides)
-            self._their_factors = InLockstep(backend, column, self._my_sides())
+            self._layers = InLockstep(row, sides, backend.tensor)
+            self._their_factors = InLockstep(column, self._my_sides(), backend.tensor)
             self.workers = placement.workers_in_lockstep(sides, grid)
         else:
             places = placement.assign(sides, grid, strategy, split_factors)
@@ -57,19 +59,25 @@ class Curvature:
             self._their_factors = ByOwner(column, [owner // grid.width for owner in owners])
             self.workers = [tuple(grid.columns[place.column]) for place in places]
 
-    def allocate(self, damping: float) -> None:
-        """Start from identities, which also stand in if the first decomposition fails."""
+    def slots(self, param: Tensor, damping: float) -> list[Slot]:
+        """Identities, which also stand in if the first decomposition fails, beside each weight."""
+        if (layer := self._numbers.get(param)) is None:
+            return []
+        sides = self.blocks[layer].sides
+        parts = dict(zip(FACTORS, map(torch.eye, sides), strict=True))
+        if layer in self._layers.mine:
+            a, g = (self.method.of_identity(side, damping) for side in sides)
+            parts |= decomposition_of(a, g, torch.tensor(damping))
+        return [Slot(key, part.shape, torch.float32, part) for key, part in parts.items()]
 
-        def upload(parts: Parts) -> Parts:
-            return {key: self.backend.tensor(part, torch.float32) for key, part in parts.items()}
-
-        for block in self.blocks:
-            self.factors.append(
-                upload(dict(zip(FACTORS, map(torch.eye, block.sides), strict=True)))
-            )
+    def work_on(self, state: Mapping[Tensor, Parts]) -> None:
+        """Take the tensors of those slots."""
+        self.factors = [{key: state[it.weight][key] for key in FACTORS} for it in self.blocks]
         for layer in self._layers.mine:
-            a, g = (self.method.of_identity(side, damping) for side in self.blocks[layer].sides)
-            self.decompositions[layer] = upload(decomposition_of(a, g, torch.tensor(damping)))
+            block = self.blocks[layer]
+            self.decompositions[layer] = {
+                key: state[block.weight][key] for key in self.shapes(block)
+            }
 
     def update_factors(
         self, tallies: Mapping[tuple[Block, str], Tally], decay: Tensor, due: Tensor | None
@@ -92,9 +100,18 @@ class Curvature:
                 stored.append(factor)
                 updated.append(new)
             dropped.append(lost)
-        counts = torch.stack(dropped)
-        if self.backend.world_size > 1:
-            updated, counts = self._average(updated, counts)
+        backend, counts = self.backend, torch.stack(dropped)
+        if backend.world_size > 1:
+            # Divided first, since a sum could overflow.
+            shares = [pack(factor) / backend.world_size for factor in updated]
+            *means, counts = send(
+                [*shares, counts],
+                lambda flat, _, name: backend.sum_in_place(flat, name),
+                "K-FAC factors",
+            )
+            updated = [
+                unpack(mean, len(factor)) for mean, factor in zip(means, stored, strict=True)
+            ]
         pairs = zip(stored, updated, strict=True)
         commit([(factor, new) for factor, new in pairs if new is not factor], due)
         return counts if due is None else counts * due.float()
@@ -148,23 +165,6 @@ class Curvature:
 
     def _my_sides(self) -> list[int]:
         return [side for layer in self._layers.mine for side in self.blocks[layer].sides]
-
-    def _average(self, factors: list[Tensor], counts: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The mean of each factor over the ranks, and the sum of `counts`."""
-        ranks, sizes = self.backend.world_size, [triangle_size(len(f)) for f in factors]
-        buckets = into_buckets(range(len(factors)), lambda item: 4 * sizes[item], lambda _: None)
-        pending = []
-        for index, bucket in enumerate(buckets):
-            shares = join([pack(factors[item]) for item in bucket]) / ranks  # a sum could overflow
-            flat = torch.cat([shares, counts]) if index == 0 else shares
-            pending.append(self.backend.sum_in_place(flat, f"K-FAC factors, bucket {index}"))
-        means = []
-        for bucket, message in zip(buckets, pending, strict=True):
-            total, start = message.wait(), 0
-            for item in bucket:
-                means.append(unpack(total[start : start + sizes[item]], len(factors[item])))
-                start += sizes[item]
-        return means, pending[0].wait()[-len(counts) :]
 
 
 def decomposition_of(a: Mapping[str, T], g: Mapping[str, T], damping: T) -> dict[str, T]:

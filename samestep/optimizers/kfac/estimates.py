@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from samestep.backends.base import Capabilities
+from samestep.engine.modes import full_precision
+from samestep.optimizers.kfac.layers import input_pieces, output_pieces
 from samestep.optimizers.kfac.selection import Block
 from samestep.optimizers.kfac.symmetric import second_moment
 
@@ -67,13 +68,14 @@ class Collector:
         """Forget what has been collected."""
         self._tallies, self._postponed = {}, []
 
-    def _on_forward(self, block: Block, inputs: Tensor, output: Tensor) -> Tensor:
+    def on_forward(self, block: Block, inputs: Tensor, output: Tensor) -> Tensor:
+        """Hears that a layer has run, and returns the output to go on with."""
         is_due = self._is_due()
         if not (output.requires_grad and output.numel() and is_due and is_due()):
             return output
         # An in-place operation on a view would cut the view's hook out of the graph. On any
         # other tensor the hook stays with the value that the layer returned.
-        if output._is_view():
+        if output._is_view():  # noqa: SLF001
             output = output.clone()
         rows, positions = output.numel() // block.outputs, block.layer.positions(output)
         estimate: Later = partial(self._estimate, block, "A", inputs.detach(), rows, positions)
@@ -107,12 +109,12 @@ class Collector:
             if factor == "A":
                 entries = rows * block.inputs
                 pieces = (
-                    layer._input_pieces(tensor, entries) if eager else [layer.input_rows(tensor)]
+                    input_pieces(layer, tensor, entries) if eager else [layer.input_rows(tensor)]
                 )
             else:
                 if self._grad_scaler is not None:
                     tensor = tensor / _loss_scale(self._grad_scaler, tensor)
-                pieces = layer._output_pieces(tensor) if eager else [layer.output_rows(tensor)]
+                pieces = output_pieces(layer, tensor) if eager else [layer.output_rows(tensor)]
             moment = second_moment(
                 pieces,
                 with_ones=factor == "A" and block.bias is not None,
@@ -146,17 +148,7 @@ class _ForwardHook:
         collector = self._collector() if self._collector else None
         if collector is None or self._block is None or not module.training:
             return output
-        return collector._on_forward(self._block, (*args, *kwargs.values())[0], output)
-
-
-@contextlib.contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Turns off autograd and autocast."""
-    kind = device.type
-    casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    no_casts = torch.autocast(kind, enabled=False) if casting else contextlib.nullcontext()
-    with torch.no_grad(), no_casts:
-        yield
+        return collector.on_forward(self._block, (*args, *kwargs.values())[0], output)
 
 
 def _loss_scale(scaler: Any, like: Tensor) -> Tensor | float:

@@ -1,4 +1,4 @@
-"""The gradients that K-FAC rewrites: it needs them averaged and unscaled, and clips the result."""
+"""The gradients that K-FAC rewrites: it needs them unscaled, and clips the result."""
 
 from __future__ import annotations
 
@@ -6,48 +6,23 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from samestep.backends.base import Backend
-from samestep.engine.averaging import SPARSE_GRADIENT, GradientAverager, averager_of, is_sparse
+from samestep.engine.gradients import SPARSE_GRADIENT, is_sparse
+from samestep.engine.torch_internals import has_unscaled
 from samestep.optimizers.kfac.curvature import Curvature
-
-
-class _StandIn(GradientAverager):
-    """An averager that no optimizer owns, so that a later K-FAC may replace it."""
-
-
-class Averaging:
-    """Averages the gradients that no optimizer of ours does, as in front of one of torch's."""
-
-    def __init__(self, model: nn.Module, backend: Backend, window: int) -> None:
-        self._params = list(model.parameters()) if backend.world_size > 1 else []
-        self._own = _StandIn(backend, window, fp16=False)
-        self._watch_the_rest()
-
-    def finish(self) -> None:
-        """Exchange whatever `backward()` has not, because the window was short."""
-        self._watch_the_rest()
-        for averager in dict.fromkeys(map(averager_of, self._params)):
-            if averager is not None:
-                averager.ensure_averaged()
-        self._own.reset()
-
-    def _watch_the_rest(self) -> None:
-        # An optimizer that is built later takes its parameters over, or leaves them to nobody.
-        trainable = (param for param in self._params if param.requires_grad)
-        self._own.watch(p for p in trainable if isinstance(averager_of(p), _StandIn | None))
 
 
 def warn_if_still_scaled(scaler: Any) -> None:
     """Scaled gradients would be clipped as if they were thousands of times larger."""
-    if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled():
-        records = scaler._per_optimizer_states.values()
-        if all(record["stage"].name == "READY" for record in records):
-            warnings.warn(
-                "K-FAC needs unscaled gradients. Call `scaler.unscale_(optimizer)` first.",
-                stacklevel=2,
-            )
+    if (
+        isinstance(scaler, torch.amp.GradScaler)
+        and scaler.is_enabled()
+        and not has_unscaled(scaler)
+    ):
+        warnings.warn(
+            "K-FAC needs unscaled gradients. Call `scaler.unscale_(optimizer)` first.", stacklevel=2
+        )
 
 
 def rewrite(curvature: Curvature, lr: Tensor, kl_clip: Tensor | None) -> Tensor:

@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from samestep.backends.base import Backend
+from samestep.state.slots import Slot
 
 
 class Incidents:
-    """Running totals, which are the same on every rank.
+    """Running totals, which are shared slots and the same on every rank.
 
-    Attributes:
-        counts: "dropped" estimates and "failed" decompositions for each layer, and the
-            steps whose gradients were left "unchanged".
+    They are the "dropped" estimates and "failed" decompositions of each layer, and the steps
+    whose gradients were left "unchanged".
     """
 
-    def __init__(self, backend: Backend, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str]) -> None:
         self._names = names
-        lengths = {"dropped": len(names), "failed": len(names), "unchanged": 1}
-        self._told = {kind: [0] * length for kind, length in lengths.items()}
-        self.counts = {kind: backend.tensor(told, torch.int32) for kind, told in self._told.items()}
+        self._told = {"dropped": [0] * len(names), "failed": [0] * len(names), "unchanged": [0]}
 
-    def add(self, kind: str, counts: Tensor) -> None:
-        self.counts[kind].add_(counts.to(torch.int32))
+    def slots(self) -> list[Slot]:
+        return [Slot(kind, (len(told),), torch.int32) for kind, told in self._told.items()]
+
+    def counts_in(self, shared: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {kind: shared[kind] for kind in self._told}
 
     def announce(self, **counts: Tensor) -> None:
         """Warn of whatever is new in `counts`, which have been brought to the host."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -48,14 +48,6 @@ class Layer:
         """S, which scales both factors: a convolution's output positions, and otherwise 1."""
         return 1
 
-    def _input_pieces(self, inputs: Tensor, entries: int) -> Iterator[Tensor]:
-        """`input_rows` for eager backends, in pieces, so that its `entries` never exist at once."""
-        yield self.input_rows(inputs)
-
-    def _output_pieces(self, grad: Tensor) -> Iterator[Tensor]:
-        """The same for `output_rows`."""
-        yield self.output_rows(grad)
-
 
 class TransposedLayer(Layer):
     """A module that computes `x @ weight + bias`, as transformers' `Conv1D` does."""
@@ -90,7 +82,7 @@ class Conv2dLayer(Layer):
     def positions(self, output: Tensor) -> int:
         return output.shape[-2] * output.shape[-1]
 
-    def _input_pieces(self, inputs: Tensor, entries: int) -> Iterator[Tensor]:
+    def input_pieces(self, inputs: Tensor, entries: int) -> Iterator[Tensor]:
         conv = self.module
         for windows in map(self._padded, _split(_batched(inputs), entries)):
             for axis, (kernel, stride, dilation) in enumerate(
@@ -100,14 +92,26 @@ class Conv2dLayer(Layer):
             # A view so far, of (batch, channel, row, column, kernel row, kernel column).
             yield windows.permute(1, 4, 5, 0, 2, 3).reshape(conv.weight.shape[1:].numel(), -1).T
 
-    def _output_pieces(self, grad: Tensor) -> Iterator[Tensor]:
-        return map(self.output_rows, _split(_batched(grad), grad.numel()))
-
     def _padded(self, images: Tensor) -> Tensor:
         conv = self.module
-        padding = conv._reversed_padding_repeated_twice  # it has "same" worked out too
+        padding = conv._reversed_padding_repeated_twice  # noqa: SLF001
         mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
         return F.pad(images, padding, mode) if any(padding) else images
+
+
+def input_pieces(layer: Layer, inputs: Tensor, entries: int) -> Iterable[Tensor]:
+    """`input_rows` for eager backends, in pieces, so that its `entries` never exist at once."""
+    return (
+        layer.input_pieces(inputs, entries)
+        if isinstance(layer, Conv2dLayer)
+        else [layer.input_rows(inputs)]
+    )
+
+
+def output_pieces(layer: Layer, grad: Tensor) -> Iterable[Tensor]:
+    """The same for `output_rows`."""
+    parts = _split(_batched(grad), grad.numel()) if isinstance(layer, Conv2dLayer) else [grad]
+    return map(layer.output_rows, parts)
 
 
 def _split(images: Tensor, entries: int) -> tuple[Tensor, ...]:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
+
+from samestep.distributed.assignment import item_of, rounds
 
 COST_EXPONENTS = {"compute": 3, "memory": 2}
 
@@ -84,23 +86,6 @@ def assign(
             load[owners[factor]] += costs[layer][factor]
         places[layer] = Place(column[0], (owners[0], owners[1]))
     return [places[layer] for layer in range(len(sides))]
-
-
-def rounds(shapes: Sequence[Hashable], ranks: int) -> list[list[int]]:
-    """For ranks that must all run one graph: up to `ranks` items of one shape at a time."""
-    alike: dict[Hashable, list[int]] = {}
-    for item, shape in enumerate(shapes):
-        alike.setdefault(shape, []).append(item)
-    return sorted(
-        items[start : start + ranks]
-        for items in alike.values()
-        for start in range(0, len(items), ranks)
-    )
-
-
-def item_of(rank: int, items: Sequence[int]) -> int:
-    """What `rank` works on in a round. A rank that is left over repeats the first item."""
-    return items[rank if rank < len(items) else 0]
 
 
 def workers_in_lockstep(sides: Sequence[tuple[int, int]], grid: Grid) -> list[tuple[int, ...]]:

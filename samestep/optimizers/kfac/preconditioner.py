@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,18 +11,18 @@ from torch import Tensor, nn
 
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
-from samestep.engine.ownership import claim
-from samestep.engine.rates import Rates
-from samestep.engine.replay import TracedValues, refuse_scheduler
+from samestep.engine.every import Every
+from samestep.engine.preconditioner import Preconditioner
+from samestep.engine.rules import Options
+from samestep.engine.schedules import ParamGroup, Schedule
 from samestep.engine.validation import require_choice, require_integer, require_number
 from samestep.optimizers.kfac import checks, gradients, placement, report, state_dicts
 from samestep.optimizers.kfac.curvature import Curvature
-from samestep.optimizers.kfac.estimates import Collector, full_precision
+from samestep.optimizers.kfac.estimates import Collector
 from samestep.optimizers.kfac.incidents import Incidents
 from samestep.optimizers.kfac.placement import CommMethod
 from samestep.optimizers.kfac.selection import Block, select
-from samestep.optimizers.schedules import Schedule
-from samestep.state.slots import STEP, Slot
+from samestep.state.slots import Slot
 
 _SAVED = (
     "lr",
@@ -36,7 +36,7 @@ _SAVED = (
 _STEPS_BETWEEN_READS = 100  # of the incidents, where a read has to wait for a graph
 
 
-class KFAC(torch.optim.Optimizer):
+class KFAC(Preconditioner):
     """Martens and Grosse, "Optimizing neural networks with Kronecker-factored approximate
     curvature" (2015), distributed as in Pauloski et al., "KAISA" (2021).
 
@@ -69,9 +69,12 @@ class KFAC(torch.optim.Optimizer):
         grad_worker_fraction: that fraction, for hybrid-opt.
         distribute_layer_factors: different ranks may decompose a layer's two factors.
         assignment_strategy: what placement balances, "compute" or "memory".
+        check_replicas: as for `samestep.Optimizer`.
     """
 
-    _preconditions = True
+    static_options = ("factor_update_freq", "inv_update_freq")
+
+    _curvature: Curvature
 
     def __init__(
         self,
@@ -94,6 +97,7 @@ class KFAC(torch.optim.Optimizer):
         grad_worker_fraction: float = 0.25,
         distribute_layer_factors: bool = False,
         assignment_strategy: str = "compute",
+        check_replicas: bool = True,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -103,32 +107,33 @@ class KFAC(torch.optim.Optimizer):
             "inv_update_freq": inv_update_freq,
             "kl_clip": kl_clip,
         }
-        checks.check_hyperparameters(defaults)
         checks.check_model_and_scaler(model, grad_scaler)
-        require_integer("accumulation_steps", accumulation_steps, at_least=1)
         require_integer("max_factor_size", max_factor_size, at_least=1)
         require_number("grad_worker_fraction", grad_worker_fraction, at_least=0, at_most=1)
         require_choice("assignment_strategy", assignment_strategy, tuple(placement.COST_EXPONENTS))
         comm_method = CommMethod(comm_method)
+        self._verdicts = select(model, skip_layers, max_factor_size)
+        blocks = [verdict for verdict in self._verdicts if isinstance(verdict, Block)]
+        self._incidents = Incidents([block.name for block in blocks])
+        super().__init__(
+            model,
+            [param for block in blocks for param in block.params],
+            defaults,
+            backend=backend,
+            accumulation_steps=accumulation_steps,
+            check_replicas=check_replicas,
+        )
         if inv_update_freq % factor_update_freq:
             warnings.warn(
                 f"factor_update_freq={factor_update_freq} does not divide inv_update_freq="
                 f"{inv_update_freq}, so some decompositions will be of stale factors.",
                 stacklevel=2,
             )
-        self._verdicts = select(model, skip_layers, max_factor_size)
-        blocks = [verdict for verdict in self._verdicts if isinstance(verdict, Block)]
-        self._backend = backend = checks.backend_for(blocks, backend)
+        checks.check_placement(blocks, self.step_config)
+        backend = self.step_config.backend
         method = checks.method_for(backend, use_eigen_decomp)
         grid = placement.Grid.of(comm_method, grad_worker_fraction, backend.world_size)
-        claim(model.parameters(), self)
-        super().__init__([param for block in blocks for param in block.params], defaults)
-        self._rates = Rates()
-        self._rates.schedule_of(0, self.param_groups[0])
-
         plan = {
-            **self._hyperparameters(),
-            "accumulation_steps": accumulation_steps,
             "use_eigen_decomp": use_eigen_decomp,
             "the number of gradient workers": grid.workers,
             "distribute_layer_factors": distribute_layer_factors,
@@ -140,41 +145,54 @@ class KFAC(torch.optim.Optimizer):
             self._curvature = Curvature(
                 backend, blocks, method, grid, assignment_strategy, distribute_layer_factors
             )
-            self._curvature.allocate(damping)
-            self._incidents = Incidents(backend, [block.name for block in blocks])
-            steps = backend.allocate(STEP, blocks[0].weight)
+        self.preinitialize()  # now that it is known which rank keeps what
         checks.warn_of_replicated_layers(self._curvature, grid)
-        for number, block in enumerate(blocks):
-            self.state[block.weight] = self._curvature.tensors(number)
-        self._shared_state = {"steps": steps, **self._incidents.counts}
-        backend.adopt(self)
-
-        self._steps = 0
-        self._traced = TracedValues(type(self).__name__)
         self._grad_scaler = grad_scaler
-        self._averaging = gradients.Averaging(model, backend, accumulation_steps)
         self._collector = Collector(blocks, backend.capabilities, self._collects, grad_scaler)
+
+    def check_options(self, group: ParamGroup) -> None:
+        checks.check_hyperparameters(group)
+
+    def slots(self, param: Tensor, group: ParamGroup) -> list[Slot]:
+        return self._curvature.slots(param, group["damping"]) if self._is_placed else []
+
+    def shared_slots(self) -> list[Slot]:
+        return self._incidents.slots()
+
+    def preinitialize(self) -> None:
+        super().preinitialize()
+        if self._is_placed:
+            self._curvature.work_on(self.state)
+
+    def apply_step(self, options: Options) -> None:
+        """Precondition the gradients in place."""
+        curvature, counts = self._curvature, self._incidents.counts_in(self.state_store.shared)
+        checks.check_hyperparameters(self.param_groups[0])
+        checks.check_unmoved(curvature)
+        if options.kl_clip is not None:
+            gradients.warn_if_still_scaled(self._grad_scaler)
+        tallies = self._collector.take()
+        factors, inverses = self._every("factor_update_freq"), self._every("inv_update_freq")
+        if factors.possible:
+            dropped = curvature.update_factors(tallies, options.factor_decay, factors.due)
+            counts["dropped"].add_(dropped.to(torch.int32))
+        if inverses.possible:
+            counts["failed"].add_(curvature.refresh(options.damping, inverses.due).to(torch.int32))
+        finite = gradients.rewrite(curvature, options.lr, options.kl_clip)
+        counts["unchanged"].add_((~finite).to(torch.int32))
+
+        backend = curvature.backend
+        if backend.capabilities.eager:
+            # On a GPU a read stalls the host, as a decomposition has just done anyway.
+            if backend.device.type == "cpu" or inverses.possible:
+                self._announce_incidents()
+        elif backend.capabilities.retrace and (self.steps + 1) % _STEPS_BETWEEN_READS == 0:
+            backend.on_host(self._incidents.announce, **counts)
 
     @property
     def steps(self) -> int:
         """t: the completed steps."""
-        return self._steps
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Precondition the gradients in place. Returns what `closure` returns."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        refuse_scheduler(self, self._backend)
-        checks.check_hyperparameters(self._hyperparameters())
-        checks.check_unmoved(self._curvature)
-        if self.param_groups[0]["kl_clip"] is not None:
-            gradients.warn_if_still_scaled(self._grad_scaler)
-        with full_precision(self._backend.device):
-            self._backend.run_update(self, self._update)
-        self._backend.after_step(self._after_step)
-        return loss
+        return self.state_store.updates
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the preconditioned layers' gradients, and what was collected along with them."""
@@ -195,99 +213,61 @@ class KFAC(torch.optim.Optimizer):
         """
         self._announce_incidents()
         layers = state_dicts.export(self._curvature)
-        return {"steps": self._steps, **self._hyperparameters(), "layers": layers}
+        return {"steps": self.steps, **self._hyperparameters(), "layers": layers}
+
+    def check_state_dict(self, state_dict: dict[str, Any], labels: Sequence[str] = ()) -> None:
+        self._undecomposed(state_dict)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Check `state_dict`, then copy it into the existing tensors. The ranks may differ."""
-        if undecomposed := self._check_state_dict(state_dict):
+        if undecomposed := self._undecomposed(state_dict):
             warnings.warn(
                 f"{len(undecomposed)} of K-FAC's saved layers have no decomposition by this "
                 "method. It is made anew from their factors, so the run will not resume exactly.",
                 stacklevel=2,
             )
-        group = self.param_groups[0]
-        group.update(_hyperparameters_in(state_dict))
-        self._steps = int(state_dict["steps"])
-        self._rates.show(self.param_groups, self._steps)
+        options, blocks = (
+            self._hyperparameters() | _hyperparameters_in(state_dict),
+            self._curvature.blocks,
+        )
+        layers = state_dicts.own_part(self._curvature, state_dict["layers"], options["damping"])
+        keys = [id(param) for param in self.param_groups[0]["params"]]
         self._collector.clear()
-        with self._backend.initializing():
-            state_dicts.load(self._curvature, state_dict["layers"], group["damping"])
-            self._backend.assign(self._shared_state["steps"], torch.tensor(self._steps))
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """K-FAC has one group, which its model determines."""
-        if self.param_groups:
-            raise ValueError("K-FAC takes its layers from the model. Build a new one for more.")
-        super().add_param_group(param_group)
+        super().load_state_dict(
+            {
+                "state": {id(it.weight): layer for it, layer in zip(blocks, layers, strict=True)},
+                "param_groups": [options | {"params": keys}],
+                "shared_state": self._incidents.counts_in(self.state_store.shared),
+                "samestep": {"updates": int(state_dict["steps"])},
+            }
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("K-FAC is hooked into its model, and cannot be copied. Use `state_dict()`.")
 
-    # The order of a step
+    @property
+    def _is_placed(self) -> bool:
+        return hasattr(self, "_curvature")
 
-    def _update(self) -> None:
-        curvature, group = self._curvature, self.param_groups[0]
-        numbers = [group["lr"], group["damping"], group["factor_decay"], group["kl_clip"] or 0]
-        lr, damping, decay, kl_clip = self._backend.scalars(numbers, torch.float32)
-        if schedule := self._rates.schedule_of(0, group):
-            lr = schedule(self._shared_state["steps"].float())
-        self._averaging.finish()
-        tallies = self._collector.take()
-        if self._may_be_due("factor_update_freq"):
-            dropped = curvature.update_factors(tallies, decay, self._is_due("factor_update_freq"))
-            self._incidents.add("dropped", dropped)
-        if self._may_be_due("inv_update_freq"):
-            self._incidents.add(
-                "failed", curvature.refresh(damping, self._is_due("inv_update_freq"))
-            )
-        bound = None if group["kl_clip"] is None else kl_clip
-        self._incidents.add("unchanged", ~gradients.rewrite(curvature, lr, bound))
-        self._shared_state["steps"].add_(1)
-
-    def _may_be_due(self, frequency: str) -> bool:
-        """A step that is traced once has to do all its work, and select by `_is_due`."""
-        traced_once = not self._backend.capabilities.retrace
-        return traced_once or self._steps % self.param_groups[0][frequency] == 0
-
-    def _is_due(self, frequency: str) -> Tensor | None:
-        every = self.param_groups[0][frequency]
-        if self._backend.capabilities.retrace or every == 1:
-            return None
-        return self._shared_state["steps"] % every == 0
+    def _every(self, frequency: str) -> Every:
+        capabilities = self.step_config.backend.capabilities
+        return Every(self.param_groups[0][frequency], self.state_store, capabilities)
 
     def _collects(self) -> bool:
-        return self._may_be_due("factor_update_freq")
-
-    def _after_step(self) -> None:
-        backend, refreshed = self._backend, self._may_be_due("inv_update_freq")
-        self._steps += 1
-        self._rates.show(self.param_groups, self._steps)
-        if not backend.capabilities.retrace:
-            self._refuse_host_changes()
-        elif backend.capabilities.eager:
-            # On a GPU a read stalls the host, as a decomposition has just done anyway.
-            if backend.device.type == "cpu" or refreshed:
-                self._announce_incidents()
-        elif self._steps % _STEPS_BETWEEN_READS == 0:
-            backend.on_host(self._incidents.announce, **self._incidents.counts)
+        return self._every("factor_update_freq").possible
 
     def _announce_incidents(self) -> None:
-        if self._backend.capabilities.numbers:
-            counts = self._incidents.counts
-            self._incidents.announce(**{k: self._backend.to_host(v) for k, v in counts.items()})
-
-    def _refuse_host_changes(self) -> None:
-        now = self._hyperparameters()
-        if self._rates:
-            del now["lr"]
-        self._traced.require_unchanged(self._backend, now)
-
-    # State
+        backend, counts = (
+            self._curvature.backend,
+            self._incidents.counts_in(self.state_store.shared),
+        )
+        if backend.capabilities.numbers:
+            self._incidents.announce(**{kind: backend.to_host(n) for kind, n in counts.items()})
 
     def _hyperparameters(self) -> dict[str, Any]:
         return _hyperparameters_in(self.param_groups[0])
 
-    def _check_state_dict(self, state_dict: Mapping[str, Any]) -> list[str]:
+    def _undecomposed(self, state_dict: Mapping[str, Any]) -> list[str]:
         """Raise a `ValueError` if it cannot be loaded. Returns the layers to decompose anew."""
         if not isinstance(state_dict, Mapping) or not {"steps", "layers"} <= state_dict.keys():
             raise ValueError("This is no state dict of K-FAC: it needs `steps` and `layers`.")
@@ -295,11 +275,6 @@ class KFAC(torch.optim.Optimizer):
         require_number("K-FAC's saved steps", state_dict["steps"], below=2**31)
         checks.check_hyperparameters(self._hyperparameters() | _hyperparameters_in(state_dict))
         return state_dicts.check(self._curvature, state_dict["layers"])
-
-    def _slots_of(self, param: Tensor, group: dict[str, Any]) -> dict[str, Slot]:
-        """For backends that must be shown all state. No factor follows a weight's sparsity."""
-        tensors = self.state.get(param, {})
-        return {name: Slot(name, tuple(t.shape), t.dtype) for name, t in tensors.items()}
 
 
 def _hyperparameters_in(values: Mapping[str, Any]) -> dict[str, Any]:

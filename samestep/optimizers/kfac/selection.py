@@ -37,7 +37,7 @@ class Block:
 
     def is_replaced(self) -> bool:
         """Whether the module has another weight now. Pruning keeps it, under another name."""
-        return not any(param is self.weight for param in self.layer.module._parameters.values())
+        return not any(p is self.weight for p in self.layer.module.parameters(recurse=False))
 
     def read_gradient(self) -> Tensor | None:
         """D in float32, unless a part of it is missing."""

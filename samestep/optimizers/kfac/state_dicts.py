@@ -73,11 +73,12 @@ def _complete(curvature: Curvature, saved: Parts, damping: float) -> Parts:
     return {**saved, **decomposition_of(parts[0], parts[1], gamma)}
 
 
-def load(curvature: Curvature, layers: Mapping[str, Parts], damping: float) -> None:
-    """Copy checked `layers` into this rank's tensors."""
+def own_part(curvature: Curvature, layers: Mapping[str, Parts], damping: float) -> list[Parts]:
+    """What this rank keeps of each of the checked `layers`."""
+    kept = []
     for number, block in enumerate(curvature.blocks):
-        saved, tensors = layers[block.name], curvature.tensors(number)
-        if tensors.keys() - saved.keys():
+        saved, keys = layers[block.name], curvature.tensors(number).keys()
+        if keys - saved.keys():
             saved = _complete(curvature, saved, damping)
-        for key, tensor in tensors.items():
-            curvature.backend.assign(tensor, saved[key])
+        kept.append({key: saved[key] for key in keys})
+    return kept

@@ -1,0 +1,49 @@
+"""The keywords that all optimizers share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+from samestep.backends.base import Backend
+
+
+class Common(TypedDict, total=False):
+    """The keywords that every optimizer passes on to `Optimizer`."""
+
+    backend: Backend | str | None
+    accumulation_steps: int
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+    fp16_exchange: bool
+    fused: bool | None
+    check_replicas: bool
+
+
+@dataclass(frozen=True)
+class StepConfig:
+    """An optimizer's `Common` keywords.
+
+    Attributes:
+        backend: the one that was given, or else a plain one for the parameters' device.
+        communicates: whether one was given.
+    """
+
+    backend: Backend
+    communicates: bool
+    accumulation_steps: int = 1
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+    fp16_exchange: bool = False
+    fused: bool | None = None
+    check_replicas: bool = True
+
+
+def shows_values(backend: Backend) -> bool:
+    """Whether the host may look at a tensor in the middle of a step, if it is willing to wait."""
+    return backend.capabilities.eager and backend.device.type != "meta"
+
+
+def reads_freely(backend: Backend) -> bool:
+    """Whether such a look costs nothing. On an accelerator it stalls the host."""
+    return backend.capabilities.eager and backend.device.type == "cpu"

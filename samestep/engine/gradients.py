@@ -1,0 +1,181 @@
+"""Moves dense gradients between the ranks, in buckets that leave while `backward()` runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from samestep.backends.base import Backend
+from samestep.distributed.buckets import into_buckets, send, split_like
+from samestep.distributed.collectives import Pending
+from samestep.engine.torch_internals import version_of
+from samestep.state.slots import working_dtype
+
+SPARSE_GRADIENT = (
+    "A gradient is sparse, and samestep's optimizers take only dense ones. "
+    "Use `sparse=False` in the embedding, or torch.optim.SparseAdam for it."
+)
+
+
+def is_sparse(grad: Tensor | None) -> bool:
+    """Whether `grad` is there, in a layout that no rule can use."""
+    return grad is not None and grad.layout is not torch.strided
+
+
+def presence(grad: Tensor | None) -> float:
+    """A flag whose sum tells whether any rank has a gradient, and is NaN if one is sparse."""
+    return 0.0 if grad is None else math.nan if is_sparse(grad) else 1.0
+
+
+class Stamp(NamedTuple):
+    """A parameter's gradient at one moment."""
+
+    grad: Tensor | None
+    version: int
+
+    @classmethod
+    def of(cls, param: Tensor) -> Stamp:
+        grad = param.grad
+        return cls(grad, 0 if grad is None else version_of(grad))
+
+    def holds_for(self, param: Tensor, additions: int = 0) -> bool:
+        """Whether nothing has touched the gradient since, but for so many backward passes."""
+        grad = param.grad
+        return grad is self.grad and (grad is None or version_of(grad) == self.version + additions)
+
+
+class GradientBuckets:
+    """One exchange after another. Buckets start in a fixed order, so ranks cannot cross."""
+
+    def __init__(self, backend: Backend, fp16: bool) -> None:
+        self._backend, self._fp16 = backend, fp16
+        self._params: Sequence[Tensor] = ()
+        self._planned: object = None
+        self._buckets: list[_Bucket] = []
+        self._arrived: set[int] = set()
+        self._started = 0
+
+    def begin(self, params: Sequence[Tensor]) -> None:
+        """Prepare to exchange these parameters' gradients, and drop any unfinished exchange."""
+        for bucket in self._buckets:
+            bucket.discard()
+        self._params, self._arrived, self._started = params, set(), 0
+        if not self._backend.capabilities.eager:
+            return
+        # Gradients tend to arrive from the last parameter to the first.
+        live = [p for p in reversed(params) if p.requires_grad or p.grad is not None]
+        if (planned := [(id(p), p.dtype, p.shape) for p in live]) != self._planned:
+            runs = into_buckets(
+                live, lambda p: p.numel() * self._wire_dtype(p).itemsize, self._wire_dtype
+            )
+            self._planned, self._buckets = planned, []
+            for index, members in enumerate(runs):
+                name = f"{self._name}, bucket {index}"
+                self._buckets.append(_Bucket(members, self._wire_dtype(members[0]), name))
+
+    def arrive(self, param: Tensor) -> None:
+        """Start the buckets that `param`'s gradient completes."""
+        self._arrived.add(id(param))
+        while self._started < len(self._buckets):
+            bucket = self._buckets[self._started]
+            if not all(id(member) in self._arrived for member in reversed(bucket.params)):
+                break
+            bucket.start(self._backend)
+            self._started += 1
+
+    @torch.no_grad()
+    def finish(self) -> bool:
+        """Leave the means in `.grad`. Returns whether all gradients were dense on all ranks."""
+        if not self._backend.capabilities.eager:
+            return self._record()
+        # Reentrant checkpointing can add to a gradient after its bucket has left.
+        outdated = [bucket for bucket in self._buckets[: self._started] if bucket.is_outdated()]
+        for bucket in self._buckets[self._started :] + outdated:
+            bucket.start(self._backend)
+        dense = [bucket.finish() for bucket in self._buckets]
+        return all(dense)
+
+    def _record(self) -> bool:
+        """The same in a recorded graph, where all ranks have gradients for the same parameters."""
+        backend, grads = self._backend, [p.grad for p in self._params if p.grad is not None]
+        if any(map(is_sparse, grads)):
+            return False
+        with backend.graph(run=False):
+            shares = [_share(grad, backend).to(self._wire_dtype(grad)) for grad in grads]
+            means = send(shares, lambda flat, _, name: backend.sum_in_place(flat, name), self._name)
+            for grad, mean in zip(grads, means, strict=True):
+                grad.copy_(mean)
+        return True
+
+    @property
+    def _name(self) -> str:
+        return f"gradients of {len(self._params)} parameters"
+
+    def _wire_dtype(self, tensor: Tensor) -> torch.dtype:
+        return torch.float16 if self._fp16 else working_dtype(tensor.dtype)
+
+
+def _share(grad: Tensor, backend: Backend, out: Tensor | None = None) -> Tensor:
+    # Dividing first keeps an fp16 sum in range.
+    return torch.div(grad.to(working_dtype(grad.dtype)), backend.world_size, out=out)
+
+
+class _Bucket:
+    """Some parameters' gradients in one lasting buffer, followed by the `presence` of each."""
+
+    def __init__(self, params: list[Tensor], dtype: torch.dtype, name: str) -> None:
+        self.params, self._name = params, name
+        self._entries = sum(param.numel() for param in params)
+        self._buffer = torch.empty(
+            self._entries + len(params), dtype=dtype, device=params[0].device
+        )
+        self._views = split_like(self._buffer[: self._entries], params)
+        self._pending: Pending | None = None
+        self._stamps: list[Stamp] = []
+        self._complete = True
+
+    @torch.no_grad()
+    def start(self, backend: Backend) -> None:
+        self.discard()
+        self._stamps = list(map(Stamp.of, self.params))
+        flags = [presence(stamp.grad) for stamp in self._stamps]
+        for (grad, _), view in zip(self._stamps, self._views, strict=True):
+            if grad is None or is_sparse(grad):
+                view.zero_()
+            else:
+                _share(grad, backend, out=view)
+        self._complete = all(flag == 1 for flag in flags)
+        if self._complete:
+            self._buffer[self._entries :].fill_(1)
+        else:
+            self._buffer[self._entries :].copy_(torch.tensor(flags))
+        self._pending = backend.sum_in_place(self._buffer, self._name)
+
+    def is_outdated(self) -> bool:
+        return not all(map(Stamp.holds_for, self._stamps, self.params))
+
+    def discard(self) -> None:
+        pending, self._pending, self._stamps = self._pending, None, []
+        if pending is not None:
+            pending.wait()
+
+    def finish(self) -> bool:
+        """Write the averages back. Returns whether all gradients were dense on all ranks."""
+        assert self._pending is not None
+        pending, self._pending, self._stamps = self._pending, None, []
+        total, means = pending.wait(), self._views
+        if total is not self._buffer:
+            means = split_like(total[: self._entries], self.params)
+        # On a GPU a read would stall the host, so the usual case does without.
+        unread = self._complete and total.device.type != "cpu"
+        flags = [1.0] * len(means) if unread else total[self._entries :].tolist()
+        for param, mean, flag in zip(self.params, means, flags, strict=True):
+            if flag > 0:
+                if param.grad is None or param.grad.is_inference():
+                    param.grad = torch.empty_like(param)
+                param.grad.copy_(mean)
+        return not any(map(math.isnan, flags))

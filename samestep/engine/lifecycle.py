@@ -1,0 +1,333 @@
+"""The life cycle of every optimizer: its backend, its groups, its state and the frame of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from samestep.backends.base import Backend, local_backend
+from samestep.backends.registry import get_backend
+from samestep.engine import released, validation
+from samestep.engine.averaging import GradientAverager
+from samestep.engine.checkpoints import state_dicts
+from samestep.engine.config import StepConfig, shows_values
+from samestep.engine.divergence import ReplicaCheck
+from samestep.engine.hyperparameters import HostOptions
+from samestep.engine.modes import full_precision, lasting_tensors
+from samestep.engine.ownership import Owner
+from samestep.engine.replay import TracedValues, refuse_scheduler
+from samestep.engine.schedules import ParamGroup, Schedules
+from samestep.engine.torch_internals import hidden_from_dynamo
+from samestep.state.slots import MASK, REMAINDER, STEP, Slot, working_dtype
+from samestep.state.store import StateStore
+
+Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+# What a copy makes for itself. A torch scheduler sets `step`.
+_TRANSIENT = ("step", "_owner", "_averager", "_replicas", "_traced", "_plan", "_proceeded")
+
+
+class ManagedOptimizer(torch.optim.Optimizer):
+    """All that `Optimizer` and `Preconditioner` share. They supply `_update` and `_connect`.
+
+    Attributes:
+        step_config: the common keywords, and the backend.
+        state_store: the declared slots, and the tensors of the shared ones.
+    """
+
+    #: Numbers that reach a step as Python values, such as a count of iterations.
+    static_options: ClassVar[tuple[str, ...]] = ()
+
+    _beyond_torch: ClassVar[tuple[str, ...]] = ()  # options that torch's namesake may not save
+    _restarted_by: ClassVar[tuple[str, ...]] = ()  # see `StateStore`
+    _counter_name: ClassVar[str] = "updates"
+
+    _owner: Owner
+    _averager: GradientAverager | None
+
+    def __init__(
+        self,
+        params: Params,
+        defaults: dict[str, Any],
+        *,
+        backend: Backend | str | None = None,
+        accumulation_steps: int = 1,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        fp16_exchange: bool = False,
+        fused: bool | None = None,
+        check_replicas: bool = True,
+    ) -> None:
+        validation.require_integer("accumulation_steps", accumulation_steps, at_least=1)
+        if max_grad_norm is not None:
+            validation.require_number("max_grad_norm", max_grad_norm, above=0)
+        validation.check_group(defaults, self.check_options)
+        self.step_config = StepConfig(
+            backend=Backend() if backend is None else _chosen(backend),
+            communicates=backend is not None,
+            accumulation_steps=accumulation_steps,
+            max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite,
+            fp16_exchange=fp16_exchange,
+            fused=fused,
+            check_replicas=check_replicas,
+        )
+        self.state_store = StateStore(self._counter_name, self._restarted_by)
+        self._schedules = Schedules()
+        self._connect()
+        # torch's constructor adds the groups one by one, and they are admitted together.
+        self._joining: list[ParamGroup] | None = []
+        self._claimed: set[Tensor] = set()
+        super().__init__(params, defaults)
+        self._claimed.clear()
+        self._admit(self.param_groups)
+
+    # What a subclass declares
+
+    def slots(self, param: Tensor, group: ParamGroup) -> Iterable[Slot]:
+        """The state that is kept for `param`."""
+        return ()
+
+    def shared_slots(self) -> Iterable[Slot]:
+        """The state that belongs to no parameter. Its tensors are in `state_store.shared`."""
+        return ()
+
+    def hyperparameters(self, group: ParamGroup) -> dict[str, Any]:
+        """What a step gets as options. Override it to derive some in the host's precision."""
+        return {name: group[name] for name in self.defaults if name in group}
+
+    def check_options(self, group: ParamGroup) -> None:
+        """Raise a `ValueError` for hyperparameters that make no sense."""
+
+    # What users call
+
+    def preinitialize(self) -> None:
+        """Allocate any state that is missing, and move any that its parameter has left behind.
+
+        Construction and `add_param_group` do this. It never resets existing state.
+        """
+        config, store, first = self.step_config, self.state_store, self._first_param()
+        if not config.communicates and first is not None and first.device != config.backend.device:
+            config = self.step_config = replace(config, backend=local_backend(first.device))
+        backend, readable = config.backend, shows_values(config.backend)
+        with lasting_tensors(first), backend.initializing(), torch.no_grad():
+            declared = self._declarations(self._joining or self.param_groups)
+            store.lay_out(self.state, declared, backend, readable)
+            if not self._joining:
+                store.keep_only(self.state, declared, readable)
+            anchor = backend.zeros(()) if first is None else first
+            store.lay_out_shared(self._shared_declarations(), anchor, backend)
+        backend.adopt(self)
+
+    def use_backend(self, backend: Backend | str) -> None:
+        """Go on as if it had been built with `backend=`, on which its parameters must be."""
+        config = replace(self.step_config, backend=_chosen(backend), communicates=True)
+        self._check_params(self._params(), config)
+        self.step_config = config
+        self._connect()
+        self._admit(self.param_groups)
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        """Add a group, give it rank 0's weights, and allocate its state."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"A parameter group must be a dict, not {type(param_group).__name__}.")
+        validation.check_group(self.defaults | param_group, self.check_options)
+        if not isinstance(param_group["params"], Tensor | set):
+            validation.separate_names(param_group)
+        # torch would go over every other group. The first tells it whether they have names.
+        groups = self.param_groups
+        self.param_groups = [group | {"params": []} for group in groups[:1]]
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = groups
+        params = param_group["params"]
+        self._check_params(params, self.step_config)
+        known = any(param in self.state_store or param in self._claimed for param in params)
+        if known and not set(params).isdisjoint(self._params()):
+            raise ValueError("some parameters appear in more than one parameter group")
+        groups.append(param_group)
+        if self._joining is not None:
+            self._claimed.update(params)
+            return
+        try:
+            self._admit([param_group])
+        except BaseException:
+            groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step. Returns what `closure` returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._take_step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, and begin a new window of accumulation."""
+        if self._averager is not None:
+            self._averager.reset()
+        super().zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, in a form that torch's optimizer of the same name can load too."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        store, backend = self.state_store, self.step_config.backend
+        if not store.matches(self.state, self._declarations(self.param_groups)):
+            self.preinitialize()
+        for group in self.param_groups:
+            self._schedules.take_from(group, store.updates)
+        if backend.capabilities.numbers:
+            self._set_updates(int(backend.to_host(store.counter)))
+        packed = state_dicts.export(self._target())
+        for after in self._optimizer_state_dict_post_hooks.values():
+            packed = after(self, packed) or packed
+        return packed
+
+    def check_state_dict(self, state_dict: dict[str, Any], labels: Sequence[str] = ()) -> None:
+        """Raise the `ValueError` that loading would, with the parameters called by `labels`."""
+        state_dicts.check(self._target(), state_dict, labels)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Check `state_dict`, then copy it into the existing tensors, by name where it can."""
+        state_dict = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
+        loading = state_dicts.check(self._target(), state_dict)
+        self._set_updates(loading.updates)  # while the groups still show whose schedule is whose
+        loading.rearrange(self._target())
+        self._set_updates(loading.updates)
+        self.preinitialize()
+        with lasting_tensors(self._first_param()):
+            loading.fill(self._target())
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        hooks = [key for key in vars(self) if key.startswith("_optimizer_") and "_hooks" in key]
+        return {k: v for k, v in vars(self).items() if k not in (*_TRANSIENT, *hooks)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = released.upgraded(state, self._restarted_by)
+        super().__setstate__(state | {"defaults": {}})  # it would add an option of torch's own
+        self.defaults = state["defaults"]
+        self._connect()
+        self.preinitialize()
+        self._take_over(self._params())
+
+    # The frame of a step
+
+    @hidden_from_dynamo  # it would guard on the host's bookkeeping
+    def _take_step(self) -> None:
+        backend = self.step_config.backend
+        refuse_scheduler(self, backend)
+        with lasting_tensors(self._first_param()), full_precision(backend.device):
+            backend.run_update(self, self._update)
+        backend.after_step(self._after_step)
+
+    def _update(self) -> None:
+        """The device's part of a step."""
+        raise NotImplementedError
+
+    def _compare_replicas(self) -> None:
+        """Check them if it is time: at once, or on a backend that records, after this step."""
+        if self._replicas is not None and self._replicas.count_step():
+            replicas, groups, names = self._replicas, self.param_groups, self.defaults
+            self.step_config.backend.on_host(lambda: replicas.require_equal(groups, names))
+
+    def _host_options(self, rates_on_device: bool = True) -> list[HostOptions]:
+        store, groups, options = self.state_store, self.param_groups, []
+        for group, schedule in zip(groups, self._schedules.of(groups, store.updates), strict=True):
+            if schedule is not None:
+                dtype = working_dtype(group["params"][0].dtype) if group["params"] else torch.float
+                group = group | {
+                    "lr": schedule(store.counter.to(dtype)) if rates_on_device else 1.0
+                }
+            options.append(HostOptions.split(self.hyperparameters(group), self.static_options))
+        return options
+
+    def _after_step(self) -> None:
+        backend, store = self.step_config.backend, self.state_store
+        if not backend.capabilities.retrace:
+            now = [(it.layout, it.plain_values) for it in self._host_options(rates_on_device=False)]
+            self._traced.require_unchanged(backend, now)
+        self._set_updates(int(store.counter) if store.counter.is_cpu else store.updates + 1)
+
+    def _set_updates(self, updates: int) -> None:
+        self.state_store.updates = updates
+        self._schedules.show(self.param_groups, updates)
+
+    # Setting up
+
+    def _connect(self) -> None:
+        """Make all that is `_TRANSIENT`, for the backend in `step_config`."""
+        config = self.step_config
+        self._traced = TracedValues(type(self).__name__)
+        self._replicas = ReplicaCheck(config) if config.backend.world_size > 1 else None
+
+    def _admit(self, groups: list[ParamGroup]) -> None:
+        """Take in the last of `param_groups`, at a cost that the others do not add to."""
+        for group in groups:
+            self._schedules.take_from(group, self.state_store.updates)
+        params = [param for group in groups for param in group["params"]]
+        self._owner.claim(params)
+        if self._replicas is not None:
+            kind, first = f"{self._owner.name} ({self._owner.role})", len(self.param_groups)
+            self._replicas.admit(kind, groups, first - len(groups), self.defaults)
+        self._joining = groups
+        try:
+            self.preinitialize()
+        finally:
+            self._joining = None
+        self._take_over(params)
+
+    def _take_over(self, params: list[Tensor]) -> None:
+        """Settle who averages the gradients of parameters that have joined."""
+
+    def _check_params(self, params: list[Tensor], config: StepConfig) -> None:
+        validation.check_params(params, config)
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _first_param(self) -> Tensor | None:
+        return next(chain.from_iterable(group["params"] for group in self.param_groups), None)
+
+    def _declarations(self, groups: Iterable[ParamGroup]) -> dict[Tensor, dict[str, Slot]]:
+        return {
+            param: self._slots_of(param, group)
+            for group in groups
+            for param in filter(Tensor.is_floating_point, group["params"])
+        }
+
+    def _slots_of(self, param: Tensor, group: ParamGroup) -> dict[str, Slot]:
+        return validation.by_name(self.slots(param, group), (STEP.name, REMAINDER.name, MASK.name))
+
+    def _shared_declarations(self) -> list[Slot]:
+        taken = (self._counter_name, "state", "param_groups", MASK.name)
+        return validation.check_shared(validation.by_name(self.shared_slots(), taken).values())
+
+    def _target(self) -> state_dicts.Target:
+        return state_dicts.Target(
+            kind=type(self),
+            groups=self.param_groups,
+            states=self.state,
+            store=self.state_store,
+            backend=self.step_config.backend,
+            required=set(self.defaults) - set(self._beyond_torch),
+            slots_of=self._slots_of,
+            check_options=self.check_options,
+        )
+
+
+def _chosen(backend: Backend | str) -> Backend:
+    if not isinstance(backend, Backend | str):
+        raise ValueError(f"backend must come from samestep.get_backend, not be {backend!r}.")
+    return get_backend(backend) if isinstance(backend, str) else backend

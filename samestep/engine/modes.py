@@ -1,0 +1,25 @@
+"""Keeps the modes that a user's loop is in away from an optimizer's own arithmetic."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+
+@contextlib.contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turns off autograd and autocast."""
+    kind = device.type
+    casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    no_casts = torch.autocast(kind, enabled=False) if casting else contextlib.nullcontext()
+    with torch.no_grad(), no_casts:
+        yield
+
+
+def lasting_tensors(beside: torch.Tensor | None) -> contextlib.AbstractContextManager[object]:
+    """Leaves inference mode, whose tensors no later step could update, unless `beside` is one."""
+    if torch.is_inference_mode_enabled() and not (beside is not None and beside.is_inference()):
+        return torch.inference_mode(False)
+    return contextlib.nullcontext()

@@ -1,0 +1,150 @@
+"""Parameters that are updated together, and their part in one step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from samestep.backends.base import Backend
+from samestep.engine.decision import StepDecision
+from samestep.engine.hyperparameters import DeviceOptions
+from samestep.engine.rules import (
+    Options,
+    Rule,
+    RuleFunction,
+    State,
+    commit,
+    evaluate,
+    masked_writes,
+    run_rule,
+)
+from samestep.state.slots import STEP
+
+Grads = Sequence[Tensor | None]
+
+
+class ParamSet:
+    """Parameters of one dtype and device, with the same slots, over which rules run together.
+
+    `grads` has an entry for each parameter, and None skips that parameter.
+    """
+
+    def __init__(
+        self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
+    ) -> None:
+        self.params, self.states, self.sparse_names = params, states, sparse_names
+        self._known = self._placement()
+
+    def is_current(self) -> bool:
+        """Whether its tensors are still as and where they were."""
+        return self._placement() == self._known
+
+    def apply(
+        self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
+    ) -> None:
+        """Update the weights and the state."""
+        for param, grad, state in zip(self.params, grads, self.states, strict=True):
+            if grad is not None:
+                run_rule(rule, param, grad, state, options.named, decision, self.sparse_names)
+
+    def count(self, grads: Grads, decision: StepDecision) -> None:
+        """Advance the step counters."""
+        for grad, state in zip(grads, self.states, strict=True):
+            if grad is not None:
+                decision.advance(state[STEP.name])
+
+    def _placement(self) -> list[object]:
+        return list(map(attrgetter("dtype", "device", "shape"), self.params))
+
+
+@dataclass
+class SetInputs:
+    """A set, with its rule and this step's options and gradients."""
+
+    members: ParamSet
+    rule: Rule
+    options: DeviceOptions
+    grads: list[Tensor | None]
+
+    @property
+    def device(self) -> torch.device:
+        return self.members.params[0].device
+
+
+class ParamSetStep:
+    """Parameters of one group, rule, dtype and device, in a step that gives each a gradient.
+
+    The engine makes these. Whatever they write is masked, and undone if the step is skipped.
+
+    Attributes:
+        backend: the optimizer's.
+        rule: what `rule_for` gave for these parameters.
+        options: their group's, as a rule sees them.
+        proceed: None, or a 0-dim tensor that is False if this step is being skipped.
+    """
+
+    def __init__(self, inputs: SetInputs, decision: StepDecision, backend: Backend) -> None:
+        self._inputs, self._decision = inputs, decision.to(inputs.device)
+        self.backend, self.rule, self.proceed = backend, inputs.rule, self._decision.proceed
+        self.options: Options = inputs.options.named
+
+    @cached_property
+    def params(self) -> list[Tensor]:
+        """The parameters."""
+        return list(compress(self._inputs.members.params, self._present))
+
+    @cached_property
+    def states(self) -> list[State]:
+        """Each parameter's slots."""
+        return list(compress(self._inputs.members.states, self._present))
+
+    def gradients(self) -> list[Tensor]:
+        """Each parameter's gradient in working precision, unscaled and clipped. Modify none."""
+        return [self._decision.scaled(grad) for grad in self._inputs.grads if grad is not None]
+
+    def run(self, rule: Rule, grads: Sequence[Tensor] | None = None, **numbers: Tensor) -> None:
+        """Apply `rule` to every parameter, fused where it can be.
+
+        Args:
+            grads: what it gets in place of `gradients()`.
+            numbers: 0-dim tensors that it gets as further options.
+        """
+        inputs, decision, spread = self._inputs, self._decision, self._inputs.grads
+        if grads is not None:
+            if [grad.shape for grad in grads] != [param.shape for param in self.params]:
+                raise RuntimeError("There must be one tensor for each of `params`, in its shape.")
+            remaining, decision = iter(grads), StepDecision(proceed=self.proceed)
+            spread = [next(remaining) if present else None for present in self._present]
+        inputs.members.apply(rule, spread, inputs.options.extended(numbers), decision)
+
+    def evaluate(self, function: RuleFunction) -> Iterator[Tensor]:
+        """Call `function` as a rule for one parameter at a time, and give its first result.
+
+        That result is any tensor in the weight's shape. The slots change, but the weight does not.
+        """
+        inputs, rule = self._inputs, Rule(function)
+        arguments = self.options, self._decision, inputs.members.sparse_names
+        grads = (grad for grad in inputs.grads if grad is not None)
+        for param, grad, state in zip(self.params, grads, self.states, strict=True):
+            result, writes = evaluate(rule, param, grad, state, *arguments)
+            if result is None:
+                raise RuntimeError("`evaluate` needs a result. To change only slots, use `run`.")
+            if writes and any(result is tensor for tensor in state.values()):
+                result = result.clone()
+            commit(writes, self.proceed)
+            yield result
+
+    def commit(self, state: State, changes: Mapping[str, Tensor]) -> None:
+        """Copy `changes` into one of `states`, or into the optimizer's shared slots."""
+        sparse_names = self._inputs.members.sparse_names
+        commit(masked_writes("A step", state, changes, sparse_names), self.proceed)
+
+    @cached_property
+    def _present(self) -> list[bool]:
+        return [grad is not None for grad in self._inputs.grads]

@@ -1,0 +1,98 @@
+"""The base of those that rewrite gradients, for an optimizer that steps after them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samestep.backends.base import Backend
+from samestep.engine.averaging import GradientAverager, averager_of
+from samestep.engine.decision import StepDecision
+from samestep.engine.hyperparameters import OptionUploader
+from samestep.engine.lifecycle import ManagedOptimizer
+from samestep.engine.ownership import Owner
+from samestep.engine.rules import Options
+from samestep.engine.schedules import ParamGroup
+
+
+class Preconditioner(ManagedOptimizer):
+    """Has an optimizer's life cycle, but its `step()` changes `.grad` and no weight.
+
+    Args:
+        model: all its gradients are averaged first, whoever's optimizer follows.
+        params: those that it has state for. They form its one group.
+        defaults: the hyperparameters. The other keywords are `samestep.Optimizer`'s.
+    """
+
+    _counter_name = "steps"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        params: Iterable[Tensor],
+        defaults: dict[str, Any],
+        *,
+        backend: Backend | str | None = None,
+        accumulation_steps: int = 1,
+        check_replicas: bool = True,
+    ) -> None:
+        self._all_params: list[Tensor] = list(model.parameters())
+        super().__init__(
+            params,
+            defaults,
+            backend=backend,
+            accumulation_steps=accumulation_steps,
+            check_replicas=check_replicas,
+        )
+
+    def apply_step(self, options: Options) -> None:
+        """Rewrite the averaged gradients in place, alike on every rank. `options` are float32."""
+        raise NotImplementedError("A preconditioner must define `apply_step`.")
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        """It has one group, which its model determines."""
+        if getattr(self, "param_groups", None):
+            raise ValueError(
+                f"{type(self).__name__} takes its layers from the model. Build a new one for more."
+            )
+        super().add_param_group(param_group)
+
+    def _update(self) -> None:
+        backend, averagers = self.step_config.backend, []
+        if self._averager is not None:
+            self._averager.take_over(_unaveraged(self._all_params))
+            averagers = list(dict.fromkeys(filter(None, map(averager_of, self._all_params))))
+        for averager in averagers:
+            averager.ensure_averaged()
+        self._compare_replicas()
+        (options,) = self._host_options()
+        self.apply_step(OptionUploader(backend, torch.float32).upload(options).named)
+        StepDecision().advance(self.state_store.counter)
+        for averager in averagers:
+            averager.accept_edits()
+        if self._averager is not None:
+            self._averager.reset()
+
+    def _connect(self) -> None:
+        super()._connect()
+        self._owner = Owner(type(self).__name__, "preconditioner", set(self._all_params))
+        self._owner.claim(self._all_params)
+        self._averager = None
+        if self.step_config.backend.world_size > 1:
+            self._averager = _StandIn(self.step_config, partial(_unaveraged, self._all_params))
+
+    def _take_over(self, params: list[Tensor]) -> None:
+        if self._averager is not None:
+            self._averager.take_over(_unaveraged(self._all_params))
+
+
+class _StandIn(GradientAverager):
+    """Averages what no optimizer of ours does. One that is built later takes its own over."""
+
+
+def _unaveraged(params: list[Tensor]) -> list[Tensor]:
+    return [param for param in params if isinstance(averager_of(param), _StandIn | None)]

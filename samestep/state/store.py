@@ -1,0 +1,159 @@
+"""Owns every tensor of an optimizer that outlives a step."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
+from dataclasses import replace
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from samestep.state.slots import LAST_COUNT, MASK, REMAINDER, STEP, Slot
+
+#: `optimizer.state`. Users may edit it or put another in its place, so the store keeps none.
+States = MutableMapping[Any, dict[str, Any]]
+Declarations = Mapping[Tensor, Mapping[str, Slot]]
+
+
+class Allocator(Protocol):
+    """Makes and fills tensors in a device's own way. A backend is one."""
+
+    def allocate(self, slot: Slot, param: Tensor) -> Tensor: ...
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None: ...
+
+
+class StateStore:
+    """What an optimizer has declared, and the state that belongs to no parameter.
+
+    Attributes:
+        slots: each parameter's declared slots, by name. Their tensors are in `optimizer.state`.
+        shared: the tensors of the shared slots, the `counter` among them.
+        masked: the parameters that have a mask.
+        updates: the host's copy of the `counter`. Off the CPU it counts skipped steps too, until
+            the next `state_dict()`: knowing better would cost a read in every step.
+    """
+
+    def __init__(self, counter_name: str, restarted_by: Collection[str] = ()) -> None:
+        """A parameter's `step` goes back to 0 when it gains one of the slots `restarted_by`."""
+        self.counter_name, self.restarted_by = counter_name, restarted_by
+        self.slots: dict[Tensor, dict[str, Slot]] = {}
+        self.shared: dict[str, Tensor] = {}
+        self.masked: set[Tensor] = set()
+        self.updates = 0
+
+    def __contains__(self, param: object) -> bool:
+        return param in self.slots
+
+    @property
+    def counter(self) -> Tensor:
+        """The completed updates, on the device."""
+        return self.shared[self.counter_name]
+
+    def lay_out(
+        self, states: States, declared: Declarations, allocator: Allocator, readable: bool
+    ) -> None:
+        """Make these parameters' state what is declared, keeping all that it holds already.
+
+        State that is no longer declared stays as it is, as in torch, if a step has used it.
+        To find that out, the step is read from a `readable` device.
+        """
+        for param, slots in declared.items():
+            state = states.setdefault(param, {}) if slots else states.get(param, {})
+            known = self.slots.get(param, {})
+            for name in known.keys() - slots.keys():
+                if name == REMAINDER.name or self._is_unused(state, readable):
+                    state.pop(name, None)
+            if STEP.name in slots:
+                self._settle_step(state, slots)
+            for name, slot in slots.items():
+                value = state.get(name)
+                if isinstance(value, Tensor) and slot.shape is None and value.shape != param.shape:
+                    self._require_disposable(state, slot, param, readable)
+                    value = None
+                state[name] = _fitted(value, slot, param, allocator)
+            self.slots[param] = {name: _without_tensor(slot) for name, slot in slots.items()}
+
+    def lay_out_shared(self, slots: Iterable[Slot], anchor: Tensor, allocator: Allocator) -> None:
+        """The same for the slots of no parameter, which live beside `anchor`."""
+        for slot in (replace(STEP, name=self.counter_name), *slots):
+            if slot.shape is None:
+                slot = replace(slot, shape=getattr(slot.initial, "shape", ()))
+            self.shared[slot.name] = _fitted(self.shared.get(slot.name), slot, anchor, allocator)
+
+    def keep_only(self, states: States, params: Iterable[Tensor], readable: bool) -> None:
+        """Let other parameters go. Their state waits for their return, unless it is still new."""
+        staying = {param: self.slots[param] for param in params}
+        for param in self.slots.keys() - staying.keys():
+            if self._is_unused(states.get(param, {}), readable):
+                states.pop(param, None)
+                self.masked.discard(param)
+        self.slots = staying
+
+    def matches(self, states: States, declared: Declarations) -> bool:
+        """Whether laying out these parameters, and only these, would change nothing."""
+        return self.slots == declared and all(
+            _fits(states.get(param, {}).get(name), slot, param)
+            for param, slots in declared.items()
+            for name, slot in slots.items()
+        )
+
+    def _settle_step(self, state: dict[str, Any], slots: Mapping[str, Slot]) -> None:
+        held = {name for name in slots if state.get(name) is not None}
+        if held and held <= {REMAINDER.name, MASK.name}:
+            return
+        if held and STEP.name not in held:  # torch's SGD keeps no count
+            state[STEP.name] = 1
+        if held and any(name in slots and name not in held for name in self.restarted_by):
+            step = state[STEP.name]
+            state[STEP.name] = step.zero_() if isinstance(step, Tensor) else 0
+
+    def _is_unused(self, state: Mapping[str, Any], readable: bool) -> bool:
+        step = state.get(STEP.name)
+        return int(step) == 0 if readable and step is not None else self.updates == 0
+
+    def _require_disposable(
+        self, state: Mapping[str, Any], slot: Slot, param: Tensor, readable: bool
+    ) -> None:
+        if slot == REMAINDER or (slot != MASK and self._is_unused(state, readable)):
+            return
+        raise RuntimeError(
+            f"A parameter now has shape {tuple(param.shape)}, but its {slot.name} has "
+            f"{tuple(state[slot.name].shape)}. Resize that too, or start its state anew with "
+            "`del optimizer.state[param]`."
+        )
+
+
+def first_value(slot: Slot, param: Tensor, allocator: Allocator) -> Tensor:
+    """A new tensor for `slot`."""
+    if not isinstance(slot.initial, Tensor):
+        return allocator.allocate(slot, param)
+    tensor = allocator.allocate(_without_tensor(slot), param)  # allocators know only numbers
+    allocator.assign(tensor, slot.initial.detach().expand(tensor.shape))
+    return tensor
+
+
+def _without_tensor(slot: Slot) -> Slot:
+    return replace(slot, initial=0) if isinstance(slot.initial, Tensor) else slot
+
+
+def _fits(value: object, slot: Slot, param: Tensor) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and (value.device, value.dtype) == (param.device, slot.dtype_beside(param))
+        and (slot.shape is not None or value.shape == param.shape)
+        and (param.is_inference() or not value.is_inference())
+    )
+
+
+def _fitted(value: Any, slot: Slot, param: Tensor, allocator: Allocator) -> Tensor:
+    """`value`, which a user may have left as a number or in another dtype, as `slot` has it."""
+    if value is None:
+        return first_value(slot, param, allocator)
+    if _fits(value, slot, param):
+        return value
+    if slot == STEP and (not isinstance(value, Tensor) or value.is_cpu):
+        value = min(int(value), LAST_COUNT)
+    if isinstance(value, Tensor):
+        return value.detach().to(param.device, slot.dtype_beside(param), copy=True)
+    return allocator.allocate(replace(slot, initial=value), param)
