@@ -30,8 +30,9 @@ class GradientAverager:
         self._backend, self._window = config.backend, config.accumulation_steps
         self._source = source
         self._buckets = GradientBuckets(config.backend, config.fp16_exchange)
-        self._given: dict[int, Tensor] = {}
-        self._params: list[Tensor] = []
+        self._hooked: dict[int, Tensor] = {}
+        self._given: dict[int, Tensor] = {}  # by `source`, when it was last asked
+        self._params: list[Tensor] = []  # those, less the ones that DDP averages
         self._running: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._warned = False
         self.reset()
@@ -40,7 +41,7 @@ class GradientAverager:
         """Have `backward()` call this for `params`, in place of any averager that it called."""
         for param in params:
             if param.is_floating_point() and param.is_leaf and not param.is_inference():
-                _hook_of(param).averager = self
+                _hook_of(param).averager, self._hooked[id(param)] = self, param
 
     def reset(self) -> None:
         """Begin a new window."""
@@ -98,13 +99,13 @@ class GradientAverager:
 
     def _follow_params(self) -> bool:
         """Catch up with the optimizer's groups. Returns whether a parameter has joined them."""
-        params = self._source()
-        if params is None or list(map(id, params)) == list(self._given):
-            return False
+        if (params := self._source()) is None:
+            params = list((self._given | self._hooked).values())
         given, before = {id(param): param for param in params}, self._given
-        stop_averaging(
-            p for key, p in before.items() if key not in given and averager_of(p) is self
-        )
+        if list(given) == list(before):
+            return False
+        departed = [self._hooked.pop(key) for key in self._hooked.keys() - given.keys()]
+        stop_averaging(param for param in departed if averager_of(param) is self)
         joined = [param for key, param in given.items() if key not in before]
         self.take_over(param for param in joined if averager_of(param) is None)
         self._given = given

@@ -170,6 +170,7 @@ def test_many_tensors_take_few_collectives(backend, name):
     params = [nn.Parameter(torch.zeros(shape)) for shape in [(4, 4), (4,)] * 100]
     optimizer = OPTIMIZERS[name](params, lr=1, backend=backend)
     sum(param.sum() for param in params).backward()
+    optimizer.step()  # which compares the replicas too
     first = backend._calls
     optimizer.step()
     assert backend._calls - first <= 4
