@@ -6,13 +6,25 @@ On Cerebras, add `--use-inv-kfac`.
 
 import argparse
 from functools import partial
+from importlib.resources import files
 
+import numpy as np
+import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import samestep as ss
-from samestep.compat_tests.workloads import digits
 
 STEPS_IN_AN_EPOCH = 14
+
+
+def make_loader(batch_size):
+    """The UCI digits, of which samestep ships a copy."""
+    table = np.loadtxt(files("samestep") / "compat_tests/data/digits.csv.gz", delimiter=",")
+    images = torch.from_numpy(table[:, :64] / 8 - 1).float().view(-1, 1, 8, 8)
+    digits = TensorDataset(images, torch.from_numpy(table[:, 64]).long())
+    return DataLoader(digits, batch_size, shuffle=True, drop_last=True)
 
 
 def main():
@@ -24,7 +36,9 @@ def main():
     args = parser.parse_args()
 
     backend = ss.get_backend(args.backend)
-    model = backend.prepare(digits.make_net(seed=0))
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 16, 3), nn.Tanh(), nn.Conv2d(16, 32, 3, 2), nn.Tanh(), nn.Flatten()
+    model = backend.prepare(nn.Sequential(*layers, nn.Linear(32 * 2 * 2, 10)))
     passes = args.batches_per_allreduce
     args.base_lr *= backend.world_size * passes  # the rate grows with the batch
     optimizer, preconditioner, schedulers = ss.get_optimizer(model, args)
@@ -42,10 +56,9 @@ def main():
         optimizer.zero_grad()
         return backend.all_reduce(total, "mean")
 
-    batch_size = 32 * backend.world_size * passes
+    loader = partial(make_loader, 32 * backend.world_size * passes)
     for epoch in range(args.epochs):
         losses = []
-        loader = partial(digits.training_batches, epoch, batch_size)
         for images, labels in backend.batches(loader, steps=STEPS_IN_AN_EPOCH):
             backend.on_host(losses.append, train_step(images, labels))
         for scheduler in schedulers:
