@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
-from samestep.backends.batches import LoaderSource, check_steps, share_of, stream
+from samestep.backends.batches import LoaderSource, Sharing, check_steps, stream, to_device
+from samestep.backends.drift import DriftWatch
 from samestep.backends.inspector import Inspector
 from samestep.distributed import replicas
 from samestep.distributed.collectives import Group
@@ -66,6 +68,7 @@ class Backend(Group):
     evidence: Evidence = "hardware"
     capabilities = Capabilities()
     inspector: Inspector | None = None
+    _drift_watch: DriftWatch | None = None
 
     def __init__(
         self,
@@ -75,6 +78,8 @@ class Backend(Group):
         timeout: float | None = None,
     ) -> None:
         super().__init__(torch.device(device), transport, timeout)
+        if transport is not None and self.world_size > 1:
+            self._drift_watch = DriftWatch(transport)
 
     def __repr__(self) -> str:
         return f"<{self.name} backend on {self.device}, rank {self.rank} of {self.world_size}>"
@@ -154,13 +159,16 @@ class Backend(Group):
 
     def prepare(self, model: M) -> M:
         """Move `model` to the device, keeping tied weights tied, and give it rank 0's values."""
-        self.move_model(model)
+        with self.mend_model(model):
+            self.move_model(model)
         if self.world_size > 1:
             tensors = dict(model.named_parameters()) | dict(model.named_buffers())
             facts = {name: replicas.describe(tensor) for name, tensor in tensors.items()}
             replicas.require_same(self, "model", facts)
             with self.graph():
                 replicas.copy_from_first(self, list(tensors.values()), "model")
+        if self._drift_watch is not None:
+            self._drift_watch.add_model(model)
         return model
 
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
@@ -180,18 +188,16 @@ class Backend(Group):
 
         Args:
             make_loader: a picklable function that returns an iterable of batches, or
-                such an iterable. Ranks shuffle it alike, and split each batch by rows.
+                such an iterable. Ranks shuffle it alike, and split each batch by examples.
             steps: how many batches to give, starting over as needed. None means one pass.
             sharded: the loader already gives this rank only its own data.
         """
         check_steps(steps)
-        rank, ranks = (0, 1) if sharded else (self.rank, self.world_size)
-
-        def place(tensor: Tensor) -> Tensor:
-            return share_of(tensor, rank, ranks).to(self.device, non_blocking=tensor.is_pinned())
-
-        whole_batches = stream(make_loader, steps, shuffled_with=self if ranks > 1 else None)
-        return (map_tensors(place, batch) for batch in whole_batches)
+        sharing = None if sharded or self.world_size == 1 else Sharing(self, lambda: self._calls)
+        batches = (to_device(batch, self.device) for batch in stream(make_loader, steps, sharing))
+        if self._drift_watch is None:
+            return batches
+        return self._drift_watch.over(batches, self.to_host, self.timeout)
 
     def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Call `function` on this rank with its tensors on the CPU, once the step has run."""
@@ -230,19 +236,32 @@ class Backend(Group):
         }
         yield [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 
-    # What follows is between the library's own layers.
-
     @classmethod
     def start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
-        """Call `serve` once for each rank that this process stands for."""
+        """In a launched process, call `serve` once for each rank that the process stands for.
+
+        Override it if the vendor starts the ranks itself. `serve` builds the backend, and
+        returns when the job is over.
+        """
         serve()
 
     @contextlib.contextmanager
     def running(self, *, last: bool) -> Iterator[None]:
-        """Wraps a launched function."""
+        """Wraps each function that a launched rank runs. After the `last`, the rank exits."""
         yield
 
+    # Hooks that the library calls
+
+    def mend_model(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        """Change what the vendor would refuse in `model`. `prepare` moves it inside this block.
+
+        A change that only the move needs is undone as the block ends. Any other must keep
+        the model's results and the keys of its `state_dict`.
+        """
+        return contextlib.nullcontext()
+
     def move_model(self, model: nn.Module) -> None:
+        """Put `model` on the device, in place, keeping tied weights tied."""
         # Some devices replace every Parameter on the way, once for each name that it has.
         names = [
             (module, name, id(tensor))
@@ -257,27 +276,46 @@ class Backend(Group):
             setattr(module, name, moved.setdefault(identity, getattr(module, name)))
 
     def adopt(self, optimizer: Any) -> None:
-        """Hears of an optimizer whenever its groups or its state have been laid out anew."""
+        """Hear of an optimizer built with this backend, whenever its state has been laid out.
+
+        Its tensors are in `optimizer.state` and `optimizer.state_store.shared`. An override
+        calls this one, and keeps only weak references.
+        """
+        if self._drift_watch is not None:
+            self._drift_watch.add_optimizer(optimizer)
 
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
-        """Run the device's part of `optimizer.step()`."""
+        """Call `update`, which is the device's part of `optimizer.step()`, in one graph."""
         with self.graph():
             update()
 
     def after_step(self, callback: Callable[[], None]) -> None:
-        """Have the host call `callback` after this step, and after every replay of it."""
+        """Have the host call `callback` after this step, and after every replay of it.
+
+        Optimizers keep their host's records with it, which is no part of any graph.
+        """
         callback()
 
     def when_state_is_readable(self, callback: Callable[[], None]) -> None:
-        """Call `callback` as soon as the host can read the weights and the state."""
+        """Call `callback` as soon as `to_host` can read the weights and the state, as to save."""
         self.on_host(callback)
 
     def trace_id(self) -> object:
-        """Without `retrace`: something that stays the same while one trace is being replayed."""
+        """Without `retrace`: an object that stays the same while one trace is being replayed.
+
+        Optimizers refuse changes on the host until it is another.
+        """
         return None
 
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def running(backend: Backend, *, last: bool) -> contextlib.AbstractContextManager[None]:
+    """`backend.running`, passing over whatever else an outside backend has given that name."""
+    found = (vars(kind).get("running") for kind in type(backend).__mro__)
+    hook = next(f for f in found if callable(f) and "last" in inspect.signature(f).parameters)
+    return hook(backend, last=last)
 
 
 def local_backend(device: torch.device) -> Backend:

@@ -2,12 +2,15 @@
 
 import argparse
 import collections
+import contextlib
 import sys
 
 import pytest
 import torch
 
 import samestep as ss
+from samestep.backends.base import running
+from samestep.backends.inspector import inspector_of
 from tests.support import run
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -66,6 +69,29 @@ def test_batches_keep_their_structure():
         [{"pair": Pair(torch.ones(2), [torch.ones(2)]), "id": "a"}]
     )
     assert batch["pair"].x.is_meta and batch["pair"].y[0].is_meta and batch["id"] == "a"
+
+
+def test_a_model_is_moved_inside_its_mends():
+    events = []
+
+    class Mending(ss.Backend):
+        @contextlib.contextmanager
+        def mend_model(self, model):
+            events.append(model.weight.device.type)
+            yield
+            events.append(model.weight.device.type)
+
+    Mending("meta").prepare(torch.nn.Linear(1, 1))
+    assert events == ["cpu", "meta"]
+
+
+def test_an_outside_backend_may_use_the_hooks_names_for_its_own_data():
+    class Older(ss.Backend):
+        inspector = "a name"
+        running = property(lambda self: True)
+
+    with running(Older(), last=True):
+        assert inspector_of(Older()) is None
 
 
 def test_one_launched_rank_is_the_default_backend_while_it_runs():

@@ -122,6 +122,7 @@ class StrictBackend(CPUBackend):
         return self._tracer.paused()
 
     def adopt(self, optimizer: Any) -> None:
+        super().adopt(optimizer)
         self._ours.add(optimizer)
 
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:

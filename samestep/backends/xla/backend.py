@@ -25,6 +25,8 @@ from samestep.backends.xla.threads import Turns
 from samestep.distributed.transport import Transfer, Transport
 from samestep.state.slots import Slot
 
+_NOTES = "SAMESTEP_XLA_NOTES"  # the folder of a launch
+
 
 class XLATransport(Transport):
     """XLA's own collectives, which are nodes of the graph being recorded.
@@ -37,6 +39,7 @@ class XLATransport(Transport):
         rank = xr.global_ordinal()
         mine = next(part for part in partition or [list(range(xr.world_size()))] if rank in part)
         self.rank, self.size = mine.index(rank), len(mine)
+        self.while_no_note: Callable[[], None] = lambda: None
 
     def sum(self, tensor: Tensor, name: str) -> Transfer:
         total = xm.all_reduce(xm.REDUCE_SUM, tensor, groups=self._partition, pin_layout=False)
@@ -61,6 +64,19 @@ class XLATransport(Transport):
 
     def subgroup(self, partition: Sequence[Sequence[int]]) -> Transport:
         return XLATransport(self._recorded, [list(part) for part in partition])
+
+    def post_note(self, key: str, note: str) -> None:
+        if folder := os.environ.get(_NOTES):
+            draft = Path(folder, f"{key}.draft")
+            draft.write_text(note)
+            draft.replace(Path(folder, key))  # so that it appears whole
+
+    def read_note(self, key: str) -> str | None:
+        if not (folder := os.environ.get(_NOTES)):
+            return None
+        if not (path := Path(folder, key)).exists():
+            self.while_no_note()
+        return path.read_text() if path.exists() else None
 
     def _record(self, output: Tensor, name: str) -> Transfer:
         self._recorded.append(f"{name} of {output.numel()} entries")
@@ -136,7 +152,9 @@ class XLABackend(Backend):
     def __init__(self, *, timeout: float | None = None) -> None:
         device = torch_xla.device()
         self._recorded: list[str] = []
-        super().__init__(device, XLATransport(self._recorded), timeout=timeout)
+        transport = XLATransport(self._recorded)
+        transport.while_no_note = self._let_others_run
+        super().__init__(device, transport, timeout=timeout)
         if self.world_size == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise SetupError(
                 "torchrun started these ranks, so XLA would train each one alone. "
@@ -214,7 +232,7 @@ class XLABackend(Backend):
             "XLA_THREAD_POOL_SIZE": str(max(8, 4 * ranks)),
             "XLA_ENABLE_PARAM_ALIASING": "0",
         }
-        yield [threads_as_replicas if _on_cpu() and ranks > 1 else {}]
+        yield [{_NOTES: str(folder)} | (threads_as_replicas if _on_cpu() and ranks > 1 else {})]
 
     @classmethod
     def start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
@@ -244,6 +262,10 @@ class XLABackend(Backend):
             for tensor in (*model.parameters(), *model.buffers()):
                 if tensor.ndim == 0:
                     tensor.copy_(tensor.reshape(1).sum(dtype=tensor.dtype))
+
+    def _let_others_run(self) -> None:
+        if self._turns is not None:
+            self._turns.let_others_run(self.rank, self.timeout)
 
     def _run_graph(self) -> None:
         collectives = self._recorded.copy()

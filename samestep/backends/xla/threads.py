@@ -1,6 +1,6 @@
 """Lets several XLA replicas share one process, as they must on a CPU.
 
-The replicas are threads. Left alone they would draw from one random generator, and each
+The replicas are threads. Left alone they would draw from the same random generators, and each
 would compile its own executable, after which XLA aborts the process. So they take turns,
 and meet before and after each graph that holds a collective.
 """
@@ -8,21 +8,38 @@ and meet before and after each graph that holds a collective.
 from __future__ import annotations
 
 import contextlib
+import random
 import threading
+import time
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 
 from samestep._errors import CollectiveError
 
 
+def _states() -> tuple[Any, ...]:
+    return torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
+
+
+def _first_states(rank: int) -> tuple[Any, ...]:
+    """As in separate processes, unseeded replicas differ in Python's and numpy's generators."""
+    if rank == 0:
+        return _states()
+    of_python = random.Random(f"{rank} {random.getstate()}")
+    of_numpy = np.random.RandomState(of_python.getrandbits(32))
+    return torch.get_rng_state(), of_python.getstate(), of_numpy.get_state()
+
+
 class Turns:
-    """One replica runs at a time, with a random generator of its own."""
+    """One replica runs at a time, with its own states of the global random generators."""
 
     def __init__(self, replicas: int) -> None:
         self._turn = threading.Lock()
         self._holder: int | None = None
-        self._generators = [torch.get_rng_state() for _ in range(replicas)]
+        self._generators = [_first_states(rank) for rank in range(replicas)]
         self._news = threading.Condition()
         self._meetings = [0] * replicas
         # Two are kept, since a replica may reach the next meeting before another leaves this one.
@@ -70,15 +87,25 @@ class Turns:
                     )
         self._take(rank, timeout, collectives[0])
 
+    def let_others_run(self, rank: int, timeout: float) -> None:
+        """Offer the turn to the others, and take it back."""
+        if self._holder == rank:
+            self._give_up(rank)
+            time.sleep(0.001)
+            self._take(rank, timeout, "Waiting for a note")
+
     def _take(self, rank: int, timeout: float, doing: str) -> None:
         # The holder may be compiling, which no deadline for a collective should cut short.
         if not self._turn.acquire(timeout=max(timeout, 60)):
             raise CollectiveError(f"{doing} stalled on rank {rank}: rank {self._holder} is stuck.")
         self._holder = rank
-        torch.set_rng_state(self._generators[rank])
+        of_torch, of_python, of_numpy = self._generators[rank]
+        torch.set_rng_state(of_torch)
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
 
     def _give_up(self, rank: int) -> None:
         if self._holder == rank:
-            self._generators[rank] = torch.get_rng_state()
+            self._generators[rank] = _states()
             self._holder = None
             self._turn.release()

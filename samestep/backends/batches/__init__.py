@@ -1,0 +1,6 @@
+"""Turns a user's loader into each rank's stream of batches."""
+
+from samestep.backends.batches.parts import to_device
+from samestep.backends.batches.passes import LoaderSource, Sharing, check_steps, open_loader, stream
+
+__all__ = ["LoaderSource", "Sharing", "check_steps", "open_loader", "stream", "to_device"]

@@ -1,0 +1,172 @@
+"""Takes a batch apart, whatever holds it, and puts it together again."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import enum
+import os
+import types
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.utils.data import Dataset
+
+from samestep.state.trees import items_of, with_items
+
+_SCALARS = (str, bytes, bytearray, int, float, complex, type(None), np.generic)
+_NEVER_DATA = (torch.Size, enum.Enum, os.PathLike, types.ModuleType, Dataset)
+_OBJECT_DEPTH = 4  # an object may refer to a whole program
+
+
+@dataclass(eq=False)
+class Part:
+    """One value in a batch.
+
+    Attributes:
+        place: how Python would reach it, such as `batch[1]['boxes']`.
+        kind: an "array" has rows. A "record" has fields. A "list" has items of one form, which
+            may be examples or fields. What is "whole" cannot be divided.
+        firm: it is a tensor in plain containers, and so is never taken for shared metadata.
+        items: its parts by key. Scalars are left out.
+        attributes: its parts by name.
+    """
+
+    value: Any
+    place: str
+    kind: Literal["array", "record", "list", "whole"] = "whole"
+    length: int = 0
+    firm: bool = False
+    items: dict[Any, Part] = field(default_factory=dict)
+    attributes: dict[str, Part] = field(default_factory=dict)
+
+    @property
+    def children(self) -> list[Part]:
+        return [*self.items.values(), *self.attributes.values()]
+
+    def arrays(self) -> Iterator[Part]:
+        """All arrays in it, however deep."""
+        if self.kind == "array":
+            yield self
+        for child in self.children:
+            yield from child.arrays()
+
+    def fields(self) -> Iterator[Part]:
+        """The arrays and lists that records alone lead to."""
+        if self.kind == "record":
+            for child in self.children:
+                yield from child.fields()
+        elif self.kind != "whole":
+            yield self
+
+    def rebuilt(self, function: Callable[[Part], Any]) -> Any:
+        """Its value with `function` of each child. An object is copied only if it changes."""
+        value = self.value
+        if (items := _items(value)) is not None:
+            changed = {key: function(part) for key, part in self.items.items()}
+            value = with_items(value, items | changed)
+        if type(value) is not type(self.value):  # a mapping that could not be copied
+            return value
+        for name, part in self.attributes.items():
+            if (new := function(part)) is not part.value:
+                value = copy.copy(value) if value is self.value else value
+                object.__setattr__(value, name, new)  # a dataclass may be frozen
+        return value
+
+
+def take_apart(value: Any, place: str = "batch", owners: tuple[int, ...] = ()) -> Part:
+    """`value` as a tree of parts. `owners` are the ids of the objects that it lies in."""
+    if isinstance(value, _SCALARS + _NEVER_DATA) or callable(value) or id(value) in owners:
+        return Part(value, place)
+    if isinstance(value, PackedSequence):
+        return Part(value, place, "array", int(value.batch_sizes[0]), not owners)
+    if _is_array(value):
+        if not _dimensions(value):
+            return Part(value, place)
+        if isinstance(value, Tensor):
+            return Part(value, place, "array", value.size(0), not owners)
+        return Part(value, place, "array", value.shape[0])
+    items = _items(value)
+    is_list = items is not None and not isinstance(value, Mapping) and not hasattr(value, "_make")
+    part = Part(value, place, "record", len(items or ()))
+    if is_list and len(set(map(form_of, value)) - {None}) <= 1:
+        part.kind = "list"
+    names = getattr(value, "_fields", None) if isinstance(value, tuple) else None
+    for key, item in (items or {}).items():
+        if not isinstance(item, _SCALARS):
+            step = f".{names[key]}" if names else f"[{key!r}]"
+            part.items[key] = take_apart(item, place + step, owners)
+    if len(owners) < _OBJECT_DEPTH:
+        for name, member in attributes_of(value).items():
+            mirrored = name in (items or ()) or (name == "data" and isinstance(value, UserDict))
+            if not mirrored and not (items and not isinstance(value, dict | UserDict)):
+                part.attributes[name] = take_apart(member, f"{place}.{name}", (*owners, id(value)))
+    return part
+
+
+def form_of(value: Any) -> object:
+    """What all the examples in a list would have in common. Any of them may be None."""
+    if isinstance(value, _SCALARS):
+        return None if value is None else "text" if isinstance(value, str | bytes) else "number"
+    if _is_array(value):
+        return _dimensions(value), isinstance(value, Tensor) and value.dtype
+    return "list" if isinstance(value, list | tuple) else type(value)
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """What an object keeps in its `__dict__` and its slots."""
+    found: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):  # its own `__getattr__` might answer anything
+        found |= object.__getattribute__(value, "__dict__")
+    for base in type(value).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # never set
+                    found[name] = slot.__get__(value)
+    return found
+
+
+def rows_of(part: Part, rows: slice) -> Any:
+    """Some rows of an array, or some items of a list."""
+    value = part.value
+    if part.kind != "array":
+        return with_items(value, dict(enumerate(list(value)[rows])))
+    if isinstance(value, PackedSequence):
+        padded, lengths = pad_packed_sequence(value, batch_first=True)
+        return pack_padded_sequence(padded[rows], lengths[rows], True, value.sorted_indices is None)
+    if isinstance(value, Tensor) and value.is_nested:
+        return torch.nested.as_nested_tensor(list(value.unbind()[rows]), layout=value.layout)
+    if isinstance(value, Tensor) and value.is_sparse:
+        return value.index_select(0, torch.arange(part.length)[rows])
+    return value[rows]
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """`batch` with all its tensors on `device`."""
+
+    def moved(part: Part) -> Any:
+        if issubclass(type(part.value), Tensor | PackedSequence):
+            return part.value.to(device, non_blocking=part.value.is_pinned())
+        return part.rebuilt(moved) if part.kind in ("record", "list") else part.value
+
+    return moved(take_apart(batch))
+
+
+def _items(value: Any) -> dict[Any, Any] | None:
+    return dict(enumerate(value)) if isinstance(value, Sequence) else items_of(value)
+
+
+def _is_array(value: Any) -> bool:
+    kind = type(value)
+    sliceable = hasattr(kind, "shape") and hasattr(kind, "__getitem__")
+    return isinstance(value, Tensor) or (sliceable and not isinstance(value, Mapping | tuple))
+
+
+def _dimensions(array: Any) -> int:
+    return array.ndim if isinstance(array, Tensor) else len(array.shape)

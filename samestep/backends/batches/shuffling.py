@@ -1,0 +1,93 @@
+"""Has a loader draw rank 0's random numbers on every rank."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch.utils import data
+
+from samestep.backends.batches.generators import GLOBAL, set_state, state_of
+from samestep.backends.batches.messages import from_first
+from samestep.distributed.collectives import Group
+
+_PLAIN_SAMPLERS = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    list,
+    range,
+)
+
+
+class SharedDraws:
+    """A state for each of some generators, which is the same on all ranks.
+
+    A generator that is in that state already moves on with it, as it would on one rank.
+    Any other lends its place to that state while the loader runs, and is then put back.
+
+    Attributes:
+        drew: whether the last `lent` block drew from a global generator.
+    """
+
+    def __init__(self, group: Group, generators: Sequence[Any]) -> None:
+        self._group, self._generators = group, list(generators)
+        self.drew = False
+        self.follow_first_rank()
+
+    def follow_first_rank(self) -> None:
+        """Take the states that rank 0's generators have now. It is a collective."""
+        kinds = [_kind(generator) for generator in self._generators]
+        self._states = [state_of(generator) for generator in self._generators]
+        theirs = from_first(self._group, list(zip(kinds, self._states, strict=True)), "shuffle")
+        for index, (mine, (kind, state)) in enumerate(zip(kinds, theirs, strict=False)):
+            if kind == mine:
+                self._states[index] = state
+
+    def leave_out(self, generator: Any) -> None:
+        """Let each rank draw its own numbers from `generator` from now on."""
+        index = self._generators.index(generator)
+        del self._generators[index], self._states[index]
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """The block draws the same numbers on all ranks, without communicating."""
+        own = [state_of(generator) for generator in self._generators]
+        for generator, mine, shared in zip(self._generators, own, self._states, strict=True):
+            if mine != shared:
+                set_state(generator, shared)
+        try:
+            yield
+        finally:
+            before, self._states = self._states, [state_of(g) for g in self._generators]
+            self.drew = False
+            for generator, mine, old, new in zip(
+                self._generators, own, before, self._states, strict=True
+            ):
+                self.drew |= generator in GLOBAL and new != old
+                if mine != old:
+                    set_state(generator, mine)
+
+
+def sampler_of(loader: Iterable[Any]) -> Any:
+    """What picks the rows of a `DataLoader`, if `loader` is one."""
+    if not isinstance(loader, data.DataLoader):
+        return None
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return sampler.sampler if type(sampler) is data.BatchSampler else sampler
+
+
+def is_plain(loader: Any) -> bool:
+    """Whether torch alone orders the rows, so that whatever else draws can only augment them."""
+    return (
+        type(loader) is data.DataLoader
+        and type(sampler_of(loader)) in _PLAIN_SAMPLERS
+        and loader.collate_fn is data.default_collate
+    )
+
+
+def _kind(generator: Any) -> str:
+    details = getattr(generator, "device", None), getattr(generator, "bit_generator", None)
+    return f"{type(generator).__name__} {getattr(details[0], 'type', '')} {type(details[1])}"
