@@ -6,6 +6,8 @@ Targets: at most 1.25 times torch's time, and a quarter of the checkpoint in ext
 Both saves replace an earlier one and end in fsync. Both loads read from the page cache, but
 torch's only makes tensors, where ours also checks every byte and fills the model.
 Memory is the peak rise in resident pages that map no file, which only Linux reports.
+
+Ten times the parameter groups may cost at most 15 times as much to save and to load.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ import statistics
 import tempfile
 import threading
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -83,6 +86,23 @@ def compare(folder: Path, rounds: int) -> None:
         )
 
 
+def seconds_for_groups(path: Path, groups: int, rounds: int) -> list[float]:
+    """The best times to save and to load so many named groups, in reverse order."""
+    model = nn.ParameterList(torch.zeros(4) for _ in range(groups))
+    named = list(model.named_parameters())
+    saved = ss.AdamW([{"params": [it]} for it in named])
+    other = nn.ParameterList(torch.zeros(4) for _ in range(groups))
+    loaded = ss.AdamW([{"params": [it]} for it in list(other.named_parameters())[::-1]])
+    jobs = (lambda: ss.save(path, model, saved), lambda: ss.load(path, other, loaded))
+    return [min(timeit.repeat(job, number=1, repeat=rounds)) for job in jobs]
+
+
+def scale(folder: Path, rounds: int) -> None:
+    few, many = (seconds_for_groups(folder / "groups", groups, rounds) for groups in (150, 1500))
+    for name, small, large in zip(("ss.save", "ss.load"), few, many, strict=True):
+        print(f"{name:10}  150 groups {small:.3f} s  1,500 {large:.3f} s  {large / small:.1f} x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -92,6 +112,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         compare(Path(folder), args.rounds)
+        scale(Path(folder), args.rounds)
 
 
 if __name__ == "__main__":

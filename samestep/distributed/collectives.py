@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from samestep.distributed import notices
 from samestep.distributed.deadline import Call, resolve_timeout, wait_for
 from samestep.distributed.transport import Transfer, Transport
 
@@ -198,6 +199,7 @@ class Group:
         assert transport is not None
         call = Call(label, self._calls, self._members, world.rank)
         self._calls += 1
+        notices.hear(world, transport, call)
         self.bytes_sent += sent
         with world.around_collective():
             transfer = primitive()

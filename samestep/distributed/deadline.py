@@ -63,6 +63,14 @@ def _announce(call: Call, transport: Transport) -> None:
         transport.post_note(f"waiting-{call.caller}", note)
 
 
+def waiting_in(transport: Transport, rank: int) -> tuple[tuple[int, ...], int]:
+    """The group and the number of the last collective in which `rank` had to wait, if any."""
+    with contextlib.suppress(RuntimeError, OSError, ValueError):
+        members, number, _ = json.loads(transport.read_note(f"waiting-{rank}") or "")
+        return tuple(members), number
+    return (), -1
+
+
 def _roll_call(call: Call, transport: Transport) -> str:
     others = [rank for rank in call.members if rank != call.caller]
     try:

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samestep.engine.checkpoints.objects import OwnState, adapts
 from samestep.engine.validation import require_number
 from samestep.optimizers.compression.entries import take
+from samestep.state.parts import Part
 from samestep.state.slots import working_dtype
+from samestep.state.trees import map_tensors
+from samestep.state.values import Residual
+
+_UNINITIALIZED = "Call initialize(named_parameters) before load_state_dict."
 
 
 def correct_momentum(
@@ -98,23 +105,42 @@ class DGCSGDMemory(Memory):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy the entries that `state_dict` has, and keep the others."""
         if not self.momentums:
-            raise RuntimeError("Call initialize(named_parameters) before load_state_dict.")
-        copies = [
-            (name, kept, state_dict[kind][name])
-            for kind, tensors in self.state_dict().items()
-            for name, kept in tensors.items()
-            if name in state_dict[kind]
-        ]
-        for name, kept, saved in copies:
-            if saved.shape != kept.shape:
-                raise ValueError(f"{name} has shape {tuple(kept.shape)}, not {tuple(saved.shape)}.")
-        for _, kept, saved in copies:
+            raise RuntimeError(_UNINITIALIZED)
+        for kept, saved in _paired(self.state_dict(), state_dict):
             kept.copy_(saved)
 
     def _kept(self, name: str) -> tuple[Tensor, Tensor]:
         if name not in self.momentums:
             raise ValueError(f"There is no memory for {name!r}. Pass it to initialize() first.")
         return self.momentums[name], self.velocities[name]
+
+
+def _paired(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
+    """Each kept tensor that has a saved value, and that value, if all their shapes agree."""
+    found = [
+        (name, kept, saved[kind][name])
+        for kind, tensors in live.items()
+        for name, kept in tensors.items()
+        if name in saved[kind]
+    ]
+    for name, kept, value in found:
+        if value.shape != kept.shape:
+            raise ValueError(f"{name} has shape {tuple(kept.shape)}, not {tuple(value.shape)}.")
+    return [(kept, value) for _, kept, value in found]
+
+
+@adapts(DGCSGDMemory)
+class _MemoryState(OwnState):
+    """All of it is this rank's own, and its mean must survive another number of ranks."""
+
+    def capture(self) -> Part:
+        part = super().capture()
+        return replace(part, state=map_tensors(Residual, part.state))
+
+    def check_state(self, state: Any) -> None:
+        if not self.target.momentums:
+            raise ValueError(_UNINITIALIZED)
+        _paired(DGCSGDMemory.state_dict(self.target), state)
 
 
 def check_clipping(gradient_clipping: object) -> None:

@@ -37,6 +37,11 @@ class Part:
     class_name: str | None
     state: Any
 
+    @property
+    def is_replica(self) -> bool:
+        """Whether all ranks have the same, residuals apart. A sampler or a wrapper may not."""
+        return self.kind == "module" or (self.kind == "optimizer" and "wrappers" not in self.state)
+
     def check(self) -> None:
         """Raise a `ValueError` unless the state has the form of its kind."""
         if self.kind == "module":

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._errors import CollectiveError
 from samestep._version import __version__
 from samestep.state import shards
 from samestep.state.errors import CheckpointError, some
@@ -68,7 +69,9 @@ def write(
         draft = Draft(path)
         try:
             return attempt(draft)
-        except CheckpointError:
+        except CollectiveError:
+            raise
+        except Exception:  # on every rank
             if not team.gather(draft.was_overtaken())[0]:
                 raise
         finally:
@@ -104,8 +107,7 @@ def _divide(
     team: Participants,
 ) -> tuple[dict[str, PartEntry], dict[str, Tensor], dict[str, Tensor]]:
     """The manifest's parts, the tensors that all ranks share, and this rank's own."""
-    # Modules and optimizers are replicas. Anything else, a sampler say, may or may not be.
-    compared = [name for name, part in parts.items() if part.kind == "object" and team.size > 1]
+    compared = [name for name, part in parts.items() if team.size > 1 and not part.is_replica]
     digests = dict.fromkeys(parts) | team.attempt(
         f"Saving {path}", lambda: {name: _digest(*encoded[name], fetch) for name in compared}
     )

@@ -1,15 +1,17 @@
 """Checkpoints on several ranks, and between numbers of them."""
 
 import os
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import samestep as ss
-from samestep.backends.processes.pool import RankPool
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.training import Settings, train
+from samestep.state import shards
 from tests.core import test_format_1
 from tests.support import assert_agree, assert_identical, state_of, take_steps
 
@@ -17,9 +19,8 @@ ALONE = ss.get_backend("cpu")
 
 
 @pytest.fixture(scope="module")
-def two():
-    with RankPool("cpu", 2) as pool:
-        yield pool
+def two(pools):
+    return pools("cpu", 2)
 
 
 def build(backend, kind, seed=0, **options):
@@ -39,13 +40,15 @@ def dgc(backend, first, steps, load=None, save=None):
     return state_of(optimizer)
 
 
-def test_dgc_resumes_exactly_and_keeps_its_mean_residual_on_other_ranks(two, tmp_path):
+def test_dgc_resumes_exactly_and_keeps_its_mean_residual_on_other_ranks(two, pools, tmp_path):
     saved = two.run(dgc, 0, 3, None, tmp_path)
     assert_identical(two.run(dgc, 3, 3, tmp_path), two.run(dgc, 0, 6))
 
     assert not torch.equal(saved[0][0]["velocity"], saved[1][0]["velocity"])
     for ranks in (1, 4):
-        loaded = ss.launch(dgc, "cpu", ranks, (3, 0, tmp_path))
+        loaded = (
+            [dgc(ALONE, 3, 0, tmp_path)] if ranks == 1 else pools("cpu", 4).run(dgc, 3, 0, tmp_path)
+        )
         for name in ("velocity", "momentum", "weight"):
             before, after = (
                 torch.stack([state[0][name] for state in states]).double().mean(dim=0)
@@ -159,6 +162,19 @@ def refused_save(backend, folder, fault):
 @pytest.mark.parametrize(("fault", "message"), [("paths", "same arguments"), ("value", "hook")])
 def test_one_ranks_mistake_stops_a_save_on_all(two, tmp_path, fault, message):
     assert all(message in error for error in two.run(refused_save, tmp_path, fault))
+    assert not list(tmp_path.iterdir())
+
+
+def unreadable_on_rank_1(backend, path):
+    model, optimizer = build(backend, ss.DGCSGD, lr=0.1)
+    broken = mock.patch.object(shards, "bytes_of", side_effect=MemoryError("the host is full"))
+    with broken if backend.rank else nullcontext(), pytest.raises(Exception, match="host is full"):
+        ss.save(path, model, optimizer)
+    return backend.all_reduce(torch.ones(())).item()
+
+
+def test_any_error_while_one_rank_writes_stops_all_and_leaves_them_in_step(two, tmp_path):
+    assert two.run(unreadable_on_rank_1, tmp_path / "run") == [2, 2]
     assert not list(tmp_path.iterdir())
 
 

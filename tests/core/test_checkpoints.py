@@ -190,6 +190,102 @@ def test_a_modules_extra_state(tmp_path):
     assert_identical(target.weight, source.weight)
 
 
+class Caching(nn.Linear):
+    """Keeps a product of its weights, and a table that grows."""
+
+    _version = 2
+
+    def __init__(self, rows=1):
+        super().__init__(2, 2)
+        self.register_buffer("table", torch.rand(rows))
+        self.cache = self.weight.detach() * 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata["version"] == 2, "it would take this for older state, and migrate it"
+        self.table = torch.empty_like(state[prefix + "table"])
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self.cache = self.weight.detach() * 2
+
+
+class CachingAtTheTop(nn.Sequential):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.cache = self[0].weight.detach() * 2
+
+
+def test_a_module_that_loads_in_its_own_way_is_asked_to(tmp_path):
+    source, target = nn.Sequential(Caching(rows=3)), nn.Sequential(Caching())
+    ss.save(tmp_path, source)
+    ss.load(tmp_path, target)
+    assert_identical([target[0].cache, target[0].table], [source[0].cache, source[0].table])
+
+    ss.save(tmp_path, source := net(0))
+    ss.load(tmp_path, target := CachingAtTheTop(*net(1)))
+    assert_identical(target.cache, source[0].weight.detach() * 2)
+
+
+def switch_on_momentum(objects):
+    objects["optimizer"].param_groups[0]["momentum"] = 0.9
+
+
+def replace_a_weight(objects):
+    old, objects["model"][0].weight = objects["model"][0].weight, nn.Parameter(torch.ones(4, 3))
+    params = objects["optimizer"].param_groups[0]["params"]
+    params[:] = [objects["model"][0].weight if param is old else param for param in params]
+
+
+EDITS = {
+    "momentum": (ss.SGD, switch_on_momentum),
+    "all state cleared": (ss.AdamW, lambda objects: objects["optimizer"].state.clear()),
+    "one cleared": (ss.AdamW, lambda it: it["optimizer"].state[it["model"][0].bias].clear()),
+    "a new weight": (ss.AdamW, replace_a_weight),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_save_straight_after_an_edit_resumes_as_torch_goes_on(tmp_path, edit):
+    kind, change = EDITS[edit]
+    source, target, reference = (
+        run(0, kind),
+        run(1, kind),
+        run(0, getattr(torch.optim, kind.__name__)),
+    )
+    for objects in (source, reference):
+        take_steps(objects["optimizer"], range(3))
+        change(objects)
+    ss.save(tmp_path, **source)
+    ss.load(tmp_path, **target)
+    for objects in (source, target, reference):
+        take_steps(objects["optimizer"], range(3, 6))
+    assert_identical(target["model"].state_dict(), source["model"].state_dict())
+    assert_agree(target["model"].state_dict(), reference["model"].state_dict())
+
+
+class Sharing(ss.SGD):
+    def shared_slots(self):
+        return [ss.Slot("scale", shape=(2,))]
+
+
+def test_shared_slots(tmp_path):
+    source, target = run(0, Sharing), run(1, Sharing)
+    source["optimizer"].state_store.shared["scale"].fill_(3)
+    ss.save(tmp_path, **source)
+    ss.load(tmp_path, **target)
+    assert target["optimizer"].state_store.shared["scale"].tolist() == [3, 3]
+
+
+def test_all_of_a_foreign_optimizers_state_comes_back(tmp_path):
+    class Foreign(torch.optim.SGD):
+        pass
+
+    source, target = run(0, Foreign), run(1, Foreign)
+    source["optimizer"].state["k"] = 5
+    source["optimizer"].state[source["model"][0].bias] = {"step": 3, "mask": torch.ones(4)}
+    ss.save(tmp_path, **source)
+    ss.load(tmp_path, **target)
+    assert_identical(*(it["optimizer"].state_dict()["state"] for it in (target, source)))
+
+
 def test_large_state_is_split_between_files(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_BYTES", 100)
     source, target = run(0), run(1)

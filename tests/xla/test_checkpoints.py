@@ -1,5 +1,8 @@
 """Checkpoints and masks on XLA, where a needless change of state costs a compilation."""
 
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch_xla.core.xla_model as xm
@@ -10,6 +13,7 @@ import samestep as ss
 from samestep.compat_tests.resuming import make_batches
 from samestep.compat_tests.workloads.training import Settings, train
 from samestep.state.foreign.conversion import convert
+from tests.checkpoints import test_moments
 from tests.support import assert_agree, assert_identical
 
 
@@ -107,3 +111,32 @@ def test_a_file_from_xm_save(xla, tmp_path):
     job.take(2, 2)
     resumed.take(2, 2)
     assert_agree(resumed.weights(), job.weights())
+
+
+def test_a_handler_is_refused_while_a_step_is_being_recorded(xla, tmp_path):
+    job = Job(xla, adamw)
+    with test_moments.on_sigterm(lambda *_: ss.save(tmp_path, job.model, job.optimizer)):
+        job.take(0, 1)
+        signal.raise_signal(signal.SIGTERM)
+        saved = job.weights()
+        with pytest.raises(ss.CheckpointError, match="interrupted a step"):
+            job.take(1, 1, inside=lambda: signal.raise_signal(signal.SIGTERM))
+    job.take(1, 1)
+    ss.load(tmp_path, job.model, job.optimizer)
+    assert_identical(job.weights(), saved)
+
+
+def save_when_one_replica_asks(backend, path):
+    """A second thread is refused, and the remedy that it is given works."""
+    run = test_moments.Run(backend)
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(ss.save, path, **run.objects).exception()
+    assert isinstance(error, ss.CheckpointError) and "set a flag" in str(error)
+    while not backend.all_reduce(backend.tensor(run.progress["steps"] * backend.rank // 2), "max"):
+        run.step()
+    ss.save(path, **run.objects)
+    test_moments.assert_resumes(backend, path, 2)
+
+
+def test_replicas_save_once_they_agree_to(pool, tmp_path):
+    pool.run(save_when_one_replica_asks, tmp_path)

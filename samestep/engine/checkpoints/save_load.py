@@ -9,17 +9,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from samestep.backends.base import Backend, local_backend
-from samestep.distributed import replicas
-from samestep.engine.checkpoints.objects import Loading, Saveable, saveables
-from samestep.engine.lifecycle import ManagedOptimizer
+from samestep.engine.checkpoints import moments
+from samestep.engine.checkpoints.checkpointable import Checkpointable, Loading
+from samestep.engine.checkpoints.modules import ModuleState
+from samestep.engine.checkpoints.objects import adapter_for
+from samestep.engine.checkpoints.optimizers import OptimizerState, WrappedOptimizerState
+from samestep.engine.checkpoints.teams import team
+from samestep.engine.checkpoints.wrappers import unwrap
+from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.sparsity import require_no_running_trace
 from samestep.state import writing
 from samestep.state.errors import CheckpointError
 from samestep.state.participants import Participants
 from samestep.state.reading import Checkpoint
+
+_TORN = (
+    "It was saved while a step was changing it, so it may mix two steps and not resume exactly. "
+    "Save between steps, or give a thread copies that were made there."
+)
 
 
 def save(
@@ -46,21 +57,41 @@ def save(
     if not backend.capabilities.numbers:
         warnings.warn(f"{backend.name} computes nothing, so {path} was not saved.", stacklevel=2)
         return
-    team = _team(backend, "samestep.save")
+    pending = [partial(_write, path, objects, backend)]
+    backend.when_state_is_readable(lambda: pending.pop()() if pending else None)
+    if pending and moments.interrupted_by_signal():  # which may well end the process now
+        pending.clear()
+        raise _mid_step(path, "a step")
+
+
+def _write(path: Path, objects: Mapping[str, Checkpointable], backend: Backend) -> None:
+    optimizers = [optimizer for it in objects.values() for optimizer in it.optimizers]
     origin = {
         "backend": backend.name,
         "device": backend.device_name,
         "evidence": backend.evidence,
         "versions": backend.versions(),
     }
+    caveat: dict[str, str] = {}
+    watch = moments.ChangeWatch(optimizers)
 
-    def write() -> None:
-        parts = team.attempt(
-            f"Saving {path}", lambda: {name: it.capture() for name, it in objects.items()}
-        )
-        writing.write(path, parts, origin, backend.to_host, team)
+    def capture() -> dict[str, Any]:
+        frames = moments.interrupted_by_signal()
+        if moments.is_updating(frames, optimizers, no_grad=not torch.is_grad_enabled()):
+            raise _mid_step(path, "a step")
+        if any(frame.f_code is load.__code__ for frame in frames):
+            raise _mid_step(path, "samestep.load")
+        return {name: watch.add(it.capture()) for name, it in objects.items()}
 
-    backend.when_state_is_readable(write)
+    with team(backend, "samestep.save", path, objects.values()) as ranks:
+
+        def remarks() -> dict[str, str]:
+            caveat.update({"caveat": _TORN} if any(ranks.gather(watch.saw_a_step())) else {})
+            return caveat
+
+        parts = ranks.attempt(f"Saving {path}", capture)
+        writing.write(path, parts, origin, backend.to_host, ranks, remarks)
+    _warn(path, objects, list(caveat.values()))
 
 
 def load(
@@ -82,81 +113,104 @@ def load(
     path, objects = Path(path), _given(model=model, optimizer=optimizer, **more)
     backend = backend or _backend_of(objects)
     require_no_running_trace(backend, "A checkpoint")
-    team, doing = _team(backend, "samestep.load"), f"Loading {path}"
-    loadings, identity = team.attempt(doing, partial(_check, path, objects, backend))
-    if any(theirs != identity for theirs in team.gather(identity)):
-        raise CheckpointError(f"The ranks see different checkpoints at {path}. Give all the same.")
-
-    # Only trying tells whether a stranger's object takes its state, so those go first.
-    tried: list[Loading] = []
-
-    def try_strangers() -> None:
-        for name, loading in loadings.items():
-            if loading.undo is not None:
-                tried.append(loading)
-                try:
-                    loading.apply()
-                except Exception as error:
-                    raise _misfit(path, name, f"{type(error).__name__}: {error}") from error
-
-    try:
-        team.attempt(doing, try_strangers)
-    except BaseException:
-        for loading in reversed(tried):
-            assert loading.undo is not None
-            loading.undo()
-        raise
+    with team(backend, "samestep.load", path, objects.values()) as ranks:
+        check = partial(_check, path, objects, backend)
+        loadings, identity = ranks.attempt(f"Loading {path}", check)
+        if any(theirs != identity for theirs in ranks.gather(identity)):
+            raise CheckpointError(
+                f"The ranks see different checkpoints at {path}. Give all the same."
+            )
+        _try_strangers(path, loadings, ranks)
     for loading in loadings.values():
         if loading.undo is None:
             loading.apply()
 
 
 def _check(
-    path: Path, objects: Mapping[str, Saveable], backend: Backend
+    path: Path, objects: Mapping[str, Checkpointable], backend: Backend
 ) -> tuple[dict[str, Loading], list[str]]:
     """How to load each object, and something that tells this checkpoint from others."""
-    checkpoint = Checkpoint(path)
-    manifest, loadings = checkpoint.manifest, {}
-    for name, part in checkpoint.read(objects, backend.rank, backend.world_size).items():
-        if part.kind != objects[name].kind:
+    checkpoint, loadings = Checkpoint(path), {}
+    parts = checkpoint.read(objects, backend.rank, backend.world_size)
+    manifest = checkpoint.manifest
+    for name, part in parts.items():
+        if not objects[name].takes(part):
             raise _misfit(path, name, f"It was saved from a {part.class_name or part.kind}.")
         try:
             loadings[name] = objects[name].check(part, backend)
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise _misfit(path, name, str(error)) from error
         if len(manifest.parts[name].states) > 1 and manifest.ranks != backend.world_size:
-            warnings.warn(
+            objects[name].warnings.append(
                 f"In {path}, {name} differs between {manifest.ranks} ranks. "
-                f"Each of these {backend.world_size} gets rank 0's.",
-                stacklevel=4,
+                f"Each of these {backend.world_size} gets rank 0's."
             )
+    _warn(path, objects, manifest.caveats())
     return loadings, [entry.name for entry in manifest.files[:1]]
+
+
+def _try_strangers(path: Path, loadings: Mapping[str, Loading], ranks: Participants) -> None:
+    """Only trying tells whether a stranger's object takes its state, so those go first."""
+    undos = []
+
+    def try_each() -> None:
+        for name, loading in loadings.items():
+            if loading.undo is not None:
+                undos.append(loading.undo)
+                try:
+                    loading.apply()
+                except Exception as error:
+                    raise _misfit(path, name, f"{type(error).__name__}: {error}") from error
+
+    try:
+        ranks.attempt(f"Loading {path}", try_each)
+    except BaseException:
+        for undo in reversed(undos):
+            undo()
+        raise
+
+
+def _warn(path: Path, objects: Mapping[str, Checkpointable], caveats: list[str]) -> None:
+    texts = [text for it in objects.values() for text in it.warnings]
+    for text in [*texts, *(f"{path}: {caveat}" for caveat in caveats)]:
+        warnings.warn(text, stacklevel=moments.depth_of_the_caller())
 
 
 def _misfit(path: Path, name: str, reason: str) -> CheckpointError:
     return CheckpointError(f"The {name} in {path} does not fit, so nothing was loaded. {reason}")
 
 
-def _given(**objects: Any) -> dict[str, Saveable]:
+def _mid_step(path: Path, doing: str) -> CheckpointError:
+    return CheckpointError(
+        f"A signal interrupted {doing}, so the state is half changed and {path} was left alone. "
+        "Have the handler set a flag, and save between steps."
+    )
+
+
+def _given(**objects: Any) -> dict[str, Checkpointable]:
     given = {name: value for name, value in objects.items() if value is not None}
     if not given:
         raise CheckpointError("Pass a model, an optimizer, or something else with a state_dict.")
-    return saveables(given)
+    modules = {name: it for name, it in given.items() if isinstance(it, nn.Module)}
+
+    def checkpointable(name: str, target: Any) -> Checkpointable:
+        if name in modules:
+            return ModuleState(name, target)
+        wrappers, inner = unwrap(target, name)
+        if isinstance(inner, Preconditioner) or not isinstance(inner, torch.optim.Optimizer):
+            return adapter_for(inner if isinstance(target, torch.optim.Optimizer) else target, name)
+        if wrappers:
+            return WrappedOptimizerState(name, inner, modules, wrappers)
+        return OptimizerState(name, inner, modules)
+
+    return {name: checkpointable(name, target) for name, target in given.items()}
 
 
-def _backend_of(objects: Mapping[str, Saveable]) -> Backend:
-    targets = (saveable.target for saveable in objects.values())
-    backends = [it.step_config.backend for it in targets if isinstance(it, ManagedOptimizer)]
+def _backend_of(objects: Mapping[str, Checkpointable]) -> Backend:
+    backends = [it.backend for it in objects.values() if it.backend is not None]
     # A plain `Backend` stands in for an optimizer that was given none.
     if backend := max(backends, key=lambda it: type(it) is not Backend, default=None):
         return backend
     modules = (it.target for it in objects.values() if isinstance(it.target, nn.Module))
     devices = (param.device for module in modules for param in module.parameters())
     return next(map(local_backend, devices), Backend())
-
-
-def _team(backend: Backend, call: str) -> Participants:
-    if backend.world_size == 1:
-        return Participants()
-    gather = partial(replicas.gather_json, backend, name=f"{call}, which every rank must call")
-    return Participants(backend.rank, backend.world_size, gather)

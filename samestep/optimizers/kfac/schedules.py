@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samestep.engine.checkpoints.objects import OwnState, adapts
 from samestep.engine.validation import require_integer, require_number
 from samestep.optimizers.kfac.preconditioner import KFAC
 
@@ -66,14 +67,21 @@ class KFACParamScheduler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume, and give the preconditioner that epoch's values."""
-        self._check_state_dict(state_dict)
+        _check_saved(state_dict)
         self._initial = {name: state_dict["initial"][name] for name in self._initial}
         self.step(state_dict["epoch"])
 
-    def _check_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        require_integer("The saved epoch", state_dict.get("epoch"), at_least=0)
-        for name in self._initial:
-            require_number(f"The saved {name}", state_dict.get("initial", {}).get(name), above=0)
+
+def _check_saved(state_dict: Mapping[str, Any]) -> None:
+    require_integer("The saved epoch", state_dict.get("epoch"), at_least=0)
+    for name in ("damping", *_FREQUENCIES):
+        require_number(f"The saved {name}", state_dict.get("initial", {}).get(name), above=0)
+
+
+@adapts(KFACParamScheduler)
+class _SchedulerState(OwnState):
+    def check_state(self, state: Any) -> None:
+        _check_saved(state)
 
 
 def warmup_and_decay(

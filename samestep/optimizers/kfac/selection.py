@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.optimizers.kfac.layers import Layer, layer_for
+from samestep.state.slots import is_dtensor
 
 FACTORS = ("A", "G")
 
@@ -118,7 +119,7 @@ def _obstacle(name: str, layer: Layer, owners: dict[Tensor, str]) -> str | None:
         return "it has modules inside it"
     if not all(param.requires_grad for param in params.values()):
         return "it is frozen, wholly or in part"
-    if hasattr(module.weight, "full_tensor"):
+    if is_dtensor(module.weight):
         return "its weight is sharded"
     if not module.weight.is_floating_point() or module.weight.numel() == 0:
         return "its weight is complex or empty"

@@ -1,0 +1,286 @@
+"""An optimizer's part of a checkpoint, in which its state goes by the names of the parameters."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from samestep.backends.base import Backend
+from samestep.engine.checkpoints import state_dicts
+from samestep.engine.checkpoints.checkpointable import (
+    Checkpointable,
+    Loading,
+    owned,
+    require_class,
+    require_same_names,
+)
+from samestep.engine.checkpoints.objects import Saveable
+from samestep.engine.checkpoints.wrappers import Wrapper
+from samestep.engine.lifecycle import ManagedOptimizer
+from samestep.state.errors import some
+from samestep.state.names import plain_name, plain_names
+from samestep.state.parts import (
+    Part,
+    drop_our_slots,
+    for_torch,
+    from_packed,
+    parameter_names,
+    to_packed,
+)
+from samestep.state.slots import STEP
+from samestep.state.trees import map_tensors
+from samestep.state.values import Residual
+
+# State that has its parameter's shape in all of torch's optimizers, which check none.
+_TORCH_SLOTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
+_NEWER_TORCH_OPTIONS = {*state_dicts.NOT_OPTIONS, "maximize", "decoupled_weight_decay"}
+
+
+class OptimizerState(Checkpointable):
+    """One of ours or of torch's. The `modules` that are saved with it name its parameters."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("optimizer",)
+
+    def __init__(self, name: str, target: Any, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__(name, target)
+        self.optimizers = [target]
+        if isinstance(target, ManagedOptimizer):
+            self.backend = target.step_config.backend
+        self._params = [param for group in target.param_groups for param in group["params"]]
+        # Every name that each parameter goes by, the best first.
+        self._names: dict[Tensor, list[str]] = {param: [] for param in self._params}
+        for owner, module in modules.items():
+            named = dict(module.named_parameters(remove_duplicate=False))
+            for key, param in zip(plain_names(list(named)), named.values(), strict=True):
+                self._names.get(param, []).append(key if owner == "model" else f"{owner}/{key}")
+        for group in target.param_groups:
+            # One list may have been edited without the other.
+            if len(keys := group.get("param_names", ())) == len(group["params"]):
+                for key, param in zip(keys, group["params"], strict=True):
+                    self._names[param].append(plain_name(key))
+
+    def capture(self) -> Part:
+        return self._part(self.target.state_dict())
+
+    def check(self, part: Part, backend: Backend) -> Loading:
+        if wrappers := [it["class"] for it in part.state.get("wrappers", ())]:
+            self.warnings.append(
+                f"The {self.name} was saved inside {some(wrappers)}, whose state was not loaded."
+            )
+        return self._loading(part, self._match(part.state), self.target)
+
+    def _part(self, packed: dict[str, Any]) -> Part:
+        optimizer, names = self.target, self._best_names()
+        if names is None:
+            self.warnings.append(
+                f"The {self.name}'s parameters have no distinct names, so loading can match them "
+                "only by position. Pass the model too, or build it from named_parameters()."
+            )
+        state = from_packed(packed, names, "positions" if names is None else "given")
+        state["extra"] = _rekeyed(state["extra"], self._keys(parameter_names(state)))
+        if isinstance(optimizer, ManagedOptimizer):
+            for label, param in zip(parameter_names(state), self._params, strict=True):
+                saved = state["slots"].get(label, {})
+                for name, slot in optimizer.state_store.slots.get(param, {}).items():
+                    if slot == STEP and name in saved:  # a float only to suit torch
+                        saved[name] = saved[name].to(slot.dtype)
+                    elif slot.per_rank and name in saved:
+                        saved[name] = Residual(saved[name])
+            shared = state["extra"].get("shared_state", {})
+            for slot in optimizer.shared_slots():
+                if slot.per_rank and slot.name in shared:
+                    shared[slot.name] = Residual(shared[slot.name])
+        algorithm = packed.get("samestep", {}).get("optimizer", type(optimizer).__name__)
+        return Part("optimizer", algorithm, state)
+
+    def _loading(self, part: Part, labels: list[str], receiver: Any) -> Loading:
+        """`receiver` is the optimizer, or a wrapper that passes a state dict on to it."""
+        optimizer, packed = self.target, self._in_our_order(part.state, labels)
+        if isinstance(optimizer, ManagedOptimizer):
+            packed["samestep"] = {"optimizer": part.class_name, "updates": part.state["updates"]}
+            optimizer.check_state_dict(packed, labels)
+            return Loading(lambda: receiver.load_state_dict(packed))
+        packed = self._for_torch(part, packed, labels)
+        # torch replaces its state and its groups, so the old ones need no copy.
+        before = {"state": optimizer.state, "param_groups": optimizer.param_groups}
+        return Loading(
+            lambda: receiver.load_state_dict(packed), lambda: vars(optimizer).update(before)
+        )
+
+    def _for_torch(self, part: Part, packed: dict[str, Any], labels: list[str]) -> dict[str, Any]:
+        optimizer = self.target
+        # AdamW is a subclass of Adam, so an optimizer's ancestors say nothing.
+        require_class(part.class_name, map(type, reversed(self.optimizers)))
+        for group in packed["param_groups"] if part.class_name is None else ():
+            if missing := optimizer.defaults.keys() - group.keys() - _NEWER_TORCH_OPTIONS:
+                raise ValueError(f"It is another optimizer's state: it lacks {some(missing)}.")
+        for key, param in enumerate(self._params):
+            for name, value in packed["state"].get(key, {}).items():
+                if (
+                    name in _TORCH_SLOTS
+                    and isinstance(value, Tensor)
+                    and value.shape != param.shape
+                ):
+                    raise ValueError(f"{name} of {labels[key]} has shape {tuple(value.shape)}.")
+        packed = owned(packed)
+        # Another library's optimizer may have a "mask" of its own, and count in its own way.
+        steps = (slots.get(STEP.name) for slots in part.state["slots"].values())
+        from_ours = any(getattr(step, "dtype", None) == STEP.dtype for step in steps)
+        if from_ours or type(optimizer).__module__.startswith("torch.optim."):
+            for_torch(packed)
+            if lost := drop_our_slots(packed):
+                self.warnings.append(f"torch's optimizer has no use for the saved {some(lost)}.")
+        for ours, saved in zip(optimizer.param_groups, packed["param_groups"], strict=True):
+            saved.update({key: value for key, value in ours.items() if key not in saved})
+        return packed
+
+    def _best_names(self) -> list[str] | None:
+        names = [self._names[param][0] for param in self._params if self._names[param]]
+        return names if len(set(names)) == len(self._params) else None
+
+    def _match(self, state: dict[str, Any], names_are_optional: bool = False) -> list[str]:
+        """The saved name of each of our parameters."""
+        saved, naming, nameless = parameter_names(state), state["names"], not self._best_names()
+        if naming == "positions" or (nameless and (naming == "inferred" or names_are_optional)):
+            if len(saved) != len(self._params):
+                raise ValueError(f"It has {len(saved)} parameters, not {len(self._params)}.")
+            return saved
+        if nameless and self._params:
+            raise ValueError(
+                "Its state is keyed by name, but this optimizer's parameters have no distinct "
+                "names. Pass the model too, or build the optimizer from named_parameters()."
+            )
+        known = set(saved)
+        aliases = (self._names[param] for param in self._params)
+        labels = [next((name for name in names if name in known), names[0]) for names in aliases]
+        require_same_names(dict.fromkeys(labels), dict.fromkeys(saved), "optimizer")
+        if naming == "inferred" and labels != saved:
+            self.warnings.append(
+                f"The {self.name} was matched by names that were inferred from the model's order. "
+                "If the one that was saved had this one's order instead, match by position: build "
+                "it without names, and load it without the model."
+            )
+        return labels
+
+    def _in_our_order(self, state: dict[str, Any], labels: list[str]) -> dict[str, Any]:
+        """torch's form of the state, with the groups and parameters as this optimizer has them."""
+        by_names = {frozenset(group["params"]): group for group in reversed(state["groups"])}
+        groups, remaining = [], iter(labels)
+        for index, group in enumerate(self.target.param_groups):
+            names = list(itertools.islice(remaining, len(group["params"])))
+            # Empty groups are told apart only by their places.
+            candidates = [*state["groups"][index : index + 1], by_names.get(frozenset(names))]
+            saved = next((it for it in candidates if it and set(it["params"]) == set(names)), None)
+            if saved is None:
+                raise ValueError(f"{some(names)} form a group here, but did not when saved.")
+            groups.append({"options": owned(saved["options"]), "params": names})
+        extra = _rekeyed(state["extra"], {key: it for it, key in self._keys(labels).items()})
+        return to_packed(state | {"groups": groups, "names": "positions", "extra": extra})
+
+    def _keys(self, labels: list[str]) -> dict[Any, Any]:
+        """What stands for each parameter as a key, deeper in the state than torch looks."""
+        return {param: ("parameter", it) for param, it in zip(self._params, labels, strict=True)}
+
+
+class WrappedOptimizerState(OptimizerState):
+    """An optimizer inside `wrappers`. Any state of theirs is kept beside its own."""
+
+    kinds = ("optimizer", "object")
+
+    def __init__(
+        self, name: str, target: Any, modules: Mapping[str, nn.Module], wrappers: list[Any]
+    ) -> None:
+        super().__init__(name, target, modules)
+        self.optimizers = [*wrappers, target]
+        self._wrappers, self._modules = [Wrapper(it, target) for it in wrappers], modules
+
+    def capture(self) -> Part:
+        packed = self.target.state_dict()
+        added = list(_with_state(self._added_to(packed)).values())
+        part = self._part(packed)
+        if added:  # a wrapper's state dict holds the optimizer's tensors, which are stored once
+            slots = (it for slots in part.state["slots"].values() for it in slots.values())
+            residuals = {id(it.tensor): it for it in slots if isinstance(it, Residual)}
+            part.state["wrappers"] = map_tensors(lambda it: residuals.get(id(it), it), added)
+        return part
+
+    def check(self, part: Part, backend: Backend) -> Loading:
+        outermost, before = self.optimizers[0], self._added_to(self.target.state_dict())
+        current = _with_state(before)
+        if part.kind == "object":  # as 0.1.0 saved a wrapper that is no torch optimizer
+            return Saveable(self.name, outermost).check(part, backend)
+        if self._was_saved_as_the_optimizer(part) and current:
+            return OptimizerState(self.name, outermost, self._modules).check(part, backend)
+        labels = self._match(part.state, not isinstance(outermost, torch.optim.Optimizer))
+        saved = self._paired(part.state.get("wrappers", []), current)
+        if saved and labels != parameter_names(part.state):
+            raise ValueError(
+                f"{type(next(iter(saved)).target).__name__} keeps its state by position. Build the "
+                "optimizer with its parameters in the order that they had when it was saved."
+            )
+        # A wrapper whose state dict is the optimizer's may want to hear of the load.
+        inside = itertools.takewhile(
+            lambda it: "state_dict" not in current.get(it, {}) | saved.get(it, {}),
+            reversed(self._wrappers),
+        )
+        receivers = [self.target, *(it.target for it in inside if it.has_methods)]
+        inner = self._loading(part, labels, receivers[-1])
+
+        def load(states: Mapping[Wrapper, Any], load_inner: Any) -> None:
+            for wrapper, state in states.items():
+                wrapper.load_methods(state)
+            load_inner()
+            for wrapper in self._wrappers:
+                wrapper.load_attributes(states.get(wrapper, {}))
+
+        if inner.undo is None and not saved:
+            return Loading(lambda: load({}, inner.apply))
+        before = {it: owned(before[it]) for it in saved}
+        packed = None if inner.undo else owned(self.target.state_dict())
+        undo = inner.undo or (lambda: self.target.load_state_dict(packed))
+        return Loading(lambda: load(saved, inner.apply), lambda: load(before, undo))
+
+    def _added_to(self, packed: dict[str, Any]) -> dict[Wrapper, dict[str, Any]]:
+        """What each wrapper adds, the outermost first."""
+        found = {}
+        for wrapper in reversed(self._wrappers):
+            found[wrapper], packed = wrapper.capture(packed)
+        return {wrapper: found[wrapper] for wrapper in self._wrappers}
+
+    def _was_saved_as_the_optimizer(self, part: Part) -> bool:
+        """As 0.1.0 did with a torch optimizer that kept another under any name but `optimizer`."""
+        outer, inner = type(self.optimizers[0]).__name__, type(self.target).__name__
+        return part.class_name == outer != inner and "wrappers" not in part.state
+
+    def _paired(self, states: list[Any], current: Mapping[Wrapper, Any]) -> dict[Wrapper, Any]:
+        """The saved state of each wrapper. Others, such as Accelerate's, may come and go."""
+        paired, remaining = {}, list(states)
+        for wrapper in self._wrappers:
+            if remaining and wrapper.is_a(remaining[0]["class"]):
+                paired[wrapper] = remaining.pop(0)
+            elif wrapper in current:
+                self.warnings.append(
+                    f"The checkpoint has no state for the {type(wrapper.target).__name__} around "
+                    f"the {self.name}, which keeps what it had. The run will not resume exactly."
+                )
+        if remaining:
+            self.warnings.append(
+                f"The {self.name} was saved inside {some(it['class'] for it in remaining)}, whose "
+                "state was not loaded."
+            )
+        return paired
+
+
+def _rekeyed(value: Any, keys: Mapping[Any, Any]) -> Any:
+    if type(value) not in (dict, defaultdict):
+        return value
+    return {keys.get(key, key): _rekeyed(item, keys) for key, item in value.items()}
+
+
+def _with_state(captured: dict[Wrapper, dict[str, Any]]) -> dict[Wrapper, dict[str, Any]]:
+    return {wrapper: it for wrapper, it in captured.items() if not wrapper.is_stateless(it)}

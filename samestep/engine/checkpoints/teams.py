@@ -1,0 +1,62 @@
+"""How the ranks talk during a save or a load."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from samestep.backends.base import Backend
+from samestep.distributed import notices, replicas
+from samestep.engine.checkpoints import moments
+from samestep.engine.checkpoints.checkpointable import Checkpointable
+from samestep.engine.lifecycle import ManagedOptimizer
+from samestep.state.errors import CheckpointError
+from samestep.state.participants import Participants
+
+REMEDY = (
+    "Have the handler or thread set a flag, agree on it between steps with "
+    '`backend.all_reduce(flag, "max")`, and make the call there on every rank.'
+)
+
+
+@contextlib.contextmanager
+def team(
+    backend: Backend, call: str, path: object, objects: Iterable[Checkpointable]
+) -> Iterator[Participants]:
+    """All ranks: by collectives in the training loop, and by notices where those might not pair."""
+    if backend.world_size == 1:
+        yield Participants()
+        return
+    objects, board = list(objects), notices.boards.get(backend)
+    in_handler = bool(moments.interrupted_by_signal())
+    in_thread = board is not None and not board.knows_this_thread()
+    collective = [it.name for it in objects if it.runs_collectives]
+    out_of_turn = in_handler or in_thread or bool(moments.abandoned_by_exit())
+    if not (out_of_turn and board is not None and not collective and board.exists()):
+        if in_handler or in_thread:
+            why = (
+                f"the {collective[0]} needs collectives" if collective else "collectives are needed"
+            )
+            raise _refusal(call, path, in_handler, in_thread, why)
+        name = f"{call}, which every rank must call"
+        collect = partial(replicas.gather_json, backend, name=name)
+        yield Participants(backend.rank, backend.world_size, collect)
+        return
+    optimizers = (it for each in objects for it in each.optimizers)
+    updates = [it.state_store.updates for it in optimizers if isinstance(it, ManagedOptimizer)]
+    subject, ranks = f"{call} {path}", backend.world_size
+    try:
+        with board.meeting(subject, ranks, backend.timeout, urgent=in_handler) as gather:
+            if any(theirs != updates for theirs in gather(updates)):
+                raise notices.NoMeeting("the ranks are at different steps")
+            yield Participants(backend.rank, ranks, gather)
+    except notices.NoMeeting as reason:
+        raise _refusal(call, path, in_handler, in_thread, str(reason)) from None
+
+
+def _refusal(call: str, path: object, in_handler: bool, in_thread: bool, why: str) -> Exception:
+    where = (
+        "in a signal handler" if in_handler else "in a second thread" if in_thread else "on exit"
+    )
+    return CheckpointError(f"{call} of {path} was called {where}, and {why}. {REMEDY}")
