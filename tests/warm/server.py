@@ -22,6 +22,8 @@ IDLE_LIMIT = 90  # seconds without work, after which it gives its memory back
 
 
 def preload():
+    # multiprocessing blocks these in its resource tracker, which may be what started this server.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
     gc.disable()
     import torch._dynamo  # noqa: F401
 
