@@ -147,4 +147,4 @@ class DriftWatch:
 
 
 def _versions(params: dict[str, Tensor]) -> dict[str, int]:
-    return {name: param._version for name, param in params.items()}
+    return {name: param._version for name, param in params.items()}  # noqa: SLF001

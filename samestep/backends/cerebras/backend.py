@@ -27,43 +27,14 @@ from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities
 from samestep.backends.batches import LoaderSource, check_steps, open_loader
 from samestep.backends.cerebras.ir import read_lowering
+from samestep.backends.cerebras.mends import assignable_device
+from samestep.backends.cerebras.stand_in import StandIn
 from samestep.backends.inspector import Inspector, Lowering
 from samestep.backends.processes.scratch import plain_folder
 from samestep.state.slots import Slot
-from samestep.state.trees import map_tensors
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-class _Twin(cstorch.optim.Optimizer):
-    """Shows one of our optimizers to the vendor, which carries only state that it knows of.
-
-    It shares the state, but has groups of its own, because the vendor turns every number
-    and flag in a group into a tensor.
-    """
-
-    def __init__(self, optimizer: Any) -> None:
-        self._ours = weakref.ref(optimizer)
-        super().__init__([{"params": group["params"]} for group in optimizer.param_groups], {})
-
-    def preinitialize(self) -> None:
-        ours: Any = self._ours()
-        self.state, self._shared_state = ours.state, ours.state_store.shared
-        self.param_groups = [{"params": group["params"]} for group in ours.param_groups]
-        for group in ours.param_groups:
-            for param in group["params"]:
-                # The vendor's sparsity masks all that has the weight's shape and lacks this mark.
-                for name, slot in ours.state_store.slots.get(param, {}).items():
-                    self.state[param][name].requires_dense = not slot.sparse
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), **self._shared_state}
-
-    def step(self, closure: Callable[[], None]) -> None:
-        # Under the tracer, matmuls in a rule would otherwise run in half precision.
-        with cstorch.amp.disable_casts() if cstorch.use_cs() else contextlib.nullcontext():
-            closure()
 
 
 class _CerebrasMode(Backend):
@@ -96,7 +67,7 @@ class _CerebrasMode(Backend):
             cstorch.amp.set_half_dtype(half_dtype)
         super().__init__(self._vendor.torch_device, timeout=timeout)
         self._checkpoint_steps = checkpoint_steps
-        self._twins: weakref.WeakKeyDictionary[Any, _Twin] = weakref.WeakKeyDictionary()
+        self._stand_ins: weakref.WeakKeyDictionary[Any, StandIn] = weakref.WeakKeyDictionary()
         self._executor: Any = None
         self._traced_callbacks: list[Callable[[], None]] | None = None
 
@@ -114,7 +85,7 @@ class _CerebrasMode(Backend):
 
     def vendor_optimizer(self, optimizer: torch.optim.Optimizer) -> Any:
         """`optimizer` as the `cstorch.optim.Optimizer` that `cstorch.sparse` demands."""
-        return self._twins[optimizer]
+        return self._stand_ins[optimizer]
 
     def scalars(self, values: Sequence[float], dtype: torch.dtype) -> list[Tensor]:
         # Constants of the graph. An uploaded tensor would be an input that nothing feeds.
@@ -179,7 +150,7 @@ class _CerebrasMode(Backend):
         if self._executor is not None:
             cstorch.step_closure(call)(args, kwargs)
         elif self.capabilities.numbers:
-            call(map_tensors(self.to_host, args), map_tensors(self.to_host, kwargs))
+            super().on_host(function, *args, **kwargs)
 
     def _execute(self, source: LoaderSource, steps: int | None) -> Iterator[Any]:
         if self._vendor.is_csx:
@@ -203,18 +174,21 @@ class _CerebrasMode(Backend):
     def _executed(self, artifacts: Path) -> None:
         """Hears that a run of `batches` has ended."""
 
+    def mend_model(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        return assignable_device(model)
+
     def move_model(self, model: nn.Module) -> None:
-        with _device_assignable(model):
-            cstorch.compile(model, self._vendor)
+        cstorch.compile(model, self._vendor)
         # That returns a bare function, which only names the active model and calls it.
         # A hook does the same, and lets users keep their Module.
         model.register_forward_pre_hook(_announce_model)
 
     def adopt(self, optimizer: Any) -> None:
-        if optimizer in self._twins:
-            self._twins[optimizer].preinitialize()
+        super().adopt(optimizer)
+        if optimizer in self._stand_ins:
+            self._stand_ins[optimizer].preinitialize()
         else:
-            self._twins[optimizer] = _Twin(optimizer)
+            self._stand_ins[optimizer] = StandIn(optimizer)
 
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
         if self._vendor.is_csx and (self._traced_callbacks is None or self._executor is None):
@@ -222,7 +196,7 @@ class _CerebrasMode(Backend):
                 "On Cerebras, call optimizer.step() in a function marked @backend.step, "
                 "and call that in a loop over backend.batches()."
             )
-        self._twins[optimizer].step(update)
+        self._stand_ins[optimizer].step(update)
 
     def after_step(self, callback: Callable[[], None]) -> None:
         if self._traced_callbacks is None:
@@ -250,18 +224,6 @@ class _CerebrasMode(Backend):
 
     def trace_id(self) -> object:
         return self._executor
-
-
-@contextlib.contextmanager
-def _device_assignable(model: nn.Module) -> Iterator[None]:
-    """The vendor assigns to `model.device`, which is read-only in transformers and Lightning."""
-    original = type(model)
-    if isinstance(getattr(original, "device", None), property):
-        model.__class__ = type(original.__name__, (original,), {"device": None})
-    try:
-        yield
-    finally:
-        model.__class__ = original
 
 
 def _announce_model(model: nn.Module, args: object) -> None:

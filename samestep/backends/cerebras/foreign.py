@@ -10,29 +10,16 @@ from typing import Any
 
 import cerebras.pytorch as cstorch
 
+from samestep.backends.cerebras.stand_in import StandIn
 from samestep.backends.inspector import Lowering
-
-
-class _Carrier(cstorch.optim.Optimizer):
-    """Shares an optimizer's state with the vendor, which carries only what it knows of."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._foreign = optimizer
-        super().__init__([{"params": group["params"]} for group in optimizer.param_groups], {})
-
-    def preinitialize(self) -> None:
-        self.state = self._foreign.state
-
-    def step(self, *args: Any) -> None:
-        with cstorch.amp.disable_casts():
-            self._foreign.step(*args)
 
 
 def stepper(optimizer: Any) -> Callable[..., object]:
     """What to call in place of `optimizer.step`, under the tracer."""
     if isinstance(optimizer, cstorch.optim.Optimizer):
         return optimizer.step
-    return _Carrier(optimizer).step
+    stand_in = StandIn(optimizer)
+    return lambda *args: stand_in.step(lambda: optimizer.step(*args))
 
 
 @contextlib.contextmanager
