@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +70,7 @@ class Backend(Group):
     capabilities = Capabilities()
     inspector: Inspector | None = None
     _drift_watch: DriftWatch | None = None
+    _home_thread: int | None = None
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class Backend(Group):
         super().__init__(torch.device(device), transport, timeout)
         if transport is not None and self.world_size > 1:
             self._drift_watch = DriftWatch(transport)
+            self._home_thread = threading.get_ident()
 
     def __repr__(self) -> str:
         return f"<{self.name} backend on {self.device}, rank {self.rank} of {self.world_size}>"
@@ -193,11 +196,15 @@ class Backend(Group):
             sharded: the loader already gives this rank only its own data.
         """
         check_steps(steps)
-        sharing = None if sharded or self.world_size == 1 else Sharing(self, lambda: self._calls)
+        sharing = None if sharded or self.world_size == 1 else Sharing(self, self._calls_here)
         batches = (to_device(batch, self.device) for batch in stream(make_loader, steps, sharing))
         if self._drift_watch is None:
             return batches
         return self._drift_watch.over(batches, self.to_host, self.timeout)
+
+    def _calls_here(self) -> int:
+        # To a thread that prefetches batches, the loop's collectives come at no fixed time.
+        return self._calls if threading.get_ident() == self._home_thread else 0
 
     def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Call `function` on this rank with its tensors on the CPU, once the step has run."""

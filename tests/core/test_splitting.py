@@ -79,6 +79,9 @@ MAKERS = {
     "tokens": lambda ids: {"x": rows(ids), "tokens": [[i] * (i + 1) for i in ids]},
     "gaps": lambda ids: (rows(ids), [None if i % 2 else {"i": i} for i in ids]),
     "records": lambda ids: [(f"n{i}", i, "label") for i in ids],
+    "labelled": lambda ids: [(x, i) for x, i in zip(rows(ids, 6), ids, strict=True)],
+    "dicts": lambda ids: targets(ids, lambda i: 6),
+    "micro-batches": lambda ids: [{"x": rows(ids, 3) + n, "y": rows(ids)} for n in range(6)],
     "ragged": lambda ids: {"x": ragged(ids), "y": torch.tensor(ids)},
     "detection": lambda ids: (list(rows(ids, 3, 2, 2)), targets(ids, lambda i: i + 1)),
     "even detection": lambda ids: (tuple(rows(ids, 6, 2)), tuple(targets(ids, lambda i: 6))),
@@ -176,6 +179,9 @@ def test_earlier_batches_settle_a_list_that_happens_to_fit_both_ways():
         ({"a": names(range(4)), "b": names(range(6))}, "batch['a'] has 4 rows but batch['b']"),
         ({"text": names(range(3))}, "3 cannot be split evenly among 2 ranks (at batch['text'])"),
         ([torch.ones(3, 2), torch.ones(3, 2)], "3 cannot be split evenly among 2 ranks"),
+        (Record(torch.ones(4), torch.ones(2, 9)), "batch.x has 4 rows but batch.names has 2"),
+        ([{"tokens": torch.ones(6)}] * 4, "batch may be 4 examples, or 4 fields of 6"),
+        ((torch.ones(4), [[torch.ones(4)] * 2] * 4), "batch[1] may be 4 examples"),
         ({1, 2}, "batch is a set"),
     ],
 )
@@ -190,6 +196,12 @@ def test_tensors_in_objects_reach_the_device_and_the_original_stays():
     (moved,) = ss.Backend("meta").batches([record])
     assert moved.x.x.is_meta and moved.names.data.is_meta and moved.names.batch_sizes.is_cpu
     assert record.x.x.is_cpu
+
+
+def test_what_holds_no_examples_is_passed_on_but_containers_are_new():
+    batch = {"x": torch.ones(4), "log": types.SimpleNamespace(seen=[]), "span": range(9)}
+    for given in (Splitter((), 2).share(batch, 0), *ss.Backend("meta").batches([batch])):
+        assert given is not batch and given["log"] is batch["log"] and given["span"] == range(9)
 
 
 def test_a_walk_keeps_the_types_of_containers():

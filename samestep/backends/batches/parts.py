@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import Dataset
 
-from samestep.state.trees import items_of, with_items
+from samestep.state.trees import items_of, map_tensors, with_items
 
 _SCALARS = (str, bytes, bytearray, int, float, complex, type(None), np.generic)
 _NEVER_DATA = (torch.Size, enum.Enum, os.PathLike, types.ModuleType, Dataset)
-_OBJECT_DEPTH = 4  # an object may refer to a whole program
+_OBJECT_DEPTH = 5  # an object may refer to a whole program
 
 
 @dataclass(eq=False)
@@ -33,7 +33,8 @@ class Part:
         place: how Python would reach it, such as `batch[1]['boxes']`.
         kind: an "array" has rows. A "record" has fields. A "list" has items of one form, which
             may be examples or fields. What is "whole" cannot be divided.
-        firm: it is a tensor in plain containers, and so is never taken for shared metadata.
+        firm: only lists, tuples and mappings lead to it, and it is one of them or a tensor.
+            Such a tensor is never taken for shared metadata.
         items: its parts by key. Scalars are left out.
         attributes: its parts by name.
     """
@@ -66,11 +67,14 @@ class Part:
             yield self
 
     def rebuilt(self, function: Callable[[Part], Any]) -> Any:
-        """Its value with `function` of each child. An object is copied only if it changes."""
+        """Its value with `function` of each child.
+
+        Plain containers are always new, since loops edit them. An object is new if it changes.
+        """
         value = self.value
-        if (items := _items(value)) is not None:
-            changed = {key: function(part) for key, part in self.items.items()}
-            value = with_items(value, items | changed)
+        items = {key: function(part) for key, part in self.items.items()}
+        if self.firm or any(items[key] is not part.value for key, part in self.items.items()):
+            value = with_items(value, (_items(value) or {}) | items)
         if type(value) is not type(self.value):  # a mapping that could not be copied
             return value
         for name, part in self.attributes.items():
@@ -81,8 +85,9 @@ class Part:
 
 
 def take_apart(value: Any, place: str = "batch", owners: tuple[int, ...] = ()) -> Part:
-    """`value` as a tree of parts. `owners` are the ids of the objects that it lies in."""
-    if isinstance(value, _SCALARS + _NEVER_DATA) or callable(value) or id(value) in owners:
+    """`value` as a tree of parts. `owners` are the ids of what it lies in, from an object on."""
+    too_far = id(value) in owners or len(owners) > _OBJECT_DEPTH
+    if too_far or isinstance(value, _SCALARS + _NEVER_DATA) or callable(value):
         return Part(value, place)
     if isinstance(value, PackedSequence):
         return Part(value, place, "array", int(value.batch_sizes[0]), not owners)
@@ -94,19 +99,20 @@ def take_apart(value: Any, place: str = "batch", owners: tuple[int, ...] = ()) -
         return Part(value, place, "array", value.shape[0])
     items = _items(value)
     is_list = items is not None and not isinstance(value, Mapping) and not hasattr(value, "_make")
-    part = Part(value, place, "record", len(items or ()))
+    plain = isinstance(value, list | tuple | Mapping)
+    part = Part(value, place, "record", len(items or ()), plain and not owners)
+    inside = (*owners, id(value))
     if is_list and len(set(map(form_of, value)) - {None}) <= 1:
         part.kind = "list"
     names = getattr(value, "_fields", None) if isinstance(value, tuple) else None
     for key, item in (items or {}).items():
         if not isinstance(item, _SCALARS):
             step = f".{names[key]}" if names else f"[{key!r}]"
-            part.items[key] = take_apart(item, place + step, owners)
-    if len(owners) < _OBJECT_DEPTH:
+            part.items[key] = take_apart(item, place + step, owners if part.firm else inside)
+    if items is None or isinstance(value, dict | UserDict):
         for name, member in attributes_of(value).items():
-            mirrored = name in (items or ()) or (name == "data" and isinstance(value, UserDict))
-            if not mirrored and not (items and not isinstance(value, dict | UserDict)):
-                part.attributes[name] = take_apart(member, f"{place}.{name}", (*owners, id(value)))
+            if name not in (items or ()) and not (name == "data" and isinstance(value, UserDict)):
+                part.attributes[name] = take_apart(member, f"{place}.{name}", inside)
     return part
 
 
@@ -155,6 +161,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
             return part.value.to(device, non_blocking=part.value.is_pinned())
         return part.rebuilt(moved) if part.kind in ("record", "list") else part.value
 
+    if device.type == "cpu":  # spares the search of objects
+        return map_tensors(lambda tensor: tensor.to(device), batch)
     return moved(take_apart(batch))
 
 

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
+from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from samestep._errors import UsageError
@@ -36,8 +37,10 @@ class Splitter:
     def columns(self, batch: Part) -> list[Part]:
         """The parts that have a row or an item for each example."""
         fields = list(self._opened(batch.fields()))
-        if batch.kind == "list" and fields == [batch] and self._is_fields(batch):
-            self._readings[batch.place] = "fields"
+        if batch.kind == "list" and fields == [batch]:
+            self._readings[batch.place] = "fields" if self._is_fields(batch) else "examples"
+            if self._readings[batch.place] == "examples":
+                return [batch]
             fields = list(self._opened([batch]))
         sizes = self._sizes(fields)
         return [column for part in fields for column in self._columns_in(part, sizes)]
@@ -84,13 +87,24 @@ class Splitter:
         lengths = _lengths(inner)
         if not inner or self._readings.get(batch.place) == "examples":
             return False
-        if self._size == batch.length and lengths != {self._size}:
-            return False
-        if isinstance(batch.value, tuple) or self._size in lengths:
+        if isinstance(batch.value, tuple) and batch.length == 2:
+            return True
+        if self._size == batch.length:
+            return lengths == {self._size}
+        if self._size in lengths:
+            return True
+        divisible = all(length % self._ranks == 0 for length in lengths)
+        if len(lengths) == 1 and batch.length % self._ranks == 0 and _holds_records(batch):
+            first = batch.children[0]
+            arrays = list(first.arrays())
+            if _has_scalar(first) or (batch.length > 2 and not divisible):  # a label, say
+                return False
+            if batch.length > 2 and not (arrays[1:] and any(map(_row_shape, arrays))):
+                raise _two_readings(batch, min(lengths))
+        if isinstance(batch.value, tuple):
             return True
         if len(lengths) == 1:
             return batch.length <= 2 or any(part.kind == "array" for part in inner)
-        divisible = all(length % self._ranks == 0 for length in lengths)
         return batch.length % self._ranks > 0 or (batch.length == 2 and divisible)
 
     def _sizes(self, fields: list[Part]) -> set[int]:
@@ -98,10 +112,14 @@ class Splitter:
         arrays = [part for part in fields if part.kind == "array"]
         lists = [part for part in fields if part.kind == "list" and part.length]
         firm = [part for part in arrays if part.firm]
-        if self._size in _lengths(fields) and not firm:
-            return {self._size or 0}
         if firm:
             return self._sizes_of(firm)
+        tensors = [part for part in arrays if isinstance(part.value, Tensor) and part.length > 1]
+        for part in tensors:  # an object's, such as the nodes and edges of graphs
+            if part.length != tensors[0].length:
+                raise _two_sizes(tensors[0], part)
+        if self._size is not None and self._size in _lengths(fields):
+            return {self._size}
         if arrays:
             return {self._commonest(arrays + [p for p in lists if p.length in _lengths(arrays)])}
         if known := [part for part in lists if self._readings.get(part.place) == "examples"]:
@@ -165,9 +183,9 @@ class Splitter:
                 self._shared[part.place] = part.length
             return
         reading = self._readings.get(part.place)
-        fields_fit = bool(inner) and _lengths(inner) <= sizes
+        fields_fit = _fields_fit(part, sizes)
         if fits and fields_fit and reading is None and not _is_pair(part):
-            raise _two_readings(part, inner[0].length)
+            raise _two_readings(part, part.length)
         if fits and (reading == "examples" or not fields_fit):
             self._readings[part.place] = "examples"
             yield part
@@ -191,8 +209,23 @@ def _row_shape(tensor: Part) -> tuple[int, ...]:
 
 def _is_pair(part: Part) -> bool:
     """Two tensors with as many rows, such as two views of each image."""
-    tensors = [child for child in part.children if child.firm]
+    tensors = [child for child in part.children if child.firm and child.kind == "array"]
     return part.length == len(tensors) == 2 and len(_lengths(tensors)) == 1
+
+
+def _fields_fit(part: Part, sizes: set[int]) -> bool:
+    inner = [field for child in part.children for field in child.fields()]
+    return bool(inner) and all(it.length in sizes or _fields_fit(it, sizes) for it in inner)
+
+
+def _holds_records(part: Part) -> bool:
+    """Whether its items are alike, and each has arrays in fields of its own."""
+    keys = {(*child.items, *child.attributes) for child in part.children}
+    return len(keys) == 1 and all(c.kind == "record" and any(c.arrays()) for c in part.children)
+
+
+def _has_scalar(record: Part) -> bool:
+    return len(record.items) < record.length or any(c.kind == "whole" for c in record.children)
 
 
 def _hides_items(record: Part) -> bool:
