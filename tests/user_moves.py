@@ -67,13 +67,13 @@ class Side:
         return state, [name for name in names if state.get(name) is not None]
 
 
-def play(name, seed, folder, fused, length=25, options=None):
+def play(name, seed, folder, fused, options=None):
     """Raise unless ours keeps torch's weights. Returns the number of steps that were compared."""
     options = options or OPTIONS[name]
     theirs = Side(torch.optim, name, seed, folder / "theirs", options)
     ours = Side(ss, name, seed, folder / "ours", options, fused=fused)
     script, history = random.Random(seed), []
-    for function in script.choices(MOVES, k=length):
+    for function in script.choices(MOVES, k=25):
         history.append(function.__name__)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -88,7 +88,11 @@ def play(name, seed, folder, fused, length=25, options=None):
             ours.made = theirs.made
             function(ours)
         torch.testing.assert_close(
-            ours.params, theirs.params, rtol=1e-9, atol=1e-10, msg=f"{name} {seed} {history}\n{{}}".format
+            ours.params,
+            theirs.params,
+            rtol=1e-9,
+            atol=1e-10,
+            msg=f"{name} {seed} {history}\n{{}}".format,
         )
     return history.count("step")
 
@@ -98,7 +102,9 @@ def step(side):
     for param in side.params:
         used = param.requires_grad and side.random.random() < 0.85
         param.grad = side.values(param) if used else None
-    with torch.inference_mode(side.random.random() < 0.1 and isinstance(side.optimizer, ss.Optimizer)):
+    with torch.inference_mode(
+        side.random.random() < 0.1 and isinstance(side.optimizer, ss.Optimizer)
+    ):
         side.optimizer.step()
 
 

@@ -77,12 +77,14 @@ def exact_weight(weight: Tensor, state: State) -> Tensor:
     if REMAINDER.name not in state:
         return wide
     # A remainder that would not round away is that of a value which the user has overwritten.
-    # Compilers drop a cast there and back, so scale it to where float32 rounds in the same way.
     remainder, narrow = state[REMAINDER.name], torch.finfo(weight.dtype)
-    fits = wide + remainder * (torch.finfo(wide.dtype).eps / narrow.eps) == wide
+    exact = wide + remainder
+    rounded = exact.to(weight.dtype).to(wide.dtype)
+    # Compilers may drop those casts. Scaled down, it rounds away in float32 under the same terms.
+    small = wide + remainder * (torch.finfo(wide.dtype).eps / narrow.eps) == wide
     if weight.dtype == torch.float16:  # its subnormal numbers are normal ones in float32
-        fits = fits | (remainder.abs() <= narrow.tiny * narrow.eps / 2)
-    return torch.where(fits, wide + remainder, wide)
+        small = small | (remainder.abs() <= narrow.tiny * narrow.eps / 2)
+    return torch.where((rounded == wide) | ((rounded == exact) & small), exact, wide)
 
 
 def pruned(tensor: Tensor, state: State) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import samestep as ss
 from tests.frameworks import workload
@@ -120,3 +120,25 @@ def continue_sharded(backend):
 
 def test_an_unsharded_run_continues_sharded(two_ranks):
     assert_agree(two_ranks.run(continue_sharded), [workload.expected_weights("adamw")] * 2)
+
+
+def with_flat_shards(backend, original_parameters):
+    cpu = torch.device("cpu")
+    model = FullyShardedDataParallel(
+        workload.make_model(), device_id=cpu, use_orig_params=original_parameters
+    )
+    for kind in (ss.LARS, ss.LAMB, ss.Muon, ss.DGCSGD):
+        with pytest.raises(ValueError, match=r"needs whole tensors.*fully_shard"):
+            kind(model.parameters(), lr=0.1)
+    with pytest.raises(ValueError, match=r"each rank has another shard.*clip_grad_norm_"):
+        ss.AdamW(model.parameters(), max_grad_norm=1.0)
+    optimizer = workload.ours("adamw", model.parameters())
+    workload.take_steps(model, optimizer, workload.make_batches(backend.rank, 2))
+    with FullyShardedDataParallel.summon_full_params(model):
+        return [param.detach().clone() for param in model.parameters()]
+
+
+@pytest.mark.parametrize("original_parameters", [False, True])
+def test_the_first_fsdp_suits_only_elementwise_rules(two_ranks, original_parameters):
+    weights = two_ranks.run(with_flat_shards, original_parameters)
+    assert_agree(weights, [workload.expected_weights("adamw")] * 2)

@@ -143,3 +143,13 @@ with pytest.raises(ss.SetupError, match="C.. compiler"):
 """
     no_compiler = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     run(sys.executable, "-c", script, env=no_compiler)
+
+
+def test_a_zeroed_bf16_weight_owes_nothing_to_its_old_remainder():
+    weight = nn.Parameter(torch.ones(40, dtype=torch.bfloat16))
+    optimizer = ss.SGD([weight], lr=0.01, skip_nonfinite=True, fused=True)
+    take_steps(optimizer, range(3))
+    weight.data.zero_()
+    optimizer.param_groups[0]["lr"] = 0
+    optimizer.step()
+    assert not weight.any()

@@ -1,0 +1,183 @@
+"""A gradient is averaged exactly once, and before the user can clip it."""
+
+import contextlib
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import samestep as ss
+from tests.ranks.bodies import on_ranks
+from tests.support import assert_agree
+
+
+class Twins:
+    """A model on this rank, and in float64 on the host with every rank's rows."""
+
+    def __init__(self, backend, layers=3, frozen=(), **common):
+        torch.manual_seed(0)
+        self.backend, self.whole = backend, nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+        for layer in frozen:
+            self.whole[layer].requires_grad_(False)
+        self.mine = backend.prepare(copy.deepcopy(self.whole))
+        self.ours = ss.SGD(self.mine.parameters(), lr=0.5, backend=backend, **common)
+        self.theirs = torch.optim.SGD(self.whole.double().parameters(), lr=0.5)
+        self.models, self._draws = (self.mine, self.whole), torch.Generator().manual_seed(1)
+        self._sent = backend.bytes_sent
+
+    def backward(self, forward=lambda model, x: model(x), failing=False):
+        rows = torch.randn(2, 5, 4, generator=self._draws)
+        inputs = self.backend.tensor(rows[self.backend.rank]), rows.double()
+        for model, x in zip(self.models, inputs, strict=True):
+            with pytest.raises(ArithmeticError) if failing else contextlib.nullcontext():
+                forward(model, x).square().mean().backward()
+
+    def clip_and_step(self):
+        for model, optimizer in zip(self.models, (self.ours, self.theirs), strict=True):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            optimizer.step()
+            model.zero_grad()
+
+    def assert_agree(self, exchanges=None):
+        mine = list(map(self.backend.to_host, self.mine.parameters()))
+        assert_agree(mine, list(self.whole.parameters()))
+        if exchanges is not None:
+            flag = self.backend.capabilities.eager
+            once = 4 * sum(param.numel() + flag for param in mine)
+            assert self.backend.bytes_sent - self._sent == exchanges * once
+
+
+@on_ranks
+def test_layers_that_are_unfrozen_later(backend):
+    twins = Twins(backend, frozen=[0, 1])
+    for step in range(3):
+        for model in twins.models if step == 1 else ():
+            model[0].requires_grad_(True)
+            model[2].requires_grad_(False)
+        twins.backward()
+        twins.clip_and_step()
+    twins.assert_agree()
+
+
+@on_ranks
+def test_parameters_that_are_put_into_a_group_by_hand(backend):
+    twins = Twins(backend)
+    optimizers = twins.ours, twins.theirs
+    later = [[it.param_groups[0]["params"].pop() for _ in range(2)] for it in optimizers]
+    for step in range(2):
+        twins.backward()
+        for optimizer, params in zip(optimizers, later, strict=True):
+            if step == 0:
+                optimizer.step()
+                optimizer.param_groups[0]["params"] += params
+        for model in twins.models if step == 0 else ():
+            model.zero_grad()
+    twins.clip_and_step()
+    twins.assert_agree()
+
+
+@pytest.mark.parametrize("who", ["all", "rank 0"])
+@pytest.mark.parametrize("in_place", [False, True])
+@on_ranks
+def test_gradients_that_are_edited_after_backward(backend, who, in_place):
+    if not backend.capabilities.eager and (in_place or who != "all"):
+        return  # left to the replica check, in test_replicas.py
+    twins, shares = Twins(backend), [1.0, 3.0 if who == "all" else 0.0]
+    for _ in range(2):
+        twins.backward()
+        for model, term in zip(twins.models, (shares[backend.rank], sum(shares) / 2), strict=True):
+            for param in model[1].parameters() if term else ():
+                extra = backend.tensor([term]) if model is twins.mine else term
+                param.grad = param.grad.add_(extra) if in_place else param.grad + extra
+        for optimizer in (twins.ours, twins.theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+    twins.assert_agree(exchanges=4)
+
+
+def fail(grad):
+    raise ArithmeticError
+
+
+def failing_midway(model, x):
+    hidden = model[0](x)
+    hidden.register_hook(fail)
+    return model[1:](hidden)
+
+
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("cleared", [False, True])
+@on_ranks
+def test_a_backward_that_fails_midway(backend, window, cleared):
+    twins = Twins(backend, accumulation_steps=window)
+    twins.backward(failing_midway, failing=True)
+    for model in twins.models if cleared else ():
+        model.zero_grad()
+    for _ in range(window):
+        twins.backward()
+    twins.clip_and_step()
+    twins.assert_agree(exchanges=1)
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+@on_ranks
+def test_a_window_that_the_model_clears(backend, set_to_none):
+    twins = Twins(backend, accumulation_steps=2)
+    twins.backward()
+    for model in twins.models:
+        model.zero_grad(set_to_none)
+    twins.backward()
+    twins.backward()
+    twins.clip_and_step()
+    twins.assert_agree(exchanges=1 if set_to_none or backend.capabilities.eager else 2)
+
+
+@on_ranks
+def test_more_passes_than_the_window_has(backend):
+    twins = Twins(backend, accumulation_steps=2)
+    for _ in range(3):
+        twins.backward()
+    twins.clip_and_step()
+    twins.assert_agree(exchanges=2)
+
+
+def in_checkpoints(model, x):
+    x = x.requires_grad_()
+    for block in model:
+        x = checkpoint(block, x, use_reentrant=True, preserve_rng_state=False)
+    return x
+
+
+def in_nested_checkpoints(model, x):
+    for half in (model[:6], model[6:]):
+        inner = lambda x, half=half: in_checkpoints(half, x)  # noqa: E731
+        x = checkpoint(inner, x.requires_grad_(), use_reentrant=True, preserve_rng_state=False)
+    return x
+
+
+@pytest.mark.parametrize("forward", [in_checkpoints, in_nested_checkpoints])
+@pytest.mark.parametrize("window", [1, 2])
+@on_ranks
+def test_reentrant_checkpointing(backend, forward, window):
+    twins = Twins(backend, layers=12, accumulation_steps=window)
+    for _ in range(2):
+        for _ in range(window):
+            twins.backward(forward)
+        twins.clip_and_step()
+    twins.assert_agree(exchanges=2)
+
+
+@on_ranks
+def test_clipping_in_a_short_window_is_warned_of_and_a_scaler_is_not(backend):
+    twins, scaler = Twins(backend, accumulation_steps=2), torch.amp.GradScaler("cpu", 1.0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        twins.backward(lambda model, x: scaler.scale(model(x)))
+        scaler.step(twins.ours)
+        twins.ours.zero_grad()
+    twins.backward()
+    with pytest.warns(UserWarning, match=r"1 of accumulation_steps=2.*average_gradients"):
+        twins.clip_and_step()
