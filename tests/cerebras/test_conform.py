@@ -5,6 +5,7 @@ import pytest
 from samestep.compat_tests.observing import find_frozen, observe
 from samestep.compat_tests.trials import Trial
 from tests.conformance.broken_optimizers import LazyState
+from tests.conformance.powersgd import assert_powersgd_conforms
 from tests.conformance.registering import registered
 from tests.conformance.support_matrix import assert_conforms
 
@@ -22,3 +23,7 @@ def frozen_in_lazy_state(backend):
 
 def test_the_graph_check_catches_state_that_the_tracer_accepts(tracer):
     assert tracer.run(frozen_in_lazy_state) == [["trail of matrix_0", "trail of bias_0"]]
+
+
+def test_an_outsiders_exchange_lowers_with_its_state_carried(tmp_path):
+    assert_powersgd_conforms(tmp_path, "cerebras:validate", 1, "graphs")

@@ -6,6 +6,7 @@ import samestep as ss
 from samestep.compat_tests.observing import observe
 from samestep.compat_tests.trials import Trial
 from tests.conformance.broken_optimizers import PythonCounter, ReadsTheHost
+from tests.conformance.powersgd import assert_powersgd_conforms
 from tests.conformance.registering import registered
 from tests.conformance.support_matrix import assert_conforms
 
@@ -22,3 +23,7 @@ def test_the_graph_check_catches(fault, counter):
     with registered(fault) as name:
         trial = Trial(name, ranks=1, float64=False, guarded=True)
         assert observe(ss.get_backend("xla"), trial).risen[counter] > 0
+
+
+def test_an_outsiders_exchange_conforms(tmp_path):
+    assert_powersgd_conforms(tmp_path, "xla", 2, "reference", "guards", "replicas", "graphs")
