@@ -165,7 +165,7 @@ def find_frozen(backend: Backend, trial: Trial, lowering: Lowering) -> list[str]
     plain = _Run(Backend(), trial, fused=False)
     start = plain.values()
     plain.take(plain.gradients)
-    lowered_as = {f"shared {key}": f"optimizer.{key}" for key in plain.optimizer._shared_state}  # noqa: SLF001
+    lowered_as = {f"shared {key}": f"optimizer.{key}" for key in plain.optimizer.state_store.shared}
     for index, (name, weight) in enumerate(plain.named()):
         lowered_as[name] = f"model.values.{index}"
         for key in plain.optimizer.state[weight]:

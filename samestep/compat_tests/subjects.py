@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import torch
+from torch import nn
+
 from samestep.compat_tests import references
-from samestep.compat_tests.workloads.recipes import RECIPES, recipe, recipe_names
+from samestep.compat_tests.workloads.recipes import RECIPES, Recipe, recipe, recipe_names
 
 OptionSet = Mapping[str, Any]
 
@@ -154,5 +157,13 @@ def subject(name: str) -> Subject:
         getattr(found.optimizer, "reference", None),
         getattr(found.optimizer, "conformance_options", None) or [{}],
         keywords=found.options,
-        own_exchange=getattr(found.optimizer, "gradient_exchange", None) is not None,
+        own_exchange=_owns_exchange(found),
     )
+
+
+def _owns_exchange(found: Recipe) -> bool:
+    make: Any = found.optimizer
+    exchange = getattr(make, "gradient_exchange", None)
+    if isinstance(exchange, property):  # as in SignSGD, it depends on the options
+        exchange = make([nn.Parameter(torch.ones(2, 2))], lr=found.lr).gradient_exchange
+    return exchange is not None

@@ -217,6 +217,12 @@ class CollectiveReads(Ruled):
             super().step(closure)
 
 
+class ExchangeReads(Ruled):
+    def gradient_exchange(self, step):
+        means = yield [ss.optimizers.Message(grad, mean=True) for grad in step.gradients()]
+        return [mean / float(mean.norm()) for mean in means]  # host-read
+
+
 def marks(specimen):
     """The (line, kind) pairs that a specimen's comments give."""
     lines, first = inspect.getsourcelines(specimen)

@@ -93,7 +93,7 @@ def test_it_leaves_the_random_generator_alone():
         ("torch.nn:Linear", {}, "neither a subclass of torch.optim.Optimizer"),
         ("math:pi", {}, "neither a subclass"),
         (lambda params: None, {}, "gives a NoneType"),
-        (ss.SGD, {}, "missing a required argument: 'lr'"),
+        (ss.SignSGD, {}, "missing a required argument: 'lr'"),
         (torch.optim.SGD, {"rate": 1}, "unexpected keyword argument 'rate'"),
         (torch.optim.SGD, {"lr": -1}, "Invalid learning rate"),
         (torch.optim.SparseAdam, {}, "cannot train a small net.*dense gradients"),

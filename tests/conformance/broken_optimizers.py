@@ -1,8 +1,10 @@
-"""One sound optimizer, and the ways in which people get it wrong."""
+"""Sound optimizers, and the ways in which people get them wrong."""
 
+import numpy as np
 import torch
 
 import samestep as ss
+from samestep.optimizers import Message
 
 
 class Momentum(ss.Optimizer):
@@ -123,6 +125,10 @@ class NeverSkips(Momentum):
     __init__ = dropping("skip_nonfinite")
 
 
+class NeverFuses(Momentum):
+    __init__ = dropping("fused")
+
+
 class ClampsTheRate(Momentum):
     def __init__(self, params, lr=0.1, **options):
         super().__init__(params, max(lr, 0.0), **options)
@@ -171,7 +177,87 @@ class DropsSparseGradients(Momentum):
 
 class RefusesFusing(Momentum):
     def step(self, closure=None):
-        raise RuntimeError(f"fused is {self._fused}")
+        raise RuntimeError(f"fused is {self.step_config.fused}")
+
+
+class Squashing(ss.Optimizer):
+    """Sends tanh of its gradient and keeps the rest, in two rounds, with every kind of slot."""
+
+    def __init__(self, params, lr=0.1, **common):
+        super().__init__(params, {"lr": lr}, **common)
+
+    def slots(self, param, group):
+        yield ss.Slot("error", per_rank=True)
+        yield ss.Slot("mix", shape=(2,), initial=torch.tensor([0.25, 0.5]))
+
+    def shared_slots(self):
+        yield ss.Slot("pace", shape=(), initial=0.25)
+
+    def apply_step(self, sets):
+        super().apply_step(sets)
+        shared = self.state_store.shared
+        sets[0].commit(shared, {"pace": (shared["pace"] + 1) / 2})
+
+    def gradient_exchange(self, step):
+        sent = list(step.evaluate(self.squash))
+        means = yield [Message(tensor, mean=True) for tensor in sent]
+        everyone = yield [Message((t - mean) ** 2) for t, mean in zip(sent, means, strict=True)]
+        pace = self.state_store.shared["pace"]
+        return [pace * m / (1 + e.sum(0)) for m, e in zip(means, everyone, strict=True)]
+
+    @staticmethod
+    def squash(weight, grad, state, options):
+        owed = grad + state["error"]
+        return owed.tanh(), {"error": owed - owed.tanh()}
+
+    @staticmethod
+    def rule(weight, grad, state, options):
+        return weight - options.lr * state["mix"].sum() * grad, {"mix": state["mix"] * 0.5}
+
+    @staticmethod
+    def reference(weight, grads, states, lr):
+        sent = []
+        for grad, state in zip(grads, states, strict=True):
+            sent.append(np.tanh(grad + state["e"]))
+            state["e"] = grad + state["e"] - sent[-1]
+        fading = 0.75 * 0.5 ** states[0]["step"]
+        direction = np.mean(sent, axis=0) / (1 + len(sent) * np.var(sent, axis=0))
+        return weight - lr * fading * (1 - fading) * direction
+
+
+class SquashingWithoutReference(Squashing):
+    reference = None
+
+
+class IgnoresTheReplies(Squashing):
+    def gradient_exchange(self, step):
+        rounds = super().gradient_exchange(step)
+        own = [message.payload for message in next(rounds)]
+        yield []
+        return own
+
+
+class SharesItsError(Squashing):
+    def slots(self, param, group):
+        return [ss.Slot("error"), *list(super().slots(param, group))[1:]]
+
+
+class RestartsItsSharedSlot(Squashing):
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.state_store.shared["pace"].fill_(0.25)
+
+
+class ReplacesItsSharedSlot(Squashing):
+    def apply_step(self, sets):
+        super().apply_step(sets)
+        self.state_store.shared["pace"] = self.state_store.shared["pace"].clone()
+
+
+class HidesASharedSlot(Squashing):
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
+        self.state_store.shared["spare"] = torch.zeros(())
 
 
 # Ours, with one departure from their authors.
@@ -206,4 +292,4 @@ class ForgetsWhatItKept(ss.SparsifiedSGD):
             state["memory"].zero_()
 
 
-SOUND = (Momentum, ss.SGD, ss.DGCSGD, ss.SparsifiedSGD)
+SOUND = (Momentum, Squashing, ss.SGD, ss.DGCSGD, ss.SparsifiedSGD)

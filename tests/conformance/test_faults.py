@@ -97,6 +97,13 @@ OPTIMIZERS = [
     (o.PythonCounter, "resume::exact", "The resumed run differs"),
     (o.LoadsIntoNewTensors, "resume::exact", "Loading replaced ['buffer of weight'"),
     (o.StepsOutsideTheRule, "sparsity::masks", "weight is not zero where it is pruned, after two"),
+    (o.IgnoresTheReplies, "reference::weights float32", "After step 1"),
+    (o.IgnoresTheReplies, "replicas::weights", "rank 1 differs from rank 0"),
+    (o.SharesItsError, "resume::exact", "The resumed run differs"),
+    (o.RestartsItsSharedSlot, "reload::round_trip", "differs after a reload"),
+    (o.RestartsItsSharedSlot, "resume::exact", "not what was saved: shared pace"),
+    (o.ReplacesItsSharedSlot, "state::steps_replace_none", "shared pace"),
+    (o.HidesASharedSlot, "state::built_as_declared", "'spare'"),
     (o.NeverDampensTheFirstStep, "trajectories::trajectory sgd-0", "not close"),
     (o.KeepsStaleMomentum, "compression::authors_trajectories", "not close"),
     (o.PrefersLaterEntries, "compression::ties_go_to_the_lower_index", "it sent [[-0.0, -0.0,"),
@@ -224,6 +231,12 @@ def test_a_backends_cache_of_graphs_hides_nothing_from_a_later_check(pool, tmp_p
         run_check(pool, b.CompilesEachStepOnce, None, "graphs::stable", tmp_path)
 
 
+def test_an_optimizer_that_drops_fused_does_not_pass_as_fused(tmp_path):
+    check = "state::built_as_declared"
+    with pytest.raises(AssertionError, match="drops fused"):
+        run_check(ThisProcess(), CPUBackend, o.NeverFuses, check, tmp_path, fused=True)
+
+
 def test_fused_reaches_every_optimizer_of_every_check(tmp_path_factory):
     asked = {}
 
@@ -233,7 +246,7 @@ def test_fused_reaches_every_optimizer_of_every_check(tmp_path_factory):
 
         def adopt(self, optimizer):
             if isinstance(optimizer, ss.Optimizer):
-                asked.setdefault(check, set()).add(optimizer._fused)
+                asked.setdefault(check, set()).add(optimizer.step_config.fused)
 
     for check in CHECKS:
         if check != "collectives::barrier":  # which builds none, and sleeps

@@ -25,8 +25,7 @@ from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.checking.replay import replay_first_step
 from samestep.compat_tests.checking.report import Report
 from samestep.compat_tests.workloads.job import regression_loss
-from samestep.engine.optimizer import Optimizer
-from samestep.optimizers.kfac import KFAC
+from samestep.engine.lifecycle import ManagedOptimizer
 
 STEPS = 12  # passes the first refresh of an optimizer that has one every 10
 _NEVER_REPLAYED = {"host-read", "dynamic-shape", "replaced-state"}
@@ -130,7 +129,7 @@ class _Subject:
             ) from None
         self._takes_model = next(iter(signature.parameters)) == "model"
         open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        ours = kind is not None and issubclass(kind, Optimizer | KFAC)
+        ours = kind is not None and issubclass(kind, ManagedOptimizer)
         self._takes_backend = ours and (open_ended or "backend" in signature.parameters)
 
     def job(self, backend: Backend) -> CheckedJob:

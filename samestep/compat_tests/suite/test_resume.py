@@ -23,10 +23,11 @@ def test_exact(backend, optimizer, common, tmp_path):
     before = resumed.tensors()
     ss.load(tmp_path, **resumed.objects)
     replaced = [name for name, tensor in resumed.tensors().items() if tensor is not before[name]]
-    assert not replaced, f"Loading replaced {replaced}, which a compiled step would not notice"
-    assert_identical(resumed.values(), saved, "What was loaded is not what was saved")
-    resumed.take(3, 3)
+    loaded = resumed.values()
+    resumed.take(3, 3)  # before any verdict, which would leave the other ranks waiting here
     end = whole.values()
+    assert not replaced, f"Loading replaced {replaced}, which a compiled step would not notice"
+    assert_identical(loaded, saved, "What was loaded is not what was saved")
     assert not any(t.isnan().any() for t in (*saved.values(), *end.values())), "The run gives NaN"
     assert not torch.equal(end["weight"], saved["weight"]), "The run does not train"
     assert_identical(resumed.values(), end, "The resumed run differs")

@@ -27,6 +27,10 @@ def test_built_as_declared(backend, trial):
                 assert layout == (dtype, shape, param.device), f"{slot.name} of {name} is {layout}"
                 if slot.sparse:
                     sparse.add(slot.name)
+    shared = sorted(optimizer.state_store.shared)
+    declared = sorted(["updates", *(slot.name for slot in optimizer.shared_slots())])
+    assert shared == declared, f"Its shared state is {shared}, not {declared}"
+    assert optimizer.step_config.fused or not trial.fused, "Its constructor drops fused=True"
     named = optimizer.state_names_to_sparsify()
     assert sorted(named) == sorted(sparse), f"it would sparsify {named}, not {sorted(sparse)}"
     if backend.capabilities.numbers:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
+from samestep.engine.lifecycle import ManagedOptimizer
 
 MakeOptimizer = Callable[[nn.Module, Backend], Any]  # gives one, or several to step in order
 Loss = Callable[[nn.Module, Any], Tensor]
@@ -89,11 +90,10 @@ class Job:
         found: dict[str, Any] = {}
         for optimizer in self.optimizers:
             for name, param in self.named():
-                found |= {
-                    f"{key} of {name}": v for key, v in optimizer.state.get(param, {}).items()
-                }
-            if hasattr(optimizer, "_shared_state"):
-                found |= {f"shared {key}": v for key, v in optimizer._shared_state.items()}  # noqa: SLF001
+                own = optimizer.state.get(param, {})
+                found |= {f"{key} of {name}": value for key, value in own.items()}
+            if isinstance(optimizer, ManagedOptimizer):
+                found |= {f"shared {key}": t for key, t in optimizer.state_store.shared.items()}
         return found
 
     def tensors(self) -> dict[str, Tensor]:
