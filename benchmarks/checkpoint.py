@@ -13,6 +13,7 @@ Ten times the parameter groups may cost at most 15 times as much to save and to 
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import re
 import statistics
@@ -87,14 +88,14 @@ def compare(folder: Path, rounds: int) -> None:
 
 
 def seconds_for_groups(path: Path, groups: int, rounds: int) -> list[float]:
-    """The best times to save and to load so many named groups, in reverse order."""
+    """The least CPU time to save and to load so many named groups, in reverse order."""
     model = nn.ParameterList(torch.zeros(4) for _ in range(groups))
     named = list(model.named_parameters())
     saved = ss.AdamW([{"params": [it]} for it in named])
     other = nn.ParameterList(torch.zeros(4) for _ in range(groups))
     loaded = ss.AdamW([{"params": [it]} for it in list(other.named_parameters())[::-1]])
     jobs = (lambda: ss.save(path, model, saved), lambda: ss.load(path, other, loaded))
-    return [min(timeit.repeat(job, number=1, repeat=rounds)) for job in jobs]
+    return [min(timeit.repeat(job, gc.enable, time.process_time, rounds, 1)) for job in jobs]
 
 
 def scale(folder: Path, rounds: int) -> None:

@@ -39,6 +39,16 @@ def test_a_resume_is_exact(tmp_path, wrap, kind, steps):
     assert_resumes(tmp_path, wrap, kind, steps)
 
 
+def test_slow_weights_in_our_state_survive_the_state_dict_too():
+    source, target = build(lookaheads.Inside), build(lookaheads.Inside, seed=1)
+    take_steps(source[1], range(4))
+    for ours, theirs in zip(target, source, strict=True):
+        ours.load_state_dict(theirs.state_dict())
+    for _, optimizer in (source, target):
+        take_steps(optimizer, range(4, 10))
+    assert_identical(target[0].state_dict(), source[0].state_dict())
+
+
 @both
 def test_one_inside_another(tmp_path, kind):
     assert_resumes(tmp_path, lambda it: lookaheads.Nesting(lookaheads.Forgetful(it)), kind)

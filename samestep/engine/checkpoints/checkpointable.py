@@ -84,4 +84,5 @@ def require_class(saved: str | None, classes: Iterable[type]) -> None:
 
 def owned(state: Any, device: torch.device | None = None) -> Any:
     """A copy whose tensors are no views of a file or of live state."""
-    return map_tensors(lambda it: it.detach().to(device or it.device, copy=True), state)
+    copied = map_tensors(lambda it: it.detach().clone(), state)
+    return copied if device is None else map_tensors(lambda it: it.to(device), copied)
