@@ -1,1 +1,2 @@
+#: The library's version.
 __version__ = "0.1.0"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from samestep.backends.base import Backend
+from samestep.backends.registry import get_backend
 
 
 class Common(TypedDict, total=False):
@@ -47,3 +48,10 @@ def shows_values(backend: Backend) -> bool:
 def reads_freely(backend: Backend) -> bool:
     """Whether such a look costs nothing. On an accelerator it stalls the host."""
     return backend.capabilities.eager and backend.device.type == "cpu"
+
+
+def chosen_backend(backend: Backend | str) -> Backend:
+    """What was given as `backend=`."""
+    if not isinstance(backend, Backend | str):
+        raise ValueError(f"backend must come from samestep.get_backend, not be {backend!r}.")
+    return get_backend(backend) if isinstance(backend, str) else backend

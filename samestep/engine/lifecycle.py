@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend, local_backend
-from samestep.backends.registry import get_backend
 from samestep.engine import released, validation
 from samestep.engine.averaging import GradientAverager
 from samestep.engine.checkpoints import state_dicts
-from samestep.engine.config import StepConfig, shows_values
+from samestep.engine.config import StepConfig, chosen_backend, shows_values
 from samestep.engine.divergence import ReplicaCheck
 from samestep.engine.hyperparameters import HostOptions
 from samestep.engine.modes import full_precision, lasting_tensors
@@ -35,8 +34,10 @@ class ManagedOptimizer(torch.optim.Optimizer):
     """All that `Optimizer` and `Preconditioner` share. They supply `_update` and `_connect`.
 
     Attributes:
-        step_config: the common keywords, and the backend.
-        state_store: the declared slots, and the tensors of the shared ones.
+        step_config: the common keywords, frozen. Its `backend` is never None, and `communicates`
+            says whether one was given.
+        state_store: `slots` has each parameter's declarations, `shared` the shared slots' tensors,
+            and `updates` the count of steps. The rest of it is private.
     """
 
     #: Numbers that reach a step as Python values, such as a count of iterations.
@@ -67,7 +68,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
             validation.require_number("max_grad_norm", max_grad_norm, above=0)
         validation.check_group(defaults, self.check_options)
         self.step_config = StepConfig(
-            backend=Backend() if backend is None else _chosen(backend),
+            backend=Backend() if backend is None else chosen_backend(backend),
             communicates=backend is not None,
             accumulation_steps=accumulation_steps,
             max_grad_norm=max_grad_norm,
@@ -122,14 +123,6 @@ class ManagedOptimizer(torch.optim.Optimizer):
             anchor = backend.zeros(()) if first is None else first
             store.lay_out_shared(self._shared_declarations(), anchor, backend)
         backend.adopt(self)
-
-    def use_backend(self, backend: Backend | str) -> None:
-        """Go on as if it had been built with `backend=`, on which its parameters must be."""
-        config = replace(self.step_config, backend=_chosen(backend), communicates=True)
-        self._check_params(self._params(), config)
-        self.step_config = config
-        self._connect()
-        self._admit(self.param_groups)
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         """Add a group, give it rank 0's weights, and allocate its state."""
@@ -325,9 +318,3 @@ class ManagedOptimizer(torch.optim.Optimizer):
             slots_of=self._slots_of,
             check_options=self.check_options,
         )
-
-
-def _chosen(backend: Backend | str) -> Backend:
-    if not isinstance(backend, Backend | str):
-        raise ValueError(f"backend must come from samestep.get_backend, not be {backend!r}.")
-    return get_backend(backend) if isinstance(backend, str) else backend

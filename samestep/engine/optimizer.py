@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from samestep.backends.base import parameters_may_be_replaced
+from samestep.backends.base import Backend, parameters_may_be_replaced
 from samestep.engine import exchange, sparsity, torch_internals, validation
 from samestep.engine.averaging import GradientAverager, stop_averaging
-from samestep.engine.config import StepConfig
+from samestep.engine.config import StepConfig, chosen_backend
 from samestep.engine.decision import StepDecision, decide
 from samestep.engine.gradients import SPARSE_GRADIENT
 from samestep.engine.lifecycle import ManagedOptimizer
@@ -80,6 +81,14 @@ class Optimizer(ManagedOptimizer):
     def preinitialize(self) -> None:
         self._plan = None
         super().preinitialize()
+
+    def use_backend(self, backend: Backend | str) -> None:
+        """Go on as if it had been built with `backend=`, on which its parameters must be."""
+        config = replace(self.step_config, backend=chosen_backend(backend), communicates=True)
+        self._check_params(self._params(), config)
+        self.step_config = config
+        self._connect()
+        self._admit(self.param_groups)
 
     def state_names_to_sparsify(self) -> list[str]:
         """The names of the state that must be zero wherever a weight is pruned."""

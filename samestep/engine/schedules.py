@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 ParamGroup = dict[str, Any]
+#: A function from the number of completed updates to the rate, both as 0-dim tensors.
 Schedule = Callable[[Tensor], Tensor]
 
 
