@@ -25,12 +25,17 @@ def signature(function):
     return re.sub(r"<function .*?>", "<function>", str(inspect.Signature(plain)))
 
 
-def members(kind, public):
-    """What a class defines, or takes from a base of ours that has no public name itself."""
-    found = {}
+def own_classes(kind, public):
+    """A class, and the bases of ours right above it that have no public name themselves."""
     for base in kind.__mro__:
         if base is not kind and (base in public or not base.__module__.startswith("samestep.")):
-            break
+            return
+        yield base
+
+
+def members(kind, public):
+    found = {}
+    for base in own_classes(kind, public):
         for name, member in vars(base).items():
             if not name.startswith("_") and not _is_torchs_copy(base, member):
                 found.setdefault(name, getattr(member, "__func__", member))

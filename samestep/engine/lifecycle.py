@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend, local_backend
-from samestep.engine import released, validation
+from samestep.engine import released, state_dicts, validation
 from samestep.engine.averaging import GradientAverager
-from samestep.engine.checkpoints import state_dicts
 from samestep.engine.config import StepConfig, chosen_backend, shows_values
 from samestep.engine.divergence import ReplicaCheck
 from samestep.engine.hyperparameters import HostOptions

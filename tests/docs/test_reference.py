@@ -32,12 +32,9 @@ def call(name, value):
 def described_attributes(kind):
     """From the docstrings' "Args" and "Attributes", and from `#:` comments."""
     found = {}
-    for base in (it for it in reversed(kind.__mro__) if it is kind or it not in PUBLIC):
-        if not base.__module__.startswith("samestep."):
-            continue
-        for title, body in re.findall(
-            r"(?m)^(Args|Attributes):\n((?:    .*\n?)+)", inspect.getdoc(base)
-        ):
+    for base in surface.own_classes(kind, PUBLIC):
+        sections = r"(?m)^(Args|Attributes):\n((?:    .*\n?)+)"
+        for title, body in re.findall(sections, inspect.getdoc(base)):
             for name, text in re.findall(r"(?m)^    (\w+): (.*(?:\n        .*)*)", body):
                 if title == "Attributes" or hasattr(kind, name):
                     found[name] = " ".join(text.split())
@@ -48,11 +45,11 @@ def described_attributes(kind):
 
 def members(kind):
     bases = [base for base in kind.__mro__[1:] if base in PUBLIC]
-    attributes, overrides = described_attributes(kind), []
+    attributes = described_attributes(kind)
     for name, member in surface.members(kind, PUBLIC).items():
         if any(hasattr(base, name) for base in bases):
-            overrides.append(f"`{name}`")
-        elif inspect.isfunction(member):
+            continue
+        if inspect.isfunction(member) and name not in attributes:
             assert summary(getattr(kind, name)), f"{kind.__name__}.{name} has no docstring"
             yield f"- {call(name, member)}: {summary(getattr(kind, name))}"
         elif isinstance(member, property | functools.cached_property):
@@ -60,8 +57,6 @@ def members(kind):
         else:
             attributes.setdefault(name, "")
     yield from (f"- `{name}`: {text}".removesuffix(": ") for name, text in attributes.items())
-    if overrides:
-        yield f"- It has its own {', '.join(overrides)}, as in `{bases[0].__name__}`."
 
 
 def entry(module, name, value):
@@ -75,7 +70,12 @@ def entry(module, name, value):
     if inspect.isclass(value) and issubclass(value, Exception):
         return [f"`{name}`: {summary(value)}"]
     listed = list(members(value)) if inspect.isclass(value) else []
-    return [f"{call(name, value)}: {summary(value)}", *["\n".join(listed)] * bool(listed)]
+    bases = [base for base in getattr(value, "__mro__", ())[1:] if base in PUBLIC]
+    inherited = f" It extends `{bases[0].__name__}`." if bases else ""
+    return [
+        f"{call(name, value)}: {summary(value)}{inherited}",
+        *["\n".join(listed)] * bool(listed),
+    ]
 
 
 def _comment_on(name, module):

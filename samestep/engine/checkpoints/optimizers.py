@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
-from samestep.engine.checkpoints import state_dicts
+from samestep.engine import state_dicts
 from samestep.engine.checkpoints.checkpointable import (
     Checkpointable,
     Loading,

@@ -69,7 +69,7 @@ def export(target: Target) -> dict[str, Any]:
         for key, value in list(target.states.items())
         if key in keys or not isinstance(key, Tensor)
     }
-    packed = {"state": state, "param_groups": groups}
+    packed: dict[str, Any] = {"state": state, "param_groups": groups}
     packed |= {_SHARED: target.shared} if target.shared else {}
     if not backend.capabilities.numbers:
         return packed
