@@ -31,14 +31,11 @@ def team(
     objects, board = list(objects), notices.boards.get(backend)
     in_handler = bool(moments.interrupted_by_signal())
     in_thread = board is not None and not board.knows_this_thread()
-    collective = [it.name for it in objects if it.runs_collectives]
     out_of_turn = in_handler or in_thread or bool(moments.abandoned_by_exit())
-    if not (out_of_turn and board is not None and not collective and board.exists()):
-        if in_handler or in_thread:
-            why = (
-                f"the {collective[0]} needs collectives" if collective else "collectives are needed"
-            )
-            raise _refusal(call, path, in_handler, in_thread, why)
+    obstacle = _obstacle(backend, objects, in_thread) if out_of_turn else None
+    if obstacle and (in_handler or in_thread):
+        raise _refusal(call, path, in_handler, in_thread, obstacle)
+    if board is None or obstacle or not out_of_turn:
         name = f"{call}, which every rank must call"
         collect = partial(replicas.gather_json, backend, name=name)
         yield Participants(backend.rank, backend.world_size, collect)
@@ -53,6 +50,17 @@ def team(
             yield Participants(backend.rank, ranks, gather)
     except notices.NoMeeting as reason:
         raise _refusal(call, path, in_handler, in_thread, str(reason)) from None
+
+
+def _obstacle(backend: Backend, objects: list[Checkpointable], in_thread: bool) -> str | None:
+    """Why notices will not do, if so."""
+    if collective := [it.name for it in objects if it.runs_collectives]:
+        return f"the {collective[0]} needs collectives"
+    if in_thread and not backend.capabilities.eager:
+        return "this backend's graphs belong to the thread that records them"
+    if backend not in notices.boards or not notices.boards[backend].exists():
+        return "these ranks can talk only through collectives"
+    return None
 
 
 def _refusal(call: str, path: object, in_handler: bool, in_thread: bool, why: str) -> Exception:
