@@ -63,6 +63,20 @@ def test_a_replay_finds_a_change_that_no_trace_shows():
     assert finding.kind == "python-state" and "Replaying" in finding.reason
 
 
+def test_a_finding_without_a_line_points_at_the_users_rule_and_not_at_our_step():
+    scale = torch.ones(())
+    memory = scale.numpy()
+
+    class ThroughNumpy(specimens.Ruled):
+        @staticmethod
+        def rule(weight, grad, state, options):
+            memory[...] *= 0.9
+            return weight - options.lr * grad * scale, {}
+
+    findings = [found for found in ss.check(ThroughNumpy).findings if "Replaying" in found.reason]
+    assert [found.file for found in findings] == [__file__]
+
+
 def test_an_operation_outside_the_table_is_named_and_not_passed_in_silence():
     class Bessel(specimens.Sound):
         def direction(self, param, state):

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from samestep._errors import UsageError
 from samestep.backends.base import Backend
+from samestep.backends.findings import Site
 from samestep.backends.inspector import inspector_of
 from samestep.backends.strict import StrictBackend
+from samestep.backends.strict.snapshot import site_of
 from samestep.compat_tests.workloads.job import Job, Loss, MakeOptimizer
 from samestep.engine.optimizer import Optimizer
 
@@ -51,6 +53,14 @@ class CheckedJob(Job):
     def train(self, steps: int | None = None) -> None:
         """Take one step for each batch, or for the first few."""
         self.run(self.batches, steps, after_each=lambda *news: [f(*news) for f in self.after_step])
+
+    def site(self) -> Site:
+        """Where a finding points if no one line is at fault: at the step that the user wrote."""
+        for name in ("step", "apply_step", "gradient_exchange", "rule"):
+            method = getattr(type(self.optimizer), name, None)
+            if inspect.isfunction(method) and not method.__module__.startswith("samestep.engine"):
+                return site_of(self.optimizer) if name == "step" else _first_line(method)
+        return site_of(self.optimizer)
 
     def _enrol(self, optimizer: Any) -> Callable[..., object]:
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -88,6 +98,11 @@ def _build(make_optimizer: MakeOptimizer, model: nn.Module, backend: Backend) ->
     tracer = backend.inspector.tracer if isinstance(backend, StrictBackend) else None
     with tracer.placing() if tracer else backend.initializing():
         return make_optimizer(model, backend)
+
+
+def _first_line(function: Callable[..., object]) -> Site:
+    code = inspect.unwrap(function).__code__
+    return Site(code.co_filename, code.co_firstlineno)
 
 
 def _needs_closure(optimizer: Any) -> bool:

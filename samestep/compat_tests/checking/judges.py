@@ -105,7 +105,7 @@ def _by_counters(job: CheckedJob) -> Verdict:
     findings, last = distinct(watch.findings), totals[-PATIENCE - 1 :]
     if len(set(last)) > PATIENCE:
         reason = f"XLA compiled anew in each of the last {PATIENCE} steps."
-        site = site_of(job.optimizer)
+        site = job.site()
         findings.append(Finding("recompile", *site, reason, _SEE_STRICT, (XLA,)))
     return findings, []
 
@@ -127,17 +127,17 @@ def _by_lowering(job: CheckedJob) -> Verdict:
             note = "Cerebras's tracer stops at its first error. The strict backend lists them all."
             return distinct([*findings, _rejection(error, CEREBRAS)]), [note]
         if not graphs:
-            findings += _lost_state(optimizer, before, backend.inspector.lowering)
+            findings += _lost_state(job, before, backend.inspector.lowering)
         graphs.append(foreign.computation(backend.inspector.lowering))
     if graphs[-1] != graphs[-2] or (graphs[0] != graphs[1] and not findings):
         reason = "A later step lowers to another graph, but a wafer would repeat the first."
-        site = site_of(optimizer)
+        site = job.site()
         findings.append(Finding("python-state", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,)))
     return distinct(findings), []
 
 
-def _lost_state(optimizer: Any, before: dict[ValuePath, Any], lowering: Any) -> list[Finding]:
-    inputs = lowering.carried | lowering.constant
+def _lost_state(job: CheckedJob, before: dict[ValuePath, Any], lowering: Any) -> list[Finding]:
+    optimizer, inputs = job.optimizer, lowering.carried | lowering.constant
     known = {part for name in inputs if name.startswith("optimizer") for part in name.split(".")}
     findings = [
         late_state(place, site_of(optimizer, place))
@@ -146,7 +146,7 @@ def _lost_state(optimizer: Any, before: dict[ValuePath, Any], lowering: Any) -> 
     ]
     if lowering.frozen:
         reason = f"The lowered step has {lowering.frozen} input(s) that nothing would feed."
-        site = site_of(optimizer)
+        site = job.site()
         findings.append(Finding("host-tensor", *site, reason, _SEE_STRICT, (CEREBRAS,)))
     return findings
 

@@ -18,7 +18,6 @@ from samestep.backends.processes import child
 from samestep.backends.registry import create_backend, get_backend
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.history import KEEP_ON_DEVICE
-from samestep.backends.strict.snapshot import site_of
 from samestep.compat_tests.checking import targets
 from samestep.compat_tests.checking.jobs import CheckedJob, lowers
 from samestep.compat_tests.checking.judges import can_judge, judge
@@ -96,7 +95,7 @@ def _replay(subject: _Subject, eager: CheckedJob, backend: StrictBackend, report
         report.notes.append(outcome)
     else:
         reason = f"{outcome} Something that it depends on changes on the host."
-        site = site_of(eager.optimizer)
+        site = eager.site()
         report.findings.append(Finding("python-state", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,)))
 
 
