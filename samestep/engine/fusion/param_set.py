@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from operator import attrgetter
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -69,13 +69,13 @@ class FusedParamSet(ParamSet):
 
         # On a CPU the counts are free to read, and parameters with equal ones share their scalars.
         counts = self.steps.tolist() if self.on_cpu else range(len(grads))
-        odd = self._odd
+        odd, all_in_step = self._odd, len(set(counts)) == 1
         for pack in self._packs:
-            present = [grad for place in pack.places if (grad := grads[place]) is not None]
+            present = [grad for grad in map(grads.__getitem__, pack.places) if grad is not None]
             if len(present) < len(pack.places):
                 odd = odd + pack.places
                 continue
-            in_step = len({counts[place] for place in pack.places}) == 1
+            in_step = all_in_step or len({counts[place] for place in pack.places}) == 1
             step = self.steps[pack.places[0]] if in_step else pack.per_entry(self.steps)
             self._run(rule, [pack.gather(present)], step, options, decision)
             pack.scatter()
@@ -99,10 +99,9 @@ class FusedParamSet(ParamSet):
 
     def _placement(self) -> list[object]:
         # It holds views of these tensors, which an assignment to `.data` would leave behind.
-        placement: list[object] = list(map(Tensor.data_ptr, self._tensors))
-        for fact in (Tensor.stride, Tensor.numel, attrgetter("dtype")):
-            placement += map(fact, self.params)
-        return placement
+        # Those keep the old memory alive, so a cast shows as a new address.
+        layouts = chain(map(Tensor.stride, self.params), map(Tensor.numel, self.params))
+        return [*map(Tensor.data_ptr, self._tensors), *layouts]
 
     def _lay_out(self, joining: bool) -> None:
         self._joining, self._packs, self._solos, self._odd = joining, [], [], []
