@@ -35,12 +35,12 @@ def preload():
 def next_client(listener):
     """Returns in a new fork for each client, and in the server never."""
     address, last_used = listener.getsockname(), time.monotonic()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while os.path.exists(address):  # the session removes the folder as it ends
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(-1, os.WNOHANG)
         if select.select([listener], [], [], 0.5)[0]:
             client, last_used = listener.accept()[0], time.monotonic()
             if os.fork() == 0:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 return client
             client.close()
         elif time.monotonic() > last_used + IDLE_LIMIT:
