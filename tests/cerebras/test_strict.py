@@ -27,14 +27,11 @@ def verdicts(backend):
 
     run_examples(backend, ROWS[:1])  # loads, once, what each fork would
     gc.freeze()  # and spares each a collection
-    try:
-        with leaving_no_debris():
-            allowed = [row for row in ROWS if row.cerebras == "ok"]
-            together = verdict(backend, allowed) == "ok"
-            alone = [row for row in ROWS if not (together and row.cerebras == "ok")]
-            return {row.key: (row.cerebras, verdict(backend, [row])) for row in alone}
-    finally:
-        gc.unfreeze()
+    with leaving_no_debris():
+        allowed = [row for row in ROWS if row.cerebras == "ok"]
+        together = verdict(backend, allowed) == "ok"
+        alone = [row for row in ROWS if not (together and row.cerebras == "ok")]
+        return {row.key: (row.cerebras, verdict(backend, [row])) for row in alone}
 
 
 def test_the_table_says_what_the_tracer_does(tracer):

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import samestep as ss
+from samestep.backends.processes import child
 from tests.support import ROOT, importing_from
 
 
@@ -120,6 +121,14 @@ def test_ranks_end_with_their_launcher(ending, tmp_path):
             assert launcher.poll() is None
             time.sleep(0.1)
         launcher.send_signal(ending)
+    assert not survivors(tmp_path, patience=20)
+
+
+def test_a_hung_wrapper_script_ends_with_all_that_it_started(tmp_path):
+    (wrapper := tmp_path / "python").write_text('#!/bin/sh\nsleep 600 & printf $! > "$0.pid"; wait')
+    wrapper.chmod(0o755)
+    with pytest.raises(child.Lost, match="had not finished after 1 s"):
+        child.call(str(wrapper), 1, print)
     assert not survivors(tmp_path, patience=20)
 
 

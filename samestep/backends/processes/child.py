@@ -53,7 +53,9 @@ class Child:
             else:
                 code = f"from {__name__} import serve; serve({theirs.fileno()})"
                 options |= {"stdin": subprocess.PIPE, "pass_fds": [theirs.fileno()]}
-                self._process = subprocess.Popen([python, "-u", "-c", code], **options)
+                # `python` may be a wrapper script, which then belongs to the group too.
+                command = [python, "-u", "-c", code]
+                self._process = subprocess.Popen(command, start_new_session=True, **options)
         with contextlib.suppress(OSError):  # `receive` reports a child that has died
             self.link.send_bytes(pickle.dumps((function, args)))
 
@@ -97,8 +99,8 @@ class Child:
 
 def serve(link: Connection | int) -> None:
     """Where a `Child` begins."""
-    os.setsid()
-    parent = multiprocessing.parent_process()
+    if parent := multiprocessing.parent_process():
+        os.setsid()
     lifeline = parent.sentinel if parent else sys.stdin.fileno()  # silent until the parent ends
 
     def end_with_parent() -> None:
