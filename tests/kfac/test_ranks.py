@@ -111,7 +111,7 @@ def test_ranks_may_use_different_layers(pool):
 def refusals(backend):
     with pytest.raises(ValueError, match="does not divide them"):
         ss.KFAC(mlp(), backend=backend, comm_method="hybrid-opt", grad_worker_fraction=0.75)
-    with pytest.raises(ss.SetupError, match="ranks differ in their K-FAC: damping"):
+    with pytest.raises(ss.SetupError, match="ranks differ in their optimizer: damping"):
         ss.KFAC(mlp(), backend=backend, damping=1 + backend.rank)
     if backend.name == "cpu":
         with pytest.warns(UserWarning, match="replicas of a model drift apart"):
