@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -113,7 +115,7 @@ def load(
     path, objects = Path(path), _given(model=model, optimizer=optimizer, **more)
     backend = backend or _backend_of(objects)
     require_no_running_trace(backend, "A checkpoint")
-    with team(backend, "samestep.load", path, objects.values()) as ranks:
+    with _collector_paused(), team(backend, "samestep.load", path, objects.values()) as ranks:
         check = partial(_check, path, objects, backend)
         loadings, identity = ranks.attempt(f"Loading {path}", check)
         if any(theirs != identity for theirs in ranks.gather(identity)):
@@ -121,9 +123,21 @@ def load(
                 f"The ranks see different checkpoints at {path}. Give all the same."
             )
         _try_strangers(path, loadings, ranks)
-    for loading in loadings.values():
-        if loading.undo is None:
-            loading.apply()
+        for loading in loadings.values():
+            if loading.undo is None:
+                loading.apply()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A load makes many objects and no cycles, and collecting would grow faster than it does."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _check(
