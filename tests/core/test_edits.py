@@ -182,3 +182,11 @@ def test_adding_a_group_looks_at_no_other():
     asked.clear()
     optimizer.add_param_group({"params": parameters()[:1]})
     assert len(asked) == 1
+
+
+def test_autograd_notices_a_step_between_forward_and_backward():
+    params = parameters()
+    optimizer, loss = ss.SGD(params), params[0].square().sum()
+    take_steps(optimizer, [0])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -61,6 +61,8 @@ class Pack:
             self._runs.append((slice(first, first + count), weights, grads))
             first, offset = first + count, offset + count * shape.numel()
 
+    # Inference mode spares each copy autograd's dispatch, which is a third of its time.
+    @torch.inference_mode()
     def gather(self, grads: list[Tensor]) -> list[Tensor]:
         """The joined weights, gradients and slots."""
         for members, weights_out, grads_out in self._runs:
@@ -69,6 +71,7 @@ class Pack:
             concatenate(grads[members], out=grads_out)
         return [self._weight, self._grad, *self.slots]
 
+    @torch.inference_mode()
     def scatter(self) -> None:
         """Copy the joined weights back."""
         torch._foreach_copy_(self._weights, self._parts)
