@@ -49,6 +49,7 @@ class GradientAverager:
         self._averaged, self._dense = False, True
         self._stamps: dict[int, Stamp] = {}
         self._running.clear()
+        torch_internals.restore_gradient_hooks(self._hooked.values())
 
     def ensure_averaged(self) -> None:
         """Exchange now, if the window was short or the gradients have been set by hand."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -29,6 +29,14 @@ def version_of(tensor: Tensor) -> int:
 def gradient_hooks(param: Tensor) -> list[Any]:
     """What `register_post_accumulate_grad_hook` has been given."""
     return list((param._post_accumulate_grad_hooks or {}).values())
+
+
+def restore_gradient_hooks(params: Iterable[Tensor]) -> None:
+    """If casts are set to swap tensors, one leaves a parameter's hooks listed but never called."""
+    if torch.__future__.get_swap_module_params_on_conversion():
+        for param in params:
+            if hooks := param._post_accumulate_grad_hooks:
+                param._post_accumulate_grad_hooks = hooks
 
 
 def current_backward() -> int:

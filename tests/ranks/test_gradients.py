@@ -79,12 +79,7 @@ def test_parameters_that_are_put_into_a_group_by_hand(backend):
     twins.assert_agree()
 
 
-@pytest.mark.parametrize("who", ["all", "rank 0"])
-@pytest.mark.parametrize("in_place", [False, True])
-@on_ranks
-def test_gradients_that_are_edited_after_backward(backend, who, in_place):
-    if not backend.capabilities.eager and (in_place or who != "all"):
-        return  # left to the replica check, in test_replicas.py
+def assert_edits_are_averaged(backend, who, in_place):
     twins, shares = Twins(backend), [1.0, 3.0 if who == "all" else 0.0]
     for _ in range(2):
         twins.backward()
@@ -96,6 +91,31 @@ def test_gradients_that_are_edited_after_backward(backend, who, in_place):
             optimizer.step()
             optimizer.zero_grad()
     twins.assert_agree(exchanges=4)
+
+
+@on_ranks
+def test_gradients_that_every_rank_replaces_after_backward(backend):
+    assert_edits_are_averaged(backend, "all", in_place=False)
+
+
+@pytest.mark.parametrize(("who", "in_place"), [("all", True), ("rank 0", False), ("rank 0", True)])
+@on_ranks
+def test_other_edits_on_a_cpu(backend, who, in_place):
+    assert_edits_are_averaged(backend, who, in_place)
+
+
+@on_ranks
+def test_a_cast_that_swaps_tensors(backend):
+    twins = Twins(backend)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        twins.mine.double().float()
+        twins.ours.zero_grad()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    twins.backward()
+    twins.clip_and_step()
+    twins.assert_agree(exchanges=1)
 
 
 def fail(grad):

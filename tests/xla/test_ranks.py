@@ -10,7 +10,7 @@ from tests.ranks.bodies import on_ranks
 from tests.ranks.test_gradients import (
     test_a_backward_that_fails_midway,
     test_a_window_that_the_model_clears,
-    test_gradients_that_are_edited_after_backward,
+    test_gradients_that_every_rank_replaces_after_backward,
     test_layers_that_are_unfrozen_later,
     test_more_passes_than_the_window_has,
 )
