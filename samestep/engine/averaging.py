@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 import weakref
 import zlib
@@ -15,6 +16,10 @@ from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine import torch_internals
 from samestep.engine.config import StepConfig, reads_freely, shows_values
 from samestep.engine.gradients import SPARSE_GRADIENT, GradientBuckets, Stamp, is_sparse
+
+# An edit through `.data` leaves no trace, so at first all gradients are compared between the ranks.
+# A loop repeats itself: if they differ then, they are compared for good.
+_FULL_COMPARISONS = 4
 
 
 class GradientAverager:
@@ -35,6 +40,7 @@ class GradientAverager:
         self._params: list[Tensor] = []  # those, less the ones that DDP averages
         self._running: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._warned = False
+        self._full_comparisons: float = _FULL_COMPARISONS
         self.reset()
 
     def take_over(self, params: Iterable[Tensor]) -> None:
@@ -144,12 +150,15 @@ class GradientAverager:
         backend, stamps = self._backend, [self._stamps[id(param)] for param in self._params]
         pairs = list(zip(self._params, stamps, strict=True))
         if reads_freely(backend):
+            in_full = self._full_comparisons > 0
             edits = [
                 (place, None if (g := param.grad) is None else is_sparse(g) or checksum(g, True))
                 for place, (param, stamp) in enumerate(pairs)
-                if not stamp.holds_for(param)
+                if in_full or not stamp.holds_for(param)
             ]
-            return bool(differing(backend, [zlib.crc32(repr(edits).encode())], "gradient edits"))
+            apart = bool(differing(backend, [zlib.crc32(repr(edits).encode())], "gradient edits"))
+            self._full_comparisons = math.inf if in_full and apart else self._full_comparisons - 1
+            return apart
         replaced = any(param.grad is not stamp.grad for param, stamp in pairs)
         if not backend.capabilities.eager:  # then all ranks run the same code
             return replaced
@@ -165,12 +174,16 @@ class GradientAverager:
     def _warn_of_early_edits(self) -> None:
         stamps = ((param, self._stamps.get(id(param))) for param in self._params)
         edited = any(s and p.grad is s.grad and not s.holds_for(p) for p, s in stamps)
+        if not self._passes:  # set by hand, or by a pass that no hook of ours saw
+            ours = [p for p in self._params if p.grad is not None and averager_of(p) is self]
+            edited = bool(ours) and all(Stamp.of(param).version for param in ours)
         if edited and not (self._averaged or self._warned):
             self._warned = True
             warnings.warn(
-                f"`.grad` was changed after {self._passes} of accumulation_steps={self._window} "
-                "backward passes, when each rank still had its own. If that was clipping, call "
-                "`optimizer.average_gradients()` before it, or use `max_grad_norm=`.",
+                "`.grad` was changed while each rank still had its own, since the optimizer had "
+                f"seen {self._passes} of accumulation_steps={self._window} backward passes. If "
+                "that was clipping, call `optimizer.average_gradients()` first, or use "
+                "`max_grad_norm=`.",
                 stacklevel=2,
             )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 import zlib
 from collections.abc import Collection, Iterable, Sequence
 
@@ -37,6 +38,7 @@ class ReplicaCheck:
         self._has_values &= self._backend.device.type != "meta"
         self._known: set[int] = set()
         self._steps = self._next = 0
+        self._warned = False
 
     def admit(
         self, kind: str, groups: Sequence[ParamGroup], first: int, options: Collection[str]
@@ -69,6 +71,7 @@ class ReplicaCheck:
         """Raise a `DivergenceError` on every rank, if weights or options differ on any."""
         params, facts = _labelled(groups, 0), self._options(groups, 0, options)
         unequal = self._compare(params, facts)
+        self._set_frozen_aside(params, unequal)
         if not unequal:
             self._next = self._steps - 1 + STEPS_BETWEEN_CHECKS
             return
@@ -85,6 +88,21 @@ class ReplicaCheck:
             f"{'; '.join(filter(None, findings))}. {causes} If they are meant to differ, pass "
             "`check_replicas=False`."
         )
+
+    def _set_frozen_aside(self, params: list[tuple[str, Tensor]], unequal: dict[int, int]) -> None:
+        """Only warn of these: models keep statistics of a rank's own batches in them."""
+        frozen = [
+            label
+            for place, (label, param) in enumerate(params)
+            if not param.requires_grad and param.grad is None and unequal.pop(place, None)
+        ]
+        if frozen and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The ranks differ in the frozen {some(frozen, 3)}. Unless that is meant, call "
+                "`backend.prepare(model)` to copy rank 0's values. If it is, use a buffer.",
+                stacklevel=2,
+            )
 
     def _compare(self, params: list[tuple[str, Tensor]], facts: dict[str, str]) -> dict[int, int]:
         sums = [checksum(param, self._backend.capabilities.eager) for _, param in params]

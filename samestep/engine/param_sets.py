@@ -24,6 +24,7 @@ from samestep.engine.rules import (
     masked_writes,
     run_rule,
 )
+from samestep.state.errors import some
 from samestep.state.slots import STEP
 
 Grads = Sequence[Tensor | None]
@@ -117,8 +118,12 @@ class ParamSetStep:
         """
         inputs, decision, spread = self._inputs, self._decision, self._inputs.grads
         if grads is not None:
-            if [grad.shape for grad in grads] != [param.shape for param in self.params]:
-                raise RuntimeError("There must be one tensor for each of `params`, in its shape.")
+            given, wanted = [g.shape for g in grads], [param.shape for param in self.params]
+            if given != wanted:
+                raise RuntimeError(
+                    "In place of the gradients, there must be one tensor for each of `params`, in "
+                    f"its shape: {some(map(tuple, wanted))}, and not {some(map(tuple, given))}."
+                )
             remaining, decision = iter(grads), StepDecision(proceed=self.proceed)
             spread = [next(remaining) if present else None for present in self._present]
         inputs.members.apply(rule, spread, inputs.options.extended(numbers), decision)

@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from torch.nn.utils.rnn import PackedSequence, pack_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
 import samestep as ss
@@ -183,11 +183,20 @@ def test_earlier_batches_settle_a_list_that_happens_to_fit_both_ways():
         ([{"tokens": torch.ones(6)}] * 4, "batch may be 4 examples, or 4 fields of 6"),
         ((torch.ones(4), [[torch.ones(4)] * 2] * 4), "batch[1] may be 4 examples"),
         ({1, 2}, "batch is a set"),
+        ((torch.ones(1, 3, 8), torch.ones(6, 4)), "A batch of 1 cannot be split evenly"),
     ],
 )
 def test_what_is_ambiguous_is_refused_by_its_place(batch, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         Splitter((), 2).share(batch, 0)
+
+
+def test_a_batch_with_time_first_is_refused():
+    loader = DataLoader(list(torch.ones(8, 18)), batch_size=4, collate_fn=pad_sequence)
+    with pytest.raises(
+        ValueError, match=r"batch has the batch size, 4, in its second.*batch_first"
+    ):
+        Splitter(loader, 2).share(next(iter(loader)), 0)
 
 
 def test_tensors_in_objects_reach_the_device_and_the_original_stays():

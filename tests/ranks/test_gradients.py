@@ -79,29 +79,36 @@ def test_parameters_that_are_put_into_a_group_by_hand(backend):
     twins.assert_agree()
 
 
-def assert_edits_are_averaged(backend, who, in_place):
-    twins, shares = Twins(backend), [1.0, 3.0 if who == "all" else 0.0]
-    for _ in range(2):
+def assert_edits_are_averaged(backend, who, how, steps=2, quiet_steps=0):
+    twins, shares = Twins(backend), [0.01, 0.03 if who == "all" else 0.0]
+    for _ in range(quiet_steps):
+        twins.backward()
+        twins.clip_and_step()
+    for _ in range(steps):
         twins.backward()
         for model, term in zip(twins.models, (shares[backend.rank], sum(shares) / 2), strict=True):
             for param in model[1].parameters() if term else ():
                 extra = backend.tensor([term]) if model is twins.mine else term
-                param.grad = param.grad.add_(extra) if in_place else param.grad + extra
+                if how == "replaced":
+                    param.grad = param.grad + extra
+                else:
+                    (param.grad if how == "in place" else param.grad.data).add_(extra)
         for optimizer in (twins.ours, twins.theirs):
             optimizer.step()
             optimizer.zero_grad()
-    twins.assert_agree(exchanges=4)
+    twins.assert_agree(exchanges=quiet_steps + 2 * steps)
 
 
 @on_ranks
 def test_gradients_that_every_rank_replaces_after_backward(backend):
-    assert_edits_are_averaged(backend, "all", in_place=False)
+    assert_edits_are_averaged(backend, "all", "replaced")
 
 
-@pytest.mark.parametrize(("who", "in_place"), [("all", True), ("rank 0", False), ("rank 0", True)])
+@pytest.mark.parametrize("who", ["all", "rank 0"])
+@pytest.mark.parametrize("how", ["replaced", "in place", "through data"])
 @on_ranks
-def test_other_edits_on_a_cpu(backend, who, in_place):
-    assert_edits_are_averaged(backend, who, in_place)
+def test_any_edit_on_a_cpu(backend, who, how):
+    assert_edits_are_averaged(backend, who, how, steps=6, quiet_steps=0 if "data" in how else 5)
 
 
 @on_ranks
@@ -200,4 +207,13 @@ def test_clipping_in_a_short_window_is_warned_of_and_a_scaler_is_not(backend):
         twins.ours.zero_grad()
     twins.backward()
     with pytest.warns(UserWarning, match=r"1 of accumulation_steps=2.*average_gradients"):
+        twins.clip_and_step()
+
+
+@on_ranks
+def test_clipping_gradients_that_were_set_by_hand_is_warned_of(backend):
+    twins = Twins(backend)
+    for param in twins.mine.parameters():
+        param.grad = torch.ones_like(param)
+    with pytest.warns(UserWarning, match=r"0 of accumulation_steps=1.*average_gradients"):
         twins.clip_and_step()

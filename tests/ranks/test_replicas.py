@@ -124,3 +124,11 @@ def test_kfac_checks_for_an_optimizer_of_torchs(backend):
     kfac.param_groups[0]["damping"] = 0.5 + backend.rank
     with pytest.raises(ss.DivergenceError, match=r"damping of group 0 is 0\.5 on rank 0"):
         train(backend, model, kfac, 1)
+
+
+@on_ranks
+def test_a_frozen_parameter_that_differs_is_only_warned_of(backend):
+    model, optimizer = build(backend)
+    model[1].bias.requires_grad_(False).add_(backend.rank)
+    with pytest.warns(UserWarning, match=r"frozen parameter 1\.bias of group 0"):
+        train(backend, model, optimizer, 1)

@@ -144,6 +144,14 @@ class Splitter:
     def _sizes_of(self, tensors: list[Part]) -> set[int]:
         # One row is for broadcasting. More rows than examples are so many for each example,
         # or else a second batch of the same kind, such as one without labels.
+        if 1 in (tensors[0].length, self._size) and 1 in _lengths(tensors):
+            return _lengths(tensors)  # one example with its boxes, say, which cannot be split
+        for part in () if self._collated or self._size is None else tensors:
+            if part.length > self._size and _row_shape(part)[:1] == (self._size,):
+                raise UsageError(
+                    f"{part.place} has the batch size, {self._size}, in its second dimension and "
+                    f"not in its first. Put the examples first (batch_first=True), {_OR_SHARD}"
+                )
         tensors = [part for part in tensors if part.length > 1] or tensors
         least = min(tensors, key=lambda part: part.length)
         forms = {_row_shape(part) for part in tensors if part.length == least.length} - {()}
