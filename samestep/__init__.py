@@ -9,6 +9,7 @@ from samestep.backends.processes.launch import launch
 from samestep.backends.registry import add_arguments, get_backend
 from samestep.compat_tests.checking import check
 from samestep.engine.checkpoints.save_load import load, save
+from samestep.engine.ema import EMA
 from samestep.engine.optimizer import Optimizer
 from samestep.optimizers import schedules
 from samestep.optimizers.adagrad import Adagrad
@@ -35,6 +36,7 @@ from samestep.state.errors import CheckpointError
 
 __all__ = [
     "DGCSGD",
+    "EMA",
     "KFAC",
     "LAMB",
     "LARS",

@@ -16,9 +16,18 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
-from samestep.backends.batches import LoaderSource, Sharing, check_steps, stream, to_device
+from samestep.backends.batches import (
+    Batches,
+    LoaderSource,
+    Position,
+    Sharing,
+    check_steps,
+    stream,
+    to_device,
+)
 from samestep.backends.drift import DriftWatch
 from samestep.backends.inspector import Inspector
+from samestep.backends.loop import evaluation, means, randomness, runner
 from samestep.distributed import replicas
 from samestep.distributed.collectives import Group
 from samestep.distributed.transport import Transport
@@ -83,6 +92,10 @@ class Backend(Group):
         if transport is not None and self.world_size > 1:
             self._drift_watch = DriftWatch(transport)
             self._home_thread = threading.get_ident()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        runner.serve(cls)
 
     def __repr__(self) -> str:
         return f"<{self.name} backend on {self.device}, rank {self.rank} of {self.world_size}>"
@@ -160,8 +173,11 @@ class Backend(Group):
 
     # The runner
 
-    def prepare(self, model: M) -> M:
-        """Move `model` to the device, keeping tied weights tied, and give it rank 0's values."""
+    def prepare(self, model: M, *, sync_batch_norm: bool = False) -> M:
+        """Move `model` to the device, keeping tied weights tied, and give it rank 0's values.
+
+        With `sync_batch_norm`, its batch norms train on the statistics of all ranks.
+        """
         with self.mend_model(model):
             self.move_model(model)
         if self.world_size > 1:
@@ -186,21 +202,26 @@ class Backend(Group):
 
     def batches(
         self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
-    ) -> Iterator[Any]:
-        """This rank's share of each batch, on the device.
+    ) -> Batches:
+        """This rank's share of each batch, on the device. `samestep.load` can resume it.
 
         Args:
             make_loader: a picklable function that returns an iterable of batches, or
                 such an iterable. Ranks shuffle it alike, and split each batch by examples.
             steps: how many batches to give, starting over as needed. None means one pass.
+                After a load, those that the saved run had given count too.
             sharded: the loader already gives this rank only its own data.
         """
         check_steps(steps)
-        sharing = None if sharded or self.world_size == 1 else Sharing(self, self._calls_here)
-        batches = (to_device(batch, self.device) for batch in stream(make_loader, steps, sharing))
-        if self._drift_watch is None:
-            return batches
-        return self._drift_watch.over(batches, self.to_host, self.timeout)
+        position = Position(make_loader, self.world_size, sharded)
+        shares = stream(make_loader, steps, None if sharded else self._sharing(), position)
+        batches: Iterator[Any] = (to_device(batch, self.device) for batch in shares)
+        if self._drift_watch is not None:
+            batches = self._drift_watch.over(batches, self.to_host, self.timeout)
+        return Batches(self, position, batches)
+
+    def _sharing(self) -> Sharing | None:
+        return None if self.world_size == 1 else Sharing(self, self._calls_here)
 
     def _calls_here(self) -> int:
         # To a thread that prefetches batches, the loop's collectives come at no fixed time.
@@ -218,6 +239,38 @@ class Backend(Group):
         operations for the next block to run.
         """
         yield
+
+    # The loop
+
+    def seed(self, n: int, portable: bool = False) -> None:
+        """Seed Python, numpy, torch and the device. `samestep.save(backend=)` keeps their states.
+
+        With `portable`, dropout in a step, attention's included, draws the same masks on every
+        backend and number of ranks. Every rank then calls it, and the masks follow rank 0's `n`.
+        """
+        randomness.seed(self, n, portable)
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        """Mixed precision in bfloat16, inside this block alone."""
+        # Cached copies of the weights would outlast an update inside the block.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def evaluate(self, fn: Callable[[Any], R], make_loader: LoaderSource) -> R:
+        """What `fn(batch)` gives for each example of a loader, in order, on every rank's host.
+
+        `fn` runs as a step, without gradients and with the prepared models in eval mode. It
+        returns a tensor, or a tuple or dict of them, with a row for each example.
+        """
+        results: R = evaluation.evaluate(self, fn, make_loader, self._sharing())
+        return results
+
+    def global_mean(self, total: Tensor, count: Tensor | float) -> Tensor:
+        """The ranks' summed `total` over their summed `count`, as a loss. Any count may be 0.
+
+        Its value, and its gradient once that is averaged, are those of one rank with the whole
+        batch. If all counts are 0, it divides by 1.
+        """
+        return means.global_mean(self, total, count)
 
     # Launching
 
@@ -282,6 +335,19 @@ class Backend(Group):
         for module, name, identity in names:
             setattr(module, name, moved.setdefault(identity, getattr(module, name)))
 
+    def device_generator(self) -> Any:
+        """What the device draws from, unless that is torch's default generator.
+
+        Like a `torch.Generator`, it has `manual_seed`, `get_state` and `set_state`.
+        """
+        if self.device.type != "cuda":
+            return None
+        torch.cuda.init()
+        index = self.device.index
+        return torch.cuda.default_generators[
+            torch.cuda.current_device() if index is None else index
+        ]
+
     def adopt(self, optimizer: Any) -> None:
         """Hear of an optimizer built with this backend, whenever its state has been laid out.
 
@@ -314,6 +380,8 @@ class Backend(Group):
         """
         return None
 
+
+runner.serve(Backend)
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 

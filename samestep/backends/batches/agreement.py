@@ -46,7 +46,7 @@ def checked(group: Group, splitter: Splitter, batches: Iterator[Any]) -> tuple[l
         return read, True
 
     read = [map_tensors(Tensor.clone, batch) for batch in read]  # a loader may reuse its memory
-    size = sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(read) if _is_dense(leaf))
+    size = sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(read) if is_dense(leaf))
     rows = max((part.length for b in read for part in splitter.columns(take_apart(b))), default=1)
     more = min(_MAX_BATCHES, _MAX_ROWS // max(rows, 1), _MAX_BYTES // max(size, 1))
     read += [map_tensors(Tensor.clone, batch) for batch in itertools.islice(batches, more)]
@@ -102,12 +102,12 @@ def _rows(column: Part, limit: int) -> list[Any]:
     value = column.value
     if column.kind == "list":
         return list(value)[:limit]
-    if not _is_dense(value):
+    if not is_dense(value):
         return []
     return list(value.detach().cpu()[:limit] if isinstance(value, Tensor) else value[:limit])
 
 
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.layout is torch.strided and not (value.is_nested or value.is_meta)
     return isinstance(value, np.ndarray)
@@ -115,7 +115,7 @@ def _is_dense(value: Any) -> bool:
 
 def _sketch(row: Any) -> float:
     """For floats, a number that a little noise moves only a little. Otherwise a hash."""
-    if isinstance(row, Tensor) and _is_dense(row) and row.is_floating_point():
+    if isinstance(row, Tensor) and is_dense(row) and row.is_floating_point():
         return float(row.detach().cpu().double().mean().nan_to_num(0, 0, 0))
     if isinstance(row, np.ndarray | np.generic) and row.dtype.kind == "f":
         return float(np.nan_to_num(row.sum(), posinf=0, neginf=0))
@@ -125,7 +125,7 @@ def _sketch(row: Any) -> float:
 def _hash(row: Any) -> int:
     total = 0
     for _, leaf in leaves(row):
-        if isinstance(leaf, Tensor) and _is_dense(leaf):
+        if isinstance(leaf, Tensor) and is_dense(leaf):
             flat = leaf.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
             total = zlib.crc32(flat.view(torch.uint8).numpy().data, total)
         elif isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind != "O":

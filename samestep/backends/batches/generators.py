@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import random
 import types
+import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from samestep.state.trees import items_of
 
 #: torch's, Python's and numpy's. The last two modules have the methods of their generators.
 GLOBAL: tuple[Any, ...] = (torch.default_generator, random, np.random)
+
+Snapshot = list[list[Any]]  # the kind and the state of each of some generators
 
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _NO_HOLDERS = (torch.Tensor, np.ndarray, types.ModuleType, str, bytes, int, float, type(None))
@@ -47,6 +51,51 @@ def set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     else:
         generator.set_state(state)
+
+
+def kind_of(generator: Any) -> str:
+    """Equal for generators that can take each other's states."""
+    details = getattr(generator, "device", None), getattr(generator, "bit_generator", None)
+    return (
+        f"{type(generator).__name__} {getattr(details[0], 'type', '')} {type(details[1]).__name__}"
+    )
+
+
+def snapshot(generators: Sequence[Any]) -> Snapshot:
+    """Their states."""
+    return [[kind_of(generator), state_of(generator)] for generator in generators]
+
+
+def restore(generators: Sequence[Any], states: Snapshot | None) -> None:
+    """Undo `snapshot`, for those that are of the kind that was in their place."""
+    for generator, (kind, state) in zip(generators, states or (), strict=False):
+        if kind == kind_of(generator):
+            set_state(generator, state)
+
+
+@contextlib.contextmanager
+def put_back() -> Iterator[None]:
+    """The global generators are afterwards as if the block had drawn nothing."""
+    states = snapshot(GLOBAL)
+    try:
+        yield
+    finally:
+        restore(GLOBAL, states)
+
+
+def pack(states: Snapshot | None) -> torch.Tensor:
+    """Bytes, since a manifest should not hold thousands of numbers for each rank."""
+    packed = zlib.compress(json.dumps(states).encode(), 1)
+    return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+
+
+def unpack(packed: torch.Tensor) -> Snapshot | None:
+    """Undo `pack`."""
+    try:
+        states: Snapshot | None = json.loads(zlib.decompress(packed.cpu().numpy().tobytes()))
+    except (AttributeError, zlib.error) as error:
+        raise ValueError("Its random states cannot be read.") from error
+    return states
 
 
 def generators_in(root: object) -> list[Any]:

@@ -138,16 +138,19 @@ def attributes_of(value: object) -> dict[str, Any]:
     return found
 
 
-def rows_of(part: Part, rows: slice) -> Any:
+def rows_of(part: Part, rows: slice | list[int]) -> Any:
     """Some rows of an array, or some items of a list."""
     value = part.value
     if part.kind != "array":
-        return with_items(value, dict(enumerate(list(value)[rows])))
+        items = list(value)
+        picked = items[rows] if isinstance(rows, slice) else [items[row] for row in rows]
+        return with_items(value, dict(enumerate(picked)))
     if isinstance(value, PackedSequence):
         padded, lengths = pad_packed_sequence(value, batch_first=True)
         return pack_padded_sequence(padded[rows], lengths[rows], True, value.sorted_indices is None)
     if isinstance(value, Tensor) and value.is_nested:
-        return torch.nested.as_nested_tensor(list(value.unbind()[rows]), layout=value.layout)
+        parts, places = value.unbind(), np.arange(part.length)[rows]
+        return torch.nested.as_nested_tensor([parts[it] for it in places], layout=value.layout)
     if isinstance(value, Tensor) and value.is_sparse:
         return value.index_select(0, torch.arange(part.length)[rows])
     return value[rows]

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from samestep._errors import UsageError
 from samestep.backends.batches.agreement import checked
 from samestep.backends.batches.generators import GLOBAL, generators_in
-from samestep.backends.batches.shuffling import SharedDraws, is_plain, sampler_of
+from samestep.backends.batches.shuffling import SharedDraws, has_plain_sampler, is_plain, sampler_of
 from samestep.backends.batches.splitting import Splitter
 from samestep.distributed.collectives import Group
 
@@ -39,21 +40,48 @@ def open_loader(source: LoaderSource) -> Iterable[Any]:
     return source() if callable(source) else source
 
 
+def is_sharded(loader: Iterable[Any]) -> bool:
+    """Whether `loader` is known to give each rank rows of its own."""
+    sampler = sampler_of(loader)
+    return isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
+
+
 class Passes:
-    """Gives a loader's batches as they are."""
+    """Gives a loader's batches as they are.
+
+    Attributes:
+        splitter: what divides them among the ranks, once there is a loader.
+    """
 
     def __init__(self, source: LoaderSource) -> None:
         self._source = source
         self._loader: Iterable[Any] | None = None
+        self.splitter: Splitter | None = None
 
-    def one(self, limit: int | None) -> Iterator[Any]:
-        """The next pass, or its first `limit` batches."""
-        return itertools.islice(self._current(), limit)
-
-    def _current(self) -> Iterable[Any]:
+    def loader(self) -> Iterable[Any]:
+        """The one for the next pass."""
         if self._loader is None or isinstance(self._loader, Iterator):  # that serves one pass
             self._loader = self._open()
         return self._loader
+
+    def whole(self, loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
+        """A pass, or its first `limit` batches."""
+        return itertools.islice(loader, limit)
+
+    def share(self, batch: Any) -> Any:
+        """This rank's part of a batch."""
+        return batch
+
+    def skip(self, loader: Iterable[Any]) -> None:
+        """Spend a pass as cheaply as will do for a loader that counts them."""
+        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+            deque(() if isinstance(loader, Iterator) else loader, maxlen=0)
+        elif loader.persistent_workers:  # only their first pass draws a seed for them
+            next(iter(loader), None)
+        elif not has_plain_sampler(loader):
+            deque(
+                loader.sampler if loader.batch_sampler is None else loader.batch_sampler, maxlen=0
+            )
 
     def _open(self) -> Iterable[Any]:
         return open_loader(self._source)
@@ -69,26 +97,32 @@ class SharedPasses(Passes):
     def __init__(self, source: LoaderSource, sharing: Sharing) -> None:
         super().__init__(source)
         self._group, self._collectives = sharing
-        self._splitter: Splitter | None = None
         self._agreed = True
         self._before_loop = 0  # the count of collectives as the loop took its last batch
 
-    def one(self, limit: int | None) -> Iterator[Any]:
-        loader = self._current()
-        sampler = sampler_of(loader)
-        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+    def loader(self) -> Iterable[Any]:
+        loader = super().loader()
+        self.splitter = self.splitter or Splitter(loader, self._group.world_size)
+        return loader
+
+    def whole(self, loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
+        assert self.splitter is not None
+        if is_sharded(loader):
             raise UsageError(
                 "The loader's DistributedSampler gives each rank its own rows already, so "
                 "splitting its batches would drop most of them. Pass sharded=True."
             )
-        splitter = self._splitter = self._splitter or Splitter(loader, self._group.world_size)
         batches: Iterator[Any] = itertools.islice(self._drawn_alike(loader), limit)
         if self._agreed:
-            read, self._agreed = checked(self._group, splitter, batches)
+            read, self._agreed = checked(self._group, self.splitter, batches)
             batches = itertools.chain(_emptying(read), batches)
         for batch in batches:
             self._before_loop = self._collectives()
-            yield splitter.share(batch, self._group.rank)
+            yield batch
+
+    def share(self, batch: Any) -> Any:
+        assert self.splitter is not None
+        return self.splitter.share(batch, self._group.rank)
 
     def _open(self) -> Iterable[Any]:
         if not callable(self._source):
@@ -119,21 +153,3 @@ class SharedPasses(Passes):
 def _emptying(items: list[Any]) -> Iterator[Any]:
     while items:
         yield items.pop(0)
-
-
-def stream(source: LoaderSource, steps: int | None, sharing: Sharing | None) -> Iterator[Any]:
-    """One pass over the loader, or `steps` batches from as many passes as that takes."""
-    passes = Passes(source) if sharing is None else SharedPasses(source, sharing)
-    if steps is None:
-        yield from passes.one(None)
-        return
-    done = 0
-    while (before := done) < steps:
-        for batch in passes.one(steps - done):
-            done += 1
-            yield batch
-        if done == before:
-            raise UsageError(
-                f"The loader gave no batch, with {steps - done} of {steps} steps to go. "
-                "Pass a function that makes a new, non-empty loader."
-            )

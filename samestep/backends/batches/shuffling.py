@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils import data
 
-from samestep.backends.batches.generators import GLOBAL, set_state, state_of
+from samestep.backends.batches.generators import GLOBAL, kind_of, set_state, state_of
 from samestep.backends.batches.messages import from_first
 from samestep.distributed.collectives import Group
 
@@ -39,7 +39,7 @@ class SharedDraws:
 
     def follow_first_rank(self) -> None:
         """Take the states that rank 0's generators have now. It is a collective."""
-        kinds = [_kind(generator) for generator in self._generators]
+        kinds = [kind_of(generator) for generator in self._generators]
         self._states = [state_of(generator) for generator in self._generators]
         theirs = from_first(self._group, list(zip(kinds, self._states, strict=True)), "shuffle")
         for index, (mine, (kind, state)) in enumerate(zip(kinds, theirs, strict=False)):
@@ -79,15 +79,15 @@ def sampler_of(loader: Iterable[Any]) -> Any:
     return sampler.sampler if type(sampler) is data.BatchSampler else sampler
 
 
+def has_plain_sampler(loader: Any) -> bool:
+    """Whether its order depends on nothing but a generator of torch's."""
+    return type(sampler_of(loader)) in _PLAIN_SAMPLERS
+
+
 def is_plain(loader: Any) -> bool:
     """Whether torch alone orders the rows, so that whatever else draws can only augment them."""
     return (
         type(loader) is data.DataLoader
-        and type(sampler_of(loader)) in _PLAIN_SAMPLERS
+        and has_plain_sampler(loader)
         and loader.collate_fn is data.default_collate
     )
-
-
-def _kind(generator: Any) -> str:
-    details = getattr(generator, "device", None), getattr(generator, "bit_generator", None)
-    return f"{type(generator).__name__} {getattr(details[0], 'type', '')} {type(details[1])}"

@@ -7,7 +7,7 @@ beside it, the loader and the batches before it tell which. If nothing does, it 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from torch import Tensor
@@ -47,12 +47,8 @@ class Splitter:
 
     def share(self, batch: Any, rank: int) -> Any:
         """The examples of `rank`, with all that belongs to no example."""
-        whole = take_apart(batch)
-        columns = set(self.columns(whole))
 
-        def cut(part: Part) -> Any:
-            if part not in columns:
-                return part.rebuilt(cut) if part.kind in ("record", "list") else part.value
+        def rows(part: Part) -> slice:
             count, left_over = divmod(part.length, self._ranks)
             if left_over:
                 raise UsageError(
@@ -60,7 +56,32 @@ class Splitter:
                     f"(at {part.place}). Use a batch size that is a multiple of {self._ranks}, "
                     "with drop_last=True for a short last batch."
                 )
-            return rows_of(part, slice(rank * count, (rank + 1) * count))
+            return slice(rank * count, (rank + 1) * count)
+
+        return self._cut(batch, rows)
+
+    def pick(self, batch: Any, examples: list[int], count: int) -> Any:
+        """The same for these of a batch's `count` examples, which may repeat."""
+
+        def rows(part: Part) -> list[int]:
+            each, left_over = divmod(part.length, count)
+            if left_over:
+                raise UsageError(
+                    f"{part.place} has {part.length} rows in a batch of {count}, so they cannot "
+                    "be matched with examples. Keep it out of the batch."
+                )
+            return [example * each + row for example in examples for row in range(each)]
+
+        return self._cut(batch, rows)
+
+    def _cut(self, batch: Any, rows: Callable[[Part], slice | list[int]]) -> Any:
+        whole = take_apart(batch)
+        columns = set(self.columns(whole))
+
+        def cut(part: Part) -> Any:
+            if part in columns:
+                return rows_of(part, rows(part))
+            return part.rebuilt(cut) if part.kind in ("record", "list") else part.value
 
         if not columns and whole.kind == "record" and _hides_items(whole):
             raise UsageError(

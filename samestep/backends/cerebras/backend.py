@@ -25,7 +25,8 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities
-from samestep.backends.batches import LoaderSource, check_steps, open_loader
+from samestep.backends.batches import Batches, LoaderSource, Position, check_steps
+from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.cerebras.mends import assignable_device
 from samestep.backends.cerebras.stand_in import StandIn
@@ -139,9 +140,14 @@ class _CerebrasMode(Backend):
 
     def batches(
         self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
-    ) -> Iterator[Any]:
+    ) -> Batches:
         check_steps(steps)
-        return iter(()) if steps == 0 else self._execute(make_loader, steps)
+        position = Position(make_loader)
+        return Batches(self, position, self._execute(make_loader, steps, position))
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        # The tracer always casts, to `half_dtype`, and torch knows no autocast for its device.
+        return contextlib.nullcontext() if self._vendor.is_csx else super().autocast()
 
     def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         def call(args: Any, kwargs: Any) -> None:  # the vendor inspects it, so no builtin will do
@@ -152,21 +158,28 @@ class _CerebrasMode(Backend):
         elif self.capabilities.numbers:
             super().on_host(function, *args, **kwargs)
 
-    def _execute(self, source: LoaderSource, steps: int | None) -> Iterator[Any]:
+    def _execute(
+        self, source: LoaderSource, steps: int | None, position: Position
+    ) -> Iterator[Any]:
+        if steps is not None and steps <= position.done:
+            return
         if self._vendor.is_csx:
             gc.collect()  # the vendor would carry the state of optimizers that are no longer used
-        loader = cstorch.utils.data.DataLoader(functools.partial(open_loader, source))
+        feed = feeding.for_workers if self._vendor.is_csx else feeding.for_this_process
+        loader, left = feed(source, steps, position)
         if not self.capabilities.numbers:
-            steps = 1  # spares the vendor's warning that it will trace only one
-        elif steps is None and not hasattr(loader.dataloader, "__len__"):
+            left = 1  # spares the vendor's warning that it will trace only one
+        elif left is None:
             raise SetupError("Cerebras must know the number of steps beforehand. Pass `steps=`.")
+        elif left == 0:
+            return
         # A wafer hands its state over only at steps named beforehand, so name the last at least.
-        every = self._checkpoint_steps or steps or len(loader.dataloader)
+        every = self._checkpoint_steps or left
         self._executor = cstorch.utils.data.DataExecutor(
-            loader, num_steps=steps, checkpoint_steps=every
+            loader, num_steps=left, checkpoint_steps=every
         )
         try:
-            yield from self._executor
+            yield from position.counted(self._executor) if self._vendor.is_csx else self._executor
             self._executed(self._executor.artifact_dir)
         finally:
             self._executor = None

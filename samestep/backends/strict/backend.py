@@ -13,7 +13,7 @@ from torch import Tensor
 
 from samestep._errors import UsageError
 from samestep.backends.base import Capabilities
-from samestep.backends.batches import LoaderSource
+from samestep.backends.batches import Batches, LoaderSource
 from samestep.backends.findings import CEREBRAS, VENDORS, XLA, Finding, distinct
 from samestep.backends.strict.history import History
 from samestep.backends.strict.inspector import StrictInspector
@@ -79,8 +79,8 @@ class StrictBackend(CPUBackend):
 
     def batches(
         self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
-    ) -> Iterator[Any]:
-        return self._as_one_run(super().batches(make_loader, steps, sharded=sharded))
+    ) -> Batches:
+        return super().batches(make_loader, steps, sharded=sharded).through(self._as_one_run)
 
     def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         call = functools.partial(super().on_host, function, *args, **kwargs)

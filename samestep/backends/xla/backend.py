@@ -96,6 +96,20 @@ class XLAInspector(Inspector):
         }
 
 
+class _Seeds:
+    """XLA's random state, which is one number for each device."""
+
+    def manual_seed(self, seed: int) -> None:
+        xm.set_rng_state(seed, str(torch_xla.device()))
+
+    def get_state(self) -> Tensor:
+        seed = xm.get_rng_state(str(torch_xla.device()))
+        return torch.tensor(list(seed.to_bytes(8, "little")), dtype=torch.uint8)
+
+    def set_state(self, state: Tensor) -> None:
+        self.manual_seed(int.from_bytes(state.tolist(), "little"))
+
+
 _turns_lock = threading.Lock()
 
 
@@ -262,6 +276,9 @@ class XLABackend(Backend):
             for tensor in (*model.parameters(), *model.buffers()):
                 if tensor.ndim == 0:
                     tensor.copy_(tensor.reshape(1).sum(dtype=tensor.dtype))
+
+    def device_generator(self) -> _Seeds:
+        return _Seeds()
 
     def _let_others_run(self) -> None:
         if self._turns is not None:

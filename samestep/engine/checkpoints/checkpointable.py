@@ -36,6 +36,7 @@ class Checkpointable(ABC):
         backend: the one that its object was built with, if any.
         optimizers: those whose `step()` changes its state.
         warnings: what the user should hear of its `capture` or `check`.
+        if_absent: how to warn of a checkpoint without it. None makes that an error.
     """
 
     kinds: ClassVar[tuple[str, ...]] = ("object",)  # of the parts that it takes
@@ -46,6 +47,7 @@ class Checkpointable(ABC):
         self.backend: Backend | None = None
         self.optimizers: list[Any] = []
         self.warnings: list[str] = []
+        self.if_absent: str | None = None
 
     @abstractmethod
     def capture(self) -> Part:

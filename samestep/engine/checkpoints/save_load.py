@@ -17,6 +17,7 @@ from torch import nn
 from samestep.backends.base import Backend, local_backend
 from samestep.engine.checkpoints import moments
 from samestep.engine.checkpoints.checkpointable import Checkpointable, Loading
+from samestep.engine.checkpoints.loop import RandomState
 from samestep.engine.checkpoints.modules import ModuleState
 from samestep.engine.checkpoints.objects import adapter_for
 from samestep.engine.checkpoints.optimizers import OptimizerState, WrappedOptimizerState
@@ -48,13 +49,17 @@ def save(
     Every rank calls it. Inside a `@backend.step` function, it waits until that step has run.
 
     Args:
-        backend: needed only where no optimizer with a backend is among the objects.
+        backend: after `backend.seed`, its random state is saved too. Otherwise it is needed
+            only where no optimizer with a backend is among the objects.
         more: anything with a `state_dict`, a dict or a `torch.Generator`. None is left out.
 
     Raises:
         CheckpointError: on every rank. What was at `path` is still there.
     """
     path, objects = Path(path), _given(model=model, optimizer=optimizer, **more)
+    if backend is not None and (randomness := RandomState(backend)).exists:
+        objects[randomness.name] = randomness
+    _require_some(objects)
     backend = backend or _backend_of(objects)
     if not backend.capabilities.numbers:
         warnings.warn(f"{backend.name} computes nothing, so {path} was not saved.", stacklevel=2)
@@ -113,6 +118,9 @@ def load(
         CheckpointError: on every rank. The objects are as they were.
     """
     path, objects = Path(path), _given(model=model, optimizer=optimizer, **more)
+    if backend is not None:  # last, since loading the others may move a device's generator on
+        objects["backend"] = RandomState(backend)
+    _require_some(objects)
     backend = backend or _backend_of(objects)
     require_no_running_trace(backend, "A checkpoint")
     with _collector_paused(), team(backend, "samestep.load", path, objects.values()) as ranks:
@@ -145,7 +153,7 @@ def _check(
 ) -> tuple[dict[str, Loading], list[str]]:
     """How to load each object, and something that tells this checkpoint from others."""
     checkpoint, loadings = Checkpoint(path), {}
-    parts = checkpoint.read(objects, backend.rank, backend.world_size)
+    parts = checkpoint.read(_wanted(checkpoint, objects), backend.rank, backend.world_size)
     manifest = checkpoint.manifest
     for name, part in parts.items():
         if not objects[name].takes(part):
@@ -161,6 +169,24 @@ def _check(
             )
     _warn(path, objects, manifest.caveats())
     return loadings, [entry.name for entry in manifest.files[:1]]
+
+
+def _wanted(checkpoint: Checkpoint, objects: Mapping[str, Checkpointable]) -> list[str]:
+    """All names, but for those that this checkpoint lacks and need not have."""
+    wanted = []
+    for name, it in objects.items():
+        entry = checkpoint.manifest.parts.get(name)
+        if isinstance(it, RandomState) and (entry is None or entry.class_name != it.CLASS_NAME):
+            entry = None  # a converted file may have anything under that name
+            if len(objects) == 1:
+                _require_some({})
+            if not it.exists:
+                continue
+        if entry is None and it.if_absent:
+            it.warnings.append(f"{checkpoint.path} {it.if_absent}")
+        else:
+            wanted.append(name)
+    return wanted
 
 
 def _try_strangers(path: Path, loadings: Mapping[str, Loading], ranks: Participants) -> None:
@@ -201,10 +227,13 @@ def _mid_step(path: Path, doing: str) -> CheckpointError:
     )
 
 
+def _require_some(objects: Mapping[str, Checkpointable]) -> None:
+    if not objects:
+        raise CheckpointError("Pass a model, an optimizer, or something else with a state_dict.")
+
+
 def _given(**objects: Any) -> dict[str, Checkpointable]:
     given = {name: value for name, value in objects.items() if value is not None}
-    if not given:
-        raise CheckpointError("Pass a model, an optimizer, or something else with a state_dict.")
     modules = {name: it for name, it in given.items() if isinstance(it, nn.Module)}
 
     def checkpointable(name: str, target: Any) -> Checkpointable:

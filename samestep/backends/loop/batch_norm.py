@@ -1,0 +1,85 @@
+"""Batch normalization by the statistics of all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from samestep._errors import UsageError
+from samestep.backends.loop.means import sum_over_ranks
+from samestep.distributed.collectives import Group
+from samestep.state.slots import working_dtype
+
+
+def synchronize(group: Group, model: nn.Module) -> None:
+    """Have `model`'s batch norms share their statistics. They keep their classes and state."""
+    for name, module in model.named_modules() if group.world_size > 1 else ():
+        if "BatchNorm" in getattr(module, "original_name", ""):
+            raise UsageError(
+                f"{name or 'The model'} is scripted, so its statistics cannot be synchronized. "
+                "Prepare the model without torch.jit."
+            )
+        if isinstance(module, _BatchNorm) and not isinstance(module.forward, _Synchronized):
+            vars(module)["forward"] = _Synchronized(group, module.forward)
+
+
+class _Synchronized:
+    """A layer's own `forward`, which in a subclass may do more than normalize."""
+
+    def __init__(self, group: Group, forward: Callable[..., Any]) -> None:
+        self._group, self._forward = group, forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _OverRanks(self._group):
+            return self._forward(*args, **kwargs)
+
+
+class _OverRanks(TorchFunctionMode):
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self._group = group
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm:
+            return self._batch_norm(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if not training:
+            return F.batch_norm(
+                input, running_mean, running_var, weight, bias, False, momentum, eps
+            )
+        x = input.to(working_dtype(input.dtype))
+        dims, channels = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
+        own_count = x.new_full([1], x.numel() // x.shape[1])
+        sums = sum_over_ranks(self._group, torch.cat([x.sum(dims), own_count]), "batch norm mean")
+        count = sums[-1].detach()
+        mean = sums[:-1] / count
+        centered = x - mean.view(channels)  # a sum of squares would lose a small variance
+        squares = sum_over_ranks(
+            self._group, (centered * centered).sum(dims), "batch norm variance"
+        )
+        if running_mean is not None and running_var is not None:
+            with torch.no_grad():
+                unbiased = squares / (count - 1).clamp(min=1)
+                running_mean.copy_((1 - momentum) * running_mean + momentum * mean)
+                running_var.copy_((1 - momentum) * running_var + momentum * unbiased)
+        scale = (squares / count + eps).rsqrt()
+        result = centered * (scale if weight is None else scale * weight).view(channels)
+        return (result if bias is None else result + bias.view(channels)).to(input.dtype)

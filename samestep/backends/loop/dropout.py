@@ -1,0 +1,187 @@
+"""Portable dropout: a mode in which torch's ways to drop entries take their masks from `masks`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from samestep.backends.loop.masks import Masks
+from samestep.backends.loop.records import Carried
+from samestep.backends.loop.rows import LOST, RECURRENT, Rows, RowTracker
+from samestep.state.slots import working_dtype
+
+_SELU_FLOOR = -1.7580993408473766  # what alpha dropout leaves in place of an entry
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+@contextlib.contextmanager
+def portable_dropout(state: Carried, ranks: int, arguments: object) -> Iterator[None]:
+    """Run one step. If it draws no mask, as in evaluation, it is not counted."""
+    tracker = RowTracker(arguments)
+    masks = Masks(state, ranks, tracker.size)
+    with _Dropouts(tracker, masks):
+        yield
+    if masks.were_drawn:
+        state["step"].add_(1)
+
+
+class _Dropouts(TorchFunctionMode):
+    """Knows functions by name, since Cerebras replaces many of them with wrappers.
+
+    Each rewrite has the signature of torch's function, and may return `NotImplemented`.
+    """
+
+    def __init__(self, tracker: RowTracker, masks: Masks) -> None:
+        super().__init__()
+        self._tracker, self._masks = tracker, masks
+
+    @torch._disable_dynamo  # a compiled model must ask for each mask anew  # noqa: SLF001
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        is_backward = func in _BACKWARDS and self._masks.were_drawn  # it may compute them again
+        if is_backward or name == "multi_head_attention_forward":
+            with self:
+                return _opened(func)(*args, **kwargs)
+        result = NotImplemented
+        if name.removesuffix("_") in _DROPOUTS:
+            result = self._dropout(name, *args, **kwargs)
+        elif name == "scaled_dot_product_attention":
+            result = self._attention(*args, **kwargs)
+        elif name == "bernoulli_":
+            result = self._bernoulli(*args, **kwargs)
+        elif name in RECURRENT and not kwargs:
+            result = self._recurrent(func, *args)
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+        self._tracker.follow(name, func, args, kwargs, result)
+        return result
+
+    def _dropout(
+        self,
+        name: str,
+        input: Tensor,
+        p: float,
+        training: bool = False,
+        inplace: bool = False,
+        train: bool = False,
+    ) -> Any:
+        if not (training or train) or not 0 < p < 1 or not input.numel():
+            return NotImplemented
+        rows, shape = self._tracker.rows_of(input), input.shape
+        if drawn := _DROPOUTS[name.removesuffix("_")](input.ndim):
+            shape = torch.Size([*shape[:drawn], *[1] * (input.ndim - drawn)])
+        keep = self._masks.draw(shape, rows, 1 - p).to(input.dtype)
+        if "alpha" in name:
+            scale = 1 / math.sqrt((1 - p) * (1 + p * _SELU_FLOOR**2))
+            result = (input * keep + _SELU_FLOOR * (1 - keep - p)) * scale
+        else:
+            result = input * keep * (1 / (1 - p))
+        return input.copy_(result) if inplace or name.endswith("_") else result
+
+    def _bernoulli(self, tensor: Tensor, p: Any = 0.5, *, generator: object = None) -> Any:
+        """How dropout and stochastic depth are written by hand."""
+        rows = self._tracker.rows_of(tensor)
+        if rows is None or generator is not None or isinstance(p, Tensor) or not 0 < p < 1:
+            return NotImplemented
+        return tensor.copy_(self._masks.draw(tensor.shape, rows, p).to(tensor.dtype))
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        if not 0 < dropout_p < 1:
+            return NotImplemented
+        sources = map(self._tracker.rows_of, (query, key, value))
+        rows = next((it for it in sources if it is not None), None)
+        if enable_gqa:
+            key, value = (_for_each_head(it, query.size(-3)) for it in (key, value))
+        scores = query @ key.transpose(-2, -1)
+        scores = scores.to(working_dtype(scores.dtype))
+        scores = scores * (query.size(-1) ** -0.5 if scale is None else scale)
+        if is_causal:
+            ours, theirs = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+            scores = _hidden(scores, theirs.view(1, -1) > ours.view(-1, 1))
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            scores = _hidden(scores, attn_mask.logical_not())
+        elif attn_mask is not None:
+            scores = scores + attn_mask
+        blind = (scores.detach().amax(-1, keepdim=True) == -math.inf).expand(scores.shape)
+        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        keep = self._masks.draw(weights.shape, rows, 1 - dropout_p).to(weights.dtype)
+        return (weights * keep * (1 / (1 - dropout_p))).to(value.dtype) @ value
+
+    def _recurrent(self, func: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+        """Dropout lies between the layers, so run them one at a time."""
+        packed = not isinstance(args[2], bool)  # then the batch's sizes come first
+        sizes, args = (args[:1], args[1:]) if packed else ((), args)
+        start, weights, biased, layers, p, training, both_ways, *layout = args
+        if not training or layers < 2 or not 0 < p < 1:
+            return NotImplemented
+        rows: Rows | None = LOST if packed else self._tracker.rows_of(x)
+        lasts = []
+        for layer in range(layers):
+            if layer:
+                x = x * self._masks.draw(x.shape, rows, 1 - p).to(x.dtype) * (1 / (1 - p))
+            part = functools.partial(_part, layer=layer, layers=layers)
+            first = part(start) if isinstance(start, Tensor) else tuple(map(part, start))
+            x, *last = func(
+                x, *sizes, first, part(weights), biased, 1, 0.0, True, both_ways, *layout
+            )
+            lasts.append(last)
+        return x, *map(torch.cat, zip(*lasts, strict=True))
+
+
+#: For a tensor of so many dimensions, how many have a draw for each index. 0 stands for all.
+_DROPOUTS: dict[str, Callable[[int], int]] = {
+    "dropout": lambda ndim: 0,
+    "alpha_dropout": lambda ndim: 0,
+    "dropout1d": lambda ndim: 2 if ndim == 3 else 1,
+    "dropout2d": lambda ndim: 2,
+    "dropout3d": lambda ndim: 2 if ndim == 5 else 1,
+    "feature_dropout": lambda ndim: 2,
+    "feature_alpha_dropout": lambda ndim: 2,
+}
+
+
+def _hidden(scores: Tensor, where: Tensor) -> Tensor:
+    return scores.masked_fill(where.expand(scores.shape), -math.inf)
+
+
+def _for_each_head(tensor: Tensor, heads: int) -> Tensor:
+    *leading, groups, length, width = tensor.shape
+    repeated = tensor.unsqueeze(-3).expand(*leading, groups, heads // groups, length, width)
+    return repeated.reshape(*leading, heads, length, width)
+
+
+def _part(whole: Sequence[Any] | Tensor, layer: int, layers: int) -> Any:
+    size = len(whole) // layers
+    return whole[layer * size : (layer + 1) * size]
+
+
+@functools.cache
+def _opened(function: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that shows modes its parts, and not itself."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(
+        function.__code__, names, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,0 +1,79 @@
+"""Seeds a backend's random state, and reads and restores it."""
+
+from __future__ import annotations
+
+import operator
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep._errors import UsageError
+from samestep.backends.batches import generators
+from samestep.backends.batches.messages import from_first
+from samestep.backends.loop.masks import residue
+from samestep.backends.loop.records import Carried, Runner, record_of, require_between_runs
+from samestep.state.slots import Slot
+
+
+def seed(backend: Runner, n: int, portable: bool) -> None:
+    """See `Backend.seed`."""
+    if not hasattr(n, "__index__") or not 0 <= (n := operator.index(n)) < 2**63:
+        raise UsageError(f"A seed must be a whole number from 0 to 2**63 - 1, not {n!r}.")
+    require_between_runs(backend, "backend.seed")
+    if record_of(backend).in_step:
+        raise UsageError(
+            "backend.seed was called in a step, which may be replayed. Call it before."
+        )
+    shared = from_first(backend, n, "seed") if portable and backend.world_size > 1 else n
+    _set_portable(backend, {"seed": residue(shared), "step": 0} if portable else None)
+    random.seed(n)
+    np.random.seed(n if n < 2**32 else divmod(n, 2**32))
+    torch.manual_seed(n)
+    if (generator := backend.device_generator()) is not None:
+        generator.manual_seed(n)
+
+
+def capture(backend: Runner) -> dict[str, Any]:
+    """The random state, in which the tensors of portable dropout are still on the device."""
+    portable, generator = record_of(backend).portable, backend.device_generator()
+    return {
+        "host": generators.pack(generators.snapshot(generators.GLOBAL)),
+        "device": {} if generator is None else {backend.device.type: generator.get_state()},
+        "portable": portable and {name: portable[name] for name in ("seed", "step")},
+    }
+
+
+def restorer(backend: Runner, state: Mapping[str, Any]) -> Callable[[], None]:
+    """What undoes `capture`. The generator of another kind of device is left alone."""
+    host, device = generators.unpack(state["host"]), state["device"].get(backend.device.type)
+    saved = state["portable"]
+    portable = saved and {name: int(saved[name]) for name in ("seed", "step")}
+
+    def restore() -> None:
+        _set_portable(backend, portable)
+        generators.restore(generators.GLOBAL, host)
+        if device is not None and (generator := backend.device_generator()) is not None:
+            generator.set_state(device.clone())
+
+    return restore
+
+
+def _set_portable(backend: Runner, values: Mapping[str, int] | None) -> None:
+    record = record_of(backend)
+    record.seeded = True
+    if values is None:
+        record.portable = None
+        return
+    # Tensors, since the step changes, and since XLA's replicas must record one graph.
+    if record.portable is None:
+        with torch.inference_mode(False), backend.initializing():
+            beside, numbers = backend.zeros([1]), {"seed": 0, "step": 0, "rank": backend.rank}
+            slots = [Slot(name, (1,), torch.int32, number) for name, number in numbers.items()]
+            tensors = {slot.name: backend.allocate(slot, beside) for slot in slots}
+        record.portable = Carried(backend, tensors)
+    with backend.initializing():
+        for name, value in values.items():
+            backend.assign(record.portable[name], torch.tensor([value], dtype=torch.int32))

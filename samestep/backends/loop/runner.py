@@ -1,0 +1,84 @@
+"""Adds the loop's services to `prepare`, `step` and `batches`, whoever has written them.
+
+An outside backend may override these without calling ours, and knows nothing of the services.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from samestep.backends.batches import Batches, Position
+from samestep.backends.loop import batch_norm
+from samestep.backends.loop.dropout import portable_dropout
+from samestep.backends.loop.records import Runner, record_of
+
+Method = Callable[..., Any]
+
+
+def serve(kind: type) -> None:
+    """Wrap the methods that the backend class `kind` has, unless that has been done."""
+    services: dict[str, Method] = {"prepare": _prepare, "step": _step, "batches": _batches}
+    for name, service in services.items():
+        method = inspect.getattr_static(kind, name)
+        if inspect.isfunction(method) and getattr(method, "served", None) is not method:
+            setattr(kind, name, _served(name, method, service))
+
+
+def _served(name: str, method: Method, service: Method) -> Method:
+    @functools.wraps(method)
+    def call(backend: Runner, /, *args: Any, **kwargs: Any) -> Any:
+        own = functools.partial(method, backend)
+        first = getattr(type(backend), name)
+        if first is not call and getattr(first, "served", None) is first:  # reached by `super()`
+            return own(*args, **kwargs)
+        return service(backend, own, *args, **kwargs)
+
+    vars(call)["served"] = call
+    return call
+
+
+def _prepare(
+    backend: Runner, own: Method, model: nn.Module, *args: Any, **kwargs: Any
+) -> nn.Module:
+    synchronized = kwargs.get("sync_batch_norm", False)
+    if "sync_batch_norm" not in inspect.signature(own).parameters:
+        kwargs.pop("sync_batch_norm", None)
+    prepared: nn.Module = own(model, *args, **kwargs)
+    module = prepared if isinstance(prepared, nn.Module) else model
+    if synchronized:
+        batch_norm.synchronize(backend, module)
+    record_of(backend).add_model(module)
+    return prepared
+
+
+def _step(backend: Runner, own: Method, function: Method, *args: Any, **kwargs: Any) -> Any:
+    record = record_of(backend)
+
+    @functools.wraps(function)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        if record.in_step:  # part of a larger one
+            return function(*args, **kwargs)
+        record.in_step = True
+        try:
+            if record.portable is None:
+                return function(*args, **kwargs)
+            with portable_dropout(record.portable, backend.world_size, (args, kwargs)):
+                return function(*args, **kwargs)
+        finally:
+            record.in_step = False
+
+    return own(step, *args, **kwargs)
+
+
+def _batches(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Batches:
+    batches = own(*args, **kwargs)
+    if isinstance(batches, Batches):
+        return batches
+    given = dict(zip(("make_loader", "steps"), args, strict=False)) | kwargs
+    position = Position(given.get("make_loader"), backend.world_size, given.get("sharded", False))
+    return Batches(backend, position, position.over(iter(batches), given.get("steps")))

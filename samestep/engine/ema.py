@@ -1,0 +1,157 @@
+"""An exponential moving average of a model's weights."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samestep._errors import SetupError, UsageError
+from samestep.backends.base import Backend, local_backend
+from samestep.backends.loop import records
+from samestep.distributed import replicas
+from samestep.engine.checkpoints.checkpointable import require_same_names
+from samestep.engine.checkpoints.objects import OwnState, adapts
+from samestep.engine.config import chosen_backend
+from samestep.engine.modes import lasting_tensors
+from samestep.state.names import plain_names
+from samestep.state.slots import Slot
+
+_AVERAGE = Slot("average", initial="weight")
+
+
+class EMA:
+    """A moving average of a model's parameters, which starts from their present values.
+
+    The averages are float32 beside weights in half precision. Buffers are not averaged.
+
+    Args:
+        model: one that `backend.prepare` has moved already.
+        decay: the share of the average that each update keeps.
+        backend: by default the one that prepared `model`, if any did.
+    """
+
+    def __init__(
+        self, model: nn.Module, decay: float = 0.999, backend: Backend | str | None = None
+    ) -> None:
+        self._model, self._decay, self._applied = model, _checked_decay(decay), False
+        weights = self._weights()
+        if not weights:
+            raise UsageError("The model has no floating-point parameters to average.")
+        first = next(iter(weights.values()))
+        given = records.preparer_of(model) if backend is None else chosen_backend(backend)
+        self.backend: Backend = given or local_backend(first.device)
+        if first.device.type != self.backend.device.type:
+            raise SetupError(f"The model is on {first.device}. Call backend.prepare(model) first.")
+        with lasting_tensors(first), self.backend.initializing(), torch.no_grad():
+            self._averages = {k: self.backend.allocate(_AVERAGE, it) for k, it in weights.items()}
+        if self.backend.world_size > 1 and records.preparer_of(model) is None:
+            with self.backend.graph():  # as an optimizer will give the weights rank 0's values
+                replicas.copy_from_first(self.backend, list(self._averages.values()), "EMA")
+        carried = {f"ema.{name}": average for name, average in self._averages.items()}
+        self._carried = records.Carried(self.backend, carried)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Move each average towards its weight. Call it in the step, after `optimizer.step()`."""
+        backend = self.backend
+        if self._applied:
+            raise UsageError("ema.update() would average the averages. Call it outside applied().")
+        if records.is_replaying(backend) and not records.record_of(backend).in_step:
+            raise SetupError(
+                f"{backend.name} only replays the step, so call ema.update() in the function "
+                "marked @backend.step."
+            )
+        pairs = self._pairs()
+        if backend.capabilities.eager and all(one.dtype == other.dtype for one, other in pairs):
+            weights, averages = zip(*pairs, strict=True)
+            torch._foreach_lerp_(averages, weights, 1 - self._decay)
+            return
+        with backend.graph():  # a wafer has no lerp
+            for weight, average in pairs:
+                average.add_((weight.to(average.dtype) - average) * (1 - self._decay))
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model has the averages for its weights in this block, and then its own again."""
+        backend, pairs, outer = self.backend, self._pairs(), self._applied
+        if not records.record_of(backend).in_step:
+            records.require_between_runs(backend, "ema.applied")
+        if not backend.capabilities.numbers:  # it has dropped the values that a swap would copy
+            pairs = []
+        with backend.initializing(), torch.no_grad():
+            own = [weight.detach().clone() for weight, _ in pairs]
+        self._applied = True
+        try:
+            self._assign(pairs)
+            yield
+        finally:
+            self._applied = outer
+            self._assign([(weight, it) for (weight, _), it in zip(pairs, own, strict=True)])
+
+    def state_dict(self) -> dict[str, Any]:
+        """The "decay", and the "averages" by their parameters' names."""
+        return {"decay": self._decay, "averages": dict(self._averages)}
+
+    def check_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Raise a `ValueError` if `load_state_dict` would."""
+        _checked_decay(state["decay"])
+        saved = state["averages"]
+        require_same_names(self._averages, saved, "EMA")
+        for name, average in self._averages.items():
+            if not isinstance(saved[name], Tensor) or saved[name].shape != average.shape:
+                raise ValueError(
+                    f"The average of {name} does not have shape {tuple(average.shape)}."
+                )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Fill the averages in place, and take the saved decay."""
+        self.check_state_dict(state)
+        records.require_between_runs(self.backend, "ema.load_state_dict")
+        self._decay = state["decay"]
+        self._assign([(it, state["averages"][name]) for name, it in self._averages.items()])
+
+    def _assign(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        with self.backend.initializing():
+            for target, value in pairs:
+                self.backend.assign(target, value)
+
+    def _weights(self) -> dict[str, Tensor]:
+        named = {k: it for k, it in self._model.named_parameters() if it.is_floating_point()}
+        if any(map(nn.parameter.is_lazy, named.values())):
+            raise UsageError("Some parameters have no shapes yet. Call the model once first.")
+        return dict(zip(plain_names(list(named)), named.values(), strict=True))
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each weight and its average. Weights go by name, since a move may replace them."""
+        weights = self._weights()
+        for name in weights | self._averages:
+            if _form(weights.get(name)) != _form(self._averages.get(name)):
+                raise SetupError(
+                    f"{name} has been added, removed, resized or moved since the EMA was built. "
+                    "Build it after backend.prepare(model), and after any such change."
+                )
+        return [(weights[name], average) for name, average in self._averages.items()]
+
+
+def _form(tensor: Tensor | None) -> object:
+    return None if tensor is None else (tensor.shape, tensor.device)
+
+
+def _checked_decay(decay: Any) -> float:
+    if not isinstance(decay, int | float) or not 0 <= decay <= 1:
+        raise UsageError(f"decay must be a number from 0 to 1, not {decay!r}.")
+    return float(decay)
+
+
+@adapts(EMA)
+class _EMAState(OwnState):
+    def __init__(self, name: str, target: EMA) -> None:
+        super().__init__(name, target)
+        self.backend = target.backend
+
+    def check_state(self, state: Any) -> None:
+        self.target.check_state_dict(state)
