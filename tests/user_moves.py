@@ -144,6 +144,8 @@ def take_a_group_out(side):
 def put_a_group_back(side):
     if side.parked:
         side.groups.append(side.parked.pop())
+        if side.name == "Adagrad" and isinstance(side.optimizer, ss.Optimizer):
+            side.optimizer.preinitialize()  # state that was never used is gone until the next step
 
 
 @move(1)
@@ -218,8 +220,8 @@ def edit_a_slot(side, edit):
 
 
 @move(1)
-def scale_a_slot(side):
-    edit_a_slot(side, lambda state, name: state[name].mul_(1.5))
+def add_to_a_slot(side):
+    edit_a_slot(side, lambda state, name: state[name].add_(0.5))
 
 
 @move(1)

@@ -85,7 +85,9 @@ class StateStore:
         """Let other parameters go. Their state waits for their return, unless it is still new."""
         staying = {param: self.slots[param] for param in params}
         for param in self.slots.keys() - staying.keys():
-            if self._is_unused(states.get(param, {}), readable):
+            state = states.get(param, {})
+            edited = readable and any(_is_edited(state, it) for it in self.slots[param].values())
+            if self._is_unused(state, readable) and not edited:
                 states.pop(param, None)
                 self.masked.discard(param)
         self.slots = staying
@@ -135,6 +137,13 @@ def first_value(slot: Slot, param: Tensor, allocator: Allocator) -> Tensor:
 
 def _without_tensor(slot: Slot) -> Slot:
     return replace(slot, initial=0) if isinstance(slot.initial, Tensor) else slot
+
+
+def _is_edited(state: Mapping[str, Any], slot: Slot) -> bool:
+    value = state.get(slot.name)
+    if not isinstance(value, Tensor) or isinstance(slot.initial, str):
+        return False
+    return bool((value != slot.initial).any())
 
 
 def _fits(value: object, slot: Slot, param: Tensor) -> bool:
