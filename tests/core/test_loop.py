@@ -106,6 +106,11 @@ def test_each_example_is_evaluated_once(backend, count):
     loops.check_evaluation(backend, count)
 
 
+def test_evaluation_knows_a_model_that_a_second_caller_prepared():
+    model = ss.get_backend("cpu").prepare(nn.Dropout())
+    assert ss.get_backend("cpu").evaluate(model, [torch.ones(64)]).all()
+
+
 def test_evaluation_in_a_replayed_run_is_refused():
     loops.check_evaluation_is_refused_in_a_run(ss.get_backend("strict"))
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from samestep._errors import UsageError
 from samestep.backends.batches import LoaderSource, Sharing, generators
 from samestep.backends.batches.padding import Padded
-from samestep.backends.loop.records import Runner, record_of, require_between_runs
+from samestep.backends.loop.records import Runner, models_of, record_of, require_between_runs
 from samestep.state.trees import leaves, map_tensors, tensors_in
 
 _ROW_EACH = "It must return tensors with a row for each example: average them afterwards."
@@ -23,8 +23,8 @@ def evaluate(
 ) -> Any:
     """See `Backend.evaluate`."""
     require_between_runs(backend, "backend.evaluate")
-    record, can = record_of(backend), backend.capabilities
-    if record.in_step:
+    can = backend.capabilities
+    if record_of(backend).in_step:
         raise UsageError("backend.evaluate runs steps of its own. Call it outside @backend.step.")
     results: list[Any] = []
 
@@ -40,7 +40,7 @@ def evaluate(
         results.append(map_tensors(lambda it: it[:count].clone(), result))
 
     # A loader draws as it starts, which must not change the order of the training data.
-    with generators.put_back(), _in_eval_mode(record.models), torch.no_grad():
+    with generators.put_back(), _in_eval_mode(models_of(backend)), torch.no_grad():
         padded = Padded(source, sharing, same_size=not can.eager)
         steps = None if can.retrace else padded.measure()
         batches = backend.batches(padded.again, steps, sharded=True)

@@ -5,7 +5,9 @@ It is kept beside the backend, so that no pickle holds it and no subclass must m
 
 from __future__ import annotations
 
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,22 +48,21 @@ class Record:
         in_step: whether a step function is running.
         seeded: whether it has a random state to save.
         portable: the "seed", "step" and "rank" of portable dropout, while that is on.
+        models: those that it has prepared.
     """
 
     in_step: bool = False
     seeded: bool = False
     portable: Carried | None = None
-    _models: list[weakref.ref[nn.Module]] = field(default_factory=list)
-
-    @property
-    def models(self) -> list[nn.Module]:
-        """Those that it has prepared."""
-        return [model for ref in self._models if (model := ref()) is not None]
-
-    def add_model(self, model: nn.Module) -> None:
-        self._models = [weakref.ref(it) for it in (*self.models, model)]
+    models: list[weakref.ref[nn.Module]] = field(default_factory=list)
 
 
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.models: defaultdict[type, list[weakref.ref[nn.Module]]] = defaultdict(list)
+
+
+_thread = _ThisThread()
 _records = WeakIdKeyDictionary()  # an outside backend may have no hash
 
 
@@ -71,12 +72,27 @@ def record_of(backend: Runner) -> Record:
     return record
 
 
+def add_model(backend: Runner, model: nn.Module) -> None:
+    """Remember a model that `backend` has prepared."""
+    for refs in (record_of(backend).models, _thread.models[type(backend)]):
+        refs[:] = map(weakref.ref, [*_alive(refs), model])
+
+
+def models_of(backend: Runner) -> list[nn.Module]:
+    """Its prepared models, and its twins': `get_backend` may make a new one for each caller."""
+    return _alive([*record_of(backend).models, *_thread.models[type(backend)]])
+
+
 def preparer_of(model: nn.Module) -> Runner | None:
     """The backend that prepared `model`, or a model that it is part of."""
     for backend, record in reversed(list(_records.items())):
-        if any(part is model for whole in record.models for part in whole.modules()):
+        if any(part is model for whole in _alive(record.models) for part in whole.modules()):
             return backend
     return None
+
+
+def _alive(refs: list[weakref.ref[nn.Module]]) -> list[nn.Module]:
+    return list({id(model): model for ref in refs if (model := ref()) is not None}.values())
 
 
 def is_replaying(backend: Runner) -> bool:

@@ -15,7 +15,7 @@ from torch import nn
 from samestep.backends.batches import Batches, Position
 from samestep.backends.loop import batch_norm
 from samestep.backends.loop.dropout import portable_dropout
-from samestep.backends.loop.records import Runner, record_of
+from samestep.backends.loop.records import Runner, add_model, record_of
 
 Method = Callable[..., Any]
 
@@ -52,7 +52,7 @@ def _prepare(
     module = prepared if isinstance(prepared, nn.Module) else model
     if synchronized:
         batch_norm.synchronize(backend, module)
-    record_of(backend).add_model(module)
+    add_model(backend, module)
     return prepared
 
 
