@@ -42,7 +42,7 @@ def test_each_phase_is_one_graph_with_no_fallback(eigen):
         for number, (x, y) in enumerate(batches):
             kfac.param_groups[0].update(lr=number % 3 / 2, damping=1 / (1 + number))
             step(x, y)
-        return backend.inspector.graph_counts(), weights(model)
+        return backend.inspector and backend.inspector.graph_counts(), weights(model)
 
     counts, ours = train(ss.get_backend("xla"))
     assert counts == {"compilations": 3, "transfers to the host": 0}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend
-from samestep.distributed.assignment import Assignment, ByOwner, InLockstep
+from samestep.distributed.assignment import Assignment, ByOwner, InLockstep, rounds
 from samestep.distributed.buckets import send
 from samestep.engine.rules import commit
 from samestep.optimizers.kfac import placement
@@ -52,12 +52,16 @@ class Curvature:
             self._layers = InLockstep(row, sides, backend.tensor)
             self._their_factors = InLockstep(column, self._my_sides(), backend.tensor)
             self.workers = placement.workers_in_lockstep(sides, grid)
+            # Ranks that run one graph must make their tensors in one order, so beside one weight.
+            homes = [layers[0] for layers in rounds(sides, row.world_size)]
         else:
             places = placement.assign(sides, grid, strategy, split_factors)
             self._layers = ByOwner(row, [place.column for place in places])
             owners = [owner for layer in self._layers.mine for owner in places[layer].owners]
             self._their_factors = ByOwner(column, [owner // grid.width for owner in owners])
             self.workers = [tuple(grid.columns[place.column]) for place in places]
+            homes = self._layers.mine
+        self._kept_beside = dict(zip(homes, self._layers.mine, strict=True))
 
     def slots(self, param: Tensor, damping: float) -> list[Slot]:
         """Identities, which also stand in if the first decomposition fails, beside each weight."""
@@ -65,7 +69,7 @@ class Curvature:
             return []
         sides = self.blocks[layer].sides
         parts = dict(zip(FACTORS, map(torch.eye, sides), strict=True))
-        if layer in self._layers.mine:
+        if layer in self._kept_beside:
             a, g = (self.method.of_identity(side, damping) for side in sides)
             parts |= decomposition_of(a, g, torch.tensor(damping))
         return [Slot(key, part.shape, torch.float32, part) for key, part in parts.items()]
@@ -73,11 +77,16 @@ class Curvature:
     def work_on(self, state: Mapping[Tensor, Parts]) -> None:
         """Take the tensors of those slots."""
         self.factors = [{key: state[it.weight][key] for key in FACTORS} for it in self.blocks]
-        for layer in self._layers.mine:
-            block = self.blocks[layer]
-            self.decompositions[layer] = {
-                key: state[block.weight][key] for key in self.shapes(block)
-            }
+        for home, layer in self._kept_beside.items():
+            block = self.blocks[home]
+            self.decompositions[layer] = {k: state[block.weight][k] for k in self.shapes(block)}
+
+    def as_slots(self, layers: Sequence[Parts]) -> list[Parts]:
+        """The value of each weight's slots, given what this rank keeps of each layer."""
+        slots = [{key: parts[key] for key in FACTORS} for parts in layers]
+        for home, layer in self._kept_beside.items():
+            slots[home] = layers[layer] | slots[home]
+        return slots
 
     def update_factors(
         self, tallies: Mapping[tuple[Block, str], Tally], decay: Tensor, due: Tensor | None

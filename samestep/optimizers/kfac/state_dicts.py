@@ -74,11 +74,11 @@ def _complete(curvature: Curvature, saved: Parts, damping: float) -> Parts:
 
 
 def own_part(curvature: Curvature, layers: Mapping[str, Parts], damping: float) -> list[Parts]:
-    """What this rank keeps of each of the checked `layers`."""
+    """What this rank keeps of the checked `layers`, as the slots of each weight."""
     kept = []
     for number, block in enumerate(curvature.blocks):
         saved, keys = layers[block.name], curvature.tensors(number).keys()
         if keys - saved.keys():
             saved = _complete(curvature, saved, damping)
         kept.append({key: saved[key] for key in keys})
-    return kept
+    return curvature.as_slots(kept)
