@@ -167,3 +167,14 @@ def test_a_compiled_model_draws_the_same_masks_or_is_refused():
             three_steps(compiled)
     else:
         assert_identical(three_steps(compiled), three_steps(model))
+
+
+def test_an_update_runs_outside_the_mode():
+    backend, depths = ss.Backend(), []
+    backend.seed(0, portable=True)
+
+    def note():
+        depths.append(torch._C._len_torch_function_stack())
+
+    backend.step(lambda: (backend.run_update(None, note), note()))()
+    assert depths == [0, 1]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from samestep.backends.loop.masks import Masks
 from samestep.backends.loop.records import Carried
@@ -31,6 +31,13 @@ def portable_dropout(state: Carried, ranks: int, arguments: object) -> Iterator[
         yield
     if masks.were_drawn:
         state["step"].add_(1)
+
+
+def dropout_set_aside() -> contextlib.AbstractContextManager[object]:
+    """Leave the mode for a block that has no dropout, if it is the innermost one."""
+    if isinstance(_get_current_function_mode(), _Dropouts):
+        return _pop_mode_temporarily()
+    return contextlib.nullcontext()
 
 
 class _Dropouts(TorchFunctionMode):

@@ -14,7 +14,7 @@ from torch import nn
 
 from samestep.backends.batches import Batches, Position
 from samestep.backends.loop import batch_norm
-from samestep.backends.loop.dropout import portable_dropout
+from samestep.backends.loop.dropout import dropout_set_aside, portable_dropout
 from samestep.backends.loop.records import Runner, add_model, record_of
 
 Method = Callable[..., Any]
@@ -22,8 +22,9 @@ Method = Callable[..., Any]
 
 def serve(kind: type) -> None:
     """Wrap the methods that the backend class `kind` has, unless that has been done."""
-    services: dict[str, Method] = {"prepare": _prepare, "step": _step, "batches": _batches}
-    for name, service in services.items():
+    services: list[Method] = [_prepare, _step, _run_update, _batches]
+    for service in services:
+        name = service.__name__.removeprefix("_")
         method = inspect.getattr_static(kind, name)
         if inspect.isfunction(method) and getattr(method, "served", None) is not method:
             setattr(kind, name, _served(name, method, service))
@@ -73,6 +74,11 @@ def _step(backend: Runner, own: Method, function: Method, *args: Any, **kwargs: 
             record.in_step = False
 
     return own(step, *args, **kwargs)
+
+
+def _run_update(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
+    with dropout_set_aside():  # an optimizer drops nothing, and need not pay for the watch
+        return own(*args, **kwargs)
 
 
 def _batches(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Batches:
