@@ -109,6 +109,7 @@ LAYOUTS = [
     lambda x: x @ drop(torch.ones(3, 5, device=x.device).T.T),
     lambda x: drop(torch.ones(5, device=x.device).expand(len(x), -1)),
     lambda x: drop(filled(x)),
+    lambda x: drop(torch.einsum("bic,bjc->ijb", x, x)).permute(2, 0, 1),
     lambda x: F.dropout1d(x.transpose(1, 2)),
     lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5, is_causal=True),
 ]

@@ -100,6 +100,9 @@ class RowTracker:
                 found = [_joined(rows, source.shape, shapes[0], dim) if alike else LOST]
             elif name in _RESHAPES or len(rows.examples) < 2:
                 found = [rows] * len(outputs)
+            elif name == "einsum" and isinstance(args[0], str):
+                operand = next(place for place, it in enumerate(inputs) if it is source)
+                found = [_by_letter(rows, source.shape, shapes[0], args[0], operand)]
             elif name in _VIEWS and len(inputs) == 1 and not _picks(name, args):
                 found = _by_strides(rows, source.shape, func, args[1:], kwargs)
             else:
@@ -139,6 +142,16 @@ def _by_size(rows: Rows, old: Sequence[int], new: Sequence[int]) -> Rows:
         if 0 <= candidate < len(new) and new[candidate] == old[axis]:
             return Rows(math.prod(new[:candidate]) * within, rows.examples)
     return LOST
+
+
+def _by_letter(
+    rows: Rows, old: Sequence[int], new: Sequence[int], equation: str, operand: int
+) -> Rows:
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow or "." in equation or (place := rows.axis_in(old)) is None:
+        return _by_size(rows, old, new)
+    axis = result.find(operands.split(",")[operand][place[0]])
+    return LOST if axis < 0 else Rows(math.prod(new[:axis]) * place[1], rows.examples)
 
 
 def _joined(rows: Rows, old: Sequence[int], new: Sequence[int], dim: int) -> Rows:
