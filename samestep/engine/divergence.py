@@ -94,7 +94,7 @@ class ReplicaCheck:
         frozen = [
             label
             for place, (label, param) in enumerate(params)
-            if not param.requires_grad and param.grad is None and unequal.pop(place, None)
+            if not param.requires_grad and param.grad is None and unequal.pop(place, 0)
         ]
         if frozen and not self._warned:
             self._warned = True

@@ -167,8 +167,8 @@ class Splitter:
         # or else a second batch of the same kind, such as one without labels.
         if 1 in (tensors[0].length, self._size) and 1 in _lengths(tensors):
             return _lengths(tensors)  # one example with its boxes, say, which cannot be split
-        for part in () if self._collated or self._size is None else tensors:
-            if part.length > self._size and _row_shape(part)[:1] == (self._size,):
+        for part in () if self._collated else tensors:
+            if self._size and part.length > self._size and _row_shape(part)[:1] == (self._size,):
                 raise UsageError(
                     f"{part.place} has the batch size, {self._size}, in its second dimension and "
                     f"not in its first. Put the examples first (batch_first=True), {_OR_SHARD}"
