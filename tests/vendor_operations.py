@@ -1,11 +1,13 @@
 """Gives the examples in strict's table of operations to a backend."""
 
 import warnings
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from samestep.backends.mends import Mender
 from samestep.backends.strict.operations import table
 
 ROWS = list(table().values())
@@ -52,10 +54,10 @@ class Examples(nn.Module):
 
 
 def run_examples(backend, rows, c=0.3):
-    """The examples' results, from one step."""
+    """The examples' results, from one step without mends: the table is of the vendors alone."""
     model, results = backend.prepare(Examples(rows)), []
-    step = backend.step(lambda batch: model(batch, c))
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), mock.patch.object(backend, "_mender", Mender()):
+        step = backend.step(lambda batch: model(batch, c))
         warnings.simplefilter("ignore")
         for batch in backend.batches(operands, steps=1):
             backend.on_host(results.extend, step(batch))

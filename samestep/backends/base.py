@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -72,12 +72,14 @@ class Backend(Group):
         evidence: what a result from it shows: "hardware", "vendor-cpu", "lowered" or "emulated".
         capabilities: what it can do.
         inspector: its view of its own graphs, if it has one.
+        mends_used: the names of the mends that have rewritten an operation so far.
     """
 
     name = "torch"
     evidence: Evidence = "hardware"
     capabilities = Capabilities()
     inspector: Inspector | None = None
+    mends_used: Set[str] = frozenset()
     _drift_watch: DriftWatch | None = None
     _home_thread: int | None = None
 

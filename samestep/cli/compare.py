@@ -1,7 +1,7 @@
 """Train one model on several backends, and find where they first differ.
 
 Every backend starts from the same weights and batches. After each step its loss,
-gradients, optimizer state and weights are compared with those of the first backend.
+gradients, optimizer state, weights and buffers are compared with the first backend's.
 strict, xla and cerebras:validate also report what in the step will not port.
 
     samestep compare --backends cpu,strict
@@ -130,4 +130,6 @@ def _details(outcome: Outcome) -> str:
         details.append(f"largest gap {max(outcome.gaps):.1e}")
     if outcome.findings:
         details.append(f"{len(outcome.findings)} listed above")
+    if outcome.mends:
+        details.append(f"mended: {', '.join(outcome.mends)}")
     return "; ".join(details)

@@ -45,6 +45,12 @@ def test_it_names_the_first_step_and_tensor_that_differ(capfd):
     assert "0 ┤ ● ● └" in printed, "the first two steps are the same to the bit"
 
 
+def test_it_compares_unsaved_buffers_and_names_the_mends(compare):
+    cpu, strict = compare("rolling", "--backends cpu,strict", status=1)
+    assert (cpu["mends"], strict["mends"]) == ([], ["roll", "traced-branches"])
+    assert strict["first_difference"]["tensor"] == "unsaved"
+
+
 def test_strict_and_the_tracer_name_the_line_in_a_forward_pass(compare):
     flags = f"--backends strict,cerebras:validate --python cerebras={env_python('cerebras')}"
     for row in compare("unportable", flags, status=1):

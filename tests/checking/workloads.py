@@ -57,3 +57,19 @@ def crashing_on_strict():
 
 def backwards():
     return unseeded()[::-1]
+
+
+class Rolling(nn.Linear):
+    """It needs a mend, and has a buffer that no state dict holds."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.register_buffer("unsaved", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.unsaved += torch.compiler.is_compiling()
+        return super().forward(x.roll((1, 1), (0, 1)))
+
+
+def rolling():
+    return unseeded(model=Rolling)

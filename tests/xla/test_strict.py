@@ -28,7 +28,7 @@ def stops(xla, rows):
     model = xla.prepare(Examples(rows))
     (batch,) = xla.batches(operands)
     before = sum(xla.inspector.graph_counts().values())
-    model(batch)
+    model.forward(batch)  # past the hooks that would mend it
     return sum(xla.inspector.graph_counts().values()) - before
 
 

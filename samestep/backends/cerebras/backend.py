@@ -24,13 +24,17 @@ from cerebras.pytorch.utils.step_closures import StepClosureContext
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
+from samestep.backends import replay
 from samestep.backends.base import Backend, Capabilities
 from samestep.backends.batches import Batches, LoaderSource, Position, check_steps
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.cerebras.mends import assignable_device
 from samestep.backends.cerebras.stand_in import StandIn
+from samestep.backends.cerebras.updates import UpdateWatch
+from samestep.backends.findings import CEREBRAS, Finding, PortabilityError, calling_site, distinct
 from samestep.backends.inspector import Inspector, Lowering
+from samestep.backends.mends import Mender, suspended
 from samestep.backends.processes.scratch import plain_folder
 from samestep.state.slots import Slot
 
@@ -70,7 +74,10 @@ class _CerebrasMode(Backend):
         self._checkpoint_steps = checkpoint_steps
         self._stand_ins: weakref.WeakKeyDictionary[Any, StandIn] = weakref.WeakKeyDictionary()
         self._executor: Any = None
+        self._run = replay.Run()
         self._traced_callbacks: list[Callable[[], None]] | None = None
+        self._mender = Mender(CEREBRAS)
+        self.mends_used = self._mender.used
 
     @classmethod
     def versions(cls) -> dict[str, str]:
@@ -125,18 +132,49 @@ class _CerebrasMode(Backend):
             callbacks.clear()
             self._traced_callbacks = callbacks
             try:
-                return function(*args, **kwargs)
+                with self._watching(function, (args, kwargs)), self._mender.active():
+                    return function(*args, **kwargs)
             finally:
                 self._traced_callbacks = None
 
         @functools.wraps(function)
         def run_step(*args: P.args, **kwargs: P.kwargs) -> R:
+            if self._executor is not None:
+                self._refuse(self._run.untraced(function))
             result: R = traced(*args, **kwargs)
             for callback in callbacks:
                 callback()
             return result
 
         return run_step
+
+    @contextlib.contextmanager
+    def _watching(self, function: Callable[..., object], inputs: object) -> Iterator[None]:
+        """Refuse a trace that the vendor would accept, and a wafer would get wrong."""
+        if not self._vendor.is_csx or self._executor is None:
+            yield
+            return
+        vendor = self._vendor._impl  # noqa: SLF001
+        models = list(vendor._compiled_models)  # noqa: SLF001
+        at_first = {model: [*model.parameters(), *model.buffers()] for model in models}
+        watch = UpdateWatch([inputs, vendor.state_dict() | {"model": None}])
+
+        def announce(model: nn.Module, part: nn.Module) -> None:
+            if vendor._active_model_id is None:  # noqa: SLF001
+                _announce_model(part if part in at_first else model, ())
+
+        with (
+            self._run.stepping(function, self._stand_ins),
+            replay.hearing_calls(models, announce),
+            watch,
+        ):
+            yield
+        lost = watch.lost([vendor.state_dict(), at_first.get(vendor.model)])
+        self._refuse(distinct(map(replay.lost_update, lost)))
+
+    def _refuse(self, findings: list[Finding]) -> None:
+        if findings and self._vendor.is_csx:  # the CPU mode replays nothing, and so is right
+            raise PortabilityError(findings)
 
     def batches(
         self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
@@ -163,6 +201,8 @@ class _CerebrasMode(Backend):
     ) -> Iterator[Any]:
         if steps is not None and steps <= position.done:
             return
+        if self._executor is not None:
+            raise PortabilityError([replay.nested_run(calling_site())])
         if self._vendor.is_csx:
             gc.collect()  # the vendor would carry the state of optimizers that are no longer used
         feed = feeding.for_workers if self._vendor.is_csx else feeding.for_this_process
@@ -178,8 +218,12 @@ class _CerebrasMode(Backend):
         self._executor = cstorch.utils.data.DataExecutor(
             loader, num_steps=left, checkpoint_steps=every
         )
+        self._run = replay.Run()
         try:
-            yield from position.counted(self._executor) if self._vendor.is_csx else self._executor
+            run = position.counted(self._executor) if self._vendor.is_csx else self._executor
+            for batch in run:
+                yield batch
+                self._refuse(self._run.end_round())
             self._executed(self._executor.artifact_dir)
         finally:
             self._executor = None
@@ -209,7 +253,9 @@ class _CerebrasMode(Backend):
                 "On Cerebras, call optimizer.step() in a function marked @backend.step, "
                 "and call that in a loop over backend.batches()."
             )
-        self._stand_ins[optimizer].step(update)
+        self._run.updated = True
+        with suspended():
+            self._stand_ins[optimizer].step(update)
 
     def after_step(self, callback: Callable[[], None]) -> None:
         if self._traced_callbacks is None:

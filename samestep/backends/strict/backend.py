@@ -9,12 +9,23 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep._errors import UsageError
+from samestep.backends import replay
 from samestep.backends.base import Capabilities
 from samestep.backends.batches import Batches, LoaderSource
-from samestep.backends.findings import CEREBRAS, VENDORS, XLA, Finding, distinct
+from samestep.backends.findings import (
+    CEREBRAS,
+    NOWHERE,
+    VENDORS,
+    XLA,
+    Finding,
+    calling_site,
+    distinct,
+)
+from samestep.backends.mends import Mender, suspended
+from samestep.backends.strict.carrying import watching_models
 from samestep.backends.strict.history import History
 from samestep.backends.strict.inspector import StrictInspector
 from samestep.backends.strict.snapshot import watching_optimizers
@@ -51,8 +62,12 @@ class StrictBackend(CPUBackend):
         self._tracer = self.inspector.tracer
         self._ours: weakref.WeakSet[Any] = weakref.WeakSet()
         self._loops: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
-        self._run: object = None  # stands for the loop over `batches` that is under way
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._run: replay.Run | None = None
+        self._last_run_site = NOWHERE
         self._host_calls: list[Callable[[], None]] = []
+        self._mender = Mender(*self._vendors)
+        self.mends_used = self._mender.used
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled optimizer takes its backend along, but not what that has recorded.
@@ -72,7 +87,14 @@ class StrictBackend(CPUBackend):
 
         @functools.wraps(function)
         def run_step(*args: P.args, **kwargs: P.kwargs) -> R:
-            with self._watching(history, (args, kwargs), replayed=True):
+            # Outside a loop, or as part of a larger step, it has no rounds to miss.
+            run = self._run if self._run and self._tracer.trace is None else replay.Run()
+            self._report(run.untraced(function))
+            with (
+                run.stepping(function, self._ours),
+                self._watching(history, (args, kwargs), replayed=True),
+                self._mender.active(),
+            ):
                 return function(*args, **kwargs)
 
         return run_step
@@ -90,12 +112,21 @@ class StrictBackend(CPUBackend):
             self._host_calls.append(call)
 
     def _as_one_run(self, batches: Iterator[Any]) -> Iterator[Any]:
-        self._run = object()
+        run = self._run = replay.Run()
+        self._last_run_site = calling_site()
         try:
             for batch in batches:
                 yield map_tensors(Tensor.clone, batch)  # a transfer would end any sharing too
+                if self._run is not run:  # a loop that was merely left early never gets here
+                    self._run = run
+                    self._report([replay.nested_run(self._last_run_site)])
+                self._report(run.end_round())
         finally:
-            self._run = None
+            if self._run is run:
+                self._run = None
+
+    def _report(self, findings: list[Finding]) -> None:
+        self.inspector.report(list(filter(self._applies, findings)))
 
     @contextlib.contextmanager
     def _watching(self, history: History, inputs: object, *, replayed: bool) -> Iterator[None]:
@@ -105,7 +136,11 @@ class StrictBackend(CPUBackend):
         self._host_calls.clear()
         tracer, arguments = self._tracer, list(tensors_in(inputs))
         trace = Trace([(tensor.shape, tensor.dtype) for tensor in arguments], self._run, replayed)
-        with watching_optimizers(tracer, self._ours), tracer.recording(trace, arguments):
+        with (
+            watching_models(tracer, trace, self._models, self._ours),
+            watching_optimizers(tracer, self._ours),
+            tracer.recording(trace, arguments),
+        ):
             yield
         findings = filter(self._applies, trace.findings + history.add(trace))
         self.inspector.add(trace, distinct(findings))
@@ -121,13 +156,20 @@ class StrictBackend(CPUBackend):
     def around_collective(self) -> contextlib.AbstractContextManager[None]:
         return self._tracer.paused()
 
+    def move_model(self, model: nn.Module) -> None:
+        super().move_model(model)
+        self._models.add(model)
+
     def adopt(self, optimizer: Any) -> None:
         super().adopt(optimizer)
         self._ours.add(optimizer)
 
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
+        if self._run is not None:
+            self._run.updated = True
         # Outside `step` this is an ordinary loop, which XLA runs and no wafer replays.
-        with self._watching(self._loops.setdefault(optimizer, History()), (), replayed=False):
+        history = self._loops.setdefault(optimizer, History())
+        with self._watching(history, (), replayed=False), suspended():
             update()
 
     def after_step(self, callback: Callable[[], None]) -> None:

@@ -38,9 +38,13 @@ class StrictInspector(Inspector):
             findings[:] = distinct(findings)
 
     def add(self, trace: Trace, findings: list[Finding]) -> None:
-        """Count a step. Raise its `findings`, unless they are being gathered."""
+        """Count a step. Report its `findings`."""
         self._graphs.add(trace.xla_graph)
         self._host_reads += trace.host_reads
+        self.report(findings)
+
+    def report(self, findings: list[Finding]) -> None:
+        """Raise `findings`, unless they are being gathered."""
         if self._collected is not None:
             self._collected += findings
         elif findings:

@@ -144,6 +144,15 @@ def keys_of(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) 
 def _variants(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) -> Iterator[str]:
     if any(index is not None and index.dtype is torch.bool for index in _indices(arguments)):
         yield "by a mask"
+    past_a_slice = any(index is None for index in _indices(arguments))
+    if arguments.get("accumulate"):  # the gradient of a look-up
+        yield "adding, past a slice" if past_a_slice else "adding"
+    if past_a_slice and sum(index is not None for index in _indices(arguments)) > 1:
+        yield "by several tensors, past a slice"
+    if arguments.get("groups", 1) != 1:
+        yield "grouped"
+    if arguments.get("ceil_mode"):
+        yield "with ceil_mode"
     if arguments.get("stable"):
         yield "stable"
     if (order := arguments.get("ord", arguments.get("p"))) not in (2, None):

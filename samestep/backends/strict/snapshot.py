@@ -110,6 +110,7 @@ def _changes(
                 yield Finding("python-counter", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,))
             continue
         origin = tracer.origin_of(value)
+        trace.updated.pop(origin.serial, None)  # it is judged here
         site = origin.site or site_of(optimizer, place)
         if not isinstance(old, Tensor):
             trace.settling = True

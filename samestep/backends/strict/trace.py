@@ -34,6 +34,8 @@ class Trace:
         run: steps with the same one would share a trace on a wafer.
         replayed: whether a wafer could run it at all.
         modified: what it changed in place.
+        updated: those of them that are older than any step, with where that first happened.
+        overwritten: for each older tensor, whether its first use ignored its value.
         needed: what the host or another rank took from it.
         settling: it made state, so the next step is bound to differ.
     """
@@ -44,6 +46,8 @@ class Trace:
     operations: list[Operation] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     modified: set[int] = field(default_factory=set)
+    updated: dict[int, Site] = field(default_factory=dict)
+    overwritten: dict[int, bool] = field(default_factory=dict)
     needed: set[int] = field(default_factory=set)
     host_reads: int = 0
     settling: bool = False

@@ -32,6 +32,7 @@ _READS = {
     "__repr__": "Printing a tensor",
     "__format__": "Formatting a tensor",
 }
+_OVERWRITES = ("copy", "fill", "zero")
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
@@ -178,8 +179,10 @@ class Tracer:
             named = dict(zip(operations.signature(op), args, strict=False)) | kwargs
             # Vendors have a one_hot of their own, and do not see the parts of the CPU's.
             whole = self._calling == "one_hot"
-            for key in ["one_hot"] if whole else operations.keys_of(name, named, inputs):
-                self._judge(key, site)
+            # Nor do they see how the CPU's autograd follows a write to a view.
+            if name != "as_strided" or self._calling not in ("backward", "grad"):
+                for key in ["one_hot"] if whole else operations.keys_of(name, named, inputs):
+                    self._judge(key, site)
             for tensor in filter(self.placement.is_on_host, inputs):
                 self._judge(operations.host_tensor_key(tensor, self._uploading), site)
             if name not in ("detach", "alias"):  # autograd adds these as it pleases
@@ -222,7 +225,11 @@ class Tracer:
         targets = [named.get(key) for key, role in signature.items() if role.is_modified]
         modified = [self.origin_of(tensor).serial for tensor in tensors_in(targets)]
         trace.modified.update(modified)
-        for _, step, made_at in origins:
+        for serial, step, made_at in origins:
+            if step is None:
+                trace.overwritten.setdefault(serial, name in _OVERWRITES and serial in modified)
+                if serial in modified:
+                    trace.updated.setdefault(serial, site)
             if step not in (None, self._steps) and made_at is not None and trace.replayed:
                 trace.findings.append(_left_over(made_at))
         return Operation(

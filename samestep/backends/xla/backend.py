@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch_xla
@@ -20,10 +20,15 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities
+from samestep.backends.findings import XLA
 from samestep.backends.inspector import Inspector
+from samestep.backends.mends import Mender, suspended
 from samestep.backends.xla.threads import Turns
 from samestep.distributed.transport import Transfer, Transport
 from samestep.state.slots import Slot
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _NOTES = "SAMESTEP_XLA_NOTES"  # the folder of a launch
 
@@ -179,7 +184,14 @@ class XLABackend(Backend):
         self._depth = 0
         self._host_calls: list[Callable[[], None]] = []
         self._turns: Turns | None = None
+        self._mender = Mender(XLA)
+        self.mends_used = self._mender.used
         _let_autograd_reach(device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._mender = Mender(XLA)  # older pickles have none
+        self.mends_used = self._mender.used
 
     @property
     def device_name(self) -> str:
@@ -210,6 +222,9 @@ class XLABackend(Backend):
     def initializing(self) -> Iterator[None]:
         with self.graph():
             yield
+
+    def step(self, function: Callable[P, R]) -> Callable[P, R]:
+        return super().step(self._mender.active()(function))
 
     def to_host(self, tensor: Tensor) -> Tensor:
         if self._recorded and self._depth == 0:  # reading a collective that has not run aborts
@@ -269,6 +284,10 @@ class XLABackend(Backend):
         with self.graph():
             yield
 
+    def mend_model(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        self._mender.follow(model)
+        return super().mend_model(model)
+
     def move_model(self, model: nn.Module) -> None:
         with self.graph(), torch.no_grad():
             super().move_model(model)
@@ -279,6 +298,10 @@ class XLABackend(Backend):
 
     def device_generator(self) -> _Seeds:
         return _Seeds()
+
+    def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
+        with suspended():
+            super().run_update(optimizer, update)
 
     def _let_others_run(self) -> None:
         if self._turns is not None:

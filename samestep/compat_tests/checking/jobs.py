@@ -16,6 +16,7 @@ from samestep._errors import UsageError
 from samestep.backends.base import Backend
 from samestep.backends.findings import Site
 from samestep.backends.inspector import inspector_of
+from samestep.backends.mends import suspended
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.snapshot import site_of
 from samestep.compat_tests.workloads.job import Job, Loss, MakeOptimizer
@@ -89,7 +90,11 @@ class CheckedJob(Job):
                 if param.grad is not None:
                     results[f"gradient of {name}"] = param.grad.clone()
             for optimizer, step in zip(self.optimizers, self._steppers, strict=True):
-                step(*[closure] * _needs_closure(optimizer))
+                if _needs_closure(optimizer):
+                    step(closure)
+                else:
+                    with suspended():  # so that the verdict holds outside a step too
+                        step()
             self.optimizer.zero_grad()
         return results
 

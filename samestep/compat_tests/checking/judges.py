@@ -16,6 +16,7 @@ from samestep.backends.findings import (
     XLA,
     Finding,
     Kind,
+    PortabilityError,
     Site,
     calling_site,
     distinct,
@@ -123,6 +124,8 @@ def _by_lowering(job: CheckedJob) -> Verdict:
             with foreign.leaving_no_debris(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The step captured")
                 job.train(steps=1)
+        except PortabilityError as error:
+            return distinct([*findings, *error.findings]), []
         except Exception as error:  # the vendor raises many kinds
             note = "Cerebras's tracer stops at its first error. The strict backend lists them all."
             return distinct([*findings, _rejection(error, CEREBRAS)]), [note]

@@ -34,6 +34,7 @@ class Outcome:
     Attributes:
         is_reference: later backends were compared with this one.
         gaps: for each step, the largest `gap` of any tensor.
+        mends: the names of those that the backend used.
     """
 
     backend: str
@@ -45,6 +46,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: str | None = None
+    mends: list[str] = field(default_factory=list)
 
     def add_step(
         self, ours: Mapping[str, Tensor], reference: Mapping[str, Tensor], tolerance: float

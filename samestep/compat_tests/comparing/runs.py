@@ -74,6 +74,8 @@ def run_backend(request: Request) -> Outcome:
     except Exception as error:  # the user's code, or the vendor's
         outcome.error = str(error) if isinstance(error, SetupError) else targets.explain(error)
         return outcome
+    finally:
+        outcome.mends = sorted(backend.mends_used)
 
     is_whole = Path(request.folder, f"step-{request.steps}.pt").exists()
     outcome.is_reference = numbers and is_whole and not request.has_reference
@@ -134,4 +136,5 @@ def _common_start(model: nn.Module, loader: LoaderSource, request: Request) -> l
 
 def _held(job: CheckedJob) -> dict[str, Tensor]:
     held = job.state() | job.model.state_dict(keep_vars=True)
+    held |= dict(job.model.named_buffers())  # some are left out of a state dict
     return {name: value for name, value in held.items() if isinstance(value, Tensor)}

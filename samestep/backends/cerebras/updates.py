@@ -1,0 +1,77 @@
+"""Finds the tensors that a traced step updates and the vendor would not carry.
+
+The IR cannot tell: such an update is dead code, and the tracer drops it without a word.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from cerebras.pytorch.lib import cerebras_pytorch_lib
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from samestep.backends.findings import Site, calling_site
+from samestep.state.trees import tensors_in
+
+_OVERWRITES = ("copy_", "fill_", "zero_")
+
+
+class _Read(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    version: int
+    memory: int
+    site: Site
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata  # noqa: SLF001
+
+
+class UpdateWatch(TorchFunctionMode):
+    """Notes each tensor from before the step whose value the step reads.
+
+    Args:
+        exempt: the batch, and the state that the vendor holds as the step begins.
+    """
+
+    def __init__(self, exempt: object) -> None:
+        super().__init__()
+        self._exempt = list(tensors_in(exempt))
+        self._met = WeakTensorKeyDictionary()
+        self._reads: list[_Read] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        is_attribute = name == "__get__" and getattr(func.__self__, "__name__", "") != "data"
+        for tensor in () if is_attribute else tensors_in((args, kwargs)):
+            if tensor not in self._met:
+                self._met[tensor] = None
+                if not (name in _OVERWRITES and tensor is args[0]) and _is_older(tensor):
+                    facts = tensor._version, _memory(tensor), calling_site()  # noqa: SLF001
+                    self._reads.append(_Read(weakref.ref(tensor), *facts))
+        result = func(*args, **kwargs)
+        for tensor in tensors_in(result):
+            self._met[tensor] = None
+        return result
+
+    def lost(self, carried: object) -> Iterator[Site]:
+        """Where the step first read each that it then changed or replaced."""
+        safe = {
+            _memory(t) for t in (*self._exempt, *tensors_in(carried)) if t.device.type == "lazy"
+        }
+        for reference, version, memory, site in self._reads:
+            tensor = reference()
+            changed = tensor is None or tensor._version != version or not _is_older(tensor)  # noqa: SLF001
+            if changed and memory not in safe:
+                yield site
+
+
+def _is_older(tensor: Tensor) -> bool:
+    if tensor.device.type != "lazy" or torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # noqa: SLF001
+        return False
+    return bool(cerebras_pytorch_lib.has_backend_data(tensor))

@@ -1,0 +1,170 @@
+"""Mends of normalizations, activations and products."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from samestep.state.trees import map_tensors, tensors_in
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def _on_xla(tensor: Tensor) -> bool:
+    return tensor.device.type == "xla"
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """XLA's running variance is of the biased estimate, and torch's of the unbiased one."""
+    if not training or running_mean is None or running_var is None or not _on_xla(input):
+        return NotImplemented
+    output = F.batch_norm(input, None, None, weight, bias, True, momentum, eps)
+    _track(running_mean, running_var, input, [0, *range(2, input.ndim)], momentum)
+    return output
+
+
+def aten_batch_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Any:
+    return batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if not use_input_stats or running_mean is None or running_var is None or not _on_xla(input):
+        return NotImplemented
+    output = F.instance_norm(input, None, None, weight, bias, True, momentum, eps)
+    _track(running_mean, running_var, input, list(range(2, input.ndim)), momentum)
+    return output
+
+
+@torch.no_grad()
+def _track(mean: Tensor, variance: Tensor, x: Tensor, dims: list[int], momentum: float) -> None:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    for running, seen in ((mean, x.mean(dims)), (variance, x.var(dims))):
+        seen = seen.reshape(-1, x.shape[1]).mean(0)
+        running.copy_(running * (1 - momentum) + seen * momentum)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    if input.ndim < 2 or input.shape[1] % num_groups:
+        return NotImplemented
+    groups = input.reshape(len(input), num_groups, -1)
+    groups = groups.to(torch.promote_types(input.dtype, torch.float32))
+    centred = groups - groups.mean(-1, keepdim=True)
+    output = centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
+    output, by_channel = output.reshape(input.shape), (-1, *[1] * (input.ndim - 2))
+    if weight is not None:
+        output = output * weight.reshape(by_channel)
+    if bias is not None:
+        output = output + bias.reshape(by_channel)
+    return output.to(input.dtype)
+
+
+def instance_norm_by_groups(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if not use_input_stats:
+        return NotImplemented
+    if running_mean is not None and running_var is not None:
+        _track(running_mean, running_var, input, list(range(2, input.ndim)), momentum)
+    return group_norm(input, input.shape[1], weight, bias, eps)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    slope = weight.reshape(-1, *[1] * (input.ndim - 2)) if weight.numel() > 1 else weight.sum()
+    return torch.where(input > 0, input, input * slope)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    output = F.relu6(input + 3) / 6
+    return input.copy_(output) if inplace else output
+
+
+def _exponential_unit(x: Tensor, alpha: float, width: float, scale: float, inplace: bool) -> Any:
+    """XLA's own has the right value and a wrong gradient."""
+    if not x.requires_grad:
+        return NotImplemented
+    kept = x.clone() if inplace else x
+    positive = kept > 0
+    below = alpha * (kept.masked_fill(positive, 0) / width).expm1()
+    output = scale * torch.where(positive, kept, below)
+    return x.copy_(output) if inplace else output
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
+    return _exponential_unit(input, alpha, 1.0, 1.0, inplace)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
+    return _exponential_unit(input, alpha, alpha, 1.0, inplace)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Any:
+    return _exponential_unit(input, _SELU_ALPHA, 1.0, _SELU_SCALE, inplace)
+
+
+def _in_half_precision(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Cerebras casts the operands of `matmul`, but not of these, and cannot mix precisions."""
+    floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
+    if len({tensor.dtype for tensor in floats}) < 2 or floats[0].device.type != "lazy":
+        return NotImplemented
+    dtype = min((tensor.dtype for tensor in floats), key=lambda dtype: dtype.itemsize)
+    args, kwargs = map_tensors(
+        lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
+    )
+    return getattr(F if hasattr(F, name) else torch, name)(*args, **kwargs)
+
+
+#: By path, so that they are seen inside `F.multi_head_attention_forward` too.
+PRODUCTS: dict[str, Callable[..., Any]] = {
+    f"{module}:{name}": functools.partial(_in_half_precision, name)
+    for module, names in {
+        "torch": ("bmm", "baddbmm", "einsum"),
+        "torch.nn.functional": ("scaled_dot_product_attention",),
+    }.items()
+    for name in names
+}

@@ -1,0 +1,191 @@
+"""Puts mends in force for one thread, and for as long as a block lasts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import pkgutil
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from samestep.backends.mends.table import MENDS, Mend
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.mender: Mender | None = None
+        self.is_suspended = False
+        self.forwards: list[tuple[nn.Module, contextlib.ExitStack]] = []
+
+
+_thread = _ThisThread()
+_signature = functools.cache(inspect.signature)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """For an optimizer's update, which must be right in loops that mark no step as well."""
+    outer, _thread.is_suspended = _thread.is_suspended, True
+    try:
+        yield
+    finally:
+        _thread.is_suspended = outer
+
+
+class Mender:
+    """The mends for some vendors.
+
+    Attributes:
+        used: the names of those that have rewritten a call.
+    """
+
+    def __init__(self, *vendors: str) -> None:
+        self.used: set[str] = set()
+        self._vendors = vendors
+        self._by_call: dict[str, list[Mend]] = {}
+        for mend in MENDS:
+            for call in mend.calls if set(mend.vendors) & set(vendors) else ():
+                self._by_call.setdefault(call, []).append(mend)
+        self._paths = [call for call in self._by_call if ":" in call]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mender, self._vendors
+
+    def __deepcopy__(self, memo: object) -> Mender:
+        return self  # a copied model still reports to its backend
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Rewrite what this thread calls in the block."""
+        if _thread.mender is not None:
+            yield
+            return
+        _thread.mender = self
+        try:
+            with _detours.at(self._paths), _Calls(self):
+                yield
+        finally:
+            _thread.mender = None
+
+    def follow(self, model: nn.Module) -> None:
+        """Be active in `model`'s forward pass, for loops that mark no step."""
+        for module in model.modules():
+            # A part may be called by itself, and its running statistics must still be right.
+            has_state = next(module.buffers(recurse=False), None) is not None
+            hooked = self.end_forward in module._forward_hooks.values()  # noqa: SLF001
+            if (module is model or has_state) and not hooked and not _is_scripted(module):
+                module.register_forward_pre_hook(self.begin_forward, prepend=True)
+                module.register_forward_hook(self.end_forward, always_call=True)
+
+    # Pickled models name these two.
+
+    def begin_forward(self, module: nn.Module, args: object) -> None:
+        if not torch.compiler.is_dynamo_compiling() and _thread.mender is None:
+            _thread.forwards.append((module, block := contextlib.ExitStack()))
+            block.enter_context(self.active())
+
+    def end_forward(self, module: nn.Module, args: object, output: object) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        if _thread.forwards and _thread.forwards[-1][0] is module:
+            _thread.forwards.pop()[1].close()
+
+    def knows(self, call: str) -> bool:
+        return call in self._by_call and not _thread.is_suspended
+
+    def rewrite(self, call: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of the first mend that takes this call, or `NotImplemented`."""
+        for mend in self._by_call[call] if self.knows(call) else ():
+            try:
+                _signature(mend.rewrite).bind(*args, **kwargs)
+            except TypeError:  # another overload, such as one with `out=`
+                continue
+            if (result := mend.rewrite(*args, **kwargs)) is not NotImplemented:
+                self.used.add(mend.name)
+                return result
+        return NotImplemented
+
+
+def _is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+class _Calls(TorchFunctionMode):
+    """Knows functions by name, since Cerebras replaces many of them with wrappers."""
+
+    def __init__(self, mender: Mender) -> None:
+        super().__init__()
+        self._mender = mender
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling():
+            call = getattr(func, "__name__", "")
+            if getattr(func, "__module__", None) == "torch.nn.functional":
+                call = f"F.{call}"
+            if self._mender.knows(call):
+                with self:  # what a rewrite calls may need a mend too
+                    result = self._mender.rewrite(call, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+        return func(*args, **kwargs)
+
+
+class _Detours:
+    """Stands in for the functions that no mode sees, while any thread needs it.
+
+    Other threads pass straight through to the originals.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo: dict[str, Callable[[], None]] = {}
+
+    @contextlib.contextmanager
+    def at(self, paths: Sequence[str]) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._users += 1
+                for path in paths:
+                    if path not in self._undo:
+                        self._undo[path] = _divert(path)
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                while self._undo and not self._users:
+                    self._undo.popitem()[1]()
+
+
+_detours = _Detours()
+
+
+def _divert(path: str) -> Callable[[], None]:
+    """Replace the function at `path`, and return what puts it back."""
+    module, _, inside = path.partition(":")
+    *owners, name = inside.split(".")
+    owner = functools.reduce(getattr, owners, pkgutil.resolve_name(f"{module}:"))
+    undo = functools.partial(delattr, owner, name)
+    if name in vars(owner):
+        undo = functools.partial(setattr, owner, name, vars(owner)[name])
+    setattr(owner, name, _detour(path, getattr(owner, name)))
+    return undo
+
+
+@functools.cache  # torch.compile would take each new one for a change
+def _detour(path: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def detour(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and _thread.mender is not None:
+            result = _thread.mender.rewrite(path, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return original(*args, **kwargs)
+
+    return detour

@@ -1,0 +1,106 @@
+"""Every mend, with the vendors that need it. docs/models.md gives the reasons."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from samestep.backends.findings import CEREBRAS, XLA
+from samestep.backends.mends import control, indexing, layers, recurrent, tensors, windows
+
+
+class Mend(NamedTuple):
+    """One rewrite. Several may share a name, if they cure one fault.
+
+    Attributes:
+        rewrite: takes the call's arguments, and gives its result. It gives `NotImplemented`
+            for a call that needs no mend, and so for any call of the same kind that it makes.
+        calls: "cat" is a function or a method, and "F.pad" one that torch.nn.functional
+            defines. "torch.compiler:is_compiling" is the path of one that no mode sees.
+    """
+
+    name: str
+    vendors: tuple[str, ...]
+    rewrite: Callable[..., Any]
+    calls: tuple[str, ...]
+
+
+def _mends(
+    name: str, vendors: tuple[str, ...], rewrites: dict[str, Callable[..., Any]]
+) -> list[Mend]:
+    return [Mend(name, vendors, it, tuple(calls.split())) for calls, it in rewrites.items()]
+
+
+_RNN = "torch.nn.modules.rnn"
+_CHECKPOINT = "torch.utils.checkpoint"
+
+_BOTH: dict[str, dict[str, Callable[..., Any]]] = {
+    "traced-branches": {"torch.compiler:is_compiling": control.is_compiling},
+    "causal-hint": {"torch.nn.modules.transformer:_detect_is_causal_mask": control.causal_hint},
+    "checkpoint": {
+        f"{_CHECKPOINT}:CheckpointFunction.apply": control.call_directly,
+        f"{_CHECKPOINT}:_checkpoint_without_reentrant_generator": control.save_as_usual,
+    },
+    "count-bools": {"cumsum": tensors.cumsum_of_bools},
+    "masked-assignment": {"__setitem__": indexing.fill_by_mask},
+    "unfold": {"unfold": windows.unfold, "F.unfold": windows.im2col},
+    "interpolate": {"F.interpolate": windows.interpolate},
+}
+_XLA: dict[str, dict[str, Callable[..., Any]]] = {
+    "running-variance": {
+        "F.batch_norm": layers.batch_norm,
+        "batch_norm": layers.aten_batch_norm,
+        "F.instance_norm": layers.instance_norm,
+    },
+    "elu-gradient": {"F.elu": layers.elu, "F.celu": layers.celu, "F.selu": layers.selu},
+}
+_CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
+    "autocast": {
+        "torch:autocast.__init__": control.autocast,
+        "torch:is_autocast_enabled": control.is_autocast_enabled,
+    },
+    "empty-cat": {"tensor": tensors.empty_on_the_host, "cat concat concatenate": tensors.cat},
+    "pad": {"F.pad pad": tensors.pad},
+    "bool-broadcast": {
+        "mul __mul__": tensors.bool_product,
+        "expand": tensors.expand_by_nothing,
+        "__ior__": tensors.or_into,
+        "__iand__": tensors.and_into,
+    },
+    "mixed-products": layers.PRODUCTS,
+    "look-up": {
+        "index_select": indexing.index_select,
+        "flip": indexing.flip,
+        "__getitem__": indexing.look_up,
+    },
+    "indexed-assignment": {"__setitem__": indexing.put},
+    "roll": {"roll": tensors.roll},
+    "extremes": {"amax": tensors.amax, "amin": tensors.amin},
+    "float-fill": {"full": tensors.full},
+    "one-hot": {"one_hot": tensors.one_hot},
+    "conv1d": {"conv1d": windows.conv1d, "conv_transpose1d": windows.conv_transpose1d},
+    "grouped-convolution": {"conv2d": windows.grouped_conv2d},
+    "adaptive-pool": {"adaptive_avg_pool1d": windows.adaptive_avg_pool1d},
+    "group-norm": {
+        "F.group_norm": layers.group_norm,
+        "F.instance_norm": layers.instance_norm_by_groups,
+    },
+    "activations": {"prelu": layers.prelu, "F.hardsigmoid": layers.hardsigmoid},
+    "pixel-shuffle": {"pixel_shuffle": windows.pixel_shuffle},
+    "tril": {"tril": tensors.tril},
+    "constants": {"tensor": tensors.short_list, "linspace": tensors.linspace},
+    "recurrence": {
+        f"{_RNN}:RNNBase.check_input": recurrent.check_input,
+        f"{_RNN}:_VF.lstm": functools.partial(recurrent.past_the_casts, "lstm"),
+        f"{_RNN}:_VF.gru": functools.partial(recurrent.past_the_casts, "gru"),
+        **recurrent.REWRITES,
+    },
+}
+
+MENDS = [
+    mend
+    for vendors, table in (((XLA, CEREBRAS), _BOTH), ((XLA,), _XLA), ((CEREBRAS,), _CEREBRAS))
+    for name, rewrites in table.items()
+    for mend in _mends(name, vendors, rewrites)
+]

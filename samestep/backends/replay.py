@@ -1,0 +1,117 @@
+"""What follows from a wafer repeating its first step. Cerebras and strict both refuse by these."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from samestep.backends.findings import CEREBRAS, NOWHERE, Finding, Site
+
+_BETWEEN_RUNS = (
+    "End the training loop, evaluate, and start another: "
+    "`for _ in range(rounds): for batch in backend.batches(..., steps=N): ...; evaluate()`."
+)
+
+
+def lost_update(site: Site) -> Finding:
+    reason = (
+        "The step updates a tensor that belongs neither to the prepared model that it calls nor "
+        "to an optimizer. A wafer carries no other, so every step would start from its first value."
+    )
+    fix = (
+        "For an average of the weights, use `samestep.EMA`. Otherwise register it as a buffer of "
+        "that model, before `prepare`, and update it in place. "
+        "For a running total, return each step's value and add them up in `backend.on_host`."
+    )
+    return Finding("late-state", *site, reason, fix, (CEREBRAS,))
+
+
+def nested_run(site: Site) -> Finding:
+    reason = "This loop over `batches` is inside another, but Cerebras runs one at a time."
+    fix = f"{_BETWEEN_RUNS} If the other loop was left early, call its batches' `close()`."
+    return Finding("python-state", *site, reason, fix, (CEREBRAS,))
+
+
+def second_model(site: Site) -> Finding:
+    reason = "The step calls two prepared models, but Cerebras allows it one."
+    fix = "Make both parts of one module, prepare that, and call them through it."
+    return Finding("operation", *site, reason, fix, (CEREBRAS,))
+
+
+def _definition(function: Callable[..., object]) -> Site:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return NOWHERE if code is None else Site(code.co_filename, code.co_firstlineno)
+
+
+def hearing_calls(
+    models: Iterable[nn.Module], hear: Callable[[nn.Module, nn.Module], None]
+) -> contextlib.AbstractContextManager[object]:
+    """In the block, `hear(model, part)` comes before each call of a model or any of its parts."""
+    owners = {id(part): model for model in models for part in model.modules()}
+
+    def before_call(part: nn.Module, args: object) -> None:
+        if id(part) in owners:
+            hear(owners[id(part)], part)
+
+    return register_module_forward_pre_hook(before_call)
+
+
+class Run:
+    """One loop over `batches`. Only its first round is traced, so that must do everything.
+
+    Attributes:
+        updated: an optimizer has stepped.
+    """
+
+    def __init__(self) -> None:
+        self.updated = False
+        self._is_first_round = True
+        self._traced: set[Site] = set()
+        self._left_gradients: Site | None = None
+
+    @contextlib.contextmanager
+    def stepping(
+        self, function: Callable[..., object], optimizers: Iterable[Any]
+    ) -> Iterator[None]:
+        """Wraps each call of a step."""
+        if not self._is_first_round:
+            yield
+            return
+        self._traced.add(_definition(function))
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        before = [(param, param.grad) for group in groups for param in group["params"]]
+        versions = [None if grad is None else grad._version for _, grad in before]  # noqa: SLF001
+        yield
+        for (param, old), version in zip(before, versions, strict=True):
+            new = param.grad
+            if new is not None and (new is not old or new._version != version):  # noqa: SLF001
+                self._left_gradients = _definition(function)
+                return
+
+    def untraced(self, function: Callable[..., object]) -> list[Finding]:
+        """The finding for a step that is first called too late, if this is one."""
+        site = _definition(function)
+        if self._is_first_round or site in self._traced:
+            return []
+        reason = "This step did not run with the loop's first batch, so a wafer would never run it."
+        return [Finding("python-state", *site, reason, _BETWEEN_RUNS, (CEREBRAS,))]
+
+    def end_round(self) -> list[Finding]:
+        """The finding for a first round that computed gradients and never used them."""
+        was_first, self._is_first_round = self._is_first_round, False
+        if not was_first or self.updated or self._left_gradients is None:
+            return []
+        reason = (
+            "With the first batch this step left gradients, and `optimizer.step()` was never "
+            "reached. A wafer would repeat just that, and never train."
+        )
+        fix = (
+            "Step the optimizer with every batch. To accumulate, split a larger batch inside the "
+            "step. If the gradients are not for training, end the step with `zero_grad()`."
+        )
+        return [Finding("python-state", *self._left_gradients, reason, fix, (CEREBRAS,))]

@@ -1,0 +1,47 @@
+"""Knows which tensors a wafer would carry: those of optimizers, and of the called model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from samestep.backends import replay
+from samestep.backends.findings import calling_site
+from samestep.backends.strict.trace import Trace
+from samestep.backends.strict.tracer import Tracer
+from samestep.state.trees import tensors_in
+
+
+@contextlib.contextmanager
+def watching_models(
+    tracer: Tracer, trace: Trace, models: Collection[nn.Module], optimizers: Iterable[Any]
+) -> Iterator[None]:
+    """Add to the block's trace each update that a wafer would lose."""
+    if not (models and trace.replayed):  # with nothing prepared, there is no telling
+        yield
+        return
+    carried: list[Tensor] = []
+    called: list[nn.Module] = []
+
+    def hear(model: nn.Module, part: nn.Module) -> None:
+        if not called:
+            called.append(part if part in models else model)
+            carried.extend([*called[0].parameters(), *called[0].buffers()])
+        elif part in models and part is not called[0]:
+            trace.findings.append(replay.second_model(calling_site()))
+
+    with replay.hearing_calls(models, hear):
+        yield
+    for optimizer in optimizers:
+        params = [group["params"] for group in optimizer.param_groups]
+        carried += tensors_in([params, optimizer.state, optimizer.state_store.shared])
+    carried += [tensor.grad for tensor in carried if tensor.is_leaf and tensor.grad is not None]
+    safe = {tracer.origin_of(tensor).serial for tensor in carried}
+    trace.findings += [
+        replay.lost_update(site)
+        for serial, site in trace.updated.items()
+        if serial not in safe and not trace.overwritten[serial]
+    ]

@@ -1,0 +1,81 @@
+"""The mends against plain torch, and that they end with the step."""
+
+import re
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils import checkpoint
+
+from samestep.backends.findings import CEREBRAS, XLA
+from samestep.backends.mends import Mender
+from samestep.backends.mends.table import MENDS
+from samestep.backends.registry import create_backend
+from tests.mend_cases import CASES, run_cases
+from tests.support import ROOT
+
+OF_THE_DEVICE = {"running-variance", "autocast", "mixed-products"}
+
+
+def test_every_mend_has_cases_and_a_row_in_the_manual():
+    manual = (ROOT / "docs/models.md").read_text()
+    documented = re.findall(r"^\| `([a-z0-9-]+)` \| (?:XLA|Cerebras|both) \|", manual, re.M)
+    assert {mend.name for mend in MENDS} == set(CASES) == set(documented)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_passes_strict_with_the_results_of_plain_torch(name):
+    used = run_cases(create_backend("strict"), [name])
+    assert (name in used) == (name not in OF_THE_DEVICE)
+
+
+def test_strict_for_one_vendor_has_only_its_mends():
+    assert run_cases(create_backend("strict", vendors=["xla"]), ["roll", "unfold"]) == {"unfold"}
+
+
+def test_an_unrolled_layer_draws_the_same_portable_dropout():
+    def output(backend):
+        backend.seed(0, portable=True)
+        model = backend.prepare(torch.nn.LSTM(2, 3, 2, batch_first=True, dropout=0.5))
+        return backend.step(lambda x: model(x)[0])(torch.ones(5, 4, 2))
+
+    torch.testing.assert_close(output(create_backend("strict")), output(create_backend("cpu")))
+
+
+def what_is_diverted():
+    owners = torch.compiler, torch.autocast, checkpoint.CheckpointFunction, torch.nn.modules.rnn._VF
+    return [dict(vars(owner)) for owner in owners], torch._C._len_torch_function_stack()
+
+
+def test_nothing_stays_changed_even_after_an_error():
+    before = what_is_diverted()
+    with pytest.raises(ZeroDivisionError), Mender(XLA, CEREBRAS).active():
+        assert what_is_diverted() != before
+        raise ZeroDivisionError
+    assert what_is_diverted() == before
+
+
+def test_threads_neither_see_nor_end_each_others_mends():
+    answers = []
+
+    def other():
+        answers.append(torch.compiler.is_compiling())
+        with Mender(XLA).active():
+            answers.append(torch.compiler.is_compiling())
+
+    with Mender(XLA).active():
+        (thread := threading.Thread(target=other)).start()
+        thread.join()
+        answers.append(torch.compiler.is_compiling())
+    assert [*answers, torch.compiler.is_compiling()] == [False, True, True, False]
+
+
+def test_other_overloads_and_bad_arguments_are_left_to_torch():
+    x, out = torch.ones(2, 3), torch.empty(0)
+    with Mender(CEREBRAS).active():
+        assert torch.cat([x, x[:0]], out=out) is out
+        with pytest.raises(RuntimeError):
+            F.pad(x, (3, 0), mode="reflect")
+        with pytest.raises(RuntimeError):
+            F.conv2d(torch.ones(1, 3, 2, 2), torch.ones(2, 1, 1, 1), groups=2)
