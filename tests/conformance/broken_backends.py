@@ -271,3 +271,22 @@ class CrashesAtStart(CPUBackend):
 
 class ExpectsTheUnknown(CPUBackend):
     expected_failures: ClassVar = {"collectives::renamed*": "Stale."}
+
+
+class BiasedVariance(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.batch_norm:
+            x, _, running_var = args
+            rows = x.numel() // x.shape[1]
+            running_var.data -= kwargs["momentum"] * x.detach().var((0, 2, 3)) / rows
+        return result
+
+
+class KeepsABiasedVariance(CPUBackend):
+    def step(self, function):
+        def run_step(*args):
+            with BiasedVariance():
+                return function(*args)
+
+        return run_step

@@ -61,6 +61,7 @@ BACKENDS = [
     (b.UntiesWeights, "tensors::prepare_keeps_tied_weights", "untied"),
     (b.KeepsEachRanksModel, "tensors::prepare_gives_every_rank_the_first_ranks_values", "rank 0's"),
     (b.NeverShards, "runner::batches_reach_the_host_through_a_step", "Rank 0 saw"),
+    (b.KeepsABiasedVariance, "models::trains convolutional", "block.1.running_var differs"),
     (b.SumsGradients, "gradients::after_backward", "should be the mean"),
     (b.DropsARank, "reference::weights float32", "After step 1"),
     (b.RoundsByRank, "replicas::weights", "rank 1 differs from rank 0"),

@@ -1,0 +1,22 @@
+"""A model of each kind trains as it does in plain torch, or lowers with all its state carried."""
+
+import pytest
+import torch
+
+from samestep.compat_tests.workloads import zoo
+
+
+def new_model(kind):
+    torch.manual_seed(0)
+    return zoo.ZOO[kind]()
+
+
+def faults(backend, kind, expected, common):
+    return zoo.faults(backend, new_model(kind), zoo.batches(2), expected, **common)
+
+
+@pytest.mark.parametrize("kind", zoo.ZOO)
+def test_trains(ranks, kind, common):
+    expected = zoo.in_plain_torch(new_model(kind), zoo.batches(2))  # where no vendor has a say
+    for rank, found in enumerate(ranks.run(faults, kind, expected, common)):
+        assert not found, f"On rank {rank}, beside plain torch: {', '.join(found)}"

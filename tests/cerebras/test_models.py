@@ -1,0 +1,53 @@
+"""Mends, stock models and whole loops, in the vendor's CPU mode and through its tracer."""
+
+from functools import partial
+
+import pytest
+
+from benchmarks.models import OK, verdict
+from samestep.backends.findings import CEREBRAS
+from samestep.backends.mends.table import MENDS
+from samestep.backends.processes.child import forked
+from tests.mend_cases import run_cases
+from tests.wafer_loops import LOOPS, assert_verdict, refusal
+
+NAMES = sorted({mend.name for mend in MENDS if CEREBRAS in mend.vendors})
+
+
+def test_every_mend_lowers(tracer):
+    assert tracer.run(run_cases, NAMES) == [set(NAMES)]
+    assert tracer.run(frozen) == [0]
+
+
+def frozen(backend):
+    return backend.lowering.frozen
+
+
+def test_every_mend_gives_the_results_of_plain_torch(cpu_mode):
+    assert cpu_mode.run(run_cases, NAMES) == [set(NAMES) - {"autocast", "mixed-products"}]
+
+
+def in_a_fork(backend, function, name):
+    from samestep.backends.cerebras.foreign import leaving_no_debris
+
+    with leaving_no_debris():
+        return forked(partial(function, backend, name))  # a failure spoils the process
+
+
+@pytest.mark.parametrize("family", ["llama:checkpointed", "bert"])
+def test_a_stock_model_trains_and_lowers(cpu_mode, tracer, family):
+    assert cpu_mode.run(verdict, family) == tracer.run(verdict, family) == [OK]
+
+
+def test_experts_chosen_by_value_are_refused_at_their_line(tracer):
+    (found,) = tracer.run(in_a_fork, verdict, "mixtral")
+    assert found.startswith("refused: modeling_mixtral.py:")
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_tracer_refuses_the_loops_that_strict_does(tracer, name):
+    assert_verdict(name, *tracer.run(in_a_fork, refusal, name))
+
+
+def test_the_cpu_mode_refuses_only_what_it_cannot_run(cpu_mode):
+    assert [name for name in LOOPS if cpu_mode.run(refusal, name) != [None]] == ["nested"]
