@@ -23,9 +23,8 @@ def tiny_gpt2():
     return GPT2LMHeadModel(config)
 
 
-def save_tiny_gpt2(folder):
-    """Lay it out as a hub does, with a tokenizer that has one token for each byte."""
-    tiny_gpt2().save_pretrained(folder)
+def save_tokenizer(folder):
+    """Lay out, as a hub does, a tokenizer that has one token for each byte."""
     tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
     (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
     (folder / "merges.txt").write_text("#version: 0.2\n")

@@ -1,4 +1,4 @@
-"""One GPT-2 run, handed from backend to backend and so from one version of torch to another."""
+"""One fine-tuning run, handed between backends and so between versions of torch."""
 
 import re
 import sys
@@ -6,44 +6,66 @@ import sys
 import pytest
 
 import samestep as ss
-from examples import finetune_gpt2
+from examples import finetune
 from tests.finetuning import parse, plain_losses, write_job
 from tests.support import env_python, run
+
+TEXT = b"xx\n\n" * 9
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return write_job(tmp_path_factory.mktemp("gpt2"))
+    return write_job(tmp_path_factory.mktemp("llama"))
 
 
-def on_the_cpu(*arguments):
-    return finetune_gpt2.finetune(ss.get_backend("cpu"), *parse(*arguments))
+def in_this_process(*arguments):
+    *data, args = parse(*arguments)
+    backend = ss.get_backend(args.backend or "cpu")
+    try:
+        return finetune.finetune(backend, *data, args)
+    finally:
+        backend.seed(0)  # or other tests' dropout would be portable
 
 
-def test_a_relay_of_backends_follows_the_plain_loop(job, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--accumulation", 2, "--backend", "strict"]])
+def test_it_follows_the_plain_loop(job, flags):
+    losses, held_out = in_this_process(*job, "--steps", 12, *flags)
+    expected, expected_held_out = plain_losses(job, steps=12)
+    assert expected[-1] < expected[0] - 1
+    assert losses + held_out == pytest.approx(expected + expected_held_out, abs=1e-5, rel=0)
+
+
+def test_a_relay_of_backends_follows_an_unbroken_run(job, tmp_path):
+    job = [*job, "--dropout", 0.2, "--evaluate-every", 3]
     hand_over = ["--resume", tmp_path / "run", "--save", tmp_path / "run"]
-    losses = on_the_cpu(*job, "--steps", 3, "--save", tmp_path / "run")
+    losses, held_out = in_this_process(*job, "--steps", 3, "--save", tmp_path / "run")
     for python, backend, ranks in [
         (sys.executable, "horovod", 2),
         (env_python("xla"), "xla", 1),
         (env_python("cerebras"), "cerebras:cpu", 1),
     ]:
         flags = ["--backend", backend, "--ranks", ranks, "--steps", len(losses) + 3]
-        done = run(
-            python, finetune_gpt2.__file__, *job, *hand_over, *flags, env={"PJRT_DEVICE": "CPU"}
-        )
+        flags += ["--accumulation", ranks]
+        done = run(python, finetune.__file__, *job, *hand_over, *flags, env={"PJRT_DEVICE": "CPU"})
         assert f"{backend} on " in done.stdout
         losses += map(float, re.findall(r"step \d+: loss (\S+)", done.stdout))
-    losses += on_the_cpu(*job, *hand_over, "--steps", 15)
+        held_out += map(float, re.findall(r"held-out loss (\S+)", done.stdout))
+    last_losses, last_held_out = in_this_process(*job, *hand_over, "--steps", 15)
 
-    expected = plain_losses(job, steps=15)
-    assert expected[-1] < expected[0] - 1
-    assert losses == pytest.approx(expected, abs=1e-5, rel=0)
+    expected, expected_held_out = in_this_process(*job, "--steps", 15)
+    assert losses + last_losses == pytest.approx(expected, abs=1e-5, rel=0)
+    assert held_out + last_held_out == pytest.approx(expected_held_out, abs=1e-5, rel=0)
+    assert expected[0] != pytest.approx(plain_losses(job, steps=1)[0][0], abs=1e-3)
+
+
+def test_mixed_precision_changes_only_the_last_digits(job):
+    (narrow,), (wide,) = (in_this_process(*job, "--steps", 1, *it)[0] for it in (["--bf16"], []))
+    assert 0 < abs(narrow - wide) < 0.05
 
 
 def test_a_finished_run_takes_no_more_steps(job, tmp_path):
-    on_the_cpu(*job, "--steps", 2, "--save", tmp_path / "run")
-    assert on_the_cpu(*job, "--steps", 1, "--resume", tmp_path / "run") == []
+    in_this_process(*job, "--steps", 2, "--save", tmp_path / "run")
+    assert in_this_process(*job, "--steps", 1, "--resume", tmp_path / "run") == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -51,17 +73,20 @@ def test_a_finished_run_takes_no_more_steps(job, tmp_path):
     [
         (None, [], "No such file"),
         (b"\xff\xfe", [], "'utf-8' codec"),
-        (b"too short", [], "has only 9 tokens"),
-        (b"x" * 99, ["--context", 17], "reads 16 tokens at most"),
-        (b"x" * 99, ["--steps", 0], "must be 1 or more"),
-        (b"x" * 99, ["--resume", "nowhere"], "nowhere"),
+        (b"too short", [], "has 0 paragraphs"),
+        (TEXT, ["--context", 17], "reads 16 tokens at most"),
+        (TEXT, ["--steps", 0], "must be 1 or more"),
+        (TEXT, ["--accumulation", 3], "must be a multiple"),
+        (TEXT, ["--dropout", 1], "less than 1"),
+        (TEXT, ["--ema", 2], "from 0 to 1"),
+        (TEXT, ["--resume", "nowhere"], "nowhere"),
     ],
 )
 def test_bad_input_is_explained(job, tmp_path, monkeypatch, capsys, text, flags, message):
     if text is not None:
         (tmp_path / "text").write_bytes(text)
-    arguments = ["finetune_gpt2.py", tmp_path / "text", *job[1:], "--backend", "cpu", *flags]
+    arguments = ["finetune.py", tmp_path / "text", *job[1:], "--backend", "cpu", *flags]
     monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
     with pytest.raises(SystemExit, match="2"):
-        finetune_gpt2.main()
+        finetune.main()
     assert message in capsys.readouterr().err
