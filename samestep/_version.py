@@ -1,2 +1,2 @@
 #: The library's version.
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -80,8 +80,9 @@ class SetInputs:
 
 class ParamSetStep:
     """Parameters of one group, rule, dtype and device, in a step that gives each a gradient.
+    Only the engine makes one.
 
-    The engine makes these. Whatever they write is masked, and undone if the step is skipped.
+    Whatever they write is masked, and undone if the step is skipped.
 
     Attributes:
         backend: the optimizer's.

@@ -10,7 +10,8 @@ from samestep.backends.batches.position import Position
 
 
 class Batches(Iterator[Any]):
-    """An iterator over a rank's batches, which `samestep.save` and `load` can resume.
+    """An iterator over a rank's batches, which `samestep.save` and `load` can resume. Only
+    `Backend.batches` makes one.
 
     Attributes:
         backend: the one that gave it.
