@@ -37,6 +37,8 @@ class EMA:
     def __init__(
         self, model: nn.Module, decay: float = 0.999, backend: Backend | str | None = None
     ) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"An EMA needs the model itself, not a {type(model).__name__}.")
         self._model, self._decay, self._applied = model, _checked_decay(decay), False
         weights = self._weights()
         if not weights:

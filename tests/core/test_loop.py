@@ -99,6 +99,8 @@ def test_a_mean_over_nothing_is_zero_and_has_no_gradient():
     loss = ss.Backend().global_mean(mean * 0, 0)
     loss.backward()
     assert loss == 0 and not logits.grad.any()
+    with pytest.raises(ValueError, match="Pass its sum"):
+        ss.Backend().global_mean(loss, torch.ones(4))
 
 
 @pytest.mark.parametrize("count", [37, 33, 1])
@@ -163,6 +165,8 @@ def test_misuse_of_the_ema_is_explained():
     model = strict.prepare(nn.Linear(1, 1))
     with pytest.raises(ValueError, match="from 0 to 1"):
         ss.EMA(model, decay=99)
+    with pytest.raises(ValueError, match="the model itself"):
+        ss.EMA(model.parameters())
     ema = ss.EMA(model)
     with pytest.raises(ValueError, match="outside applied"), ema.applied():
         ema.update()

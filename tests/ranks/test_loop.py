@@ -110,6 +110,7 @@ LAYOUTS = [
     lambda x: drop(torch.ones(5, device=x.device).expand(len(x), -1)),
     lambda x: drop(filled(x)),
     lambda x: drop(torch.einsum("bic,bjc->ijb", x, x)).permute(2, 0, 1),
+    lambda x: x * torch.empty(len(x), 1, 1, device=x.device).bernoulli_(0.5),
     lambda x: F.dropout1d(x.transpose(1, 2)),
     lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5, is_causal=True),
 ]
@@ -117,14 +118,14 @@ LAYOUTS = [
 
 @on_ranks
 def test_masks_follow_the_examples_through_any_layout(backend):
-    def step(x):
+    def step(x, class_weights):
         return [layout(x) for layout in LAYOUTS]
 
     x, alone = wave(6, 6, 3), ss.Backend()
     alone.seed(3, portable=True)
     backend.seed(3 + backend.rank, portable=True)
-    results = backend.step(step)(backend.tensor(share(backend, x)))
-    for ours, whole in zip(results, alone.step(step)(x), strict=True):
+    results = backend.step(step)(backend.tensor(share(backend, x)), backend.ones((2,)))
+    for ours, whole in zip(results, alone.step(step)(x, torch.ones(2)), strict=True):
         assert_agree(backend.to_host(ours), share(backend, whole))
     backend.seed(0)
 

@@ -97,7 +97,9 @@ class _Dropouts(TorchFunctionMode):
 
     def _bernoulli(self, tensor: Tensor, p: Any = 0.5, *, generator: object = None) -> Any:
         """How dropout and stochastic depth are written by hand."""
-        rows = self._tracker.rows_of(tensor)
+        rows, size = self._tracker.rows_of(tensor), self._tracker.size
+        if rows is None and tensor.ndim > 1 and len(tensor) == tensor.numel() == size:
+            rows = Rows(1, range(size))  # a new tensor with one entry for each example
         if rows is None or generator is not None or isinstance(p, Tensor) or not 0 < p < 1:
             return NotImplemented
         return tensor.copy_(self._masks.draw(tensor.shape, rows, p).to(tensor.dtype))

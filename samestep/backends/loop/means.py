@@ -47,6 +47,8 @@ def global_mean(backend: Runner, total: Tensor, count: Tensor | float) -> Tensor
     """See `Backend.global_mean`."""
     if not isinstance(total, Tensor):
         raise UsageError(f"total must be a tensor, such as a summed loss, not {total!r}.")
+    if isinstance(count, Tensor) and count.numel() > total.numel():
+        raise UsageError(f"count has shape {tuple(count.shape)}. Pass its sum, as in mask.sum().")
     total = total.to(working_dtype(total.dtype))
     counts = count if isinstance(count, Tensor) else backend.scalars([count], total.dtype)[0]
     count = counts.detach().to(total.device, total.dtype)

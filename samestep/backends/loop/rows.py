@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -69,10 +70,14 @@ class RowTracker:
     def __init__(self, arguments: object) -> None:
         self._rows = WeakIdKeyDictionary()
         inputs = [it for it in tensors_in(arguments) if not it.is_nested and it.ndim and len(it)]
-        self.size = min((len(it) for it in inputs if len(it) > 1), default=int(bool(inputs)))
-        for tensor in inputs:
-            if len(tensor) % self.size == 0:  # otherwise all examples share it
+        # Beside the batch there may be class weights or a mask. A tie goes to the first.
+        lengths = [len(it) for it in inputs if len(it) > 1 or len(inputs[0]) == 1]
+        self.size = statistics.mode(lengths) if inputs else 0
+        for tensor in inputs:  # any other is shared by all examples
+            if len(tensor) % self.size == 0:
                 self._rows[tensor] = Rows(1, range(self.size))
+            elif len(tensor) > 1 and self.size % len(tensor) == 0:  # it may be shared, or not
+                self._rows[tensor] = LOST
 
     def rows_of(self, tensor: Tensor) -> Rows | None:
         """None if it has nothing to do with the batch."""
