@@ -71,10 +71,11 @@ def judge(backend_name: str, names: list[str], results: Path) -> None:
     """One backend's part, in its own environment."""
     warnings.simplefilter("ignore")
     backend, forks = ss.get_backend(backend_name), backend_name == "cerebras:validate"
+    models = {name: families.build(name) for name in names}  # before the tracer replaces functions
     if forks:  # loads, once, what each fork would
         zoo.on_backend(backend, zoo.Audio(), zoo.batches(1))
-    for name in names:
-        case = partial(verdict, backend, name, families.build(name))
+    for name, model in models.items():
+        case = partial(verdict, backend, name, model)
         gc.freeze()
         try:
             found = child.forked(case) if forks else case()  # a failed trace spoils the process

@@ -20,7 +20,7 @@ def masks(x):
 
 def or_into_a_view(x):
     mask = (x[:1] > 0).expand(len(x), -1, -1, -1)
-    if torch.compiler.is_compiling():  # plain torch refuses it too
+    if torch.compiler.is_compiling() or mask.all():  # plain torch refuses it too
         mask |= x > 1
         return x * mask
     return x * (mask | (x > 1))
@@ -83,7 +83,12 @@ ROW = (slice(None), slice(None), 0)
 
 # The input has the shape (2, 4, 5, 6).
 CASES = {
-    "traced-branches": [call(lambda x: x + 1 if torch.compiler.is_compiling() or x.any() else x)],
+    "traced-branches": [
+        call(lambda x: x + 1 if torch.compiler.is_compiling() or x.any() else x),
+        call(lambda x: x * (1 if torch.compiler.is_compiling() else 2)),  # no shortcut
+    ],
+    "weight-norm": [call(lambda x: torch._weight_norm(x, x[:1, :, :1, :1], 1))],
+    "repeat": [call(lambda x: x[0, 0].repeat(2, 1, 2))],
     "causal-hint": [Masked],
     "checkpoint": [
         call(lambda x: checkpoint(torch.sin, x, use_reentrant=True)),
@@ -130,6 +135,7 @@ CASES = {
         with_a_product(lambda x, y: F.scaled_dot_product_attention(x, x, y)),
     ],
     "look-up": [
+        call(lambda x: x[..., [-2, 0], :]),
         call(lambda x: x[1:, (n := torch.arange(2, device=x.device))[:, None], n + 1]),
         call(lambda x: x.index_select(-1, torch.arange(3, device=x.device) // 2)),
         call(lambda x: x.flip(0, 2) + torch.flip(x, dims=[-1])),

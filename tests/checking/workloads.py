@@ -59,6 +59,10 @@ def backwards():
     return unseeded()[::-1]
 
 
+def under_strict():
+    return torch.compiler.is_compiling()
+
+
 class Rolling(nn.Linear):
     """It needs a mend, and has a buffer that no state dict holds."""
 
@@ -67,7 +71,7 @@ class Rolling(nn.Linear):
         self.register_buffer("unsaved", torch.zeros(()), persistent=False)
 
     def forward(self, x):
-        self.unsaved += torch.compiler.is_compiling()
+        self.unsaved += under_strict()
         return super().forward(x.roll((1, 1), (0, 1)))
 
 

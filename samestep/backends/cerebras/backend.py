@@ -29,7 +29,7 @@ from samestep.backends.base import Backend, Capabilities
 from samestep.backends.batches import Batches, LoaderSource, Position, check_steps
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
-from samestep.backends.cerebras.mends import assignable_device
+from samestep.backends.cerebras.mends import assignable_device, register_tables
 from samestep.backends.cerebras.stand_in import StandIn
 from samestep.backends.cerebras.updates import UpdateWatch
 from samestep.backends.findings import CEREBRAS, Finding, PortabilityError, calling_site, distinct
@@ -232,6 +232,8 @@ class _CerebrasMode(Backend):
         """Hears that a run of `batches` has ended."""
 
     def mend_model(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        if self._vendor.is_csx and register_tables(model):
+            self._mender.used.add("tables")
         return assignable_device(model)
 
     def move_model(self, model: nn.Module) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 
 @contextlib.contextmanager
@@ -18,3 +18,19 @@ def assignable_device(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.__class__ = original
+
+
+def register_tables(model: nn.Module) -> bool:
+    """Make unsaved buffers of the matrices that are plain attributes. True if there were any.
+
+    A model moves such a table in its forward pass, where it would be an input that nothing feeds.
+    """
+    tables = [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor) and value.ndim > 1 and not value.requires_grad
+    ]
+    for module, name in tables:
+        module.register_buffer(name, vars(module).pop(name), persistent=False)
+    return bool(tables)

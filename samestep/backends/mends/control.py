@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import traceback
 from collections.abc import Callable, Generator
+from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 
+_READS = {"all", "any", "item", "tolist", "equal", "allclose"}
 _LAZY = "lazy"  # the type of Cerebras's device
 
 
 def is_compiling() -> Any:
     """Libraries ask this before a shortcut that looks at values, such as `if mask.all()`."""
-    frames = traceback.walk_stack(sys._getframe(1))  # noqa: SLF001
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    asker = next(module for module in modules if not module.startswith(__package__))
-    # To torch itself the answer means that its own compiler is at work.
-    return NotImplemented if asker.partition(".")[0] in ("torch", "torch_xla") else True
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))  # noqa: SLF001
+    asker = next(frame for frame in frames if not _only_relays(frame))
+    if asker.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torch_xla"):
+        return NotImplemented  # to torch itself it means that its own compiler is at work
+    # Code that has activations in hand and reads no value may compute something else if told so.
+    computes = any(
+        isinstance(it, Tensor) and it.is_floating_point() for it in asker.f_locals.values()
+    )
+    return NotImplemented if computes and _READS.isdisjoint(asker.f_code.co_names) else True
+
+
+def _only_relays(frame: FrameType) -> bool:
+    is_ours = frame.f_globals.get("__name__", "").startswith(__package__)
+    return is_ours or bool(re.match(r"_?is_\w*(compiling|tracing)", frame.f_code.co_name))
 
 
 def causal_hint(mask: Any, is_causal: bool | None = None, size: int | None = None) -> Any:

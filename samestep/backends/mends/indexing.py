@@ -39,6 +39,10 @@ def _are_places(index: Any) -> bool:
     )
 
 
+def _lists_places(index: Any) -> bool:
+    return isinstance(index, list) and {type(place) for place in index} == {int}
+
+
 def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
     """The wafer has the gradient of a look-up only along the first dimension."""
     if not input.requires_grad or input.ndim < 2 or dim % input.ndim == 0:
@@ -63,8 +67,9 @@ def look_up(input: Tensor, index: Any) -> Any:
     if at in ([], [0]) or at[-1] - at[0] >= len(at):
         return NotImplemented
     before, places, after = parts[: at[0]], parts[at[0] : at[-1] + 1], parts[at[-1] + 1 :]
-    if not all(map(_are_places, places)):
+    if not all(_are_places(part) or _lists_places(part) for part in places):
         return NotImplemented
+    places = tuple(torch.tensor(p, device=input.device) if _lists_places(p) else p for p in places)
     first = input.ndim - len(parts) + at[0] if any(part is ... for part in before) else at[0]
     sliced = input[(*before, *[slice(None)] * len(at), *after)]
     rows = sliced.flatten(first, first + len(at) - 1).movedim(first, 0)

@@ -114,6 +114,13 @@ def instance_norm_by_groups(
     return group_norm(input, input.shape[1], weight, bias, eps)
 
 
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    others = [d for d in range(v.ndim) if d != dim]
+    if dim < 0 or not others:
+        return NotImplemented
+    return v * (g / v.square().sum(others, keepdim=True).sqrt())
+
+
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     slope = weight.reshape(-1, *[1] * (input.ndim - 2)) if weight.numel() > 1 else weight.sum()
     return torch.where(input > 0, input, input * slope)

@@ -53,6 +53,7 @@ _XLA: dict[str, dict[str, Callable[..., Any]]] = {
         "batch_norm": layers.aten_batch_norm,
         "F.instance_norm": layers.instance_norm,
     },
+    "weight-norm": {"_weight_norm": layers.weight_norm},
     "elu-gradient": {"F.elu": layers.elu, "F.celu": layers.celu, "F.selu": layers.selu},
 }
 _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
@@ -88,6 +89,7 @@ _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
     },
     "activations": {"prelu": layers.prelu, "F.hardsigmoid": layers.hardsigmoid},
     "pixel-shuffle": {"pixel_shuffle": windows.pixel_shuffle},
+    "repeat": {"repeat": tensors.repeat},
     "tril": {"tril": tensors.tril},
     "constants": {"tensor": tensors.short_list, "linspace": tensors.linspace},
     "recurrence": {

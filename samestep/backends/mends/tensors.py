@@ -110,6 +110,13 @@ def cumsum_of_bools(input: Tensor, dim: int, *, dtype: torch.dtype | None = None
     return input.int().cumsum(dim, dtype=dtype or torch.int64)
 
 
+def repeat(input: Tensor, *listed: Any) -> Any:
+    times = listed[0] if listed and isinstance(listed[0], Sequence) else listed
+    if len(times) <= input.ndim:
+        return NotImplemented
+    return input[(None,) * (len(times) - input.ndim)].repeat(times)
+
+
 def tril(input: Tensor, diagonal: int = 0) -> Any:
     if input.ndim < 2:
         return NotImplemented

@@ -239,7 +239,10 @@ class Tracer:
             tuple(numbers),
             reads=tuple(origin.serial for origin in origins),
             writes=(*modified, *(self.origin_of(tensor).serial for tensor in tensors_in(result))),
-            kept=tuple(origin.serial for origin in origins if origin.step is None),
+            # TorchScript makes tensors unseen, and there Python picks none.
+            kept=tuple(
+                origin.serial for origin in origins if origin.step is None and self._calling
+            ),
             after_read=trace.host_reads > 0,
         )
 

@@ -11,12 +11,13 @@ def new_model(kind):
     return zoo.ZOO[kind]()
 
 
-def faults(backend, kind, expected, common):
-    return zoo.faults(backend, new_model(kind), zoo.batches(2), expected, **common)
+def faults(backend, kind, steps, expected, common):
+    return zoo.faults(backend, new_model(kind), zoo.batches(steps), expected, **common)
 
 
 @pytest.mark.parametrize("kind", zoo.ZOO)
 def test_trains(ranks, kind, common):
-    expected = zoo.in_plain_torch(new_model(kind), zoo.batches(2))  # where no vendor has a say
-    for rank, found in enumerate(ranks.run(faults, kind, expected, common)):
+    steps = 2 if ranks.count == 1 else 1  # on several, each step may compile for long
+    expected = zoo.in_plain_torch(new_model(kind), zoo.batches(steps))  # where no vendor has a say
+    for rank, found in enumerate(ranks.run(faults, kind, steps, expected, common)):
         assert not found, f"On rank {rank}, beside plain torch: {', '.join(found)}"
