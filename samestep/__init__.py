@@ -31,6 +31,8 @@ from samestep.optimizers.rmsprop import RMSprop
 from samestep.optimizers.sgd import SGD
 from samestep.optimizers.sign_sgd import SignSGD
 from samestep.optimizers.sparsified_sgd import SparsifiedSGD
+from samestep.porting.optimizer import port
+from samestep.porting.scheduler import port_scheduler
 from samestep.state import Slot
 from samestep.state.errors import CheckpointError
 
@@ -70,6 +72,8 @@ __all__ = [
     "get_optimizer",
     "launch",
     "load",
+    "port",
+    "port_scheduler",
     "save",
     "schedules",
 ]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from samestep._errors import CollectiveError, SetupError, UsageError
 from samestep._version import __version__
 from samestep.backends.findings import PortabilityError
-from samestep.cli import backends, check, compare, conform, convert, inspect, train
+from samestep.cli import backends, check, compare, conform, convert, inspect, port, train
 from samestep.cli.output import Output
 
 __all__ = ["main"]
@@ -19,6 +19,7 @@ _COMMANDS = {
     "backends": backends,
     "conform": conform,
     "check": check,
+    "port": port,
     "compare": compare,
     "convert": convert,
     "inspect": inspect,

@@ -32,13 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TARGET",
         help="file.py:Name or module:Name: a class, or a function that makes an optimizer",
     )
-    parser.add_argument(
-        "--arg",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="an argument of the optimizer, as a Python literal or plain text; may be repeated",
-    )
+    add_optimizer_arguments(parser)
     parser.add_argument(
         "--backend",
         default="strict",
@@ -50,6 +44,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--python", metavar="PATH", help="the interpreter that has the backend")
     add_timeout(parser)
+
+
+def add_optimizer_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add `--arg`, which `optimizer_arguments` reads."""
+    parser.add_argument(
+        "--arg",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an argument of the optimizer, as a Python literal or plain text; may be repeated",
+    )
+
+
+def optimizer_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    return dict(map(_argument, args.arg))
 
 
 def add_timeout(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +79,7 @@ def add_timeout(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, output: Output) -> int:
-    arguments = dict(map(_argument, args.arg))
+    arguments = optimizer_arguments(args)
     request = args.target, arguments, resolve_name(args.backend), args.vendor or VENDORS
     python = child.interpreter(args.python)
     try:
@@ -78,7 +87,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
     except child.Lost as error:
         raise SetupError(f"The check on {args.backend} gave no verdict. {error}") from None
     output.json(report.as_json())
-    show_findings(report.findings, report.notes, output)
+    show_findings(report.findings, [*report.notes, *report.advice], output)
     output.show(Text(report.verdict, "bold green" if report else "bold red"), soft_wrap=True)
     return 0 if report else 1
 

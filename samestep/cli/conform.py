@@ -43,9 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--optimizer",
         action="append",
         default=[],
-        choices=recipe_names(),
         metavar="NAME",
-        help="only this row, one of %(choices)s; may be repeated",
+        help=f"only this row, one of {', '.join(recipe_names())}, or a class to port, as "
+        "module:Class or file.py:Class; may be repeated",
     )
     add("-k", default="", metavar="EXPR", help="only tests that match, as in 'reference and lars'")
     add("--fused", action="store_true", help="build every optimizer with fused=True")

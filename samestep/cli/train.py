@@ -44,9 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     registry.add_arguments(parser)
     parser.add_argument(
         "--optimizer",
-        choices=recipe_names(),
         metavar="NAME",
-        help=f"one of %(choices)s (default: {defaults.optimizer})",
+        help=f"one of {', '.join(recipe_names())}, or a class to port, as module:Class or "
+        f"file.py:Class (default: {defaults.optimizer})",
     )
     for flag, default, about in [
         ("--ranks", 1, "local ranks to start"),

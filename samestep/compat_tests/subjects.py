@@ -22,6 +22,7 @@ class Subject:
 
     Attributes:
         reference: its step in float64, as in `references`. None leaves only its own rule.
+            For a port it is the original class.
         option_sets: each becomes a parameter group. The last is also tried in other dtypes,
             and with clipping, so it should keep the most state.
         invalid: options that it must refuse, beside those that every optimizer must.
@@ -153,6 +154,8 @@ def subject(name: str) -> Subject:
     if name in _OURS and name in RECIPES:
         return _OURS[name]
     found = recipe(name)
+    if found.original is not None:
+        return Subject(found.original, [{}], lr=min(found.lr, Subject.lr))
     return Subject(
         getattr(found.optimizer, "reference", None),
         getattr(found.optimizer, "conformance_options", None) or [{}],

@@ -120,6 +120,8 @@ class Trial:
         """The weights after each step, by the subject's reference."""
         reference, own_exchange = self.subject.reference, self.subject.own_exchange
         assert reference is not None
+        if (original := recipe(self.optimizer).original) is not None:
+            return self._by_the_original(original)
         weights = {name: weight.double().numpy() for name, weight in self.weights().items()}
         states: dict[str, list[dict[str, Any]]] = {
             name: [defaultdict(partial(np.zeros, weight.shape)) for _ in range(self.ranks)]
@@ -141,6 +143,24 @@ class Trial:
                     weights[name] = np.asarray(reference(weights[name], *given, **options))
                 updates += 1
             history.append({name: torch.tensor(weight) for name, weight in weights.items()})
+        return history
+
+    def _by_the_original(self, kind: Any) -> list[dict[str, Tensor]]:
+        params = {name: it.double().requires_grad_() for name, it in self.weights().items()}
+        groups = [
+            {"params": [p for n, p in params.items() if self.parameters[n].group == index], **it}
+            for index, (it, _) in enumerate(self.groups)
+        ]
+        original, history, updates = kind(groups, lr=self.subject.lr), [], 0
+        getattr(original, "train", lambda: None)()
+        for step in range(STEPS):
+            if not (self.guarded and step == OVERFLOW_STEP):
+                for name, grad in self._received(step)[0].items():
+                    params[name].grad = torch.tensor(grad)
+                original.param_groups[0]["lr"] = _falling_rate(self.subject.lr, updates)
+                original.step()
+                updates += 1
+            history.append({name: param.detach().clone() for name, param in params.items()})
         return history
 
     def _received(self, step: int) -> list[dict[str, Any]]:

@@ -21,7 +21,7 @@ from samestep.engine.ownership import Owner
 from samestep.engine.replay import TracedValues, refuse_scheduler
 from samestep.engine.schedules import ParamGroup, Schedules
 from samestep.engine.torch_internals import hidden_from_dynamo
-from samestep.state.slots import MASK, REMAINDER, STEP, Slot, working_dtype
+from samestep.state.slots import MASK, OPTION_TABLE, REMAINDER, STEP, Slot, working_dtype
 from samestep.state.store import StateStore
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -121,6 +121,12 @@ class ManagedOptimizer(torch.optim.Optimizer):
                 store.keep_only(self.state, declared, readable)
             anchor = backend.zeros(()) if first is None else first
             store.lay_out_shared(self._shared_declarations(), anchor, backend)
+            if store.table is not None:
+                if store.table.is_stale(self.param_groups, self._split):
+                    store.table.derive(self.param_groups, self._split)
+                    store.shared.pop(OPTION_TABLE, None)
+                table = Slot(OPTION_TABLE, initial=store.table.values)
+                store.lay_out_shared([table], anchor, backend)
         backend.adopt(self)
 
     def add_param_group(self, param_group: ParamGroup) -> None:
@@ -242,8 +248,17 @@ class ManagedOptimizer(torch.optim.Optimizer):
                 group = group | {
                     "lr": schedule(store.counter.to(dtype)) if rates_on_device else 1.0
                 }
-            options.append(HostOptions.split(self.hyperparameters(group), self.static_options))
-        return options
+            options.append(self._split(group))
+        if store.table is None:
+            return options
+        store.table.require_untouched(groups)
+        if store.table.is_stale(groups, self._split):
+            self.preinitialize()
+        updates = store.counter if rates_on_device else None
+        return list(store.table.applied(options, store.shared[OPTION_TABLE], updates))
+
+    def _split(self, group: ParamGroup) -> HostOptions:
+        return HostOptions.split(self.hyperparameters(group), self.static_options)
 
     def _after_step(self) -> None:
         backend, store = self.step_config.backend, self.state_store
@@ -255,6 +270,8 @@ class ManagedOptimizer(torch.optim.Optimizer):
     def _set_updates(self, updates: int) -> None:
         self.state_store.updates = updates
         self._schedules.show(self.param_groups, updates)
+        if self.state_store.table is not None:
+            self.state_store.table.show(self.param_groups, updates)
 
     # Setting up
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator
 
 import torch
@@ -23,3 +24,15 @@ def lasting_tensors(beside: torch.Tensor | None) -> contextlib.AbstractContextMa
     if torch.is_inference_mode_enabled() and not (beside is not None and beside.is_inference()):
         return torch.inference_mode(False)
     return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many lasting objects, where collecting would outgrow the work."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -34,6 +34,6 @@ class TracedValues:
 def _frozen(cause: str) -> SetupError:
     return SetupError(
         f"{cause}, but this backend traces a step only once and would never see that. Pass a "
-        "function of the step as `lr=` (see samestep.schedules), or make the change between "
-        "two calls of backend.batches()."
+        "function of the step as `lr=` (see samestep.schedules), use samestep.port_scheduler, or "
+        "make the change between two calls of backend.batches()."
     )

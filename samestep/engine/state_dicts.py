@@ -19,7 +19,7 @@ from samestep.engine.validation import check_group, require_number
 from samestep.state.errors import some
 from samestep.state.names import plain_name
 from samestep.state.parts import torch_counter
-from samestep.state.slots import LAST_COUNT, MASK, REMAINDER, STEP, Slot
+from samestep.state.slots import LAST_COUNT, MASK, OPTION_TABLE, REMAINDER, STEP, Slot
 from samestep.state.store import States, StateStore, first_value
 from samestep.state.trees import map_tensors
 
@@ -53,7 +53,8 @@ class Target:
 
     @property
     def shared(self) -> dict[str, Tensor]:
-        return {name: t for name, t in self.store.shared.items() if t is not self.store.counter}
+        unsaved = self.store.counter_name, OPTION_TABLE
+        return {name: t for name, t in self.store.shared.items() if name not in unsaved}
 
 
 def export(target: Target) -> dict[str, Any]:

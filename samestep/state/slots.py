@@ -51,6 +51,8 @@ STEP = Slot("step", shape=(), dtype=torch.int32)  # the parameter's completed st
 REMAINDER = Slot("remainder")  # what rounding took from a bf16 or fp16 weight
 MASK = Slot("mask", dtype=torch.bool, initial=1, sparse=False)  # False where a weight is pruned
 
+OPTION_TABLE = "option_table"  # the shared slot for a ported scheduler, which is never saved
+
 # Counters are int32 on the device. They stop here, where a rule can still add 1.
 LAST_COUNT = 2**31 - 2
 

@@ -34,6 +34,8 @@ class StateStore:
             the next `state_dict()`: knowing better would cost a read in every step.
     """
 
+    table: Any = None  # the options of a ported scheduler
+
     def __init__(self, counter_name: str, restarted_by: Collection[str] = ()) -> None:
         """A parameter's `step` goes back to 0 when it gains one of the slots `restarted_by`."""
         self.counter_name, self.restarted_by = counter_name, restarted_by

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,14 +14,15 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend
-from samestep.backends.findings import CEREBRAS, VENDORS, Finding
+from samestep.backends.findings import CEREBRAS, VENDORS, Finding, PortabilityError
 from samestep.backends.processes import child
 from samestep.backends.registry import create_backend, get_backend
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.history import KEEP_ON_DEVICE
-from samestep.compat_tests.checking import targets
+from samestep.compat_tests import targets
 from samestep.compat_tests.checking.jobs import CheckedJob, lowers
 from samestep.compat_tests.checking.judges import can_judge, judge
+from samestep.compat_tests.checking.ports import built_port
 from samestep.compat_tests.checking.replay import replay_first_step
 from samestep.compat_tests.checking.report import Report
 from samestep.compat_tests.workloads.job import regression_loss
@@ -40,8 +42,24 @@ def check_optimizer(
     subject = _Subject(target, arguments)
     backend = _backend(backend_name, vendors)
     if lowers(backend):  # a step that fails to lower spoils all later ones in its process
-        return child.forked(lambda: _check(subject, backend))
-    return _check(subject, backend)
+        report = child.forked(lambda: _check(subject, backend))
+    else:
+        report = _check(subject, backend)
+    kind = subject.make
+    if not report and isinstance(kind, type) and not issubclass(kind, ManagedOptimizer):
+        named = [vendor for vendor in vendors if backend.name.startswith(vendor)]
+        report.cured_by_port = _cured_by_port(kind, arguments, named or vendors)
+    return report
+
+
+def _cured_by_port(kind: Any, arguments: Mapping[str, Any], vendors: Sequence[str]) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            built_port(kind, {**arguments, "backend": create_backend("strict", vendors=vendors)})
+    except (PortabilityError, UsageError):
+        return False
+    return True
 
 
 def _check(subject: _Subject, backend: Backend) -> Report:

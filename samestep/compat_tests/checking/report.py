@@ -17,6 +17,8 @@ class Report:
         notes: what the check had to adapt, or could not judge.
         replay_gap: how far the weights end from where they should if every step replays the
             first, as a share of how far they should have moved. None if that was not tried.
+        cured_by_port: whether `samestep.port` makes it pass. None if it passes as it is, or is
+            no class that could be ported.
     """
 
     target: str
@@ -25,12 +27,22 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     replay_gap: float | None = None
+    cured_by_port: bool | None = None
 
     def __bool__(self) -> bool:
         return not self.findings
 
     def __repr__(self) -> str:
-        return "\n".join([*map(str, self.findings), *self.notes, self.verdict])
+        return "\n".join([*map(str, self.findings), *self.notes, *self.advice, self.verdict])
+
+    @property
+    def advice(self) -> list[str]:
+        """Whether to port it, in words."""
+        if self.cured_by_port is None:
+            return []
+        if self.cured_by_port:
+            return [f"`ss.port({self.target})` cures this, with no change to its code."]
+        return [f"`ss.port({self.target})` does not cure this. `samestep port` says why."]
 
     @property
     def verdict(self) -> str:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from samestep._errors import SetupError, UsageError
 from samestep.backends.batches import LoaderSource, stream
 from samestep.backends.registry import get_backend
-from samestep.compat_tests.checking import targets
+from samestep.compat_tests import targets
 from samestep.compat_tests.checking.jobs import CheckedJob
 from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.comparing.outcomes import Outcome

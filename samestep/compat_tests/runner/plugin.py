@@ -23,6 +23,7 @@ from samestep.backends.registry import backend_class
 from samestep.compat_tests.runner.ranks import BackendLost, Facts, Ranks
 from samestep.compat_tests.subjects import subject_names
 from samestep.compat_tests.trials import Trial
+from samestep.compat_tests.workloads.recipes import is_target
 
 FACTS = pytest.StashKey[Facts]()
 REFUSAL = pytest.StashKey[str]()  # why the backend says that it cannot run here
@@ -65,7 +66,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     given = [marker.args[0] for marker in metafunc.definition.iter_markers("parametrize")]
     listed = [n.replace(",", " ").split() if isinstance(n, str) else n for n in given]
     if "optimizer" in metafunc.fixturenames and not any("optimizer" in names for names in listed):
-        metafunc.parametrize("optimizer", subject_names())
+        chosen = metafunc.config.getoption("--samestep-optimizer") or ()
+        ports = dict.fromkeys(filter(is_target, chosen))
+        metafunc.parametrize("optimizer", [*subject_names(), *ports])
 
 
 @pytest.hookimpl(tryfirst=True)  # before -k, so that a stale expectation is always noticed

@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
 
 from samestep._errors import UsageError
 from samestep.backends.base import Backend
+from samestep.compat_tests import targets
 from samestep.compat_tests.workloads.kfac_recipe import kfac_for_digits
 from samestep.engine.optimizer import Optimizer
 from samestep.optimizers import registry, schedules
@@ -26,6 +27,7 @@ from samestep.optimizers.rmsprop import RMSprop
 from samestep.optimizers.sgd import SGD
 from samestep.optimizers.sign_sgd import SignSGD
 from samestep.optimizers.sparsified_sgd import SparsifiedSGD
+from samestep.porting.optimizer import port
 
 # The schedule has a fixed length, so that a short run is the start of a long one.
 DEFAULT_STEPS = 300
@@ -40,6 +42,7 @@ class Recipe:
     lr: float
     options: dict[str, Any] = field(default_factory=dict)
     preconditioner: Callable[[nn.Module, Backend, schedules.Schedule], Any] | None = None
+    original: Any = None  # the class that `optimizer` is a port of
 
     def schedule(self) -> schedules.Schedule:
         """Warm-up, then a cosine down to a twentieth of the peak."""
@@ -82,8 +85,38 @@ def recipe(name: str) -> Recipe:
     """The recipe called `name`. A third party's optimizer gets its own defaults."""
     if name in RECIPES:
         return RECIPES[name]
+    if is_target(name):
+        return _ported(name)
     if name not in recipe_names():
-        raise UsageError(f"Unknown optimizer {name!r}. Choose from: {', '.join(recipe_names())}.")
+        raise UsageError(
+            f"Unknown optimizer {name!r}. Choose from: {', '.join(recipe_names())}. Or name a "
+            "class to port, as module:Class or file.py:Class."
+        )
     optimizer = registry.third_party_class(name)
-    lr = getattr(inspect.signature(optimizer).parameters.get("lr"), "default", None)
-    return Recipe(optimizer, lr if isinstance(lr, float) else 0.01)
+    return Recipe(optimizer, _default_rate(optimizer))
+
+
+def is_target(name: str) -> bool:
+    """Whether it names a class, and not a recipe."""
+    return ":" in name
+
+
+@cache  # a file would be run again
+def _ported(target: str) -> Recipe:
+    original = targets.load_optimizer(target)
+    ported: Any = port(original)
+    if ported is original:
+        return Recipe(ported, _default_rate(original))
+
+    class Training(ported):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.train()
+
+    kind = Training if hasattr(ported, "train") else ported
+    return Recipe(kind, _default_rate(original), original=original)
+
+
+def _default_rate(kind: type) -> float:
+    lr = getattr(inspect.signature(kind).parameters.get("lr"), "default", None)
+    return lr if isinstance(lr, float) else 0.01

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,7 @@ from samestep.engine.checkpoints.objects import adapter_for
 from samestep.engine.checkpoints.optimizers import OptimizerState, WrappedOptimizerState
 from samestep.engine.checkpoints.teams import team
 from samestep.engine.checkpoints.wrappers import unwrap
+from samestep.engine.modes import collector_paused
 from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.sparsity import require_no_running_trace
 from samestep.state import writing
@@ -123,7 +122,7 @@ def load(
     _require_some(objects)
     backend = backend or _backend_of(objects)
     require_no_running_trace(backend, "A checkpoint")
-    with _collector_paused(), team(backend, "samestep.load", path, objects.values()) as ranks:
+    with collector_paused(), team(backend, "samestep.load", path, objects.values()) as ranks:
         check = partial(_check, path, objects, backend)
         loadings, identity = ranks.attempt(f"Loading {path}", check)
         if any(theirs != identity for theirs in ranks.gather(identity)):
@@ -134,18 +133,6 @@ def load(
         for loading in loadings.values():
             if loading.undo is None:
                 loading.apply()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A load makes many objects and no cycles, and collecting would grow faster than it does."""
-    was_on = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _check(

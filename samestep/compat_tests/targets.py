@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from samestep._errors import UsageError
 from samestep.backends.findings import raising_site
 
@@ -38,6 +40,14 @@ def load(target: str) -> Any:
         raise UsageError(f"{place} has no {name}.{choices}") from None
 
 
+def load_optimizer(target: str) -> Any:
+    """The optimizer class that `target` names."""
+    kind = load(target)
+    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+        raise UsageError(f"{target} is no subclass of torch.optim.Optimizer.")
+    return kind
+
+
 def _run_file(path: Path) -> ModuleType:
     name = path.stem
     if name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
@@ -55,6 +65,6 @@ def _run_file(path: Path) -> ModuleType:
 def explain(error: BaseException) -> str:
     """An error in the user's code, in one line, with its place."""
     file, line = raising_site(error)
-    ours = line == 0 or file.startswith(str(Path(__file__).parents[1]))
+    ours = line == 0 or file.startswith(str(Path(__file__).parent))
     place = "" if ours else f" ({file}:{line})"
     return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}{place}."

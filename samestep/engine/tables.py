@@ -1,0 +1,94 @@
+"""Options that follow a table with a row for each update, which the device looks up itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.engine.hyperparameters import HostOptions
+from samestep.engine.schedules import ParamGroup
+
+Split = Callable[[ParamGroup], HostOptions]
+
+
+class OptionTable:
+    """What some groups' options will be. Past its end, the last row holds.
+
+    Args:
+        rows: for each group, the options that change, each with its value in every update.
+        first_update: the count of updates at which the first row applies.
+
+    Attributes:
+        values: the numbers that a step gets, derived from those in the host's precision.
+    """
+
+    def __init__(self, rows: list[dict[str, list[Any]]], length: int, first_update: int) -> None:
+        self.rows, self.length, self.first_update = rows, length, first_update
+        self.values = torch.zeros(length, 0)
+        self._derived_from: object = None
+        self._forms: list[tuple[Any, dict[int, int]]] = []  # each group's layout, and its columns
+        self._shown = 0
+
+    def is_stale(self, groups: Sequence[ParamGroup], split: Split) -> bool:
+        """Whether other options have changed since `values` were derived."""
+        return self._basis(groups, split) != self._derived_from
+
+    def _basis(self, groups: Sequence[ParamGroup], split: Split) -> object:
+        first = (split(it | _row(rows, 0)) for it, rows in zip(groups, self.rows, strict=False))
+        return [(it.layout, it.plain_values) for it in first]
+
+    def derive(self, groups: Sequence[ParamGroup], split: Split) -> None:
+        """Work out `values`, with the other options as they are now."""
+        columns: list[tuple[float, ...]] = []
+        forms = []
+        for group, rows in zip(groups, self.rows, strict=False):
+            each = [split(group | _row(rows, row)) for row in range(self.length if rows else 1)]
+            if len({(it.layout.static, it.layout.numbers) for it in each}) > 1:
+                raise ValueError(f"One of {sorted(rows)} shapes the step, so it cannot change.")
+            zeros = frozenset.intersection(*(it.layout.zeros for it in each))
+            series = enumerate(zip(*(it.plain_values for it in each), strict=True))
+            changing = {place: column for place, column in series if len(set(column)) > 1}
+            places = {place: len(columns) + n for n, place in enumerate(changing)}
+            forms.append((replace(each[0].layout, zeros=zeros), places))
+            columns += changing.values()
+        columns = columns or [(0.0,) * self.length]
+        self.values = torch.tensor(columns, dtype=torch.float64, device="cpu").T.contiguous()
+        self._derived_from, self._forms = self._basis(groups, split), forms
+
+    def applied(
+        self, options: list[HostOptions], table: Tensor, updates: Tensor | None
+    ) -> list[HostOptions]:
+        """`options` with this update's row of the device's `table`. None gives only their form."""
+        row: Any = None
+        if updates is not None:
+            index = (updates - self.first_update).clamp(min=0, max=self.length - 1)
+            row = table.index_select(0, index.to(torch.int64).reshape(1)).reshape(-1)
+        for place, (layout, columns) in enumerate(self._forms[: len(options)]):
+            values = list(options[place].values)
+            for position, column in columns.items():
+                values[position] = table if row is None else row[column]
+            options[place] = HostOptions(layout, tuple(values))
+        return options
+
+    def show(self, groups: Sequence[ParamGroup], updates: int) -> None:
+        """Write the next update's options where loggers look for them."""
+        self._shown = min(max(updates - self.first_update, 0), self.length - 1)
+        for group, rows in zip(groups, self.rows, strict=False):
+            group.update(_row(rows, self._shown))
+
+    def require_untouched(self, groups: Sequence[ParamGroup]) -> None:
+        for index, (group, rows) in enumerate(zip(groups, self.rows, strict=False)):
+            for name, value in _row(rows, self._shown).items():
+                if group.get(name) != value:
+                    raise RuntimeError(
+                        f"Group {index} follows a ported scheduler, but something has set its "
+                        f"{name} too. Step only the scheduler that `port_scheduler` returned."
+                    )
+
+
+def _row(rows: dict[str, list[Any]], row: int) -> ParamGroup:
+    return {name: values[row] for name, values in rows.items()}

@@ -1,0 +1,11 @@
+"""Turns an unmodified torch optimizer into declared state and a branch-free rule.
+
+The stages, in order:
+
+- `recording` and `numbers` run the original on tensors and numbers that have no values, and
+  write what it does into a `graph`, while `watching` looks for what a graph cannot hold.
+- `machine` runs it from each of the `layouts` that its state can have. `exploring` takes it
+  down both sides of each branch, and `merging` joins those runs into one.
+- `program` cuts that into a rule for each parameter, which `rewrites` puts in portable operations.
+- `verification` compares the result with the original, and `optimizer` hands it to the engine.
+"""

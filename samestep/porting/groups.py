@@ -1,0 +1,125 @@
+"""A port's parameter groups: how they begin, and the options in them that the original sets."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.engine.config import reads_freely
+from samestep.engine.optimizer import Optimizer
+from samestep.engine.schedules import ParamGroup
+from samestep.porting import objects
+from samestep.porting.graph import Key, Owner, TensorKind
+from samestep.porting.layouts import PHASE
+from samestep.porting.machine import Machine
+from samestep.porting.numbers import is_followed
+from samestep.porting.pipeline import Pipeline
+from samestep.porting.program import Program
+from samestep.porting.refusal import Refusal
+from samestep.porting.tensors import Traced
+
+
+def first_groups(machine: Machine) -> tuple[list[ParamGroup], ParamGroup]:
+    """The groups and defaults that the constructor made, with the user's names and schedules."""
+    recipe = machine.recipe
+    given = [it.holder for it in _held((recipe.args, recipe.kwargs)) if type(it) is objects.Branch]
+    pairs = (it for it in given if type(it) is tuple and len(it) == 2)
+    names = {it: name for name, it in pairs if isinstance(name, str) and isinstance(it, Tensor)}
+    bound = inspect.signature(recipe.kind).bind_partial(*recipe.args, **recipe.kwargs)
+    rate = recipe.kwargs.get("lr", bound.arguments.get("lr"))
+    rates = {
+        param: group["lr"]
+        for group in given
+        if type(group) is dict and {"lr", "params"} <= group.keys()
+        for param in _held(group["params"])
+        if isinstance(param, Tensor)
+    }
+
+    def options(group: ParamGroup, rate: Any) -> ParamGroup:
+        return plain_options(group) | ({"lr": rate} if callable(rate) else {})
+
+    groups = []
+    for group, members in zip(machine.first_groups, machine.instance.members, strict=True):
+        params = [recipe.params[it] for it in members]
+        own_rate = rates.get(params[0], rate) if params else rate
+        groups.append(options(group, own_rate) | {"params": params})
+        if names and all(param in names for param in params):
+            groups[-1]["param_names"] = [names[param] for param in params]
+    return groups, options(machine.instance.original.defaults, rate)
+
+
+def plain_options(group: ParamGroup) -> ParamGroup:
+    """Those that have values, unlike what a recording makes. A rate of None is left out."""
+    return {
+        name: value
+        for name, value in group.items()
+        if name != "params" and (name != "lr" or value is not None)
+        if not any(is_followed(it) or type(it) is Traced for it in _held(value))
+    }
+
+
+def _held(value: Any) -> list[Any]:
+    return [it for _, it in objects.walk(objects.take(value, set()), {})]
+
+
+class OwnedOptions:
+    """The options that the original sets itself. They are slots, and the groups show a copy."""
+
+    def __init__(self) -> None:
+        self._shown: dict[tuple[int, str], Any] = {}
+
+    def show(self, optimizer: Optimizer, pipeline: Pipeline, readable: bool) -> None:
+        """Bring the copies up to date if the slots are `readable`, and note what they are."""
+        groups = optimizer.param_groups
+        owned = [it for it in pipeline.machine.habits.owned if it[0] < len(groups)]
+        for place in {place for place, _ in owned} if readable else ():
+            groups[place].update(_values(optimizer, pipeline, Owner("group", place)))
+        self._shown = {(place, name): groups[place].get(name) for place, name in owned}
+
+    def take(self, optimizer: Optimizer, pipeline: Pipeline, program: Program) -> None:
+        """Put into the slots whatever the user has set since."""
+        backend, machine = optimizer.step_config.backend, pipeline.machine
+        for place, name in machine.habits.owned:
+            if place >= len(optimizer.param_groups):
+                continue
+            value = optimizer.param_groups[place].get(name)
+            if (place, name) not in self._shown:
+                self._shown[place, name] = plain_options(machine.first_groups[place]).get(name)
+            shown = self._shown[place, name]
+            if value is shown or (type(value) is not float and value == shown):
+                continue
+            if not program.depends_on(Owner("group", place), (name,)):  # it only reports it
+                self._shown[place, name] = value
+                continue
+            names = pipeline.table.names[Owner("group", place)]
+            slots = [slot for key, slot in names.items() if key.path == (name,)]
+            current = reads_freely(backend) or optimizer.state_store.updates == 0
+            if len(slots) != 1 or not objects.is_plain_number(value) or not current:
+                reason = f'It sets `group["{name}"]` itself, and so has something on the host.'
+                raise Refusal("python-state", reason, f"Leave `{name}` to the optimizer.")
+            with backend.initializing():
+                slot = optimizer.state_store.shared[slots[0]]
+                backend.assign(slot, torch.tensor(value, dtype=torch.float64))
+            self._shown[place, name] = value
+
+
+def _values(optimizer: Optimizer, pipeline: Pipeline, owner: Owner) -> ParamGroup:
+    """The numbers and flags that the original would have set in a group by now."""
+    machine, names = pipeline.machine, pipeline.table.names[owner]
+
+    def read(key: Key) -> Any:
+        slot = optimizer.state_store.shared[names[key]]
+        return key.kind(optimizer.step_config.backend.to_host(slot).item())
+
+    phase = Key(owner, PHASE, int)
+    layout = machine.layouts[owner][read(phase) if phase in names else 0]
+    slots, values = machine.slots_in(owner, layout), {}
+    for name, value in layout.tree.children.items():
+        if (key := slots.get((name,))) is not None and not isinstance(key.kind, TensorKind):
+            values[name] = read(key)
+        elif key is None and isinstance(value, bool | int | float | str):
+            values[name] = value
+    return values

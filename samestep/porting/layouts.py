@@ -1,0 +1,90 @@
+"""The form in which the optimizer, a group or a parameter holds its state at some time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from samestep.porting import objects, watching
+from samestep.porting.graph import Owner, TensorKind
+from samestep.porting.instances import Instance
+from samestep.porting.refusal import Refusal
+from samestep.porting.tensors import Traced
+
+WEIGHT, GRAD, PHASE, COUNT = ("weight",), ("grad",), ("phase",), ("state", "step")
+Place = tuple[Owner, objects.Path]
+_MOST_LAYOUTS = 16
+
+
+class Layout(NamedTuple):
+    """What one owner holds.
+
+    Attributes:
+        forms: its `leaves`, without any value that a slot could hold.
+        aliases: for a tensor that is the very same as an earlier one, that one's place.
+    """
+
+    tree: Any
+    leaves: dict[objects.Path, Any]
+    forms: dict[objects.Path, Any]
+    aliases: dict[objects.Path, Place]
+
+    @classmethod
+    def of(cls, instance: Instance, tree: Any) -> Layout:
+        leaves = dict(objects.walk(tree, instance.names))
+        return cls(tree, leaves, {path: instance.form(it) for path, it in leaves.items()}, {})
+
+    def matches(self, other: Layout) -> bool:
+        return self.forms == other.forms and self.aliases == other.aliases
+
+    def tensors(self) -> dict[objects.Path, Any]:
+        return {
+            path: self.leaves[path] for path, it in self.forms.items() if type(it) is TensorKind
+        }
+
+
+def layouts_of(instance: Instance, trees: Mapping[Owner, Any]) -> dict[Owner, Layout]:
+    """Each owner's layout, from what `Instance.take` gave."""
+    layouts = {owner: Layout.of(instance, tree) for owner, tree in trees.items()}
+    first: dict[Any, Place] = {
+        _address(param): (Owner("param", n), WEIGHT) for n, param in enumerate(instance.params)
+    }
+    for owner, layout in layouts.items():
+        for path, tensor in layout.tensors().items():
+            place = first.setdefault(_address(tensor), (owner, path))
+            if place != (owner, path) and tensor.numel():
+                layout.aliases[path] = place
+    return layouts
+
+
+def _address(tensor: Any) -> Any:
+    if type(tensor) is Traced:
+        return id(tensor.memory), tensor.views
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def overlapping(instance: Instance, layouts: Mapping[Owner, Layout]) -> set[Place]:
+    """The places of recorded tensors that are different views of one memory."""
+    params: Any = instance.params
+    first = {id(it.memory): (Owner("param", n), WEIGHT) for n, it in enumerate(params)}
+    found: set[Place] = set()
+    for owner, layout in layouts.items():
+        for path, tensor in layout.tensors().items():
+            if type(tensor) is Traced and path not in layout.aliases:
+                other = first.setdefault(id(tensor.memory), (owner, path))
+                found.update((other, (owner, path)) if other != (owner, path) else ())
+    return found
+
+
+def require_bounded(layouts: list[Layout], new: Layout) -> None:
+    """Refuse a further layout, if that shows state which no slots could hold."""
+    for path, leaf in new.leaves.items():
+        if watching.has_hidden_state(leaf):
+            reason = f"`{path[-1]}` is a {type(leaf).__name__}, whose state no slot can hold."
+            raise Refusal("python-state", reason, "Keep a number or a tensor in its place.")
+    if len(layouts) >= _MOST_LAYOUTS:
+        last = layouts[-1].forms
+        path = next((it for it, form in new.forms.items() if last.get(it) != form), ("state",))
+        name = next((it for it in reversed(path) if isinstance(it, str)), "state")
+        reason = f"`{name}` grows or changes its form in every step, so no slots can hold it."
+        raise Refusal("late-state", reason, "Keep it in tensors of a fixed size.")

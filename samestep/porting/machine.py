@@ -1,0 +1,405 @@
+"""The original as a state machine.
+
+Whatever the optimizer, a group or a parameter holds is in one of a few *layouts*: empty before
+the first step, say, and filled after it. A layout's tensors are slots, and so are those of its
+numbers that have been seen to change. Which layout an owner is in is one more slot, its *phase*.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samestep.engine.schedules import ParamGroup
+from samestep.porting import objects, watching
+from samestep.porting.graph import (
+    CONSTANT,
+    Graph,
+    Key,
+    Node,
+    Owner,
+    TensorKind,
+    evaluate,
+    in_order,
+)
+from samestep.porting.instances import NUMBER, Instance, Recipe, followed_options
+from samestep.porting.layouts import (
+    COUNT,
+    GRAD,
+    PHASE,
+    WEIGHT,
+    Layout,
+    Place,
+    layouts_of,
+    overlapping,
+    require_bounded,
+)
+from samestep.porting.numbers import Number, is_followed, plain
+from samestep.porting.recording import LOSS, Fork, Recorder
+from samestep.porting.refusal import Refusal
+from samestep.porting.tensors import Memory, Traced, aten, read
+from samestep.state.slots import working_dtype
+
+_COUNTING = (
+    "add",
+    "input",
+    "const",
+    "fill",
+    "cast",
+    "item",
+    "float",
+    aten.add.Tensor,
+    aten.add.Scalar,
+)
+
+
+class Call(NamedTuple):
+    """A method of the original, and the parameters that have a gradient as it is called."""
+
+    method: str
+    present: frozenset[int] = frozenset()
+    args: tuple[Any, ...] = ()
+    kwargs: tuple[tuple[str, Any], ...] = ()
+
+
+class Settings(NamedTuple):
+    """Each group's options, and those of their numbers that only the device will know."""
+
+    options: Sequence[ParamGroup]
+    values: Mapping[Key, float]
+    on_device: frozenset[Key]
+    frozen: frozenset[int]  # the parameters that do not require gradients
+
+
+@dataclass
+class Habits:
+    """What has been learnt of the original that decides which slots there are.
+
+    Attributes:
+        owned: the options that it sets itself, with their group's place.
+        miscounting: the parameters whose `state["step"]` is not the number of their steps.
+        irregular: those whose phase is not simply 0 before their first step and 1 after it.
+    """
+
+    owned: set[tuple[int, str]] = field(default_factory=set)
+    miscounting: set[int] = field(default_factory=set)
+    irregular: set[int] = field(default_factory=set)
+
+
+class Widened(Exception):
+    """A number that was taken for a constant is none, so all runs so far are void."""
+
+
+class Machine:
+    """Runs the original without values, from any phases.
+
+    Args:
+        like: a tensor in the shape and layout that each of the recipe's parameters is to have.
+    """
+
+    def __init__(self, recipe: Recipe, like: Sequence[Tensor], habits: Habits) -> None:
+        self.recipe, self.habits, self.graph = recipe, habits, Graph()
+        self.kinds = [_working_kind(it) for it in like]
+        self.variables: dict[Place, type] = {}
+        self.layouts: dict[Owner, list[Layout]] = {}
+        self.in_use = False
+        self._lines = 100_000 + 5_000 * len(like)
+        self._aliased: set[Place] = set()
+        self._overwritten: set[Place] = set()
+        self._counts: dict[tuple[Node, Node | None], bool] = {}
+
+        params = [Traced(self._leaf(n, WEIGHT), it.stride()) for n, it in enumerate(like)]
+        watch = watching.Watch(self.graph, watching.Outside((), ()), self._lines, lenient=True)
+        self.recorder = Recorder(self.graph, {}, _refuse_branch)  # the latest run's
+        with torch.no_grad():
+            self.instance = self.recorder.run(lambda: watch.call(lambda: Instance(recipe, params)))
+        self.outside = watching.Outside(
+            (*self.instance.given, *recipe.kind.__mro__), self.instance.own_ids
+        )
+        self.first_groups = [dict(group) for group in self.instance.original.param_groups]
+        for number, members in enumerate(self.instance.members):
+            self.graph.group_of.update(dict.fromkeys(members, number))
+            for name, value in self.first_groups[number].items():
+                held = (it for _, it in objects.walk(objects.take(value, set()), {}))
+                if name != "params" and any(is_followed(it) or type(it) is Traced for it in held):
+                    habits.owned.add((number, name))
+        trees = self.instance.take(habits.owned, self.outside.ids)
+        for owner, layout in layouts_of(self.instance, trees).items():
+            self.layouts[owner] = []
+            self._phase_of(owner, layout)
+        self._note_aliases({owner: layouts[0] for owner, layouts in self.layouts.items()})
+
+    # What it has learnt
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """Changes whenever the slots do."""
+        habits, floats = self.habits, sum(it is float for it in self.variables.values())
+        sizes = map(len, (self.variables, habits.owned, habits.miscounting, habits.irregular))
+        return sum(map(len, self.layouts.values())), floats, *sizes
+
+    def key(self, place: int, path: objects.Path) -> Key:
+        """That of a parameter's weight or gradient."""
+        return Key(Owner("param", place), path, self.kinds[place])
+
+    def slots_in(self, owner: Owner, layout: Layout) -> dict[objects.Path, Key]:
+        kinds = {
+            path: form if type(form) is TensorKind else self.variables.get((owner, path))
+            for path, form in layout.forms.items()
+            if type(form) is TensorKind or form is NUMBER
+        }
+        return {path: Key(owner, path, kind) for path, kind in kinds.items() if kind}
+
+    def node_of(self, value: Any) -> Node:
+        if isinstance(value, Traced):
+            return read(self.graph, value)
+        if isinstance(value, Tensor):
+            reason = "It keeps a tensor that was made outside the optimizer."
+            raise Refusal("host-tensor", reason, "Make it in `__init__`, or pass a number.")
+        return value.node if is_followed(value) else self.graph.const(plain(value))
+
+    # One run
+
+    def run(
+        self,
+        call: Call,
+        settings: Settings,
+        phases: Mapping[Owner, int],
+        choose: Callable[[Fork, Any], bool],
+        with_closure: bool = False,
+    ) -> tuple[dict[Key, Node], Recorder]:
+        """The new value of all that `call` changes. Raises what the original does, or `Widened`."""
+        recorder = self.recorder = Recorder(self.graph, settings.values, choose)
+        options, memories = self._set_up(call, settings, phases, recorder)
+        given = [{name: _copied(it) for name, it in group.items()} for group in options]
+        closure = _Closure(self, memories)
+        takes_closure = (
+            with_closure and "closure" in inspect.signature(self.recipe.kind.step).parameters
+        )
+        kwargs = dict(call.kwargs) | ({"closure": closure} if takes_closure else {})
+        watch = watching.Watch(self.graph, self.outside, self._lines)
+        with torch.no_grad(), watching.no_python_draws():
+            result = recorder.run(
+                lambda: watch.call(lambda: self.instance.call(call.method, *call.args, **kwargs))
+            )
+        if call.method != "step" and result is not None and result is not self.instance.original:
+            reason = f"`{call.method}` returns a value, which is on the device in a port."
+            raise Refusal("host-read", reason, "Read `optimizer.state` or `state_dict()` instead.")
+        self._overwritten.update(place for place, memory in memories.items() if memory.written)
+        return self._outputs(call, settings, phases, given), recorder
+
+    def _set_up(
+        self, call: Call, settings: Settings, phases: Mapping[Owner, int], recorder: Recorder
+    ) -> tuple[list[ParamGroup], dict[Place, Memory]]:
+        graph = self.graph
+        memories: dict[Place, Memory] = {}
+        starts = {owner: layouts[phases[owner]] for owner, layouts in self.layouts.items()}
+        slots = {owner: self.slots_in(owner, layout) for owner, layout in starts.items()}
+
+        def leaf(owner: Owner, path: objects.Path, old: Any) -> Any:
+            if (key := slots[owner].get(path)) is None:
+                return old
+            if not isinstance(key.kind, TensorKind):
+                return Number(graph.leaf(key), recorder)
+            shared = memories.get(starts[owner].aliases.get(path, (owner, path)))
+            if shared is None or shared.node.kind != key.kind:
+                shared = Memory(graph.leaf(key))
+            memories[owner, path] = shared
+            return Traced.of(shared, (), old.stride())
+
+        def follow(key: Key, value: Any) -> Number:
+            return Number(graph.leaf(key, on_host=key not in settings.on_device), recorder)
+
+        options = [
+            followed_options(
+                n, {k: v for k, v in it.items() if (n, k) not in self.habits.owned}, follow
+            )
+            for n, it in enumerate(settings.options)
+        ]
+        params: Any = self.instance.params
+        for place, param in enumerate(params):
+            param.memory, param.views = Memory(self._leaf(place, WEIGHT)), ()
+            memories[Owner("param", place), WEIGHT] = param.memory
+            param.requires_grad_(place in call.present or place not in settings.frozen)
+            present = place in call.present
+            param.grad = Traced(self._leaf(place, GRAD), param.stride()) if present else None
+        self.instance.put({owner: it.tree for owner, it in starts.items()}, leaf, options)
+        return options, memories
+
+    def _outputs(
+        self, call: Call, settings: Settings, phases: Mapping[Owner, int], given: list[ParamGroup]
+    ) -> dict[Key, Node]:
+        graph, variables = self.graph, dict(self.variables)
+        took_options = self._note_owned(settings, given)
+        trees = self.instance.take(self.habits.owned, self.outside.ids)
+        ends = layouts_of(self.instance, trees)
+        reached = {owner: self._phase_of(owner, end) for owner, end in ends.items()}
+        if took_options or variables != self.variables:
+            raise Widened
+        self._note_aliases(ends)
+        outputs: dict[Key, Node] = {}
+        for owner, end in ends.items():
+            before = self.slots_in(owner, self.layouts[owner][phases[owner]])
+            after = self.slots_in(owner, end)
+            for key in before.values():  # a slot that a layout lacks holds zeros
+                outputs[key] = zero(graph, key)
+            outputs |= {key: self.node_of(end.leaves[path]) for path, key in after.items()}
+            if reached[owner] != phases[owner]:
+                outputs[Key(owner, PHASE, int)] = graph.const(reached[owner])
+            if owner.level == "param":
+                place, stepped = (
+                    owner.number,
+                    call.method == "step" and owner.number in call.present,
+                )
+                outputs[self.key(place, WEIGHT)] = weight = self.node_of(
+                    self.instance.params[place]
+                )
+                if weight.kind != self.kinds[place]:
+                    raise Refusal("dynamic-shape", "It changes a parameter's shape or dtype.")
+                grad = self.instance.params[place].grad if stepped else None
+                if grad is not None and self.node_of(grad).kind == self.kinds[place]:
+                    outputs[self.key(place, GRAD)] = self.node_of(grad)
+                if reached[owner] != (1 if stepped else phases[owner]):
+                    self.habits.irregular.add(place)
+                count = outputs[after[COUNT]] if COUNT in after else None
+                constant = COUNT in end.forms and count is None  # so far
+                if not (constant or self._counts_steps(before.get(COUNT), count, stepped)):
+                    self.habits.miscounting.add(place)
+        return {key: node for key, node in outputs.items() if node is not graph.leaf(key)}
+
+    def _leaf(self, place: int, path: objects.Path) -> Node:
+        return self.graph.leaf(self.key(place, path))
+
+    # Learning from a run
+
+    def _phase_of(self, owner: Owner, layout: Layout) -> int:
+        layouts = self.layouts[owner]
+        phase = next((n for n, it in enumerate(layouts) if it.matches(layout)), len(layouts))
+        if phase == len(layouts):
+            require_bounded(layouts, layout)
+            layouts.append(layout)
+        for path, form in layout.forms.items():
+            if form is NUMBER:
+                new, old = layout.leaves[path], layouts[phase].leaves[path]
+                if (owner, path) in self.variables or not _same_number(new, old):
+                    self._widen(owner, path, new)
+        return phase
+
+    def _widen(self, owner: Owner, path: objects.Path, new: Any) -> None:
+        if self.variables.get((owner, path)) is float:
+            return
+        known = [it.leaves[path] for it in self.layouts[owner] if it.forms.get(path) is NUMBER]
+        if self.in_use and (owner, path) not in self.variables:
+            first = self.layouts[owner][0].leaves.get(path, 0)
+            if not all(it is new or _same_number(it, first) for it in known):
+                reason = f"`{path[-1]}` begins to change in mid-run, and no slot has kept it."
+                raise Refusal("python-counter", reason, "Build the port with these options.")
+        fractional = any(
+            isinstance(it, float) or not (is_followed(it) or type(plain(it)) is int)
+            for it in (new, *known)
+        )
+        self.variables[owner, path] = float if fractional else int
+
+    def _note_owned(self, settings: Settings, given: list[ParamGroup]) -> bool:
+        """Find the options that the run has set. Returns whether any was the user's till now."""
+        taken_over = False
+        for place, (group, before) in enumerate(
+            zip(self.instance.original.param_groups, given, strict=True)
+        ):
+            for name in (group.keys() | before.keys()) - {"params"}:
+                kept = name in group and name in before and _same_option(group[name], before[name])
+                if kept or (place, name) in self.habits.owned:
+                    continue
+                self.habits.owned.add((place, name))
+                if name in before:
+                    taken_over, layouts = True, self.layouts[Owner("group", place)]
+                    value = followed_options(
+                        place, settings.options[place], lambda key, _: settings.values[key]
+                    )[name]
+                    for phase, layout in enumerate(layouts):
+                        children = layout.tree.children | {name: objects.take(value, set())}
+                        layouts[phase] = Layout.of(
+                            self.instance, objects.Branch({}, children)
+                        )._replace(aliases=layout.aliases)
+        return taken_over
+
+    def _note_aliases(self, layouts: Mapping[Owner, Layout]) -> None:
+        """Slots are apart, which differs from sharing memory as soon as one is written in place."""
+        self._aliased |= overlapping(self.instance, layouts)
+        if clash := self._aliased & self._overwritten:
+            name = min(str(path[-1]) for _, path in clash)
+            reason = f"`{name}` shares its memory with other state, and is changed in place."
+            raise Refusal("replaced-state", reason, "Give each its own tensor, with `clone()`.")
+
+    def _counts_steps(self, before: Key | None, after: Node | None, stepped: bool) -> bool:
+        if after is None:
+            return before is None and not stepped
+        leaf = None if before is None else self.graph.leaf(before)
+        if after is leaf or not after.is_scalar:
+            return after is leaf and not stepped
+        if leaf is None:
+            return after.level == CONSTANT and float(evaluate([after], {})[0]) == stepped
+        if (after, leaf) not in self._counts:
+            nodes, key = in_order([after]), leaf.args[0]
+            only_adds = all(it.op in _COUNTING and (it.op != "input" or it is leaf) for it in nodes)
+            starts = [
+                n if leaf.is_number else torch.tensor(n, dtype=key.kind.dtype) for n in (3, 10)
+            ]
+            self._counts[after, leaf] = only_adds and all(
+                float(evaluate([after], {key: start})[0]) == float(start) + 1 for start in starts
+            )
+        return stepped and self._counts[after, leaf]
+
+
+class _Closure:
+    """Stands for the user's, which the engine calls once, before the step."""
+
+    def __init__(self, machine: Machine, memories: Mapping[Place, Memory]) -> None:
+        self._graph, self._called = machine.graph, False
+        self._weights = [it for (_, path), it in memories.items() if path == WEIGHT]
+
+    def __call__(self) -> Tensor:
+        if self._called or any(memory.written for memory in self._weights):
+            raise Refusal("python-state", "It calls its closure again, or after changing weights.")
+        self._called = True
+        return Traced(self._graph.leaf(LOSS))
+
+
+def zero(graph: Graph, key: Key) -> Node:
+    if isinstance(key.kind, TensorKind):
+        return graph.fill(graph.const(0), key.kind)
+    return graph.const(0)
+
+
+def _working_kind(param: Tensor) -> TensorKind:
+    dtype = working_dtype(param.dtype) if param.is_floating_point() else param.dtype
+    return TensorKind(tuple(param.shape), dtype)
+
+
+def _refuse_branch(fork: Fork, owner: Any) -> bool:
+    raise Refusal("host-read", "Its constructor branches on the values of the weights.")
+
+
+def _same_number(one: Any, other: Any) -> bool:
+    if is_followed(one) or is_followed(other):
+        return False
+    return bool(one == other or (one != one and other != other))
+
+
+def _copied(option: Any) -> Any:
+    return [*map(_copied, option)] if type(option) in (list, tuple) else option
+
+
+def _same_option(now: Any, before: Any) -> bool:
+    if type(now) in (list, tuple) and type(before) is list:
+        return len(now) == len(before) and all(map(_same_option, now, before))
+    if is_followed(now) and is_followed(before):
+        return now.node is before.node
+    return now is before or (
+        type(now) is type(before) and type(now) in (int, str) and now == before
+    )

@@ -1,0 +1,265 @@
+"""Follows Python's numbers: counters, options, and whatever `.item()` returns."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from samestep.porting.graph import COMPARISONS, MATH, NUMBER_OPS, Graph, Node
+
+
+class Follower(Protocol):
+    """What a number asks of the recording that it belongs to."""
+
+    graph: Graph
+
+    def decide(self, condition: Node) -> bool: ...
+
+    def value_of(self, node: Node, use: str) -> Any: ...
+
+    def may_be_caught(self) -> bool: ...
+
+
+class Number(torch.SymFloat):
+    """A number that has an expression and no value, so nothing can read it unnoticed.
+
+    Its base class is only there to get it past torch's argument parser.
+    """
+
+    node: Any
+
+    def __init__(self, node: Node, follower: Follower) -> None:
+        self.node, self.follower = node, follower
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:  # `isinstance` believes this
+        return self.node.kind
+
+    def __bool__(self) -> bool:
+        return bool(calculate("ne", self, 0))
+
+    def __float__(self) -> float:
+        return float(self.follower.value_of(self.node, "is given to code that is not Python's"))
+
+    def __int__(self) -> int:
+        return int(self.follower.value_of(self.node, "is given to code that is not Python's"))
+
+    def __index__(self) -> int:
+        return operator.index(self.follower.value_of(self.node, "is used as an index or a count"))
+
+    def __hash__(self) -> int:
+        return hash(self.follower.value_of(self.node, "is used as a key"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is None:
+            return calculate("round", self)
+        return calculate("round", calculate("mul", self, 10.0**digits)) / 10.0**digits
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __and__(self, mask: Any) -> Any:
+        if type(mask) is int and mask >= 0 and not mask & (mask + 1):
+            return calculate("mod", self, mask + 1)
+        return self.__index__() & mask
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: object = None) -> Any:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __format__(self, specification: str = "") -> str:
+        return "<a number on the device>"
+
+    __repr__ = __str__ = __format__
+
+    def is_integer(self) -> bool:
+        return bool(calculate("mod", self, 1) == 0)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        name = _NUMPY.get(ufunc.__name__, ufunc.__name__)
+        if method == "__call__" and name in NUMBER_OPS and not kwargs:
+            return calculate(name, *(it.item() if _is_numpy_scalar(it) else it for it in args))
+        return getattr(ufunc, method)(*(float(it) if is_followed(it) else it for it in args))
+
+
+_NUMPY = {
+    "multiply": "mul",
+    "subtract": "sub",
+    "divide": "truediv",
+    "power": "pow",
+    "minimum": "min",
+    "maximum": "max",
+    "absolute": "abs",
+    "negative": "neg",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+}
+# Where Python raises: the operand, its comparison with 0, and the error.
+_FAILURES = {
+    **dict.fromkeys(("truediv", "floordiv", "mod"), (1, "eq", ZeroDivisionError)),
+    **dict.fromkeys(("log", "log2", "log10"), (0, "le", ValueError)),
+    "sqrt": (0, "lt", ValueError),
+}
+
+
+def is_followed(value: object) -> bool:
+    return type(value) is Number
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and value.ndim == 0
+
+
+def calculate(op: str, *operands: Any) -> Any:
+    """One of `NUMBER_OPS`. A comparison is a branch, and gives a real bool."""
+    follower = next((it.follower for it in operands if is_followed(it)), None)
+    if follower is None:
+        return NUMBER_OPS[op](*operands)
+    if not all(is_followed(it) or isinstance(it, numbers.Real) for it in operands):
+        return NotImplemented
+    if op in _FAILURES and follower.may_be_caught():
+        place, comparison, error = _FAILURES[op]
+        if calculate(comparison, operands[place], 0):
+            raise error(op)
+    if op in ("pow", "exp") and follower.may_be_caught():
+        _raise_as_python_would(op, *operands)
+    node = follower.graph.number(
+        op, *(it.node if is_followed(it) else plain(it) for it in operands)
+    )
+    return follower.decide(node) if op in COMPARISONS else Number(node, follower)
+
+
+def _raise_as_python_would(op: str, base: Any, exponent: Any = None) -> None:
+    if op == "pow" and base == 0 and exponent < 0:
+        raise ZeroDivisionError(op)
+    if op == "pow":
+        follower = (base if is_followed(base) else exponent).follower
+        size = base.node if is_followed(base) else base
+        size = follower.graph.number("max", follower.graph.number("abs", size), 1e-300)
+        base = Number(follower.graph.number("log", size), follower) * exponent
+    if base > 709.78:  # the logarithm of the largest float
+        raise OverflowError(op)
+
+
+def plain(number: Any) -> Any:
+    """Python's own kind of number, for one of numpy's."""
+    return int(number) if isinstance(number, numbers.Integral) else float(number)
+
+
+def _define(name: str, reflected: bool = False) -> None:
+    def method(self: Number, *others: Any) -> Any:
+        return calculate(name, *others, self) if reflected else calculate(name, self, *others)
+
+    setattr(Number, f"__{'r' * reflected}{name}__", method)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    _define(_name)
+    _define(_name, reflected=True)
+for _name in (*COMPARISONS, "neg", "abs", "floor", "ceil", "trunc"):
+    _define(_name)
+
+
+# What takes the place of builtins and of `math` while the original runs
+
+
+def _as_number(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _following(real: Any, followed: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(_as_number, args))
+        return (followed if any(map(is_followed, args)) else real)(*args, **kwargs)
+
+    return function
+
+
+def _is_traced_number(tensor: Tensor) -> bool:
+    return hasattr(tensor, "stands_for") and tensor.ndim == 0 and tensor.is_floating_point()
+
+
+def _extreme(real: Any) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        items = list(args[0]) if len(args) == 1 else args
+        tensors = [it for it in items if isinstance(it, Tensor)]
+        if not kwargs and len(items) == 2 and len(tensors) == 1 and _is_traced_number(tensors[0]):
+            first, second = items  # no branch, whose sides would differ in their types
+            return torch.where(second > first if real is max else second < first, second, first)
+        if kwargs or not any(map(is_followed, items)) or tensors:
+            return real(items, **kwargs)
+        return functools.reduce(functools.partial(calculate, real.__name__), items)
+
+    return function
+
+
+def _standing_in(real: Any, call: Callable[..., Any]) -> type:
+    """A class that passes for the builtin `real`, but is called as `call`."""
+
+    class Meta(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return call(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, real)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is real or other is cls
+
+        def __hash__(cls) -> int:
+            return hash(real)
+
+    return Meta(real.__name__, (real,), {"__module__": "builtins"})
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1:
+        return type(*args, **kwargs)
+    kind = args[0].__class__ if is_followed(args[0]) else type(args[0])
+    kind = getattr(args[0], "stands_for", kind) if isinstance(args[0], Tensor) else kind
+    return BUILTINS[kind.__name__] if kind in (int, float) else kind
+
+
+def _log(x: Any, base: Any = None) -> Any:
+    return calculate("log", x) if base is None else calculate("log", x) / calculate("log", base)
+
+
+BUILTINS: dict[str, Any] = {
+    "float": _standing_in(float, _following(float, lambda x: calculate("float", x))),
+    "int": _standing_in(int, _following(int, lambda x: calculate("trunc", x))),
+    "type": _standing_in(type, _type),
+    "min": _extreme(builtins.min),
+    "max": _extreme(builtins.max),
+}
+_MATH: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(calculate, name) for name in (*MATH, "pow")},
+    "log": _log,
+    "fabs": lambda x: abs(x * 1.0),
+    "copysign": lambda x, sign: abs(x * 1.0) * (-1 if sign < 0 else 1),
+    "hypot": lambda *sides: calculate("sqrt", sum(side * side for side in sides)),
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: abs(x) == math.inf,
+    "isfinite": lambda x: abs(x) < math.inf,
+}
+#: By the id of each function of `math`, what replaces it.
+FUNCTIONS = {
+    id(getattr(math, name)): _following(getattr(math, name), it) for name, it in _MATH.items()
+}

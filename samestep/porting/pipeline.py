@@ -1,0 +1,218 @@
+"""Takes an original through all the stages, once for each way in which it is called."""
+
+from __future__ import annotations
+
+import copy
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from samestep.engine.modes import collector_paused
+from samestep.porting import exploring, verification
+from samestep.porting.graph import SELF
+from samestep.porting.instances import Recipe
+from samestep.porting.machine import Call, Habits, Machine, Settings
+from samestep.porting.program import Program
+from samestep.porting.refusal import Refusal, reported
+from samestep.porting.slots import SlotTable
+from samestep.state.slots import working_dtype
+
+R = TypeVar("R")
+MODES = ("eval", "train")
+_KEPT_PROGRAMS = 32
+_PATTERNS_BEFORE_PROBING = 1  # of missing gradients. Frozen parameters make just one.
+_ONE_AT_A_TIME = threading.Lock()  # a recording rebinds names in the original's module
+
+
+def apart(function: Callable[[], R]) -> R:
+    """Call `function` in a thread of its own, where none of the caller's modes is in force."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+class Pipeline:
+    """The programs of one optimizer, for as long as its groups have the same parameters.
+
+    Attributes:
+        gap: the largest that verification has found.
+        forbidden: what the original's step raises before `train()` (None), or after `eval()`.
+    """
+
+    def __init__(self, recipe: Recipe, habits: Habits) -> None:
+        import torch._dynamo  # noqa: F401  # torch.optim would import it in mid-recording
+
+        self.recipe, self.gap = recipe, 0.0
+        self.forbidden: dict[str | None, Exception] = {}
+        self.machine = self._guarded(lambda: Machine(recipe, recipe.params, habits))
+        self.table = SlotTable(self.machine)
+        self._small: Machine | None = None
+        self._programs: dict[Hashable, list[Program]] = {}
+        self._rules: dict[Hashable, Any] = {}
+        self._separable: weakref.WeakKeyDictionary[Program, bool] = weakref.WeakKeyDictionary()
+        self._version, self._patterns_met = self.machine.version, 0
+
+    def program(self, call: Call, settings: Settings, shaping: Hashable, float64: bool) -> Program:
+        """A verified program. `shaping` stands for all the options that are not numbers."""
+        key = shaping, settings.on_device, settings.frozen, float64
+        known = self._programs.get((call, key), ())
+        if found := apart(lambda: next((it for it in known if it.holds(settings.values)), None)):
+            return found
+        if (
+            call.method == "step"
+            and self._patterns_met >= _PATTERNS_BEFORE_PROBING
+            and self._spans_the_groups(call)
+        ):
+            whole = self.program(Call("step", self.trainable), settings, shaping, float64)
+            if whole not in self._separable:
+                self._separable[whole] = self._guarded(lambda: self._is_separable(whole, settings))
+            if self._separable[whole] and whole.table is self.table:
+                return whole
+        self._patterns_met += call.method == "step" and call.present != self.trainable
+        programs = self._guarded(lambda: self._verified(call, settings, float64))
+        for each, program in programs.items():
+            self._programs.setdefault((each, key), []).insert(0, program)
+        while len(self._programs) > _KEPT_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return programs[call]
+
+    def _spans_the_groups(self, call: Call) -> bool:
+        """Whether some gradients are missing, but no group is left without any."""
+        group_of, trainable = self.machine.graph.group_of.get, self.trainable
+        return call.present != trainable and {*map(group_of, call.present)} == {
+            *map(group_of, trainable)
+        }
+
+    def _is_separable(self, whole: Program, settings: Settings) -> bool:
+        """Whether a missing gradient only leaves out its own parameter, so one program serves."""
+        trainable, outputs = self.trainable, whole.capture.outputs
+        groups = [[n for n in it if n in trainable] for it in self.machine.instance.members]
+        halves = [frozenset(n for it in groups for n in it[start::2] or it) for start in (0, 1)]
+        probes = exploring.capture(self.machine, [Call("step", it) for it in halves], settings)
+        return (
+            not whole.grad_writes
+            and self.machine.version == self._version
+            and all(
+                probe.outputs
+                == {
+                    key: node
+                    for key, node in outputs.items()
+                    if key.owner.level != "param" or key.owner.number in probe.present
+                }
+                for probe in probes.values()
+            )
+        )
+
+    def is_for(self, params: Sequence[Tensor], members: list[list[int]], attributes: Any) -> bool:
+        """Whether the user, or anything outside the original, has changed no more than options."""
+        machine = self.machine
+        return (
+            members == machine.instance.members
+            and [tuple(param.shape) for param in params] == [it.shape for it in machine.kinds]
+            and [working_dtype(p.dtype) for p in params]
+            == [working_dtype(it.dtype) for it in machine.kinds]
+            and repr(attributes) == repr(self.recipe.attributes)
+            and machine.outside.change() is None
+        )
+
+    def require_continues(self, old: Pipeline) -> None:
+        """Raise a `PortabilityError` unless the slots of `old` mean the same here."""
+        changed = [
+            k
+            for k, v in self.recipe.attributes.items()
+            if old.recipe.attributes.get(k, self) is not v
+        ]
+        variables = {path[1] for owner, path in old.machine.variables if owner == SELF}
+        renumbered = any(
+            [*old.machine.slots_in(owner, a)] != [*self.machine.slots_in(owner, b)]
+            and old.machine.kinds == self.machine.kinds[: len(old.machine.kinds)]
+            for owner, layouts in old.machine.layouts.items()
+            for a, b in zip(layouts, self.machine.layouts.get(owner, ()), strict=False)
+        )
+        if renumbered or variables.intersection(changed):
+            reason = "This change gives its state another form or value in mid-run."
+            with reported(self.recipe.kind):
+                raise Refusal("python-state", reason, "Make it before the first step.")
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Those that the original's constructor left."""
+        return self.machine.layouts[SELF][0].tree.children["attributes"].children
+
+    def attribute(self, name: str, shared: Mapping[str, Tensor]) -> Any:
+        """One of the original's: its value if that never changes, or else its slot."""
+        path = ("attributes", name)
+        if slots := [it for key, it in self.table.names[SELF].items() if key.path == path]:
+            return shared[slots[0]]
+        values = [it.leaves.get(path, self) for it in self.machine.layouts[SELF]]
+        if isinstance(values[0], bool | int | float | str | None) and len(set(values)) == 1:
+            return values[0]
+        if values[0] is self and not callable(getattr(self.recipe.kind, name, callable)):
+            return getattr(self.recipe.kind, name)
+        raise AttributeError(f"The port of {self.recipe.kind.__name__} has no attribute {name!r}.")
+
+    def _guarded(self, work: Callable[[], R]) -> R:
+        def run() -> R:
+            with _ONE_AT_A_TIME, collector_paused(), reported(self.recipe.kind):
+                return work()
+
+        return apart(run)
+
+    def _verified(self, call: Call, settings: Settings, float64: bool) -> dict[Call, Program]:
+        machine = self.machine
+        step = call if call.method == "step" else Call("step", self.trainable)
+        modes = [Call(name) for name in MODES if callable(getattr(self.recipe.kind, name, None))]
+        others = list(dict.fromkeys([call] * (call is not step and call not in modes) + modes))
+        captures = exploring.capture(machine, [*reversed(others), step], settings)
+        if machine.version != self._version:
+            self.table, self._version, self._programs = SlotTable(machine), machine.version, {}
+        programs = self._lowered(machine, self.table, captures, settings, float64)
+
+        tried = programs
+        if (shapes := verification.miniature(self.recipe.params)) is not None:
+            machine = self._small = self._small or Machine(
+                self.recipe, shapes, copy.deepcopy(machine.habits)
+            )
+            captures = exploring.capture(machine, list(captures), settings)
+            tried = self._lowered(machine, SlotTable(machine), captures, settings, float64)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # its warnings would be about our random numbers
+            trial = verification.Trial(machine, settings, tried)
+            trial.run(step, others)
+            self.gap = max(self.gap, trial.gap)
+            if modes:
+                self._find_forbidden(verification.Trial(machine, settings, tried), step, modes)
+        if machine.outside.change() is not None:
+            machine.outside.restore()
+        return programs
+
+    @property
+    def trainable(self) -> frozenset[int]:
+        """The parameters that the engine would update, if they had gradients."""
+        params, grouped = self.recipe.params, self.machine.graph.group_of
+        return frozenset(n for n in grouped if params[n].is_floating_point() and params[n].numel())
+
+    def _lowered(
+        self,
+        machine: Machine,
+        table: SlotTable,
+        captures: dict[Call, exploring.Capture],
+        settings: Settings,
+        float64: bool,
+    ) -> dict[Call, Program]:
+        return {
+            call: Program(machine, table, it, settings.values, float64, self._rules)
+            for call, it in captures.items()
+        }
+
+    def _find_forbidden(self, trial: verification.Trial, step: Call, modes: Sequence[Call]) -> None:
+        errors = {None: trial.raises(step)}
+        for call in (modes[-1], step, modes[0]):
+            trial.raises(call)
+        found = errors | {modes[0].method: trial.raises(step)}
+        self.forbidden = {mode: it.with_traceback(None) for mode, it in found.items() if it}

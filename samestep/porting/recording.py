@@ -1,0 +1,377 @@
+"""Writes what the original does to its tensors into a graph.
+
+It takes two of torch's modes. The dispatch mode sees each operation in aten's terms, but by
+then a followed number is gone. So the function mode swaps each for a marker, an odd value
+that the dispatch mode knows again.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from samestep.backends.findings import Site
+from samestep.porting import masking, schemas, watching
+from samestep.porting.graph import MANY, SELF, VARYING, Graph, Key, Node, TensorKind, evaluate
+from samestep.porting.numbers import Number, is_followed
+from samestep.porting.refusal import Refusal
+from samestep.porting.rewrites import TAKE_TENSORS
+from samestep.porting.tensors import Traced, aten, converted, read, view_of, write
+
+_MOST_TURNS = 24  # of one branch, for one parameter
+_MOST_ENTRIES = 256  # of a tensor that is made from numbers, or turned into them
+_FILLS = {"zeros": 0, "empty": 0, "empty_strided": 0, "zero": 0, "ones": 1}
+LOSS = Key(SELF, ("loss",), TensorKind((), torch.float32))
+_NO_CLOSURE = "Call `step()` without a closure, or use the original on an eager backend."
+
+
+class ReadsLoss(Refusal):
+    """Holds only for steps that are given a closure."""
+
+
+class Fork(NamedTuple):
+    """A branch that all parameters take alike: a line, and how often each has met it before."""
+
+    site: Site
+    turn: int
+
+
+class Decision(NamedTuple):
+    fork: Fork
+    param: int | None
+    group: int | None
+    taken: bool
+
+
+class Recorder:
+    """One run of the original.
+
+    Attributes:
+        decisions: the way that it went at each condition on the device's values.
+        guards: what it found of expressions of the options. The run holds while they do.
+    """
+
+    def __init__(
+        self, graph: Graph, options: Mapping[Key, float], choose: Callable[[Fork, Any], bool]
+    ) -> None:
+        self.graph, self._options, self._choose = graph, options, choose
+        self.decisions: dict[Node, Decision] = {}
+        self.guards: dict[Node, Any] = {}
+        self._turns: Counter[Any] = Counter()
+        self._focus: int | None = None  # the parameter that it last worked on
+        self._markers: dict[float, Node] = {}
+        self._unseen: set[float] = set()
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        with _Calls(self), _Operations(self):
+            return function()
+
+    # What numbers ask
+
+    def decide(self, condition: Node) -> bool:
+        if condition.level != VARYING:
+            return bool(self.value_of(condition, ""))
+        if condition not in self.decisions:
+            param, group = condition.param, condition.group
+            if param == MANY and self._focus is not None:
+                param, group = self._focus, self.graph.group_of.get(self._focus)
+            fork = Fork(self.graph.site, self._turns[self.graph.site, param, group])
+            self._turns[self.graph.site, param, group] += 1
+            if fork.turn > _MOST_TURNS:
+                reason = "It loops for as long as a value on the device says, without a bound."
+                raise Refusal("host-read", reason, "Give the loop a fixed length.")
+            taken = self._choose(fork, (param, group))
+            self.decisions[condition] = Decision(fork, param, group, taken)
+        return self.decisions[condition].taken
+
+    def value_of(self, node: Node, use: str) -> Any:
+        if node.level == VARYING:
+            reason = f"A number that changes from step to step {use}, where it cannot be followed."
+            raise Refusal("host-read", reason, "Use arithmetic, `math` or tensor operations on it.")
+        if node not in self.guards:
+            self.guards[node] = self._on_host(lambda: evaluate([node], self._options)[0])
+        return self.guards[node]
+
+    def may_be_caught(self) -> bool:
+        return watching.may_be_caught(sys._getframe())  # noqa: SLF001
+
+    def _on_host(self, function: Callable[[], Any]) -> Any:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # noqa: SLF001
+            return function()
+
+    # Calls, as Python makes them
+
+    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            return function(*args)
+        if name in ("promote_types", "result_type", "can_cast"):
+            return self._on_host(lambda: function(*args, **kwargs))
+        if name in ("grad", "backward"):
+            self._differentiate()
+        if name.startswith("_foreach_"):
+            return self._for_each(name.removeprefix("_foreach_"), args, kwargs)
+        if name in _SPECIAL and args and isinstance(args[0], Tensor):
+            return _SPECIAL[name](self, *args, **kwargs)
+        if name == "__set__" and function.__self__.__name__ == "data":
+            return self.rebind(*args)
+        if name in ("tensor", "as_tensor", "Tensor") and args and isinstance(args[0], list | tuple):
+            args = ([self.item(it) if isinstance(it, Traced) else it for it in args[0]], *args[1:])
+        self._markers.clear()
+        self._unseen.clear()
+        result = function(*self._marked(args), **{k: self._marked(v) for k, v in kwargs.items()})
+        if self._unseen:
+            reason = f"`{name}` uses a number that can change in a way that cannot be followed."
+            raise Refusal("host-read", reason, "Write it with arithmetic on tensors.")
+        return result
+
+    def _marked(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._marked, value))
+        if type(value) is slice:
+            parts = (value.start, value.stop, value.step)
+            return slice(*(operator.index(it) if is_followed(it) else it for it in parts))
+        return self._marker(value.node) if is_followed(value) else value
+
+    def _marker(self, node: Node) -> float:
+        marker: float = 7_654_321 + 2 * len(self._markers)  # these are exact in float32
+        marker = marker / 2**23 if node.kind is float else marker
+        self._markers[marker] = node
+        self._unseen.add(marker)
+        return marker
+
+    def _for_each(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        plain, suffix = name.removesuffix("_"), "_" * name.endswith("_")
+        name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(plain, plain) + suffix
+        if plain in ("addcmul", "addcdiv") and len(args) == 4:
+            args, kwargs = args[:-1], {"value": args[-1]}
+        names = {"scalars": "value", "ord": "p"}
+        count = len(next(it for it in args if isinstance(it, list | tuple)))
+
+        def one(place: int) -> Any:
+            given = (*args, *kwargs.values())
+            own = [it[place] if isinstance(it, list | tuple) else it for it in given]
+            if name == "mul_" and own[0].element_size() == 2 and not isinstance(own[1], Tensor):
+                own[1] = self._factor(own[1], own[0].dtype)
+            keys = (names.get(key, key) for key in kwargs)
+            named = dict(zip(keys, own[len(args) :], strict=True))
+            function = getattr(Tensor if suffix else torch, name)
+            return self.on_call(function, tuple(own[: len(args)]), named)
+
+        return [one(place) for place in range(count)]
+
+    def _factor(self, number: Any, dtype: torch.dtype) -> Any:
+        """Some versions of `_foreach_mul_` round their number to the tensors' dtype first."""
+        if not self._on_host(schemas.foreach_rounds_factors):
+            return number
+        return self.on_call(torch.full, ((), number), {"dtype": dtype})
+
+    def item(self, tensor: Traced) -> Any:
+        if tensor.numel() != 1:
+            raise RuntimeError(f"A tensor with {tensor.numel()} entries is no number.")
+        node = self._on_host(lambda: self.graph.item(self._read(tensor)))
+        if node.op == "const":
+            return node.args[0]
+        return self.decide(node) if node.kind is bool else Number(node, self)
+
+    def to_list(self, tensor: Any) -> Any:
+        if tensor.numel() > _MOST_ENTRIES:
+            self.leave(tensor)
+        return [self.to_list(row) for row in tensor.unbind()] if tensor.ndim else self.item(tensor)
+
+    def leave(self, tensor: Traced, *args: Any, **kwargs: Any) -> Any:
+        reason = "It takes a tensor's values or memory out of torch, where they cannot be followed."
+        raise Refusal("host-read", reason, "Use torch's operations on it.")
+
+    def _differentiate(self) -> None:
+        raise Refusal("operation", "It differentiates inside its step, as for a Hessian.")
+
+    def rebind(self, tensor: Traced, other: Traced) -> Traced:
+        if not (isinstance(tensor, Traced) and isinstance(other, Traced)):
+            raise Refusal("late-state", "It assigns `.data` of a tensor that is not its own.")
+        if (tensor.shape, tensor.dtype, tensor.stride()) != (
+            other.shape,
+            other.dtype,
+            other.stride(),
+        ):
+            self._on_host(lambda: Tensor.data.__set__(tensor, other))  # type: ignore[attr-defined]
+        tensor.memory, tensor.views = other.memory, other.views
+        return tensor
+
+    # Operations, in aten's terms
+
+    def on_operation(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        name, in_place, out_names, is_view = schemas.traits(op)
+        if name == "lift_fresh":
+            return Traced(self._constant(args[0]))
+        if name == "_local_scalar_dense":  # a tensor is given where a number is expected
+            node = self.graph.item(self._read(args[0]))
+            return self.decide(node) if node.kind is bool else self._marker(node)
+        if name == "_linalg_check_errors" or name.startswith("_assert"):
+            return None
+        schemas.require_followable(op, name)
+        if is_view:
+            return self._view(op, name, args)
+        if not (in_place or out_names):
+            nodes = self._compute(op, name, args, kwargs)
+            tensors = [Traced(node, stride) for node, stride in nodes]
+            return tensors[0] if len(op._schema.returns) == 1 else tuple(tensors)  # noqa: SLF001
+        targets = [args[0]] if in_place else [kwargs.pop(key) for key in out_names]
+        results = self._compute(schemas.functional(op), name, args, kwargs)
+        for target, (node, stride) in zip(targets, results, strict=True):
+            if not isinstance(target, Traced):
+                reason = "It changes a tensor that was made outside the optimizer."
+                raise Refusal("late-state", reason, "Keep it in `self.state`.")
+            if out_names and target.shape != node.kind.shape:
+                self.rebind(target, Traced(node, stride))
+            write(self.graph, target, node)
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _view(self, op: Any, name: str, args: tuple[Any, ...]) -> Any:
+        source, rest = args[0], self._frozen(args[1:], False)
+        source = source if isinstance(source, Traced) else Traced(self._constant(source))
+        results = schemas.result_kinds(op, schemas.described((source, *rest)), ())
+        if name in ("unbind", "split", "split_with_sizes"):
+            dim = (*rest, 0)[name != "unbind"]
+            op, parts, start = aten.select.int if name == "unbind" else aten.slice.Tensor, [], 0
+            for kind, stride in results:
+                end = start + (1 if name == "unbind" else kind.shape[dim])
+                link = (op, (dim, start) if name == "unbind" else (dim, start, end), kind)
+                parts.append(Traced.of(source.memory, (*source.views, link), stride))
+                start = end
+            return parts
+        kind, stride = results[0]
+        return Traced.of(source.memory, source.views + view_of(op, source, rest, kind), stride)
+
+    def _compute(self, op: Any, name: str, args: Any, kwargs: Any) -> list[tuple[Node, Any]]:
+        graph, base = self.graph, name.removeprefix("new_").removesuffix("_like")
+        follows = name in TAKE_TENSORS or base in ("full", "fill", "scalar_tensor")
+        kwargs = {k: v for k, v in kwargs.items() if k not in ("device", "pin_memory", "layout")}
+        frozen = tuple(self._frozen(arg, follows) for arg in args)
+        named = tuple((key, self._frozen(value, follows)) for key, value in kwargs.items())
+        if masked := masking.through_masks(graph, name, frozen):
+            return [(masked, None)]
+        shapes = (
+            (args, tuple(kwargs.items()))
+            if follows
+            else self._unmarked((args, tuple(kwargs.items())))
+        )
+        results = schemas.result_kinds(op, *schemas.described(shapes))
+        kind, stride = results[0]
+        if name.endswith("_like") and frozen[0].op == "masked":
+            raise masking.dynamic_shape(name)
+        if base in _FILLS:
+            return [(graph.fill(graph.const(_FILLS[base]), kind), stride)]
+        if base in ("full", "fill", "scalar_tensor"):
+            value = frozen[-1] if frozen[-1].is_number else graph.item(frozen[-1])
+            return [(graph.fill(value, kind), stride)]
+        if name in ("clone", "_to_copy", "copy"):
+            return [(converted(graph, frozen[name == "copy"], kind), stride)]
+        if name == "_unsafe_view":
+            op, frozen = aten.reshape.default, (frozen[0], kind.shape)
+        if len(op._schema.returns) == 1:  # noqa: SLF001
+            return [(masking.applied(graph, op, frozen, kind, named), stride)]
+        whole = graph.node(op, frozen, tuple(kind for kind, _ in results), named)
+        return [(graph.node("pick", (whole, n), it), at) for n, (it, at) in enumerate(results)]
+
+    def _frozen(self, value: Any, follows: bool) -> Any:
+        """An argument as a node has it. Numbers become nodes if the operation `follows` them."""
+        if isinstance(value, Tensor):
+            return self._read(value)
+        if isinstance(value, list | tuple):  # of tensors, or of sizes
+            return tuple(self._frozen(it, False) for it in value)
+        if type(value) not in (int, float, bool):
+            return value
+        if (node := self._markers.get(value)) is None:
+            return self.graph.const(value) if follows else value
+        self._unseen.discard(value)
+        return node if follows else self.value_of(node, "sets a shape or a mode of an operation")
+
+    def _unmarked(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(self._unmarked, value))
+        return value if isinstance(value, Tensor) else self._frozen(value, False)
+
+    def _read(self, tensor: Tensor) -> Node:
+        node = read(self.graph, tensor) if isinstance(tensor, Traced) else self._constant(tensor)
+        if node.op == "input" and node.args[0] == LOSS:
+            raise ReadsLoss("host-read", "Its step depends on the closure's loss.", _NO_CLOSURE)
+        if node.param is not None and node.param != MANY:
+            self._focus = node.param
+        return node
+
+    def _constant(self, tensor: Tensor) -> Node:
+        """A real tensor, from `torch.tensor` or from outside, as the numbers that it holds."""
+        if tensor.numel() > _MOST_ENTRIES or tensor.requires_grad:
+            reason = "It reads a tensor that is neither a parameter, a gradient nor its own state."
+            raise Refusal("host-tensor", reason, "Make the tensor in the optimizer's `__init__`.")
+        graph, kind = self.graph, TensorKind(tuple(tensor.shape), tensor.dtype)
+        values = self._on_host(lambda: tensor.reshape(-1).tolist()) or [0]
+        nodes = [self._frozen(value, True) for value in values]
+        if len(set(nodes)) == 1:
+            return graph.fill(nodes[0], kind)
+        entries = tuple(graph.fill(node, TensorKind((1,), kind.dtype)) for node in nodes)
+        flat = graph.node(aten.cat.default, (entries,), TensorKind((len(nodes),), kind.dtype))
+        return graph.node(aten.reshape.default, (flat, kind.shape), kind)
+
+
+def _in_place_view(name: str) -> Callable[..., Any]:
+    return lambda self, x, *args, **kwargs: self.rebind(x, getattr(x, name)(*args, **kwargs))
+
+
+def _conversion(kind: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda self, tensor: kind(self.item(tensor))
+
+
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "item": Recorder.item,
+    "tolist": Recorder.to_list,
+    "__bool__": _conversion(bool),
+    "is_nonzero": _conversion(bool),
+    "__float__": _conversion(float),
+    "__int__": _conversion(int),
+    "__index__": _conversion(operator.index),
+    "__format__": lambda self, tensor, specification: repr(tensor),
+    "__deepcopy__": lambda self, tensor, memo: tensor.detach().clone(),
+    "equal": lambda self, a, b: a.shape == b.shape and self.item((a == b).all()),
+    "allclose": lambda self, *args, **named: self.item(
+        self.on_call(torch.isclose, args, named).all()
+    ),
+    "set_": Recorder.rebind,
+    **dict.fromkeys(("numpy", "__array__", "data_ptr", "untyped_storage"), Recorder.leave),
+    **{f"{name}_": _in_place_view(name) for name in ("squeeze", "unsqueeze", "t", "transpose")},
+}
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracing = sys.gettrace()
+        sys.settrace(None)  # none of what follows is the original's code
+        try:
+            return self._recorder.on_call(func, args, kwargs or {})
+        finally:
+            sys.settrace(tracing)
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():  # noqa: SLF001
+            return self._recorder.on_operation(func, args, kwargs or {})

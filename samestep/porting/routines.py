@@ -1,0 +1,211 @@
+"""Part of a graph as straight-line code on a device, where every number is a 0-dim tensor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samestep.porting.graph import COMPARISONS, NUMBER_OPS, Node, TensorKind, in_order, substituted
+from samestep.porting.rewrites import ON_NUMBERS, REWRITES
+
+_NARROW = (torch.bfloat16, torch.float16)
+_PORTABLE = {torch.float64: torch.float32, torch.int8: torch.int32, torch.uint8: torch.int32}
+_STRUCTURAL: dict[str, Callable[..., Any]] = {
+    "cast": lambda x: x,  # every result is given its instruction's dtype
+    "item": lambda x: x.reshape(()),
+    "pick": lambda results, place: results[place],
+}
+_ALIASING = ("given", "item", "fill", "cast", "float")
+
+
+class _Register(NamedTuple):
+    """An earlier result, and the dtype in which an instruction wants it."""
+
+    place: int
+    dtype: torch.dtype | None
+
+
+class _Instruction(NamedTuple):
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[Any, ...]
+    dtype: torch.dtype | None  # of its result
+
+
+def dtype_of(kind: Any, float64: bool) -> torch.dtype:
+    """What holds a value of `kind` on a device that has `float64` and bytes, or lacks them."""
+    numbers = {float: torch.float64, int: torch.int64, bool: torch.bool}
+    dtype = kind.dtype if isinstance(kind, TensorKind) else numbers[kind]
+    return dtype if float64 else _PORTABLE.get(dtype, dtype)
+
+
+def name_of(op: Any) -> str:
+    return op if isinstance(op, str) else op.overloadpacket.__name__
+
+
+class Routine:
+    """Computes `outputs` from the nodes that are `given`, and equals any that does the same.
+
+    Args:
+        any_shape: all its tensors are in one shape, which it learns only as it runs.
+
+    Attributes:
+        inputs: those of the given nodes that it reads, in the order that it numbers them.
+    """
+
+    def __init__(
+        self, outputs: Sequence[Node], given: Any, float64: bool, any_shape: bool = False
+    ) -> None:
+        self.inputs: list[Node] = []
+        self._float64, self._any_shape = float64, any_shape
+        self._places: dict[Node, int] = {}
+        code: list[_Instruction] = []
+        last_reads: dict[int, int] = {}
+        for node in in_order(outputs, given):
+            if node.op == "const" and node not in outputs:
+                continue
+            if node in given:
+                code.append(_Instruction("given", (len(self.inputs),), (), None))
+                self.inputs.append(node)
+            else:
+                code.append(self._instruction(node))
+                last_reads |= {
+                    self._places[it]: len(code) - 1 for it in node.inputs if it in self._places
+                }
+            self._places[node] = len(code) - 1
+        self._code, self._results = tuple(code), tuple(self._places[it] for it in outputs)
+        self._spent: list[list[int]] = [[] for _ in code]  # on XLA, a live tensor is an output
+        for place in last_reads.keys() - set(self._results):
+            self._spent[last_reads[place]].append(place)
+        self._places.clear()
+
+    @property
+    def form(self) -> Any:
+        """Equal for routines that do the same to their inputs."""
+        return self._code, self._results
+
+    def __call__(
+        self, read: Callable[[int], Tensor], device: torch.device, shape: Any = None
+    ) -> list[Tensor]:
+        """The outputs, none of which shares memory with an input. `read` gives each input."""
+        registers: list[Any] = [None] * len(self._code)
+        fetch = functools.partial(_fetched, registers)
+        for place, (op, args, kwargs, dtype) in enumerate(self._code):
+            if op == "given":
+                value = read(args[0])
+            elif op == "fill":
+                value = _filled(
+                    fetch(args[0]), shape if args[1] is None else args[1], dtype, device
+                )
+            else:
+                value = _function(op, device)(*map(fetch, args), **{k: fetch(v) for k, v in kwargs})
+            registers[place] = value if dtype is None or value.dtype == dtype else value.to(dtype)
+            for spent in self._spent[place]:
+                registers[spent] = None
+        return [
+            registers[it].clone() if _may_alias(self._code[it].op) else registers[it]
+            for it in self._results
+        ]
+
+    def _instruction(self, node: Node) -> _Instruction:
+        several = type(node.kind) is tuple
+        op, dtype = node.op, None if several else dtype_of(node.kind, self._float64)
+        if op == "const":
+            return _Instruction("fill", (node.args[0], ()), (), dtype)
+        if op == "fill":
+            shape = None if self._any_shape and node.kind.shape else node.kind.shape
+            return _Instruction(op, (self._operand(node.args[0], None), shape), (), dtype)
+        if op == "select":
+            sides = (self._operand(it, dtype) for it in node.args[1:])
+            return _Instruction(op, (self._operand(node.args[0], None), *sides, dtype), (), dtype)
+        if op in ("item", "cast"):
+            flat = op == "cast" or not node.args[0].kind.shape
+            return _Instruction(
+                "cast" if flat else op, (self._operand(node.args[0], None),), (), dtype
+            )
+        if op in NUMBER_OPS:
+            kinds = {it.kind for it in (node, *node.inputs)}
+            common = dtype_of(float if float in kinds else int, self._float64)
+            return _Instruction(
+                op, (common, *(self._operand(it, common) for it in node.args)), (), dtype
+            )
+        tensors = [it.kind.dtype for it in (node, *node.inputs) if isinstance(it.kind, TensorKind)]
+        floats = any(it.is_floating_point for it in tensors)
+        wide = torch.float64 if torch.float64 in tensors and self._float64 else torch.float32
+
+        def operand(it: Node) -> Any:
+            if it.is_number:
+                return self._operand(it, wide if floats or it.kind is float else None)
+            # The original rounds only once, where a rewrite has several operations.
+            widen = name_of(op) in REWRITES and name_of(op) not in COMPARISONS and not several
+            return self._operand(
+                it, wide if widen and getattr(it.kind, "dtype", None) in _NARROW else None
+            )
+
+        args, kwargs = substituted((node.args, node.kwargs), operand)
+        kwargs = tuple(
+            (k, dtype if k == "dtype" and v is not None and dtype else v) for k, v in kwargs
+        )
+        return _Instruction(op, args, kwargs, dtype)
+
+    def _operand(self, node: Node, dtype: torch.dtype | None) -> Any:
+        return node.args[0] if node.op == "const" else _Register(self._places[node], dtype)
+
+
+def _fetched(registers: list[Any], arg: Any) -> Any:
+    if type(arg) is _Register:
+        value = registers[arg.place]
+        return value if arg.dtype is None or arg.dtype == value.dtype else value.to(arg.dtype)
+    return [_fetched(registers, it) for it in arg] if type(arg) is tuple else arg
+
+
+def _may_alias(op: Any) -> bool:
+    return op in _ALIASING or (not isinstance(op, str) and op.is_view)
+
+
+def _filled(value: Any, shape: Any, dtype: Any, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(dtype).expand(shape) if len(shape) else value.to(dtype)
+    return torch.full(
+        shape, float(value) if dtype.is_floating_point else value, dtype=dtype, device=device
+    )
+
+
+@functools.cache
+def _function(op: Any, device: torch.device) -> Callable[..., Any]:
+    def tensor(value: Any, dtype: torch.dtype) -> Tensor:
+        return value if isinstance(value, Tensor) else _filled(value, (), dtype, device)
+
+    if op == "select":
+        return lambda test, yes, no, dtype: torch.where(
+            tensor(test, torch.bool), tensor(yes, dtype), tensor(no, dtype)
+        )
+    if op in NUMBER_OPS:
+        return lambda dtype, first, *others: ON_NUMBERS[op](tensor(first, dtype), *others)
+    if isinstance(op, str):
+        return _STRUCTURAL[op]
+    if name_of(op) in REWRITES:
+        return REWRITES[name_of(op)]
+    if "linalg" in name_of(op):  # on a side that is not taken, these must not raise for NaN
+        return functools.partial(_on_finite, op)
+    if any(it.name == "device" for it in op._schema.arguments):  # noqa: SLF001
+        return functools.partial(op, device=device)
+    return op
+
+
+def _on_finite(op: Any, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
+    finite = matrix.isfinite().all()
+    result = op(torch.where(finite, matrix, torch.zeros_like(matrix)), *args, **kwargs)
+
+    def marked(it: Tensor) -> Tensor:
+        return (
+            torch.where(finite, it, torch.full_like(it, torch.nan))
+            if it.is_floating_point()
+            else it
+        )
+
+    return marked(result) if isinstance(result, Tensor) else [*map(marked, result)]

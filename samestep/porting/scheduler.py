@@ -1,0 +1,152 @@
+"""`samestep.port_scheduler`: a scheduler that ignores the loss is a table."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from samestep.engine.optimizer import Optimizer
+from samestep.engine.schedules import ParamGroup
+from samestep.engine.tables import OptionTable
+from samestep.engine.validation import require_integer
+from samestep.porting.refusal import Refusal, reported
+
+
+def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:
+    """Give a scheduler's optimizer all that the scheduler would set in the next `steps` updates.
+
+    The device looks each option up by its count of updates, so it works on a wafer, and resumes
+    with the optimizer. After `steps` updates, the last values hold. Use what this returns in
+    the scheduler's place.
+
+    Raises:
+        PortabilityError: the scheduler reads a metric.
+    """
+    require_integer("steps", steps, at_least=1)
+    optimizer = getattr(scheduler, "optimizer", None)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            "port_scheduler takes the scheduler of one of our optimizers, not of "
+            f"{type(optimizer).__name__}. Build that from `samestep.port(cls)`."
+        )
+    store, groups = optimizer.state_store, optimizer.param_groups
+    if store.table is not None:
+        raise ValueError("It has a ported scheduler already. Join both in a ChainedScheduler.")
+    with reported(type(scheduler)):
+        _require_no_metric(scheduler)
+    series = _run_ahead(scheduler, steps)
+    rows = [
+        {
+            name: [options[place][name] for options in series]
+            for name in first
+            if any(
+                options[place][name] is not first[name] and options[place][name] != first[name]
+                for options in series
+            )
+        }
+        for place, first in enumerate(series[0])
+    ]
+    optimizer.state_dict()  # which corrects the host's count of updates
+    store.table = OptionTable(rows, len(series), store.updates)
+    try:
+        optimizer.preinitialize()
+    except BaseException:
+        store.table = None
+        raise
+    store.table.show(groups, store.updates)
+    if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):
+        del optimizer.step
+    return PortedScheduler(scheduler, store.table)
+
+
+class PortedScheduler:
+    """Has a scheduler's methods, so that a loop need not change. Its `step()` does nothing."""
+
+    def __init__(self, scheduler: Any, table: OptionTable) -> None:
+        self.optimizer = scheduler.optimizer
+        self._scheduler, self._table, self._first_epoch = (
+            scheduler,
+            table,
+            getattr(scheduler, "last_epoch", 0),
+        )
+
+    @property
+    def last_epoch(self) -> int:
+        """How often the scheduler would have stepped by now."""
+        return int(
+            self._first_epoch + self.optimizer.state_store.updates - self._table.first_update
+        )
+
+    def step(self, epoch: None = None) -> None:
+        """Does nothing: each update of the optimizer moves the schedule on."""
+        if epoch is not None:
+            raise ValueError("A ported scheduler follows the optimizer's updates, and no epoch.")
+
+    def get_last_lr(self) -> list[float]:
+        """Each group's rate in the next update."""
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    get_lr = get_last_lr
+
+    def state_dict(self) -> dict[str, int]:
+        """Where the schedule began. How far it has come is the optimizer's state."""
+        return {"epoch_at_first_update": self._first_epoch - self._table.first_update}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load its own state, or the original's after the optimizer's."""
+        updates = self.optimizer.state_store.updates
+        if not state_dict.keys() & {"epoch_at_first_update", "last_epoch"}:
+            raise ValueError(f"This is no scheduler's state: it has {list(state_dict)[:6]}.")
+        offset = state_dict.get("epoch_at_first_update", state_dict.get("last_epoch", 0) - updates)
+        self._table.first_update = self._first_epoch - offset
+        self._table.show(self.optimizer.param_groups, updates)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._scheduler, name)
+
+
+def _require_no_metric(scheduler: Any) -> None:
+    parameters = inspect.signature(scheduler.step).parameters.values()
+    if any(
+        it.default is it.empty or "metric" in it.name
+        for it in parameters
+        if it.kind is it.POSITIONAL_OR_KEYWORD
+    ):
+        reason = (
+            f"{type(scheduler).__name__} reads a metric, so nothing can know its rates beforehand."
+        )
+        fix = 'Set `group["lr"]` yourself, between two calls of `backend.batches()`.'
+        raise Refusal("host-read", reason, fix)
+
+
+def _run_ahead(scheduler: Any, steps: int) -> list[list[ParamGroup]]:
+    """Each group's options in each update, from a copy of the scheduler on an empty optimizer."""
+    optimizer = scheduler.optimizer
+    groups = [
+        {k: copy.copy(v) for k, v in group.items() if k not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]
+    empty = torch.optim.Optimizer([{"params": []} for _ in groups], {})
+    empty.param_groups, empty.defaults = groups, optimizer.defaults
+    ahead = copy.deepcopy(scheduler, {id(optimizer): empty})
+
+    def now() -> list[ParamGroup]:
+        return [
+            {k: v.tolist() if torch.is_tensor(v) else copy.copy(v) for k, v in it.items()}
+            for it in groups
+        ]
+
+    series = [now()]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*optimizer.step()")  # which it never sees
+        for _ in range(steps - 1):
+            ahead.step()
+            series.append(now())
+    return series

@@ -1,0 +1,105 @@
+"""What can be told of one of aten's operations without running it on values."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samestep.porting import masking, watching
+from samestep.porting.graph import TensorKind
+from samestep.porting.refusal import Refusal
+from samestep.porting.tensors import aten
+
+
+def require_followable(op: Any, name: str) -> None:
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        reason = f"`{name}` draws random numbers, which no two backends draw alike."
+        raise Refusal("operation", reason, watching.NO_RANDOM)
+    if torch.Tag.dynamic_output_shape in op.tags and name != "index":
+        raise masking.dynamic_shape(name)
+    if op.namespace != "aten" or torch.Tag.inplace_view in op.tags or name.startswith("_fused"):
+        raise Refusal("operation", f"`{op}` cannot be followed.", "Use plain tensor operations.")
+
+
+@functools.cache
+def traits(op: Any) -> tuple[str, bool, list[str], bool]:
+    """Its plain name, whether it is in place, its `out` arguments, and whether it is a view."""
+    name, arguments = op.overloadpacket.__name__, op._schema.arguments  # noqa: SLF001
+    written = [it for it in arguments if it.alias_info is not None and it.alias_info.is_write]
+    outs = [it.name for it in written if it.kwarg_only]
+    in_place = len(written) > len(outs)
+    if name.startswith("__"):
+        name = f"__{name[3:]}" if in_place else name
+    elif in_place:
+        name = name.removesuffix("_")
+    return name, in_place, outs, op.is_view and not written
+
+
+@functools.cache
+def functional(op: Any) -> Any:
+    """The form of an operation that returns what it would write."""
+
+    def inputs(it: Any) -> list[str]:
+        arguments = it._schema.arguments  # noqa: SLF001
+        return [str(a.type) for a in arguments if not (a.kwarg_only and a.alias_info)]
+
+    packet = getattr(aten, traits(op)[0], None)
+    forms = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    pure = [it for it in forms if not it._schema.is_mutable]  # noqa: SLF001
+    for form in sorted(pure, key=lambda it: len(inputs(it))):
+        if inputs(form)[: len(inputs(op))] == inputs(op):
+            return form
+    raise Refusal("operation", f"`{op}` cannot be followed.", "Use a form that is not in place.")
+
+
+class _Shaped(NamedTuple):
+    shape: Any
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def described(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _Shaped(value.shape, value.stride(), value.dtype)
+    if isinstance(value, list | tuple):
+        return tuple(map(described, value))
+    return _Plain(type(value), value) if type(value) in (float, bool) else value
+
+
+class _Plain(NamedTuple):
+    """Keeps 1.0 and True from being taken for 1 in a cache."""
+
+    kind: type
+    value: Any
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def result_kinds(op: Any, args: Any, kwargs: Any) -> list[tuple[TensorKind, tuple[int, ...]]]:
+    """The kind and the strides of each result of an operation."""
+
+    def example(value: Any) -> Any:
+        if type(value) is _Shaped:
+            return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device="meta")
+        if type(value) is _Plain:
+            return value.value
+        return list(map(example, value)) if type(value) is tuple else value
+
+    if op.overloadpacket in (aten.index_put, aten.copy, aten.fill):
+        return [(TensorKind(tuple(args[0].shape), args[0].dtype), args[0].stride)]
+    named = {key: example(value) for key, value in kwargs}
+    if any(it.name == "device" for it in op._schema.arguments):  # noqa: SLF001
+        named["device"] = torch.device("meta")
+    result = op(*example(args), **named)
+    results = result if isinstance(result, list | tuple) else [result]
+    return [(TensorKind(tuple(it.shape), it.dtype), it.stride()) for it in results]
+
+
+@functools.cache
+def foreach_rounds_factors() -> bool:
+    values = torch.arange(1, 65, dtype=torch.bfloat16)
+    together = [values.clone()]
+    torch._foreach_mul_(together, 0.3337)
+    return not torch.equal(together[0], values * 0.3337)

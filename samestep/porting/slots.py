@@ -1,0 +1,97 @@
+"""Names and declares the slots that hold a machine's state."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from samestep.porting.graph import CONSTANT, SELF, Key, Node, Owner, TensorKind, evaluate
+from samestep.porting.layouts import COUNT, PHASE
+from samestep.porting.machine import Machine, zero
+from samestep.state.slots import MASK, REMAINDER, STEP
+
+
+def step_key(owner: Owner) -> Key:
+    """That of the engine's count of a parameter's steps."""
+    return Key(owner, ("steps",), TensorKind((), STEP.dtype or torch.int32))
+
+
+class SlotTable:
+    """Where each of a machine's values is kept.
+
+    Attributes:
+        names: each owner's slots. A parameter's go by their names in the original's state.
+        derived: the values that need no slot, as they follow from the engine's count.
+        initial: the first value of each slot, from the weights if it depends on them.
+    """
+
+    def __init__(self, machine: Machine) -> None:
+        self.names: dict[Owner, dict[Key, str]] = {}
+        self.derived: dict[Key, Node] = {}
+        self.initial: dict[Key, Node] = {}
+        self._machine, graph = machine, machine.graph
+        for owner, layouts in machine.layouts.items():
+            keys = {key: None for it in layouts for key in machine.slots_in(owner, it).values()}
+            if len(layouts) > 1 or owner == SELF:  # which also marks a state dict as a port's
+                keys[Key(owner, PHASE, int)] = None
+            first = machine.slots_in(owner, layouts[0])
+            taken = {STEP.name, REMAINDER.name, MASK.name}
+            self.names[owner] = {}
+            for key in keys:
+                held = first.get(key.path) == key
+                self.initial[key] = (
+                    machine.node_of(layouts[0].leaves[key.path]) if held else zero(graph, key)
+                )
+                if self._follows_count(key):
+                    self.derived[key] = self.from_count(key)
+                    continue
+                name = _name(key)
+                while name in taken:
+                    name = f"own_{name}"
+                taken.add(name)
+                self.names[owner][key] = name
+
+    def from_count(self, key: Key) -> Node:
+        """A phase or a count, for as long as it is regular."""
+        graph = self._machine.graph
+        steps = graph.item(graph.leaf(step_key(key.owner)))
+        if key.path == PHASE:
+            return graph.number("min", steps, 1)
+        if isinstance(key.kind, TensorKind):
+            return graph.fill(steps, key.kind)
+        return graph.number("float", steps) if key.kind is float else steps
+
+    def _follows_count(self, key: Key) -> bool:
+        habits, (level, place) = self._machine.habits, key.owner
+        if level != "param" or key.path not in (PHASE, COUNT):
+            return False
+        if key.path == PHASE:
+            return place not in habits.irregular
+        return place not in habits.miscounting and constant_in(self.initial[key]) == 0
+
+    def values_of(self, owner: Owner, phase: int, leaves: Mapping[Any, Any]) -> dict[Key, Any]:
+        """An owner's slots, derived ones too, from the original's `leaves` in `phase`."""
+        machine = self._machine
+        held = machine.slots_in(owner, machine.layouts[owner][phase])
+        return {key: leaves[path] for path, key in held.items()} | {Key(owner, PHASE, int): phase}
+
+
+def constant_in(node: Node) -> Any:
+    """The one number that fills `node` whatever the weights are, or None."""
+    if node.op == "fill":
+        node = node.args[0]
+    if node.level != CONSTANT or not node.is_scalar:
+        return None
+    value = evaluate([node], {})[0]
+    return value if node.is_number else value.item()
+
+
+def _name(key: Key) -> str:
+    (level, place), path = key.owner, key.path
+    parts = path[1:] if level != "group" and len(path) > 1 else path
+    prefix = {"param": [], "group": [f"group{place}"], "self": ["self"]}[level]
+    name = re.sub(r"\W+", "_", "_".join(map(str, (*prefix, *parts))))
+    return name if name.isidentifier() else f"state_{name}"

@@ -1,0 +1,165 @@
+"""Each trap ends in the original's step, or in a refusal that says where and why."""
+
+import inspect
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import samestep as ss
+from samestep.porting import rewrites
+from tests.porting import specimens
+from tests.porting.harness import Pair, assert_same, take, weights
+
+
+def name_of(kind):
+    return kind.__name__
+
+
+@pytest.mark.parametrize("kind", specimens.FOLLOWED, ids=name_of)
+def test_it_takes_the_originals_steps(kind):
+    Pair(kind, ss.get_backend("strict")).take(range(10))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [specimens.SharedNorm, specimens.DecaysTheIdle, specimens.LateState, specimens.CountsByTwos],
+    ids=name_of,
+)
+def test_with_gradients_that_come_late_and_go(kind):
+    Pair(kind).take(range(10), absent=lambda step, place: place == 1 and step in (0, 1, 5))
+
+
+def test_a_switch_far_beyond_the_first_steps():
+    pair = Pair(specimens.LateSwitch)
+    pair.take([0])
+    for state in pair.original.state.values():
+        state["step"] = 998
+    pair.port.load_state_dict(pair.original.state_dict())
+    pair.take(range(1, 5))
+
+
+@pytest.mark.parametrize("kind", specimens.REFUSED, ids=name_of)
+def test_it_is_refused_and_leaves_all_as_it_was(kind):
+    def surroundings():
+        generators = random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()
+        return dict(vars(specimens)), dict(vars(kind)), generators, [it.tolist() for it in params]
+
+    params = weights()
+    before = surroundings()
+    with pytest.raises(ss.PortabilityError, match=specimens.REFUSED[kind]) as caught:
+        ss.port(kind)(params)
+    assert surroundings() == before
+    (finding,) = caught.value.findings
+    assert finding.file == specimens.__file__ and finding.fix
+    assert finding.code.endswith("# here") or "# here" not in inspect.getsource(kind)
+
+
+def test_a_wrong_rewrite_is_caught_before_any_step(monkeypatch):
+    from samestep.porting import routines
+
+    monkeypatch.setitem(rewrites.REWRITES, "lerp", lambda a, b, weight: a + b * weight)
+    routines._function.cache_clear()
+    try:
+        with pytest.raises(ss.PortabilityError, match="misses the original's"):
+            ss.port(specimens.SharedNorm)(weights())
+    finally:
+        routines._function.cache_clear()
+
+
+def test_a_difference_that_only_far_counters_show():
+    class Hidden(specimens.Base):
+        def direction(self, p, g, state, group):
+            real = __import__("builtins").type
+            return -g if state["step"] > 5000 and real(state["step"]) is real(1) else g
+
+    with pytest.raises(ss.PortabilityError, match="at step 100001"):
+        ss.port(Hidden)(weights())
+
+
+def test_bias_correction_keeps_its_digits_in_float32():
+    pair = Pair(torch.optim.Adam, ss.get_backend("strict"), lr=1.0, betas=(0.9, 0.99999))
+    pair.take(range(3))
+
+
+def test_a_decomposition_ports_only_to_backends_that_have_it():
+    Pair(specimens.Decomposes).take(range(3))
+    with pytest.raises(ss.PortabilityError, match="eigh") as caught:
+        Pair(specimens.Decomposes, ss.get_backend("strict"))
+    assert caught.value.findings[0].code.endswith("# here")
+
+
+def test_attributes_and_globals_that_the_user_changes(monkeypatch):
+    pair = Pair(specimens.ReadsSettings)
+    pair.take([0])
+    pair.original.gain = pair.port.gain = pair.port.gain * 3
+    pair.take([1])
+    monkeypatch.setattr(specimens, "TEMPERATURE", 0.5)
+    pair.take([2])
+
+
+def test_a_rate_that_both_the_optimizer_and_the_user_set():
+    pair = Pair(specimens.DecaysItsRate)
+    pair.take(range(2))
+    assert pair.port.param_groups[0]["lr"] == pytest.approx(0.081)
+    pair.set(lr=0.5)
+    pair.take(range(2, 4))
+    on_a_device = ss.port(specimens.DecaysItsRate)(weights(), backend="strict")
+    take(on_a_device, [0])
+    on_a_device.param_groups[0]["lr"] /= 2
+    with pytest.raises(ss.PortabilityError, match="sets `group"):
+        take(on_a_device, [1])
+
+
+def test_train_and_eval():
+    pair = Pair(specimens.Averaging, ss.get_backend("strict"))
+    for steps in (range(2), range(2, 4)):
+        with pytest.raises(RuntimeError, match="Call train"):
+            take(pair.port, steps)
+        for optimizer in pair:
+            optimizer.train()
+        pair.take(steps)
+        for optimizer in (*pair, *pair):
+            optimizer.eval()
+        assert_same(*pair)
+
+
+def test_one_program_serves_any_missing_gradients_where_it_can():
+    pair, programs = Pair(specimens.BranchesOnNorms, shapes=[(2,)] * 7), set()
+    for step in range(8):
+        pair.take([step], absent=lambda step, place: place > 0 and (step + 1) >> (place % 4) & 1)
+        programs.add(pair.port._program)
+    assert len(programs) <= 2
+
+
+def test_a_step_that_reads_the_loss_is_refused_only_with_a_closure():
+    class ScalesByTheLoss(specimens.Base):
+        def step(self, closure=None):
+            self.loss = float(closure()) if closure else 1.0
+            super().step()
+
+        def direction(self, p, g, state, group):
+            return g * self.loss
+
+    pair = Pair(ScalesByTheLoss)
+    pair.take(range(2))
+    with pytest.raises(ss.PortabilityError, match="closure's loss"):
+        pair.port.step(lambda: torch.ones(()))
+
+
+def test_momentum_that_is_kept_in_the_gradients():
+    class DecaysGradients(specimens.Base):
+        def step(self):
+            super().step()
+            for grad in self.grads():
+                grad.mul_(0.5)
+
+        def direction(self, p, g, state, group):
+            return g
+
+    pair = Pair(DecaysGradients)
+    pair.take([0])
+    for optimizer in pair:
+        optimizer.step()
+    pair.assert_same()
