@@ -67,7 +67,7 @@ class DeviceOptions:
         if odd := [name for name, n in numbers.items() if not isinstance(n, Tensor) or n.ndim]:
             raise TypeError(f"{odd[0]} must be a 0-dim tensor, to reach a rule as an option.")
         names = (*self.layout.numbers, *((name, None) for name in numbers))
-        layout = replace(self.layout, numbers=names, zeros=self.layout.zeros - numbers.keys())
+        layout = replace(self.layout, numbers=names, zeros=self.layout.zeros - set(numbers))
         return DeviceOptions(layout, (*self.scalars, *numbers.values()))
 
 
