@@ -268,7 +268,7 @@ def cost() -> None:
     from benchmarks.shapes import resnet50
 
     ss.port(torch.optim.SGD)([nn.Parameter(torch.ones(2))], lr=0.1)  # imports
-    for name, times in [("NAdam", 1), ("RAdam", 1), ("Adafactor", 1), ("NAdam", 10)]:
+    for name, times in [("NAdam", 1), ("Adamax", 1), ("Adamax", 10)]:
         shapes = resnet50() + [(64,)] * (161 * (times - 1))
         print(child.forked(partial(cost_of, name, shapes)))
 

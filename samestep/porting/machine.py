@@ -261,9 +261,9 @@ class Machine:
                 )
                 if weight.kind != self.kinds[place]:
                     raise Refusal("dynamic-shape", "It changes a parameter's shape or dtype.")
-                grad = self.instance.params[place].grad if stepped else None
-                if grad is not None and self.node_of(grad).kind == self.kinds[place]:
-                    outputs[self.key(place, GRAD)] = self.node_of(grad)
+                if stepped:
+                    grad, key = self.instance.params[place].grad, self.key(place, GRAD)
+                    outputs[key] = zero(graph, key) if grad is None else self.node_of(grad)
                 if reached[owner] != (1 if stepped else phases[owner]):
                     self.habits.irregular.add(place)
                 count = outputs[after[COUNT]] if COUNT in after else None

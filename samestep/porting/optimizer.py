@@ -415,9 +415,8 @@ def summary(optimizer: Ported) -> Summary:
     """Describe the step that a port took last, or would take first."""
     program, pipeline = optimizer._program, optimizer._pipeline  # noqa: SLF001
     troubles = distinct(finding for _, finding in program.troubles())
-    written = (program.table.names[key.owner].get(key) for key in program.capture.outputs)
     branches = sorted(program.capture.branches)
-    return Summary(program.rewrites, branches, troubles, pipeline.gap, set(filter(None, written)))
+    return Summary(program.rewrites, branches, troubles, pipeline.gap, program.written)
 
 
 class _Leaves:

@@ -80,6 +80,7 @@ class Program:
     Attributes:
         uploads: the numbers that the host works out from the options, in its own precision.
         parts: by its place, what happens to each parameter.
+        written: the names of the slots that it changes.
         shared_writes: the new value of each shared slot that changes, by name.
         grad_writes: what it leaves in gradients, as one that keeps its momentum there does.
     """
@@ -98,12 +99,14 @@ class Program:
         self._machine, self._options, self._rules = machine, options, rules
         graph = machine.graph
         outputs = {key: node for key, node in capture.outputs.items() if key not in table.derived}
-        used = set(in_order(node for key, node in outputs.items() if not _is_grad(key)))
+        needed = in_order(node for key, node in outputs.items() if not _is_grad(key))
+        used = {node for node in needed if node.level == VARYING}
         # What it leaves in a gradient matters only if this step has no use for it.
         outputs = {key: it for key, it in outputs.items() if not (_is_grad(key) and it in used)}
         for stage in (self._without_first_zeros, self._with_derived, self._with_stable_powers):
             outputs = graph.rewritten(outputs, stage)
         outputs = {key: node for key, node in outputs.items() if node is not graph.leaf(key)}
+        self.written = {table.names[key.owner].get(key, "") for key in outputs} - {""}
         self._nodes = in_order(outputs.values(), _OnHost())
         self.uploads = [node for node in self._nodes if node in _OnHost()]
 

@@ -148,12 +148,15 @@ def test_a_step_that_reads_the_loss_is_refused_only_with_a_closure():
         pair.port.step(lambda: torch.ones(()))
 
 
-def test_momentum_that_is_kept_in_the_gradients():
+@pytest.mark.parametrize("clears", [False, True])
+def test_what_a_step_leaves_in_the_gradients(clears):
     class DecaysGradients(specimens.Base):
         def step(self):
             super().step()
             for grad in self.grads():
                 grad.mul_(0.5)
+            if clears:
+                self.zero_grad()
 
         def direction(self, p, g, state, group):
             return g
@@ -163,3 +166,17 @@ def test_momentum_that_is_kept_in_the_gradients():
     for optimizer in pair:
         optimizer.step()
     pair.assert_same()
+
+
+def test_a_counter_that_all_instances_share_through_a_closure():
+    calls = 0
+
+    class Counts(specimens.Base):
+        def direction(self, p, g, state, group):
+            nonlocal calls
+            calls += 1
+            return g if calls < 5000 else -g
+
+    with pytest.raises(ss.PortabilityError, match="outside the optimizer"):
+        ss.port(Counts)(weights())
+    assert calls == 0
