@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from samestep.engine.schedules import ParamGroup, rate_at
 from samestep.porting import objects
 from samestep.porting.graph import SELF, Key, Owner, TensorKind
+from samestep.porting.mentions import marks_on
 from samestep.porting.numbers import is_followed, plain
 from samestep.porting.refusal import Refusal
 
@@ -28,7 +29,8 @@ class Recipe:
         params: every parameter that it has been given. Others go by their places in this.
         members: each group's parameters, or None for those that the constructor makes.
         added: the options with which groups were added later, by the group's place.
-        attributes: those that the user has set.
+        attributes: those that the user has set. Of `defaults`, only the entries that they have.
+        marks: the attributes of parameters that it could read.
     """
 
     kind: Any
@@ -38,6 +40,7 @@ class Recipe:
     members: list[list[int]] | None = None
     added: dict[int, ParamGroup] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
+    marks: dict[tuple[int, str], Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe:
@@ -49,7 +52,7 @@ class Recipe:
                 found[value] = None
             elif isinstance(value, nn.Module):
                 found.update(dict.fromkeys(value.parameters()))
-        return cls(kind, args, kwargs, list(found))
+        return cls(kind, args, kwargs, list(found), marks=marks_on(kind, list(found)))
 
 
 def _mapped(value: Any, leaf: Callable[[Any], Any], unroll: bool = False) -> Any:
@@ -106,7 +109,9 @@ class Instance:
                 added = recipe.added.get(place, {}) | {"params": [params[it] for it in members]}
                 self.original.add_param_group(added)
         del groups[len(groups if recipe.members is None else recipe.members) :]
-        vars(self.original).update(recipe.attributes)
+        for name, value in recipe.attributes.items():
+            value = self.original.defaults | value if name == "defaults" else value
+            setattr(self.original, name, value)
         if any(id(param) not in self._places for group in groups for param in group["params"]):
             fix = "Port the inner optimizer, and wrap the port."
             raise Refusal("late-state", "It takes its parameters from another object.", fix)

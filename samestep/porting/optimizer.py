@@ -22,7 +22,7 @@ from samestep.engine.optimizer import Optimizer
 from samestep.engine.param_sets import ParamSetStep, SetInputs
 from samestep.engine.rules import Rule
 from samestep.engine.schedules import ParamGroup
-from samestep.porting import running, state_dicts
+from samestep.porting import mentions, running, state_dicts
 from samestep.porting.graph import Key, Node, Owner, TensorKind, evaluate
 from samestep.porting.groups import OwnedOptions, first_groups, plain_options
 from samestep.porting.instances import Recipe, followed_options
@@ -100,15 +100,19 @@ class Ported(Optimizer):
         }
         if kwargs.get("capturable"):  # the original would insist on CUDA, and a port needs no flag
             kwargs["capturable"] = False
-        self._recipe, self._habits = Recipe.of(kind, args, kwargs), Habits()
+        with reported(kind):
+            self._recipe, self._habits = Recipe.of(kind, args, kwargs), Habits()
         self._pipeline = Pipeline(self._recipe, self._habits)
         self._mode: str | None = None
         self._counted: set[Key] = set()  # what has followed from the engine's count so far
         self._owned = OwnedOptions()
         self._first_present: frozenset[int] | None = None
         self._ours: set[str] | None = None
+        self._slot_names: set[str] = set()  # all that it has ever had
         self._forget()
-        super().__init__(*first_groups(self._pipeline.machine), **common)
+        groups, defaults = first_groups(self._pipeline.machine)
+        self._first_defaults = dict(defaults)
+        super().__init__(groups, defaults, **common)
         self._ours = {*vars(self), "step"}
 
     # What it declares
@@ -173,6 +177,20 @@ class Ported(Optimizer):
         self._laid_out = self._pipeline.table
         super().preinitialize()
         self._counted = set(self._pipeline.table.derived)
+        self._slot_names.update(*self.state_store.slots.values())
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        super().add_param_group(param_group)
+        if self._ours is not None and mentions.overrides(self._original, "add_param_group"):
+            theirs = self._pipeline.machine.first_groups[len(self.param_groups) - 1]
+            param_group.update(self._options_of(len(self.param_groups) - 1, plain_options(theirs)))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if mentions.zero_grad_does_more(self._original):
+            with reported(self._original):
+                reason = "Its `zero_grad` does more than clear gradients."
+                raise Refusal("python-state", reason, "Move that into `step`, or another method.")
+        super().zero_grad(set_to_none)
 
     def _forget(self) -> None:
         self._laid_out = None
@@ -190,11 +208,18 @@ class Ported(Optimizer):
         places = {param: place for place, param in enumerate(params)}
         members = [[places[param] for param in group["params"]] for group in groups]
         attributes = self._attributes()
-        if old is not None and old.is_for(params, members, attributes):
+        with reported(self._original):
+            marks = mentions.marks_on(self._original, params)
+        if old is not None and old.is_for(params, members, attributes, marks):
             return
         added = {n: self._options_of(n, it) for n, it in enumerate(groups)} | self._recipe.added
         recipe = replace(
-            self._recipe, params=params, members=members, added=added, attributes=attributes
+            self._recipe,
+            params=params,
+            members=members,
+            added=added,
+            attributes=attributes,
+            marks=marks,
         )
         before = dict(vars(self))
         try:
@@ -207,12 +232,29 @@ class Ported(Optimizer):
         except BaseException:
             vars(self).update(before)
             raise
+        for owner, name in self._pipeline.restarted(old) if old is not None else ():
+            is_own = owner.level == "param"
+            held = self.state[params[owner.number]] if is_own else self.state_store.shared
+            held.pop(name, None)
+
+    def _refuse_outside_state(self) -> None:
+        names = mentions.names_in(self._original)
+        for param, slots in self.state_store.slots.items():
+            state = self.state.get(param, {})
+            if len(state) > len(slots) and (strays := (state.keys() - self._slot_names) & names):
+                with reported(self._original):
+                    reason = f"It may read `state[{min(strays)!r}]`, which was set from outside."
+                    raise Refusal("late-state", reason, "Have it make that entry itself.")
 
     def _attributes(self) -> dict[str, Any]:
         """Those of the original's that the user has set on the port."""
         names = vars(self).keys() - (self._ours or vars(self).keys())
         theirs = self._pipeline.attributes if "_pipeline" in vars(self) else self._recipe.attributes
-        return {name: vars(self)[name] for name in sorted(names) if name in theirs}
+        read, first = mentions.names_in(self._original), self._first_defaults
+        found = {name: vars(self)[name] for name in sorted(names) if name in theirs or name in read}
+        defaults = {k: v for k, v in self.defaults.items() if k in first and v is not first[k]}
+        changed = {k: v for k, v in defaults.items() if isinstance(v, Tensor) or v != first[k]}
+        return found | ({"defaults": changed} if changed and "defaults" in read else {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "_pipeline" not in vars(self):
@@ -295,6 +337,7 @@ class Ported(Optimizer):
 
     def _inputs(self) -> list[SetInputs]:
         self._follow_groups()
+        self._refuse_outside_state()
         params = self._recipe.params
         present = frozenset(n for n in self._pipeline.trainable if params[n].grad is not None)
         if present:
@@ -359,6 +402,7 @@ class Ported(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(self._in_our_form(state_dict))
+        self._slot_names.update(*(it for key, it in self.state.items() if key in self._places))
         self._mode = "unknown"
         states = self.state.items() if shows_values(self.step_config.backend) else ()
         started = frozenset(self._places[p] for p, it in states if p in self._places and it["step"])
@@ -368,6 +412,13 @@ class Ported(Optimizer):
     def _in_our_form(self, saved: dict[str, Any]) -> dict[str, Any]:
         if "shared_state" in saved or not {"state", "param_groups"} <= saved.keys():
             return saved
+
+        more = sorted(saved.keys() - {"state", "param_groups", "samestep"})
+        if more and mentions.overrides(self._original, "load_state_dict"):
+            raise ValueError(
+                f"The state has {more}, which only the original's own `load_state_dict` can "
+                "place. Take them out, and set them on the port before its first step."
+            )
 
         def first_value(key: Key) -> Any:
             node = self._pipeline.table.initial[key]

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from samestep.engine.modes import collector_paused
 from samestep.porting import exploring, verification
-from samestep.porting.graph import SELF
+from samestep.porting.graph import SELF, Owner
 from samestep.porting.instances import Recipe
 from samestep.porting.machine import Call, Habits, Machine, Settings
 from samestep.porting.program import Program
 from samestep.porting.refusal import Refusal, reported
-from samestep.porting.slots import SlotTable
+from samestep.porting.slots import SlotTable, constant_in
 from samestep.state.slots import working_dtype
 
 R = TypeVar("R")
@@ -50,7 +50,7 @@ class Pipeline:
         self.recipe, self.gap = recipe, 0.0
         self.forbidden: dict[str | None, Exception] = {}
         self.machine = self._guarded(lambda: Machine(recipe, recipe.params, habits))
-        self.table = SlotTable(self.machine)
+        self.table = self._guarded(lambda: SlotTable(self.machine))
         self._small: Machine | None = None
         self._programs: dict[Hashable, list[Program]] = {}
         self._rules: dict[Hashable, Any] = {}
@@ -108,7 +108,9 @@ class Pipeline:
             )
         )
 
-    def is_for(self, params: Sequence[Tensor], members: list[list[int]], attributes: Any) -> bool:
+    def is_for(
+        self, params: Sequence[Tensor], members: list[list[int]], attributes: Any, marks: Any
+    ) -> bool:
         """Whether the user, or anything outside the original, has changed no more than options."""
         machine = self.machine
         return (
@@ -117,8 +119,20 @@ class Pipeline:
             and [working_dtype(p.dtype) for p in params]
             == [working_dtype(it.dtype) for it in machine.kinds]
             and repr(attributes) == repr(self.recipe.attributes)
+            and marks == self.recipe.marks
             and machine.outside.change() is None
         )
+
+    def restarted(self, old: Pipeline) -> list[tuple[Owner, str]]:
+        """The slots that start from another value than in `old`, since the user has set one."""
+        edits = [repr((it.recipe.attributes, it.recipe.marks)) for it in (old, self)]
+        before, now = old.table.initial, self.table.initial
+        return [
+            (owner, name)
+            for owner, names in (self.table.names.items() if edits[0] != edits[1] else ())
+            for key, name in names.items()
+            if key in before and constant_in(before[key]) != constant_in(now[key])
+        ]
 
     def require_continues(self, old: Pipeline) -> None:
         """Raise a `PortabilityError` unless the slots of `old` mean the same here."""
@@ -134,7 +148,7 @@ class Pipeline:
             for owner, layouts in old.machine.layouts.items()
             for a, b in zip(layouts, self.machine.layouts.get(owner, ()), strict=False)
         )
-        if renumbered or variables.intersection(changed):
+        if renumbered or variables.intersection(changed) or self.restarted(old):
             reason = "This change gives its state another form or value in mid-run."
             with reported(self.recipe.kind):
                 raise Refusal("python-state", reason, "Make it before the first step.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.porting import FOLDER, assert_port_follows_the_plain_script, epoch_losses
+from tests.ported_script import FOLDER, assert_port_follows_the_plain_script, epoch_losses
 from tests.support import ROOT
 
 BIN = Path(sys.executable).parent

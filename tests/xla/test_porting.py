@@ -1,6 +1,6 @@
 """The six-line port, on real XLA."""
 
-from tests.porting import assert_port_follows_the_plain_script
+from tests.ported_script import assert_port_follows_the_plain_script
 
 
 def test_the_port_follows_the_plain_script():

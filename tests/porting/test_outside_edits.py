@@ -1,0 +1,89 @@
+"""What a user changes from outside reaches a port as it reaches the original, or is refused."""
+
+import pytest
+import torch
+
+import samestep as ss
+from tests.porting.harness import Pair, params_of, weights
+
+
+class Tunable(torch.optim.Optimizer):
+    boost = 1.0
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1, "decay": 0.0})
+        self.count, self._share = 0, 1.0
+
+    share = property(lambda self: self._share, lambda self, it: setattr(self, "_share", it))
+
+    def add_param_group(self, group):
+        super().add_param_group(group)
+        group["lr"] /= 2
+
+    @torch.no_grad()
+    def step(self):
+        self.count += 1
+        for group in self.param_groups:
+            for p in group["params"]:
+                scale = self.boost * self._share * getattr(self, "extra", 1) * getattr(p, "own", 1)
+                grad = p.grad / self.state[p].get("curvature", 1) + self.defaults["decay"] * p
+                p.sub_(group["lr"] * scale * grad / self.count)
+
+
+EDITS = {
+    "a class's default": lambda it: setattr(it, "boost", 0.1),
+    "a new attribute": lambda it: setattr(it, "extra", 0.1),
+    "a property": lambda it: setattr(it, "share", 0.1),
+    "a parameter's number": lambda it: setattr(params_of(it)[1], "own", 0.1),
+    "defaults": lambda it: it.defaults.update(decay=0.5),
+    "its own add_param_group": lambda it: it.add_param_group({"params": weights([(2,)])}),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_edit_in_mid_run_is_followed(edit):
+    pair = Pair(Tunable)
+    pair.take(range(2))
+    for optimizer in pair:
+        edit(optimizer)
+    pair.take(range(2, 4))
+
+
+def test_a_counter_can_be_set_only_before_the_first_step():
+    pair = Pair(Tunable)
+    pair.original.count = pair.port.count = 50
+    pair.take(range(2))
+    pair.port.count = 0
+    with pytest.raises(ss.PortabilityError, match="before the first step"):
+        pair.take([2])
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda it, p: setattr(p, "own", torch.ones_like(p)), "parameter's `own`"),
+        (lambda it, p: it.state[p].update(curvature=torch.ones_like(p)), "curvature"),
+        (lambda it, p: setattr(it, "boost", torch.ones(())), "made outside"),
+    ],
+)
+def test_a_tensor_from_outside_is_refused(edit, message):
+    pair = Pair(Tunable)
+    edit(pair.port, params_of(pair.port)[0])
+    with pytest.raises(ss.PortabilityError, match=message):
+        pair.take([0])
+
+
+class WithMethods(Tunable):
+    def zero_grad(self, set_to_none=True):
+        self.count = 0
+
+    def load_state_dict(self, saved):
+        self.count = saved["count"]
+
+
+def test_its_own_versions_of_torchs_methods_are_not_passed_over():
+    pair = Pair(WithMethods)
+    with pytest.raises(ss.PortabilityError, match="`zero_grad` does more"):
+        pair.port.zero_grad()
+    with pytest.raises(ValueError, match=r"\['count'\], which only the original's own"):
+        pair.port.load_state_dict(pair.original.state_dict() | {"count": 3})
