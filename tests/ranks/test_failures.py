@@ -24,7 +24,7 @@ def note_pid(backend, folder):
 
 def survivors(folder, patience):
     def is_running(pid):
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it may end in mid-read
             return ") Z" not in Path(f"/proc/{pid}/stat").read_text()
 
     pids = [file.read_text() for file in folder.glob("*.pid")]
