@@ -19,6 +19,7 @@ class Common(TypedDict, total=False):
     fp16_exchange: bool
     fused: bool | None
     check_replicas: bool
+    shard_state: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class StepConfig:
     fp16_exchange: bool = False
     fused: bool | None = None
     check_replicas: bool = True
+    shard_state: bool = False
 
 
 def shows_values(backend: Backend) -> bool:

@@ -61,6 +61,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         fp16_exchange: bool = False,
         fused: bool | None = None,
         check_replicas: bool = True,
+        shard_state: bool = False,
     ) -> None:
         validation.require_integer("accumulation_steps", accumulation_steps, at_least=1)
         if max_grad_norm is not None:
@@ -75,6 +76,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
             fp16_exchange=fp16_exchange,
             fused=fused,
             check_replicas=check_replicas,
+            shard_state=shard_state,
         )
         self.state_store = StateStore(self._counter_name, self._restarted_by)
         self._schedules = Schedules()

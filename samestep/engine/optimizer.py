@@ -41,6 +41,7 @@ class Optimizer(ManagedOptimizer):
         fp16_exchange: dense gradients travel as float16.
         fused: compile the rule. None does so where it pays, and True fails if it cannot.
         check_replicas: compare the ranks' weights and options at the first step and every 100th.
+        shard_state: each rank keeps and updates only its part of the state. The step is the same.
     """
 
     #: The rule treats all entries alike, so a backend may join tensors or slice them.
