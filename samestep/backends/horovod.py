@@ -57,6 +57,9 @@ class HorovodTransport(Transport):
         return self._start(hvd.broadcast_async_, as_bytes(tensor), tensor, name, root_rank=root)
 
     def sum_scatter(self, tensor: Tensor, name: str) -> Transfer:
+        if tensor.device.type != "cpu" and not hvd.nccl_built():
+            # Horovod would copy it to the host, and start summing before the copy has ended.
+            return super().sum_scatter(tensor, name)
         output = tensor.new_empty(len(tensor) // self.size)
         return self._start(hvd.reducescatter_async, tensor, output, name, op=hvd.Sum)
 
