@@ -6,7 +6,7 @@ With UPDATE_DOCS=1 it rewrites that configuration's column instead.
 import os
 import re
 
-from samestep.compat_tests.runner.reports import markdown_table
+from samestep.compat_tests.runner.reports import markdown_table, worded
 from samestep.compat_tests.runner.results import BACKEND_ROW
 from tests.support import ROOT, samestep_json
 
@@ -34,7 +34,7 @@ def column_of(results):
     for optimizer, cells in matrix.items():
         ran = {verdict.rstrip("*") for verdict in cells.values()} - {"skip"}
         column[optimizer] = "/".join(sorted(ran)) or "skip"
-    return {row: cell for row, cell in column.items() if cell != "-"}
+    return {row: worded(cell, results["evidence"]) for row, cell in column.items() if cell != "-"}
 
 
 def read_columns():

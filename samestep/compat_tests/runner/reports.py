@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 from samestep.compat_tests.runner.results import BACKEND_ROW, Outcome, Results
 
 _LEGEND = {
+    "lowers": "the step was traced and lowered as it must be, but nothing was computed",
     "self": "it has no reference, so it was compared with its own rule in float64 on the CPU",
     "xfail": "it failed, as the backend declares that it does",
 }
@@ -28,9 +29,21 @@ def facts(results: Results) -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
+def worded(verdict: str, evidence: str) -> str:
+    """A verdict as people read it, which claims no more than the evidence shows."""
+    return verdict.replace("pass", "lowers") if evidence == "lowered" else verdict
+
+
+def _matrix(results: Results) -> dict[str, dict[str, str]]:
+    return {
+        row: {check: worded(verdict, results.evidence) for check, verdict in cells.items()}
+        for row, cells in results.matrix().items()
+    }
+
+
 def tables(results: Results) -> list[list[list[str]]]:
     """The backend's own checks, then optimizer by check. Each table's first row is its heading."""
-    matrix = results.matrix()
+    matrix = _matrix(results)
     own = {results.backend: matrix.pop(BACKEND_ROW)} if BACKEND_ROW in matrix else {}
     found = []
     for corner, rows in [("backend", own), ("optimizer", matrix)]:
@@ -42,7 +55,7 @@ def tables(results: Results) -> list[list[list[str]]]:
 
 def legend(results: Results) -> list[str]:
     """The meaning of each verdict in the tables that is neither pass nor fail."""
-    cells = {cell for row in results.matrix().values() for cell in row.values()}
+    cells = {cell for row in _matrix(results).values() for cell in row.values()}
     lines = [f"{word}: {text}" for word, text in _LEGEND.items() if {word, f"{word}*"} & cells]
     if lacking := sorted({name for test in results.tests for name in test.lacking}):
         lines.append(f"skip, or * for a part: the backend lacks {', '.join(lacking)}")
