@@ -32,7 +32,13 @@ from samestep.compat_tests.runner.results import Results
 from samestep.compat_tests.workloads.recipes import recipe, recipe_names
 
 _TIMEOUT, _FUSED_TIMEOUT = 120, 600
-_COLOURS = {"pass": "green", "fail": "bold red", "xfail": "yellow", "self": "cyan", "lowers": "cyan"}
+_COLOURS = {
+    "pass": "green",
+    "fail": "bold red",
+    "xfail": "yellow",
+    "self": "cyan",
+    "lowers": "cyan",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
