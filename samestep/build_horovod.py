@@ -22,15 +22,33 @@ __all__: list[str] = []
 _RELEASE = "horovod==0.28.1"
 _BUILD_NEEDS = "setuptools<80 wheel packaging numpy cloudpickle psutil pyyaml cffi"
 
+# Only calls that ask for C++14 change. The wrapper is also nvcc's host compiler, and nvcc fails
+# if the C++11 kernels are preprocessed as anything else. The last -std on a command line wins.
+# Horovod leaves out some includes that libstdc++ implied before gcc 13.
+_WRAPPER = """#!/bin/sh
+for flag; do
+    case $flag in -std=*++14)
+        exec {compiler} "$@" -std=c++{standard} -g0 -O1 \\
+            -include cstdint -include stdexcept -include string
+    esac
+done
+exec {compiler} "$@"
+"""
+
 
 def _pip_install(*arguments: str, env: dict[str, str] | None = None) -> None:
     subprocess.run([sys.executable, "-m", "pip", "install", *arguments], env=env, check=True)
 
 
-def _write_compiler_wrapper(folder: Path, compiler: str) -> Path:
-    # The last -std on a command line wins, so ours overrides Horovod's.
-    wrapper = folder / "c++17"
-    wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(compiler)} "$@" -std=c++17 -g0 -O1\n')
+def _standard_for(torch_version: str) -> int:
+    """The C++ standard that this torch's headers demand."""
+    major, minor = map(int, torch_version.split(".")[:2])
+    return 20 if (major, minor) >= (2, 14) else 17
+
+
+def _write_compiler_wrapper(folder: Path, compiler: str, standard: int) -> Path:
+    wrapper = folder / "c++"
+    wrapper.write_text(_WRAPPER.format(compiler=shlex.quote(compiler), standard=standard))
     wrapper.chmod(0o755)
     return wrapper
 
@@ -75,7 +93,8 @@ def _main() -> int:
         _pip_install(*_BUILD_NEEDS.split(), *([] if shutil.which("cmake") else ["cmake"]))
         with tempfile.TemporaryDirectory() as folder:
             env = os.environ | _build_variables(nccl=options.nccl, mpi=options.mpi)
-            env["CXX"] = str(_write_compiler_wrapper(Path(folder), compiler))
+            standard = _standard_for(torch.__version__)
+            env["CXX"] = str(_write_compiler_wrapper(Path(folder), compiler, standard))
             # A cached wheel may have been built for another torch.
             flags = ["--no-build-isolation", "--no-cache-dir", "--no-deps", "--force-reinstall"]
             _pip_install(*flags, _RELEASE, env=env)

@@ -81,3 +81,21 @@ def test_ranks_shuffle_alike_and_split_each_batch():
 def test_what_cannot_be_launched_is_refused(function, ranks, message):
     with pytest.raises(ValueError, match=message):
         ss.launch(function, ranks=ranks)
+
+
+def scatter_off_the_cpu(backend):
+    import horovod.torch as hvd
+
+    from samestep.backends.horovod import HorovodTransport
+
+    class Summing(HorovodTransport):
+        def sum(self, tensor, name):  # Horovod would refuse this device in either collective
+            return super().sum(torch.arange(4.0), name)
+
+    transfer = Summing(hvd.global_process_set).sum_scatter(torch.empty(4, device="meta"), "x")
+    assert transfer.wait(60) and not hvd.nccl_built()
+    return transfer.output.tolist()
+
+
+def test_without_nccl_horovod_scatters_a_devices_tensor_by_a_sum(pools):
+    assert pools("horovod", 2).run(scatter_off_the_cpu) == [[0, 2], [4, 6]]
