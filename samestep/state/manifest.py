@@ -111,7 +111,7 @@ def read_unverified(path: Path) -> tuple[bytes, dict[str, Any]]:
     if version > VERSION:
         raise CheckpointError(
             f"{path} is in format {version}, but this samestep knows only format {VERSION}. "
-            "Run `pip install --upgrade samestep`."
+            "In a checkout of a newer one, run `pip install --upgrade .`."
         )
     return data, content
 

@@ -227,6 +227,6 @@ def _h5py() -> Any:
     except ImportError as error:
         raise SetupError(
             f"Cerebras's checkpoints are HDF5, which needs {error.name}. "
-            "Run `pip install 'samestep[convert]'`."
+            "Run `pip install h5py hdf5plugin`."
         ) from error
     return h5py
