@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -349,6 +349,13 @@ class Backend(Group):
         return torch.cuda.default_generators[
             torch.cuda.current_device() if index is None else index
         ]
+
+    def place_state(self, optimizer: Any, params: Iterable[Tensor]) -> None:
+        """Where one rank has several devices, divide the state of `params` among them.
+
+        It is called inside `initializing`, just after that state has been allocated.
+        `optimizer.step_config.shard_state` says whether to spread it over them all.
+        """
 
     def adopt(self, optimizer: Any) -> None:
         """Hear of an optimizer built with this backend, whenever its state has been laid out.

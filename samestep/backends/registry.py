@@ -20,6 +20,7 @@ _BUILT_IN = {
     "strict": "samestep.backends.strict:StrictBackend",
     "horovod": "samestep.backends.horovod:HorovodBackend",
     "xla": "samestep.backends.xla.backend:XLABackend",
+    "xla:spmd": "samestep.backends.xla.spmd:SPMDBackend",
     "cerebras": "samestep.backends.cerebras.backend:CerebrasBackend",
     "cerebras:cpu": "samestep.backends.cerebras.backend:CerebrasCPUBackend",
     "cerebras:validate": "samestep.backends.cerebras.backend:CerebrasValidateBackend",

@@ -119,6 +119,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         with lasting_tensors(first), backend.initializing(), torch.no_grad():
             declared = self._declarations(self._joining or self.param_groups)
             store.lay_out(self.state, declared, backend, readable)
+            backend.place_state(self, declared)
             if not self._joining:
                 store.keep_only(self.state, declared, readable)
             anchor = backend.zeros(()) if first is None else first

@@ -116,6 +116,7 @@ class _Seeds:
 
 
 _turns_lock = threading.Lock()
+_kinds_here: set[bool] = set()  # whether the backends of this process partition their graphs
 
 
 @functools.cache
@@ -123,14 +124,14 @@ def _turns(replicas: int) -> Turns:
     return Turns(replicas)
 
 
-def _on_cpu() -> bool:
+def on_cpu() -> bool:
     return bool(xr.device_type() == "CPU")
 
 
 def _avoid_stale_weights() -> None:
     """Keep XLA's CPU runtime from XNNPACK, whose larger matmuls reuse their first run's weights."""
     flags = os.environ.get("XLA_FLAGS", "")
-    if not _on_cpu() or "xla_cpu_use_xnnpack" in flags:
+    if not on_cpu() or "xla_cpu_use_xnnpack" in flags:
         return
     os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_xnnpack=false"
     if torch_xla._XLAC._xla_runtime_is_initialized():  # noqa: SLF001
@@ -167,8 +168,12 @@ class XLABackend(Backend):
     name = "xla"
     capabilities = Capabilities(eager=False)
     inspector = XLAInspector()
+    _partitions = False
 
     def __init__(self, *, timeout: float | None = None) -> None:
+        self._require_one_kind()
+        self._start_runtime()
+        _kinds_here.add(self._partitions)
         device = torch_xla.device()
         self._recorded: list[str] = []
         transport = XLATransport(self._recorded)
@@ -179,8 +184,8 @@ class XLABackend(Backend):
                 "torchrun started these ranks, so XLA would train each one alone. "
                 "Start them with samestep.launch or torch_xla.launch."
             )
-        self.evidence = "vendor-cpu" if _on_cpu() else "hardware"
-        self.capabilities = Capabilities(eager=False, float64=_on_cpu())
+        self.evidence = "vendor-cpu" if on_cpu() else "hardware"
+        self.capabilities = Capabilities(eager=False, float64=on_cpu())
         self._depth = 0
         self._host_calls: list[Callable[[], None]] = []
         self._turns: Turns | None = None
@@ -255,13 +260,18 @@ class XLABackend(Backend):
     @classmethod
     @contextlib.contextmanager
     def rendezvous(cls, ranks: int, folder: Path) -> Iterator[list[dict[str, str]]]:
+        if xr.is_spmd() and not cls._partitions:
+            raise SetupError(
+                "This process is in XLA's SPMD mode, from which torch_xla starts no replicas. "
+                "Launch them from another process, or select xla:spmd and launch nothing."
+            )
         # One process, from which torch_xla starts the replicas.
         threads_as_replicas = {
             "CPU_NUM_DEVICES": str(ranks),
             "XLA_THREAD_POOL_SIZE": str(max(8, 4 * ranks)),
             "XLA_ENABLE_PARAM_ALIASING": "0",
         }
-        yield [{_NOTES: str(folder)} | (threads_as_replicas if _on_cpu() and ranks > 1 else {})]
+        yield [{_NOTES: str(folder)} | (threads_as_replicas if on_cpu() and ranks > 1 else {})]
 
     @classmethod
     def start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
@@ -269,7 +279,7 @@ class XLABackend(Backend):
 
     @contextlib.contextmanager
     def running(self, *, last: bool) -> Iterator[None]:
-        if not _on_cpu() or self.world_size == 1:
+        if not on_cpu() or self.world_size == 1:
             yield
             return
         with _turns_lock:
@@ -302,6 +312,18 @@ class XLABackend(Backend):
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
         with suspended():
             super().run_update(optimizer, update)
+
+    @classmethod
+    def _require_one_kind(cls) -> None:
+        if _kinds_here - {cls._partitions}:
+            raise SetupError(
+                "xla and xla:spmd cannot share a process, since XLA's SPMD mode holds for all of "
+                "it. Select only one of them, or run the other in a process of its own."
+            )
+
+    @classmethod
+    def _start_runtime(cls) -> None:
+        """Whatever must come before the first use of a device."""
 
     def _let_others_run(self) -> None:
         if self._turns is not None:

@@ -1,0 +1,92 @@
+"""How a tensor lies on the devices of an SPMD mesh, and how to keep it there."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from torch import Tensor
+
+_XLAC = torch_xla._XLAC  # noqa: SLF001 (its public calls take a mesh, which a tensor has not kept)
+_WHOLE = "{replicated}"
+
+
+@functools.cache
+def mesh() -> Any:
+    """All devices, along one axis."""
+    count = xr.global_runtime_device_count()
+    return xs.Mesh(list(range(count)), (count,), ("data",))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One of XLA's shardings, and the text by which it is compared."""
+
+    text: str
+    sharding: Any = field(compare=False)
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether several devices hold the same entries."""
+        return "replicate" in self.text
+
+    def upload(self, host: Tensor, device: torch.device) -> Tensor:
+        """A copy of `host`, of which each device is sent only its part."""
+        tensor = host.detach().to(device, copy=True)
+        self.mark(tensor)
+        return tensor
+
+    def mark(self, tensor: Tensor) -> None:
+        """Lay out a tensor that `is_new`."""
+        if tensor.ndim and tensor.numel():
+            _XLAC._xla_mark_sharding(tensor, self.sharding)  # noqa: SLF001
+
+    def pin(self, tensor: Tensor) -> None:
+        """Have the graph that is being recorded leave `tensor` so, wherever it is now."""
+        if tensor.ndim and tensor.numel():
+            # Marking alone would take data that no operation has touched through the host.
+            _XLAC._xla_annotate_custom_sharding(tensor, self.sharding)  # noqa: SLF001
+            self.mark(tensor)
+
+
+def is_new(tensor: Tensor) -> bool:
+    """Whether it has no layout yet. Until a graph needs it, XLA keeps such data on the host."""
+    return not _XLAC._get_xla_sharding_spec(tensor)  # noqa: SLF001
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    """The one that `tensor` has now."""
+    text = _XLAC._get_xla_sharding_spec(tensor)  # noqa: SLF001
+    if "devices=" not in text:
+        return whole()
+    return Layout(text, _XLAC._get_xla_op_sharding(tensor))  # noqa: SLF001
+
+
+@functools.cache
+def whole() -> Layout:
+    """A copy on every device."""
+    return Layout(_WHOLE, xs.Mesh.get_op_sharding(mesh(), ()))
+
+
+@functools.cache
+def split(ndim: int, dim: int) -> Layout:
+    """Equal runs of `dim`. XLA pads the last ones where it does not divide."""
+    count = int(mesh().size())
+    if ndim == 0 or count == 1:
+        return whole()
+    sample = torch.zeros([count if d == dim else 1 for d in range(ndim)]).to(torch_xla.device())
+    xs.mark_sharding(sample, mesh(), tuple("data" if d == dim else None for d in range(ndim)))
+    return layout_of(sample)
+
+
+def spread(shape: torch.Size) -> Layout:
+    """Split along the first of the dimensions that need the least padding."""
+    count = mesh().size()
+    shares = [math.ceil(size / count) / max(size, 1) for size in shape]
+    return split(len(shape), min(range(len(shape)), key=shares.__getitem__, default=0))
