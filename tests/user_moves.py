@@ -55,7 +55,8 @@ class Side:
 
     def new_params(self):
         shapes = self.random.choices(SHAPES, [9] * 6 + [1], k=self.random.randint(1, 3))
-        return [nn.Parameter(self.values(torch.empty(shape).double())) for shape in shapes]
+        values = [self.values(torch.empty(shape).double()) for shape in shapes]
+        return [nn.Parameter(it, requires_grad=self.random.random() < 0.75) for it in values]
 
     def any_param(self):
         return self.random.choice(self.params)

@@ -118,7 +118,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         backend, readable = config.backend, shows_values(config.backend)
         with lasting_tensors(first), backend.initializing(), torch.no_grad():
             declared = self._declarations(self._joining or self.param_groups)
-            store.lay_out(self.state, declared, backend, readable)
+            store.lay_out(self.state, declared, backend, readable, backend.capabilities.eager)
             backend.place_state(self, declared)
             if not self._joining:
                 store.keep_only(self.state, declared, readable)

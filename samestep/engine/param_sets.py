@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -24,8 +24,10 @@ from samestep.engine.rules import (
     masked_writes,
     run_rule,
 )
+from samestep.state.dormant import is_dormant
 from samestep.state.errors import some
 from samestep.state.slots import STEP
+from samestep.state.store import is_frozen
 
 Grads = Sequence[Tensor | None]
 
@@ -62,6 +64,48 @@ class ParamSet:
 
     def _placement(self) -> list[object]:
         return list(map(attrgetter("dtype", "device", "shape"), self.params))
+
+
+class PartlyFrozenSet(ParamSet):
+    """A set in which some parameters' state is dormant, and out of reach of what `make` gives.
+
+    They stay members because all ranks must have the same sets, whatever is dormant on each.
+    """
+
+    def __init__(
+        self,
+        params: Sequence[Tensor],
+        states: Sequence[State],
+        sparse_names: frozenset[str],
+        make: Callable[[list[Tensor], list[State]], ParamSet],
+    ) -> None:
+        self.params, self.states, self.sparse_names = params, states, sparse_names
+        dormant = [any(map(is_dormant, state.values())) for state in states]
+        awake = [not it for it in dormant]
+        self._frozen = ParamSet(*_chosen(params, states, dormant), sparse_names)
+        self._parts = [(self._frozen, dormant)]
+        if any(awake):
+            self._parts.append((make(*_chosen(params, states, awake)), awake))
+
+    def is_current(self) -> bool:
+        still_frozen = all(map(is_frozen, self._frozen.params))
+        return still_frozen and all(part.is_current() for part, _ in self._parts)
+
+    def apply(
+        self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
+    ) -> None:
+        for part, chosen in self._parts:
+            part.apply(rule, list(compress(grads, chosen)), options, decision)
+
+    def count(self, grads: Grads, decision: StepDecision) -> None:
+        for part, chosen in self._parts:
+            part.count(list(compress(grads, chosen)), decision)
+
+
+def _chosen(
+    params: Sequence[Tensor], states: Sequence[State], flags: list[bool]
+) -> tuple[list[Tensor], list[State]]:
+    return list(compress(params, flags)), list(compress(states, flags))
 
 
 @dataclass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
 
@@ -15,9 +16,10 @@ from samestep.distributed.buckets import into_buckets
 from samestep.engine.config import StepConfig
 from samestep.engine.fusion.param_set import FusedParamSet
 from samestep.engine.hyperparameters import HostOptions, OptionUploader
-from samestep.engine.param_sets import ParamSet, SetInputs
+from samestep.engine.param_sets import ParamSet, PartlyFrozenSet, SetInputs
 from samestep.engine.rules import Rule, State
 from samestep.engine.schedules import ParamGroup
+from samestep.state.dormant import is_dormant
 from samestep.state.slots import working_dtype
 from samestep.state.store import States, StateStore
 
@@ -96,6 +98,9 @@ class Plan:
     def _set(
         self, params: list[Tensor], states: list[State], sparse: frozenset[str], apart: bool
     ) -> ParamSet:
+        if any(is_dormant(tensor) for state in states for tensor in state.values()):
+            make = partial(self._set, sparse=sparse, apart=apart)
+            return PartlyFrozenSet(params, states, sparse, make)
         if not apart:
             return FusedParamSet(params, states, sparse, self._fused)
         if self._fused and self._config.backend.capabilities.eager:  # others fuse by themselves
@@ -134,7 +139,7 @@ def _kept_apart(groups: Sequence[ParamGroup], states: Mapping[Tensor, State]) ->
         for param in params
         if param not in apart and not param.is_meta
         for tensor in (param, *states[param].values())
-        if tensor.numel()
+        if tensor.numel() and not is_dormant(tensor)
     ]
     reach, reacher = 0, None
     for start, end, param in sorted(spans, key=lambda span: span[0]):

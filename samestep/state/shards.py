@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.state.dormant import readable
 from samestep.state.errors import CheckpointError, damaged, some
 from samestep.state.threads import map_in_threads
 
@@ -63,7 +64,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
     if tensor.numel() == 0:
         return memoryview(b"")
     # A tensor of one entry counts as contiguous whatever its stride, which `view` then refuses.
-    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+    flat = readable(tensor).detach().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().data
 
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from samestep.state import dormant
 from samestep.state.slots import LAST_COUNT, MASK, REMAINDER, STEP, Slot
 
 #: `optimizer.state`. Users may edit it or put another in its place, so the store keeps none.
@@ -53,12 +54,18 @@ class StateStore:
         return self.shared[self.counter_name]
 
     def lay_out(
-        self, states: States, declared: Declarations, allocator: Allocator, readable: bool
+        self,
+        states: States,
+        declared: Declarations,
+        allocator: Allocator,
+        readable: bool,
+        may_sleep: bool = False,
     ) -> None:
         """Make these parameters' state what is declared, keeping all that it holds already.
 
         State that is no longer declared stays as it is, as in torch, if a step has used it.
-        To find that out, the step is read from a `readable` device.
+        To find that out, the step is read from a `readable` device. If it `may_sleep`, a
+        frozen parameter's state takes no memory while its entries are all alike.
         """
         for param, slots in declared.items():
             state = states.setdefault(param, {}) if slots else states.get(param, {})
@@ -68,12 +75,18 @@ class StateStore:
                     state.pop(name, None)
             if STEP.name in slots:
                 self._settle_step(state, slots)
+            sleeps = may_sleep and is_frozen(param)
             for name, slot in slots.items():
                 value = state.get(name)
                 if isinstance(value, Tensor) and slot.shape is None and value.shape != param.shape:
                     self._require_disposable(state, slot, param, readable)
                     value = None
                 state[name] = _fitted(value, slot, param, allocator)
+                del value  # state stays awake while anything else refers to it
+                if sleeps:
+                    dormant.put_to_sleep(state, name)
+                else:
+                    dormant.wake(state, name)
             self.slots[param] = {name: _without_tensor(slot) for name, slot in slots.items()}
 
     def lay_out_shared(self, slots: Iterable[Slot], anchor: Tensor, allocator: Allocator) -> None:
@@ -126,6 +139,11 @@ class StateStore:
             f"{tuple(state[slot.name].shape)}. Resize that too, or start its state anew with "
             "`del optimizer.state[param]`."
         )
+
+
+def is_frozen(param: Tensor) -> bool:
+    """Whether a step will leave `param` out."""
+    return not param.requires_grad and param.grad is None
 
 
 def first_value(slot: Slot, param: Tensor, allocator: Allocator) -> Tensor:

@@ -59,6 +59,28 @@ def test_a_schedule_runs_on_the_device(two_ranks):
     assert_agree(two_ranks.run(train, build), [expected] * 2)
 
 
+def unfreeze_after_a_resume(backend, build, folder):
+    model, batches = sharded_model(), workload.make_batches(backend.rank, 2)
+    weight = model[0].weight.requires_grad_(False)
+    optimizer = build(model.parameters(), lr=0.01)
+    workload.take_steps(model, optimizer, batches[:2])
+    if build is ss.AdamW:
+        state = {"optimizer": get_state_dict(model, optimizer)[1]}
+        dcp.save(state, checkpoint_id=folder)
+        dcp.load(state, checkpoint_id=folder)
+        optimizer.preinitialize()
+        local = optimizer.state[weight]["exp_avg"].to_local()
+        assert local.untyped_storage().nbytes() == 4 < local.numel()
+    weight.requires_grad_(True)
+    workload.take_steps(model, optimizer, batches[2:])
+    return whole_weights(model)
+
+
+def test_frozen_state_takes_no_memory_until_it_trains(two_ranks, tmp_path):
+    expected = two_ranks.run(unfreeze_after_a_resume, torch.optim.AdamW, tmp_path)
+    assert_agree(two_ranks.run(unfreeze_after_a_resume, ss.AdamW, tmp_path), expected)
+
+
 def overflow_in_one_shard(backend):
     model = sharded_model()
     optimizer = workload.ours("adamw", model.parameters(), skip_nonfinite=True)

@@ -1,0 +1,217 @@
+"""State that is one number throughout, and takes no memory until something writes to it."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable, MutableMapping
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.state.slots import is_dtensor
+from samestep.state.trees import map_tensors, tensors_in
+
+_aten = torch.ops.aten
+_LOCAL = "_local_tensor"  # the attribute in which a DTensor has this rank's part
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _on_real_memory(name: str) -> Callable[..., Any]:
+    """A method that goes round torch's dispatcher, to memory that its caller may write to."""
+    return lambda self, *args, **kwargs: getattr(self.wake(), name)(*args, **kwargs)
+
+
+class Dormant(Tensor):
+    """Stands in for a tensor whose entries are all alike, or for a view of such a tensor.
+
+    A read gets a passing copy. The first write allocates the real tensor, to which this and all
+    its views refer from then on. Pickles name this class and its first three arguments.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
+
+    entry: Tensor
+    root: Dormant | None  # of a view
+    memory: Any  # of a root, once it is awake
+    find: Callable[[], Tensor] | None  # a view's part of that
+
+    def __new__(cls, entry: Tensor, shape: Any, strides: Any, offset: int = 0) -> Dormant:
+        with torch.inference_mode(entry.is_inference()):
+            self: Any = Tensor._make_wrapper_subclass(  # noqa: SLF001
+                cls, shape, strides, offset, dtype=entry.dtype, device=entry.device
+            )
+        self.entry, self.root, self.memory, self.find = entry, None, None, None
+        return self
+
+    @property
+    def asleep(self) -> bool:
+        return (self if self.root is None else self.root).memory is None
+
+    def read(self, device: Any = None) -> Tensor:
+        """An ordinary tensor with its values, which is a copy while it sleeps."""
+        if not self.asleep:
+            return self.wake()
+        entry = self.entry.to(device)
+        return entry.new_empty_strided(self.shape, self.stride()).fill_(entry)
+
+    def wake(self) -> Tensor:
+        """The real tensor."""
+        with torch.inference_mode(self.is_inference()):
+            if self.find is None and self.memory is None:
+                self.memory = self.read()
+            real = self.memory if self.find is None else self.find()
+            Tensor.data.__set__(self, real)  # type: ignore[attr-defined]  # for C++ extensions
+        return real
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result  # only its parts say whether `to` or `reshape` gives a view
+        if isinstance(first, Dormant) and first.asleep:
+            if func.is_view and func is not _aten.view.dtype:
+                return first._view(lambda tensor: func(tensor, *args[1:], **kwargs))  # noqa: SLF001
+            if func is _aten.copy_.default and first._already_holds(args[1]):  # noqa: SLF001
+                return first
+        written = [it for it in tensors_in(_written(func, args, kwargs)) if isinstance(it, Dormant)]
+        for tensor in written:
+            tensor.wake()
+        args, kwargs = map_tensors(readable, (args, kwargs))
+        result = func(*args, **kwargs)
+        for tensor in written:
+            tensor.wake()  # it may have another shape now
+        return result
+
+    def _view(self, take: Callable[[Tensor], Any]) -> Any:
+        outline = torch.empty(0, dtype=self.dtype, device="meta")
+        taken = take(outline.as_strided(self.shape, self.stride(), self.storage_offset()))
+
+        def view(part: Tensor, pick: Callable[[Any], Tensor]) -> Dormant:
+            made = Dormant(self.entry, part.shape, part.stride(), int(part.storage_offset()))
+            made.root = self if self.root is None else self.root
+            made.find = lambda: pick(take(self.wake()))
+            return made
+
+        if isinstance(taken, Tensor):
+            return view(taken, lambda it: it)
+        return [view(part, itemgetter(place)) for place, part in enumerate(taken)]
+
+    def _already_holds(self, value: Any) -> bool:
+        if not isinstance(value, Tensor) or value.shape not in ((), self.shape):
+            return False
+        entry = value.entry if is_asleep(value) else _only_entry(value)  # type: ignore[attr-defined]
+        return entry is not None and torch.equal(_bits(entry.to(self.entry)), _bits(self.entry))
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        real = value.wake() if isinstance(value, Dormant) else value
+        if self.root is None:
+            self.wake().data = real
+        else:
+            self.root.wake()
+            self.find = real.detach
+        self.wake()
+
+    # Code that is about to hand a tensor to a kernel of its own asks whether it is contiguous.
+    is_contiguous = _on_real_memory("is_contiguous")
+    data_ptr = _on_real_memory("data_ptr")
+    numpy = _on_real_memory("numpy")
+    apply_ = _on_real_memory("apply_")
+    share_memory_ = _on_real_memory("share_memory_")
+    __dlpack__ = _on_real_memory("__dlpack__")
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return (self.entry if self.asleep else self.wake()).untyped_storage()
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.read())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if self.asleep and self.root is None:
+            return Dormant(self.entry.clone(), self.shape, self.stride())
+        return copy.deepcopy(self.read(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # `torch.save` uses protocol 2, and its files must open with `weights_only`. It keeps all
+        # its tensors until the end, for which a device may have no room.
+        if self.asleep and self.root is None and protocol > 2:
+            return Dormant, (self.entry, tuple(self.shape), self.stride())
+        return self.read("cpu").__reduce_ex__(protocol)
+
+
+def is_dormant(value: object) -> bool:
+    """Whether it is a stand-in, asleep or not, or a DTensor whose part here is one."""
+    return isinstance(getattr(value, _LOCAL, value), Dormant)
+
+
+def is_asleep(value: object) -> bool:
+    """Whether it is a stand-in that has no memory behind it."""
+    return isinstance(value, Dormant) and value.asleep
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """`tensor`, or an ordinary one with a stand-in's values. Reading that wakes nothing."""
+    return tensor.read() if isinstance(tensor, Dormant) else tensor
+
+
+def wake(holder: MutableMapping[str, Any], name: str) -> None:
+    """Put the real tensor in the place of any stand-in at `holder[name]`."""
+    if is_dtensor(holder[name]):
+        holder, name = vars(holder[name]), _LOCAL
+    if isinstance(holder[name], Dormant):
+        holder[name] = holder[name].wake()
+
+
+def put_to_sleep(holder: MutableMapping[str, Any], name: str) -> None:
+    """Free `holder[name]`, if its entries are all alike and nothing else refers to it."""
+    if is_dtensor(holder[name]):
+        holder, name = vars(holder[name]), _LOCAL
+    if is_asleep(holder[name]):
+        return
+    wake(holder, name)
+    tensor = holder[name]
+    if tensor.numel() < 2 or tensor.requires_grad or vars(tensor) or _has_views(tensor):
+        return
+    if (entry := _only_entry(tensor)) is None:
+        return
+    holder[name], old = Dormant(entry, tensor.shape, tensor.stride()), weakref.ref(tensor)
+    del tensor
+    if (kept := old()) is not None:  # whoever has it expects it to be the state
+        holder[name] = kept
+
+
+def _has_views(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()  # which is one user, and the tensor another
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # noqa: SLF001
+
+
+def _only_entry(tensor: Tensor) -> Tensor | None:
+    """The value of every entry, to the bit, if they have the same."""
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
+    if not plain or not tensor.numel() or tensor.element_size() not in _BITS:
+        return None
+    least, most = _bits(tensor).aminmax()
+    return least.view(tensor.dtype) if least == most else None
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(_BITS[tensor.element_size()])
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operation changes, or gives a view of."""
+    if func.namespace == "c10d":  # collectives do not declare it
+        return [args, kwargs]
+    declared = func._schema.arguments  # noqa: SLF001
+    given = dict(zip((it.name for it in declared), args, strict=False)) | kwargs
+    return [given.get(it.name) for it in declared if it.alias_info is not None]
