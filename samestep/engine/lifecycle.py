@@ -116,9 +116,10 @@ class ManagedOptimizer(torch.optim.Optimizer):
         if not config.communicates and first is not None and first.device != config.backend.device:
             config = self.step_config = replace(config, backend=local_backend(first.device))
         backend, readable = config.backend, shows_values(config.backend)
+        may_sleep = backend.capabilities.eager and type(backend).allocate is Backend.allocate
         with lasting_tensors(first), backend.initializing(), torch.no_grad():
             declared = self._declarations(self._joining or self.param_groups)
-            store.lay_out(self.state, declared, backend, readable, backend.capabilities.eager)
+            store.lay_out(self.state, declared, backend, readable, may_sleep)
             backend.place_state(self, declared)
             if not self._joining:
                 store.keep_only(self.state, declared, readable)

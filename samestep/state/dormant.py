@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import copy
+import math
+import mmap
 import weakref
 from collections.abc import Callable, MutableMapping
 from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from samestep.state.slots import is_dtensor
+from samestep.state.slots import Slot, is_dtensor
 from samestep.state.trees import map_tensors, tensors_in
 
 _aten = torch.ops.aten
 _LOCAL = "_local_tensor"  # the attribute in which a DTensor has this rank's part
+_WORTH_MAPPING = 1 << 17  # bytes
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -55,13 +58,19 @@ class Dormant(Tensor):
         if not self.asleep:
             return self.wake()
         entry = self.entry.to(device)
-        return entry.new_empty_strided(self.shape, self.stride()).fill_(entry)
+        if not entry.is_cpu or self.nbytes < _WORTH_MAPPING:
+            return self._filled(entry)
+        # malloc would keep what many such copies took. Fresh pages go back, and zeros take none.
+        extent = 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True))
+        pages = mmap.mmap(-1, extent * self.element_size(), access=mmap.ACCESS_COPY)
+        flat = torch.frombuffer(pages, dtype=self.dtype)
+        return (flat.fill_(entry) if _bits(entry) else flat).as_strided(self.shape, self.stride())
 
     def wake(self) -> Tensor:
         """The real tensor."""
         with torch.inference_mode(self.is_inference()):
             if self.find is None and self.memory is None:
-                self.memory = self.read()
+                self.memory = self._filled(self.entry)
             real = self.memory if self.find is None else self.find()
             Tensor.data.__set__(self, real)  # type: ignore[attr-defined]  # for C++ extensions
         return real
@@ -85,6 +94,9 @@ class Dormant(Tensor):
             tensor.wake()  # it may have another shape now
         return result
 
+    def _filled(self, entry: Tensor) -> Tensor:
+        return entry.new_empty_strided(self.shape, self.stride()).fill_(entry)
+
     def _view(self, take: Callable[[Tensor], Any]) -> Any:
         outline = torch.empty(0, dtype=self.dtype, device="meta")
         taken = take(outline.as_strided(self.shape, self.stride(), self.storage_offset()))
@@ -105,7 +117,7 @@ class Dormant(Tensor):
         entry = value.entry if is_asleep(value) else _only_entry(value)  # type: ignore[attr-defined]
         return entry is not None and torch.equal(_bits(entry.to(self.entry)), _bits(self.entry))
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -149,9 +161,25 @@ class Dormant(Tensor):
         return self.read("cpu").__reduce_ex__(protocol)
 
 
+def first_value(slot: Slot, param: Tensor) -> Dormant | None:
+    """A stand-in for a new tensor of `slot`, if it starts as a number and is large enough."""
+    shape, dtype = param.shape if slot.shape is None else slot.shape, slot.dtype_beside(param)
+    if isinstance(slot.initial, Tensor | str) or math.prod(shape) < 2 or dtype.is_complex:
+        return None
+    if type(param) not in (Tensor, nn.Parameter) or param.is_meta:
+        return None
+    outline = torch.empty(shape, device="meta")
+    if slot.shape is None:  # it has the parameter's layout
+        outline = torch.empty_permuted(
+            shape, sorted(range(param.ndim), key=param.stride, reverse=True), device="meta"
+        )
+    entry = torch.full((), slot.initial, dtype=dtype, device=param.device)
+    return Dormant(entry, shape, outline.stride())
+
+
 def is_dormant(value: object) -> bool:
     """Whether it is a stand-in, asleep or not, or a DTensor whose part here is one."""
-    return isinstance(getattr(value, _LOCAL, value), Dormant)
+    return isinstance(_local(value), Dormant)
 
 
 def is_asleep(value: object) -> bool:
@@ -164,30 +192,38 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor.read() if isinstance(tensor, Dormant) else tensor
 
 
-def wake(holder: MutableMapping[str, Any], name: str) -> None:
-    """Put the real tensor in the place of any stand-in at `holder[name]`."""
-    if is_dtensor(holder[name]):
-        holder, name = vars(holder[name]), _LOCAL
-    if isinstance(holder[name], Dormant):
-        holder[name] = holder[name].wake()
+def wake(state: MutableMapping[str, Any], name: str) -> None:
+    """Put the real tensor in the place of any stand-in at `state[name]`."""
+    if is_dormant(state[name]):
+        _replace(state, name, _local(state[name]).wake())
 
 
-def put_to_sleep(holder: MutableMapping[str, Any], name: str) -> None:
-    """Free `holder[name]`, if its entries are all alike and nothing else refers to it."""
-    if is_dtensor(holder[name]):
-        holder, name = vars(holder[name]), _LOCAL
-    if is_asleep(holder[name]):
+def put_to_sleep(state: MutableMapping[str, Any], name: str) -> None:
+    """Free `state[name]`, if its entries are all alike and nothing else refers to it."""
+    if is_asleep(_local(state[name])):
         return
-    wake(holder, name)
-    tensor = holder[name]
-    if tensor.numel() < 2 or tensor.requires_grad or vars(tensor) or _has_views(tensor):
+    wake(state, name)
+    tensor = _local(state[name])
+    if tensor.numel() < 2 or tensor.requires_grad or vars(tensor):
         return
-    if (entry := _only_entry(tensor)) is None:
+    if (entry := _only_entry(tensor)) is None or _has_views(tensor):
         return
-    holder[name], old = Dormant(entry, tensor.shape, tensor.stride()), weakref.ref(tensor)
+    _replace(state, name, Dormant(entry, tensor.shape, tensor.stride()))
+    old = weakref.ref(tensor)
     del tensor
     if (kept := old()) is not None:  # whoever has it expects it to be the state
-        holder[name] = kept
+        _replace(state, name, kept)
+
+
+def _local(value: Any) -> Any:
+    return getattr(value, _LOCAL, value)
+
+
+def _replace(state: MutableMapping[str, Any], name: str, tensor: Tensor) -> None:
+    if is_dtensor(state[name]):
+        setattr(state[name], _LOCAL, tensor)
+    else:
+        state[name] = tensor
 
 
 def _has_views(tensor: Tensor) -> bool:

@@ -81,6 +81,8 @@ class StateStore:
                 if isinstance(value, Tensor) and slot.shape is None and value.shape != param.shape:
                     self._require_disposable(state, slot, param, readable)
                     value = None
+                if sleeps and value is None:
+                    value = dormant.first_value(slot, param)
                 state[name] = _fitted(value, slot, param, allocator)
                 del value  # state stays awake while anything else refers to it
                 if sleeps:

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -13,7 +14,7 @@ import samestep as ss
 
 OPTIMIZERS = {
     "AdamW": ss.AdamW,
-    "Adagrad": lambda params, **kw: ss.Adagrad(params, initial_accumulator_value=0.1, **kw),
+    "Adagrad": partial(ss.Adagrad, initial_accumulator_value=0.1),
     "LAMB": ss.LAMB,
     "Muon": ss.Muon,
     "DGC": ss.DGCSGD,
@@ -135,9 +136,7 @@ WRITES = [
 def test_writes_are_used_as_torch_uses_them(write):
     weights = []
     for library in (ss, torch.optim):
-        model, optimizer = build(
-            lambda p, lr: library.Adagrad(p, lr, initial_accumulator_value=0.5)
-        )  # noqa: B023
+        model, optimizer = build(partial(library.Adagrad, initial_accumulator_value=0.5))
         held = optimizer.state[model[0].weight]["sum"]
         train(model, optimizer)
         write(held)
@@ -178,3 +177,13 @@ def test_safetensors_takes_it():
     assert torch.equal(found["exp_avg"], torch.zeros(100, 100))
     optimizer.preinitialize()
     assert share(optimizer) < 0.012
+
+
+@pytest.mark.parametrize("first", [0.0, 0.1])
+def test_large_state_keeps_its_parameters_layout(first):
+    weight = torch.ones(64, 64, 3, 3).to(memory_format=torch.channels_last)
+    optimizer = ss.Adagrad([weight], initial_accumulator_value=first)
+    saved = through_a_file(optimizer.state_dict())["state"][0]["sum"]
+    torch.testing.assert_close(saved, torch.full_like(weight, first), check_stride=True)
+    assert torch.equal(optimizer.state[weight]["sum"][1::2, :, 1], saved[1::2, :, 1])
+    assert share(optimizer) < 0.001
