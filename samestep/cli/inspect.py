@@ -17,7 +17,6 @@ from torch import Tensor
 
 from samestep._errors import UsageError
 from samestep.cli.output import Output
-from samestep.state import manifest
 from samestep.state.errors import DamagedCheckpoint, some
 from samestep.state.foreign import conversion
 from samestep.state.parts import Part, parameter_names
@@ -47,7 +46,7 @@ def _ours(path: Path) -> dict[str, Any]:
         checkpoint = Checkpoint(path)
         contents = checkpoint.manifest
         report |= {
-            "version": manifest.VERSION,
+            "version": contents.version,
             "ranks": contents.ranks,
             "written": contents.written,
             "notes": contents.caveats(),
@@ -55,7 +54,7 @@ def _ours(path: Path) -> dict[str, Any]:
             "bytes": sum(entry.size for entry in contents.files),
         }
         checkpoint.verify()
-        parts = checkpoint.read(contents.parts, 0, contents.ranks)
+        parts = checkpoint.read(contents.parts, 0, contents.ranks, lazily=True)
         report["parts"] = {name: describe(part) for name, part in parts.items()}
     except DamagedCheckpoint as error:
         report |= {"intact": False, "problem": str(error)}

@@ -43,6 +43,10 @@ class Board:
         self._threads.add(threading.get_ident())
         self._started[call.members] = call.number
 
+    def expect(self, thread: threading.Thread) -> None:
+        """That thread runs collectives which this board does not hear of."""
+        self._threads.add(thread.ident or 0)
+
     def knows_this_thread(self) -> bool:
         """Whether it is one that runs the collectives."""
         return threading.get_ident() in self._threads

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend, local_backend
 from samestep.backends.loop import records
 from samestep.distributed import replicas
-from samestep.engine.checkpoints.checkpointable import require_same_names
+from samestep.engine.checkpoints.checkpointable import Loading, require_class, require_same_names
 from samestep.engine.checkpoints.objects import OwnState, adapts
 from samestep.engine.config import chosen_backend
 from samestep.engine.modes import lasting_tensors
+from samestep.state import pieces
 from samestep.state.names import plain_names
+from samestep.state.parts import Part
 from samestep.state.slots import Slot
 
 _AVERAGE = Slot("average", initial="weight")
@@ -119,7 +121,7 @@ class EMA:
     def _assign(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         with self.backend.initializing():
             for target, value in pairs:
-                self.backend.assign(target, value)
+                pieces.fill(self.backend, target, value)
 
     def _weights(self) -> dict[str, Tensor]:
         named = {k: it for k, it in self._model.named_parameters() if it.is_floating_point()}
@@ -157,3 +159,13 @@ class _EMAState(OwnState):
 
     def check_state(self, state: Any) -> None:
         self.target.check_state_dict(state)
+        for name, average in self.target.state_dict()["averages"].items():
+            pieces.reserve(state["averages"][name], average)
+
+    def weights(self) -> Iterable[Tensor]:
+        return list(self.target.state_dict()["averages"].values())
+
+    def check(self, part: Part, backend: Backend) -> Loading:
+        require_class(part.class_name, type(self.target).__mro__)
+        self.check_state(part.state)
+        return Loading(lambda: self.target.load_state_dict(part.state))  # which keeps none of it

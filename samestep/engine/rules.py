@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from samestep.engine.decision import StepDecision
 from samestep.state.slots import MASK, REMAINDER, STEP, is_dtensor, working_dtype
+from samestep.state.trees import map_tensors
 
 State = Mapping[str, Tensor]
 #: The new weight (None to leave it alone), and the new value of each slot that changed.
@@ -105,7 +106,11 @@ def evaluate(
 ) -> tuple[Tensor | None, list[tuple[Tensor, Tensor]]]:
     """Call `rule` in working precision. Returns its first result and its writes, both masked."""
     grad = pruned(decision.scaled(grad), state)
-    result, new_state = rule.function(exact_weight(weight, state), grad, state, options)
+    arguments = exact_weight(weight, state), grad, state
+    if is_dtensor(weight) and any(it.ndim and not is_dtensor(it) for it in state.values()):
+        result, new_state = _on_whole_tensors(rule.function, *arguments, options)
+    else:
+        result, new_state = rule.function(*arguments, options)
     who = getattr(rule.function, "__qualname__", "The rule")
     writes = masked_writes(who, state, new_state, sparse_names)
     if result is not None and result.shape != weight.shape:
@@ -113,6 +118,31 @@ def evaluate(
             f"{who} turned a weight of shape {tuple(weight.shape)} into {tuple(result.shape)}."
         )
     return None if result is None else pruned(result, state), writes
+
+
+def _on_whole_tensors(
+    function: RuleFunction, weight: Tensor, grad: Tensor, state: State, options: Options
+) -> Update:
+    """Under FSDP2, a slot with a shape of its own is whole on every rank, and may meet any op."""
+    slots = map_tensors(_gathered, dict(state))
+    result, changes = function(_gathered(weight), _gathered(grad), slots, options)
+    changes = {name: _placed_like(state.get(name), it) for name, it in changes.items()}
+    return None if result is None else _placed_like(weight, result), changes
+
+
+def _gathered(tensor: Any) -> Any:
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
+def _placed_like(target: Any, value: Any) -> Any:
+    """`value` sharded as `target` is, or whole if that is."""
+    if not is_dtensor(target):
+        return _gathered(value)
+    if not is_dtensor(value):
+        from torch.distributed.tensor import DTensor
+
+        value = DTensor.from_local(value, target.device_mesh, run_check=False)  # as replicated
+    return value.redistribute(placements=target.placements)
 
 
 def masked_writes(
@@ -157,11 +187,11 @@ def commit(writes: Sequence[tuple[Tensor, Tensor]], proceed: Tensor | None) -> N
     targets = {id(target) for target, _ in writes}
     values = []
     for target, value in writes:
+        if is_dtensor(value) or is_dtensor(target):  # a matmul may have sharded it another way
+            value = _placed_like(target, value)
         if proceed is not None:
             value = torch.where(proceed, value.to(target.dtype), target)
         # One slot may take another's old value, which an earlier copy would overwrite.
         values.append(value.clone() if id(value) in targets else value)
     for (target, _), value in zip(writes, values, strict=True):
-        if is_dtensor(value):  # a matmul may have sharded it another way
-            value = cast(Any, value).redistribute(placements=cast(Any, target).placements)
         target.copy_(value)

@@ -16,6 +16,7 @@ from torch import Tensor
 from samestep.backends.base import Backend
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.validation import check_group, require_number
+from samestep.state import pieces
 from samestep.state.errors import some
 from samestep.state.names import plain_name
 from samestep.state.parts import torch_counter
@@ -113,15 +114,15 @@ class Restoration:
                     del state[name]
                 for name, slot in (slots | self.declared[param]).items():
                     value = saved[name] if name in saved else first_value(slot, param, backend)
-                    backend.assign(state[name], value)
+                    pieces.fill(backend, state[name], value)
             for name, value in self.shared.items():
-                backend.assign(store.shared[name], value)
+                pieces.fill(backend, store.shared[name], value)
             backend.assign(store.counter, torch.tensor(self.updates))
             for key, extra in self.extras.items():
                 if isinstance(key, Tensor):
-                    target.states.setdefault(key, {}).update(_copied(extra, key.device))
+                    target.states.setdefault(key, {}).update(pieces.copies_beside(extra, key))
                 else:
-                    target.states[key] = _copied(extra, None)
+                    target.states[key] = map_tensors(pieces.copy_of, extra)
 
 
 def check(target: Target, saved: Mapping[str, Any], labels: Sequence[str] = ()) -> Restoration:
@@ -171,10 +172,6 @@ def _copy_what_moves(target: Target, found: Restoration) -> None:
         for name, value in saved.items():
             if id(value) in live and value is not target.states.get(param, {}).get(name):
                 saved[name] = value.clone()
-
-
-def _copied(value: Any, device: torch.device | None) -> Any:
-    return map_tensors(lambda t: t.detach().to(device or t.device, copy=True), value)
 
 
 def _check_options(target: Target, group: ParamGroup) -> None:

@@ -102,6 +102,22 @@ def is_flattened(param: Tensor) -> bool:
     return hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened")
 
 
+def may_be_cut(flattened: Tensor) -> bool:
+    """False under the first FSDP's NO_SHARD, which keeps the shapes or else the whole vector."""
+    whole = getattr(flattened, "_unpadded_unsharded_size", None)
+    return flattened.ndim == 1 and flattened.shape != whole
+
+
+def loads_state_as_it_is(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether only torch's own code sees the values that `load_state_dict` is given."""
+    hooked = (
+        optimizer._optimizer_load_state_dict_pre_hooks
+        or optimizer._optimizer_load_state_dict_post_hooks
+    )
+    methods = (optimizer.load_state_dict, optimizer.__setstate__)
+    return not hooked and all(it.__module__.startswith("torch.optim.") for it in methods)
+
+
 def in_process_group() -> bool:
     """Whether torch.distributed connects this process to others."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

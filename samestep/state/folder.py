@@ -29,6 +29,15 @@ def is_our_file(name: str) -> bool:
     return bool(manifest.SHARD_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name))
 
 
+def is_under_way(folder: Path, token: str) -> bool:
+    """Whether this rank sees the draft that rank 0 has opened, and no mere folder of its name."""
+    return _partial_manifest(folder, token).exists()
+
+
+def _partial_manifest(folder: Path, token: str) -> Path:
+    return folder / f"{token}-manifest.partial"
+
+
 def check_replaceable(path: Path) -> None:
     """Raise unless `path` is free, an empty folder, or one of our checkpoints."""
     if not path.exists():
@@ -121,7 +130,7 @@ class Draft:
             os.close(descriptor)
 
     def _partial(self, token: str) -> Path:
-        return self.folder / f"{token}-manifest.partial"
+        return _partial_manifest(self.folder, token)
 
     def _lock(self) -> None:
         import fcntl

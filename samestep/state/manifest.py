@@ -1,7 +1,8 @@
-"""manifest.json: format 1's table of contents. docs/checkpoint-format.md specifies it."""
+"""manifest.json: a checkpoint's table of contents. docs/checkpoint-format.md specifies it."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -13,11 +14,13 @@ from typing import Any
 import numpy as np
 
 from samestep.state.errors import CheckpointError, damaged
-from samestep.state.shards import ShardEntry, crc32
+from samestep.state.regions import Region, Tiling
+from samestep.state.shards import DTYPES, ShardEntry, crc32
+from samestep.state.trees import leaves
 
 NAME = "manifest.json"
 FORMAT = "samestep-checkpoint"
-VERSION = 1
+VERSION = 2  # the newest
 
 MAX_BYTES = 64 << 20
 MAX_DEPTH = 64
@@ -46,6 +49,12 @@ class Manifest:
     written: dict[str, Any]
     files: list[ShardEntry]
     parts: dict[str, PartEntry]
+    sharded: dict[str, Tiling] = dataclasses.field(default_factory=dict)
+
+    @property
+    def version(self) -> int:
+        """The oldest format that can hold it."""
+        return 2 if self.sharded else 1
 
     def caveats(self) -> list[str]:
         """What its writer said that a reader should know."""
@@ -56,7 +65,7 @@ class Manifest:
         """The file's contents."""
         content = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": self.version,
             "crc32": "0" * 8,
             "ranks": self.ranks,
             "written": self.written,
@@ -66,6 +75,10 @@ class Manifest:
                 for name, part in self.parts.items()
             },
         }
+        if self.sharded:
+            places = {it: place for place, it in enumerate(dict.fromkeys(self.sharded.values()))}
+            content["tilings"] = list(map(_tiling_as_json, places))
+            content["sharded"] = {key: places[tiling] for key, tiling in self.sharded.items()}
         data = sign(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
         _check_limits("The manifest", data)
         return data
@@ -110,7 +123,7 @@ def read_unverified(path: Path) -> tuple[bytes, dict[str, Any]]:
         raise damaged(path, "is malformed: it has no version number")
     if version > VERSION:
         raise CheckpointError(
-            f"{path} is in format {version}, but this samestep knows only format {VERSION}. "
+            f"{path} is in format {version}, but this samestep knows none past {VERSION}. "
             "In a checkout of a newer one, run `pip install --upgrade .`."
         )
     return data, content
@@ -149,7 +162,35 @@ def _parse(content: dict[str, Any]) -> Manifest:
     parts = {
         name: _parse_part(name, part, ranks) for name, part in field(content, "parts", dict).items()
     }
-    return Manifest(ranks, field(content, "written", dict), files, parts)
+    sharded = _parse_sharded(content, ranks) if content["version"] > 1 else {}
+    return Manifest(ranks, field(content, "written", dict), files, parts, sharded)
+
+
+def _parse_sharded(content: dict[str, Any], ranks: int) -> dict[str, Tiling]:
+    tilings = [_parse_tiling(entry, ranks) for entry in field(content, "tilings", list)]
+    places = field(content, "sharded", dict)
+    if strays := [key for key in places if not 0 <= field(places, key, int) < len(tilings)]:
+        raise ValueError(f"{strays[0][:200]} has no tiling")
+    return {key: tilings[place] for key, place in places.items()}
+
+
+def _tiling_as_json(tiling: Tiling) -> dict[str, Any]:
+    pieces = [{"rank": rank, "axes": region.axes} for rank, region in tiling.regions.items()]
+    return {"dtype": DTYPES[tiling.dtype], "shape": tiling.shape, "pieces": pieces}
+
+
+def _parse_tiling(entry: Any, ranks: int) -> Tiling:
+    dtypes, shape = {name: it for it, name in DTYPES.items()}, tuple(field(entry, "shape", list))
+    pieces = {
+        field(it, "rank", int): field(it, "axes", list) for it in field(entry, "pieces", list)
+    }
+    numbers = [*shape, *pieces, *(number for _, number in leaves(pieces))]
+    if all(type(it) is int and it >= 0 for it in numbers) and max(pieces, default=0) < ranks:
+        with contextlib.suppress(KeyError, TypeError):
+            regions = {rank: Region.from_json(axes) for rank, axes in pieces.items()}
+            if (tiling := Tiling(dtypes[field(entry, "dtype", str)], shape, regions)).is_exact():
+                return tiling
+    raise ValueError(f"the pieces of a tensor of shape {str(shape)[:80]} do not make one whole")
 
 
 def _parse_file(entry: Any, ranks: int) -> ShardEntry:

@@ -31,16 +31,19 @@ class Part:
             "extra", any further entries of its `state_dict()`, with under "state" those
             of its state that belong to no parameter;
             "wrappers", if any that stood around it had state: theirs, the outermost first.
+        per_rank: whether an optimizer's ordinary tensors may be each rank's own.
     """
 
     kind: str
     class_name: str | None
     state: Any
+    per_rank: bool = False
 
     @property
     def is_replica(self) -> bool:
         """Whether all ranks have the same, residuals apart. A sampler or a wrapper may not."""
-        return self.kind == "module" or (self.kind == "optimizer" and "wrappers" not in self.state)
+        bare = self.kind == "optimizer" and "wrappers" not in self.state
+        return self.kind == "module" or (bare and not self.per_rank)
 
     def check(self) -> None:
         """Raise a `ValueError` unless the state has the form of its kind."""

@@ -15,6 +15,7 @@ from samestep.state import manifest, shards
 from samestep.state.errors import CheckpointError, damaged, some
 from samestep.state.folder import is_our_file
 from samestep.state.parts import Part
+from samestep.state.pieces import Stored, whole
 from samestep.state.shards import Shard
 from samestep.state.values import decode
 
@@ -47,22 +48,46 @@ class Checkpoint:
         self.path = path
         self._start(manifest.read(path))
 
-    def read(self, names: Iterable[str], rank: int = 0, ranks: int = 1) -> dict[str, Part]:
-        """These parts for one of `ranks` ranks, verified. Tensors are mostly views of the files."""
+    def read(
+        self, names: Iterable[str], rank: int = 0, ranks: int = 1, lazily: bool = False
+    ) -> dict[str, Part]:
+        """These parts for one of `ranks` ranks, verified. Tensors are mostly views of the files.
+
+        Those that were sharded are put together, or `lazily` left `Stored` and not yet verified.
+        """
         wanted = list(names)
-        return self._of_the_latest(lambda: self._read(wanted, rank, ranks))
+        return self.of_the_latest(lambda: self._read(wanted, rank, ranks, lazily))
 
     def verify(self) -> None:
         """Raise unless every byte of every file is as it was written."""
-        self._of_the_latest(self._verify)
+        self.of_the_latest(self._verify)
 
-    def _start(self, contents: manifest.Manifest) -> None:
-        self.manifest = contents
-        self._shards: dict[int | None, dict[str, Shard]] = {}
-        self._unverified: dict[tuple[Shard, str], None] = {}
-        self._verified = False
+    def verify_reserved(self) -> None:
+        """Verify the reserved pieces of each `Stored` tensor, and all of any other."""
+        for tensor in self._sharded.values():
+            if isinstance(tensor, Stored) and not tensor.is_reserved:
+                tensor.reserve()
+        self.verify_opened()
 
-    def _of_the_latest(self, work: Callable[[], T]) -> T:
+    def verify_opened(self) -> None:
+        """Verify the tensors that have been handed out since the last call."""
+        if self._unverified and not self._verified:
+            shards.verify(self._unverified)
+        self._intact.update(self._unverified)
+        self._unverified.clear()
+
+    def piece(self, rank: int, key: str) -> Tensor:
+        """What `rank` stored of a sharded tensor, not yet verified."""
+        tiling = self.manifest.sharded[key]
+        if key in self._open(rank):
+            piece = self._tensor(rank, key)
+            if (piece.dtype, piece.shape) == (tiling.dtype, tiling.regions[rank].shape):
+                return piece
+        how = f"is malformed: rank {rank} stored no such piece of {key[:200]} as it lists"
+        raise damaged(self.path / manifest.NAME, how)
+
+    def of_the_latest(self, work: Callable[[], T]) -> T:
+        """Do `work`, and again if it failed because a save replaced the checkpoint."""
         # A save removes the old files, which stay readable only once they are mapped.
         while True:
             try:
@@ -72,16 +97,24 @@ class Checkpoint:
                     raise
                 self._start(latest)
 
-    def _read(self, names: list[str], rank: int, ranks: int) -> dict[str, Part]:
+    def _start(self, contents: manifest.Manifest) -> None:
+        self.manifest = contents
+        self._shards: dict[int | None, dict[str, Shard]] = {}
+        self._unverified: dict[tuple[Shard, str], None] = {}
+        self._intact: set[tuple[Shard, str]] = set()
+        self._sharded: dict[str, Tensor] = {}
+        self._verified = False
+
+    def _read(self, names: list[str], rank: int, ranks: int, lazily: bool) -> dict[str, Part]:
         if missing := [name for name in names if name not in self.manifest.parts]:
             raise CheckpointError(
                 f"{self.path} holds no {some(missing)}, only {some(self.manifest.parts)}."
             )
         if not self._verified:
             self._check_presence()
-        parts = {name: self._part(name, rank, ranks) for name in names}
-        shards.verify(() if self._verified else self._unverified)
-        self._unverified.clear()
+        self._sharded = {}
+        parts = {name: self._part(name, rank, ranks, lazily) for name in names}
+        self.verify_opened()
         return parts
 
     def _verify(self) -> None:
@@ -94,7 +127,7 @@ class Checkpoint:
         for entry in self.manifest.files:
             shards.check_presence(self.path, entry)
 
-    def _part(self, name: str, rank: int, ranks: int) -> Part:
+    def _part(self, name: str, rank: int, ranks: int, lazily: bool) -> Part:
         entry, same_ranks = self.manifest.parts[name], ranks == self.manifest.ranks
         source = rank if same_ranks else 0
         shared = len(entry.states) == 1
@@ -103,8 +136,9 @@ class Checkpoint:
                 entry.states[0 if shared else source],
                 tensor=partial(self._tensor, None if shared else source),
                 residual=partial(self._tensor, rank) if same_ranks else self._mean,
+                sharded=partial(self._in_pieces, lazily),
             )
-            part = Part(entry.kind, entry.class_name, state)
+            part = Part(entry.kind, entry.class_name, state, per_rank=not shared)
             part.check()
         except CheckpointError:
             raise
@@ -116,8 +150,17 @@ class Checkpoint:
         shard = self._open(rank).get(key)
         if shard is None:
             raise ValueError(f"no file holds {key[:200]}")
-        self._unverified[shard, key] = None
+        if (shard, key) not in self._intact:
+            self._unverified[shard, key] = None
         return shard.tensor(key)
+
+    def _in_pieces(self, lazily: bool, key: str) -> Tensor:
+        if key not in self.manifest.sharded:
+            raise ValueError(f"{key[:200]} has no tiling")
+        if key not in self._sharded:  # tied weights are one object
+            stored = Stored(key, self.manifest.sharded[key], self)
+            self._sharded[key] = stored if lazily else whole(stored)
+        return self._sharded[key]
 
     def _mean(self, key: str) -> Tensor:
         first, *others = (self._tensor(rank, key) for rank in range(self.manifest.ranks))

@@ -17,11 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.state import dtensors
 from samestep.state.errors import CheckpointError
+from samestep.state.pieces import Piece, is_sharded, piece_of
 from samestep.state.shards import DTYPES
 from samestep.state.slots import is_dtensor
 
 _MAX_DEPTH = 16  # a level takes up to three of the manifest's
+
+Lookup = Callable[[str], Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,15 @@ class Encoder:
     Attributes:
         tensors: each tensor once, however often it appears.
         residuals: those that were marked `Residual`.
+        pieces: this rank's piece of each that is sharded.
+        on_submeshes: the keys of those whose mesh leaves out some ranks.
     """
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.residuals: dict[str, Tensor] = {}
+        self.pieces: dict[str, Piece] = {}
+        self.on_submeshes: list[str] = []
         self._keys: dict[int, str] = {}
 
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
@@ -54,6 +62,8 @@ class Encoder:
             return float(value) if math.isfinite(value) else {"$float": str(value)}
         if value is None or isinstance(value, int | str):
             return value.value if isinstance(value, enum.Enum) else value
+        if is_sharded(tensor := value.tensor if isinstance(value, Residual) else value):
+            return self._encode_sharded(tensor, where)
         if isinstance(value, Residual):
             if id(value) not in self._keys:
                 self._keys[id(value)] = self._keep(self.residuals, value.tensor, where)
@@ -88,24 +98,38 @@ class Encoder:
         pairs = [[self.encode(key, where, depth), item] for key, item in items.items()]
         return {"$counter" if counts else "$dict": pairs}
 
-    def _keep(self, kept: dict[str, Tensor], tensor: Tensor, key: str) -> str:
-        if is_dtensor(tensor):
+    def _encode_sharded(self, tensor: Tensor, where: str) -> Any:
+        identity = id(tensor.local if isinstance(tensor, Piece) else tensor)
+        if identity not in self._keys:
+            try:
+                piece = piece_of(tensor)
+            except ValueError as error:
+                raise CheckpointError(f"{where} cannot be saved: {error}.") from None
+            if is_dtensor(tensor) and dtensors.is_whole(tensor):
+                self._keys[identity] = self._keep(self.tensors, piece.local, where)
+            else:
+                self._keys[identity] = self._keep(self.pieces, piece, where)
+            if is_dtensor(tensor) and not dtensors.spans_the_job(tensor):
+                self.on_submeshes.append(self._keys[identity])
+        key = self._keys[identity]
+        return {"$sharded" if key in self.pieces else "$tensor": key}
+
+    def _keep(self, kept: dict[str, Any], tensor: Tensor, key: str) -> str:
+        held = tensor.local if isinstance(tensor, Piece) else tensor
+        if held.layout != torch.strided or held.dtype not in DTYPES or held.is_meta:
             raise CheckpointError(
-                f"{key} is sharded. Save an FSDP run with torch.distributed.checkpoint."
-            )
-        if tensor.layout != torch.strided or tensor.dtype not in DTYPES or tensor.is_meta:
-            raise CheckpointError(
-                f"{key} is a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}. "
+                f"{key} is a {held.layout} tensor of {held.dtype} on {held.device}. "
                 "A checkpoint holds dense tensors of real numbers."
             )
         key = key.encode(errors="backslashreplace").decode()  # safetensors reads only UTF-8
-        while key in self.tensors or key in self.residuals or key == "__metadata__":
+        taken = (self.tensors, self.residuals, self.pieces, ["__metadata__"])
+        while any(key in keys for keys in taken):
             key += f"'{len(kept)}"
         kept[key] = tensor
         return key
 
 
-def decode(value: Any, tensor: Callable[[str], Tensor], residual: Callable[[str], Tensor]) -> Any:
+def decode(value: Any, tensor: Lookup, residual: Lookup, sharded: Lookup) -> Any:
     """Undo `Encoder.encode`. Raises a `ValueError` or `TypeError` for what it never writes."""
 
     def visit(node: Any) -> Any:
@@ -120,6 +144,8 @@ def decode(value: Any, tensor: Callable[[str], Tensor], residual: Callable[[str]
                 return tensor(key)
             case [("$residual", str(key))]:
                 return residual(key)
+            case [("$sharded", str(key))]:
+                return sharded(key)
             case [("$array", str(key))]:
                 return tensor(key).numpy().copy()
             case [("$float", "nan" | "inf" | "-inf" as text)]:

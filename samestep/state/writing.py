@@ -1,4 +1,4 @@
-"""Writes a checkpoint. Rank 0 writes what all share, and each rank what is its own."""
+"""Writes a checkpoint. Rank 0 writes what all share, and each rank its own state and pieces."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from torch import Tensor
 
 from samestep._errors import CollectiveError
 from samestep._version import __version__
-from samestep.state import shards
+from samestep.state import shards, tiling
 from samestep.state.errors import CheckpointError, some
-from samestep.state.folder import Draft
+from samestep.state.folder import Draft, is_under_way
 from samestep.state.manifest import Manifest, PartEntry
 from samestep.state.participants import Participants
 from samestep.state.parts import Part
+from samestep.state.pieces import Piece
+from samestep.state.regions import Tiling
 from samestep.state.shards import Fetch, ShardEntry
 from samestep.state.values import Encoder
 
@@ -33,37 +35,52 @@ def write(
     origin: Mapping[str, Any],
     fetch: Fetch = Tensor.cpu,
     team: Participants | None = None,
-    remarks: Callable[[], Mapping[str, Any]] = dict,
-) -> None:
+    remarks: Callable[[], list[str]] = list,
+) -> list[str]:
     """Replace the checkpoint at `path`, or raise on every rank and leave it as it was.
 
-    `remarks` is called once the tensors are written, and adds to `origin`.
+    Returns its caveats. `remarks` is called once the tensors are written, and adds to them.
     """
     team, doing = team or Participants(), f"Saving {path}"
     encoded = team.attempt(doing, lambda: _encode(parts))
     entries, shared, own = _divide(path, parts, encoded, fetch, team)
+    sharded, pieces, caveats = _divide_pieces(
+        doing, [it for _, it in encoded.values()], fetch, team
+    )
+    # A file is laid out before its tensors are fetched, and a piece takes only its region's room.
+    outlines = {
+        key: torch.empty(it.region.shape, dtype=it.dtype, device="meta")
+        for key, it in pieces.items()
+    }
+    outlined = {id(outlines[key]): piece for key, piece in pieces.items()}
+    own |= outlines
 
-    def attempt(draft: Draft) -> None:
+    def fetch_own(tensor: Tensor) -> Tensor:
+        return outlined[id(tensor)].entries(fetch) if id(tensor) in outlined else fetch(tensor)
+
+    def attempt(draft: Draft) -> list[str]:
         team.attempt(doing, lambda: draft.open() if team.rank == 0 else None)
         folder, token = team.gather([str(draft.folder), draft.token])[0]
 
         def write_files() -> list[ShardEntry]:
-            if own and not Path(folder).is_dir():
+            if own and not is_under_way(Path(folder), token):
                 raise _unshared(folder)
-            files = _write_all(Path(folder), token, team.rank, own, fetch)
+            files = _write_all(Path(folder), token, team.rank, own, fetch_own)
             return _write_all(Path(folder), token, None, {} if team.rank else shared, fetch) + files
 
         mine = [dataclasses.astuple(entry) for entry in team.attempt(doing, write_files)]
         files = [ShardEntry(*entry) for theirs in team.gather(mine) for entry in theirs]
-        written = _stamped({**origin, **remarks()})
+        said = remarks() + caveats
+        written = _stamped({**origin, **({"caveat": " ".join(said)} if said else {})})
 
         def commit() -> None:
             if not all((draft.folder / entry.name).exists() for entry in files):
                 raise _unshared(folder)
-            draft.commit(Manifest(team.size, written, files, entries))
+            draft.commit(Manifest(team.size, written, files, entries, sharded))
             draft.close()  # so that an interruption can cut short only one of the two calls
 
         team.attempt(doing, lambda: commit() if team.rank == 0 else None)
+        return said
 
     for _ in range(_ATTEMPTS):
         draft = Draft(path)
@@ -128,6 +145,28 @@ def _divide(
         (shared if alike else own).update(encoder.tensors)
         own.update(encoder.residuals)
     return entries, shared, own
+
+
+def _divide_pieces(
+    doing: str, encoders: list[Encoder], fetch: Fetch, team: Participants
+) -> tuple[dict[str, Tiling], dict[str, Piece], list[str]]:
+    """The sharded tensors' tilings, the pieces that this rank writes, and any caveat."""
+    pieces = {key: piece for it in encoders for key, piece in it.pieces.items()}
+    tilings = tiling.agree(pieces, team)
+    if not tilings:
+        return {}, {}, []
+
+    def checksums() -> dict[str, str]:
+        keys = (key for it in encoders for key in it.on_submeshes if pieces[key].region.size)
+        return {key: shards.crc32(shards.bytes_of(pieces[key].entries(fetch))) for key in keys}
+
+    unlike = tiling.unlike_copies(team.attempt(doing, checksums), pieces, team)
+    caveat = (
+        f"Ranks on separate meshes had different values for {some(unlike, 3)}, and it holds only "
+        "those of the first. If they are meant to differ, shard them over one mesh."
+    )
+    mine = {key: piece for key, piece in pieces.items() if team.rank in tilings[key].regions}
+    return tilings, mine, [caveat] if unlike else []
 
 
 def _digest(state: Any, encoder: Encoder, fetch: Fetch) -> str:

@@ -8,20 +8,25 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-import torch
+from torch import Tensor
 
 from samestep.backends.base import Backend
 from samestep.state.errors import some
 from samestep.state.parts import Part
+from samestep.state.pieces import copy_of
 from samestep.state.trees import map_tensors
 
 
 @dataclass(frozen=True)
 class Loading:
-    """Fills one object. Either `apply` cannot fail, or `undo` takes back what it did."""
+    """Fills one object. Either `apply` cannot fail, or `undo` takes back what it did.
+
+    `finish` cannot fail either, and comes once nothing will be undone.
+    """
 
     apply: Callable[[], object]
     undo: Callable[[], object] | None = None
+    finish: Callable[[], object] = lambda: None
 
     @classmethod
     def attempted(cls, load: Callable[[Any], object], state: Any, current: Any) -> Loading:
@@ -57,6 +62,10 @@ class Checkpointable(ABC):
     def check(self, part: Part, backend: Backend) -> Loading:
         """Raise a `ValueError` if `part` does not fit. Changes nothing."""
 
+    def weights(self) -> Iterable[Tensor]:
+        """Tensors that show whether torch has sharded it, as far as looking costs nothing."""
+        return ()
+
     def takes(self, part: Part) -> bool:
         """Whether `part` is of its kind. `convert` can tell a module only by its looks."""
         converted = part.class_name is None and "optimizer" not in (part.kind, *self.kinds)
@@ -84,7 +93,6 @@ def require_class(saved: str | None, classes: Iterable[type]) -> None:
         raise ValueError(f"It is the state of {saved}, not of {names[0]}.")
 
 
-def owned(state: Any, device: torch.device | None = None) -> Any:
+def owned(state: Any) -> Any:
     """A copy whose tensors are no views of a file or of live state."""
-    copied = map_tensors(lambda it: it.detach().clone(), state)
-    return copied if device is None else map_tensors(lambda it: it.to(device), copied)
+    return map_tensors(copy_of, state)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -13,20 +13,29 @@ from samestep.backends.base import Backend
 from samestep.engine.checkpoints.checkpointable import (
     Checkpointable,
     Loading,
-    owned,
     require_same_names,
 )
+from samestep.state import pieces
 from samestep.state.errors import CheckpointError, some
 from samestep.state.names import plain_names
 from samestep.state.parts import Part
 from samestep.state.shards import bytes_of
-from samestep.state.slots import is_dtensor
+
+# FSDP2's load hooks only reshard, and those of activation checkpointing only rename.
+_HARMLESS_HOOKS = (
+    "torch.distributed.fsdp._fully_shard.",
+    "torch.distributed._composable.fsdp.",
+    "torch.distributed.algorithms._checkpoint.",
+)
 
 
 class ModuleState(Checkpointable):
     """Its `state_dict()`, under names that no wrapper has marked."""
 
     kinds = ("module",)
+
+    def weights(self) -> Iterable[Tensor]:
+        return itertools.chain(self.target.parameters(), self.target.buffers())
 
     def capture(self) -> Part:
         return Part("module", type(self.target).__name__, self._entries()[1])
@@ -40,7 +49,7 @@ class ModuleState(Checkpointable):
         require_same_names(live, saved, "model")
         particular = [it for it in module.modules() if _loads_in_its_own_way(it)]
         self._check_tensors(tensors, saved, {id(b) for it in particular for b in it.buffers()})
-        own = set(map(id, itertools.chain(module.parameters(), module.buffers())))
+        own = set(map(id, self.weights()))
         if particular or not all(id(value) in own for value in live.values()):
             # Only the module knows where its extra state goes, or what its hooks must hear.
             def load(state: dict[str, Any]) -> None:
@@ -51,13 +60,21 @@ class ModuleState(Checkpointable):
                 current = module.state_dict()
                 whole = copy.copy(current)  # with the modules' versions, so that none migrates
                 for key, name in zip(keys, live, strict=True):
-                    whole[key] = saved[name] if id(live[name]) in own else owned(saved[name])
+                    value, held = saved[name], live[name]
+                    as_it_is = id(held) in own and not pieces.is_sharded(held)
+                    whole[key] = (
+                        pieces.whole(value) if as_it_is else pieces.copies_like(value, held)
+                    )
                 return Loading.attempted(load, whole, current)
+
+        sources = {tensor: saved[name] for name, tensor in tensors.items()}
+        for tensor, value in sources.items():
+            pieces.reserve(value, tensor)
 
         def apply() -> None:
             with backend.initializing():
-                for tensor, name in {tensor: name for name, tensor in tensors.items()}.items():
-                    backend.assign(tensor, saved[name])
+                for tensor, value in sources.items():
+                    pieces.fill(backend, tensor, value)
 
         return Loading(apply)
 
@@ -73,11 +90,11 @@ class ModuleState(Checkpointable):
     ) -> None:
         """A module that loads in its own way decides the shapes of its `resizable` buffers."""
         first_names: dict[Tensor, str] = {}
-        misfits, cast = [], []
+        misfits, converted = [], []
         for name, tensor in live.items():
             value, first = saved[name], first_names.setdefault(tensor, name)
-            if tensor.is_meta or is_dtensor(tensor):
-                misfits.append(f"{name} is sharded or on the meta device")
+            if tensor.is_meta:
+                misfits.append(f"{name} is on the meta device")
             elif not isinstance(value, Tensor):
                 misfits.append(f"{name} was saved as no tensor")
             elif value.shape != tensor.shape and id(tensor) not in resizable:
@@ -85,19 +102,31 @@ class ModuleState(Checkpointable):
             elif value is not saved[first] and not _equal(value, saved[first]):
                 misfits.append(f"{name} is tied to {first}, but was saved with other values")
             elif value.dtype != tensor.dtype:
-                cast.append(f"{name} ({value.dtype} to {tensor.dtype})")
+                converted.append(f"{name} ({value.dtype} to {tensor.dtype})")
         if misfits:
             raise ValueError(f"{some(misfits)}.")
-        if cast:
-            self.warnings.append(f"Loading the {self.name} converts {some(cast, 3)}.")
+        if converted:
+            self.warnings.append(f"Loading the {self.name} converts {some(converted, 3)}.")
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward with no backward, FSDP2 may still show gathered copies of its parameters."""
+    for module in model.modules():
+        if any(kind.__name__ == "FSDPModule" for kind in type(module).__bases__):
+            cast(Any, module).reshard()
 
 
 def _loads_in_its_own_way(module: nn.Module) -> bool:
-    if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:  # noqa: SLF001
+    hooks = module._load_state_dict_pre_hooks | module._load_state_dict_post_hooks  # noqa: SLF001
+    if not all(_home_of(it).startswith(_HARMLESS_HOOKS) for it in hooks.values()):
         return True
     # The overrides in torch's own layers, such as the norms, only migrate older state.
     methods = (getattr(module, name) for name in ("_load_from_state_dict", "load_state_dict"))
-    return not all(getattr(it, "__module__", "").startswith("torch.nn.modules.") for it in methods)
+    return not all(_home_of(it).startswith("torch.nn.modules.") for it in methods)
+
+
+def _home_of(function: object) -> str:
+    return getattr(function, "__module__", None) or ""
 
 
 def _equal(first: Tensor, second: Any) -> bool:

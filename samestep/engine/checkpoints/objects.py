@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from samestep.backends.base import Backend
 from samestep.engine.checkpoints.checkpointable import (
@@ -19,6 +20,8 @@ from samestep.engine.checkpoints.checkpointable import (
 from samestep.engine.preconditioner import Preconditioner
 from samestep.state.errors import CheckpointError
 from samestep.state.parts import Part
+from samestep.state.pieces import copies_like
+from samestep.state.trees import leaves
 
 
 @functools.singledispatch
@@ -58,13 +61,18 @@ class Saveable(Checkpointable):
                 f"load_state_dict. Put plain values in a dict: progress={{{name!r}: ...}}."
             )
 
+    def weights(self) -> Iterable[Tensor]:
+        found = leaves(self.target, 8) if isinstance(self.target, Mapping) else ()
+        return (it for _, it in found if isinstance(it, Tensor))
+
     def capture(self) -> Part:
         return Part("object", self._class_name, self._get())
 
     def check(self, part: Part, backend: Backend) -> Loading:
         if not isinstance(self.target, Mapping):  # a dict can take any object's state
             require_class(part.class_name, type(self.target).__mro__)
-        return Loading.attempted(self._set, owned(part.state), self._get())
+        current = self._get()
+        return Loading.attempted(self._set, copies_like(part.state, current), current)
 
 
 class OwnState(Checkpointable):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
-from samestep.engine import state_dicts
+from samestep.engine import state_dicts, torch_internals
 from samestep.engine.checkpoints.checkpointable import (
     Checkpointable,
     Loading,
@@ -22,6 +22,7 @@ from samestep.engine.checkpoints.checkpointable import (
 from samestep.engine.checkpoints.objects import Saveable
 from samestep.engine.checkpoints.wrappers import Wrapper
 from samestep.engine.lifecycle import ManagedOptimizer
+from samestep.state import pieces
 from samestep.state.errors import some
 from samestep.state.names import plain_name, plain_names
 from samestep.state.parts import (
@@ -32,13 +33,14 @@ from samestep.state.parts import (
     parameter_names,
     to_packed,
 )
-from samestep.state.slots import STEP
+from samestep.state.slots import STEP, is_dtensor
 from samestep.state.trees import map_tensors
 from samestep.state.values import Residual
 
 # State that has its parameter's shape in all of torch's optimizers, which check none.
 _TORCH_SLOTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
 _NEWER_TORCH_OPTIONS = {*state_dicts.NOT_OPTIONS, "maximize", "decoupled_weight_decay"}
+_RECOMPUTED = "_checkpoint_wrapped_module."  # in a parameter's name, but not in the model's keys
 
 
 class OptimizerState(Checkpointable):
@@ -63,6 +65,11 @@ class OptimizerState(Checkpointable):
             if len(keys := group.get("param_names", ())) == len(group["params"]):
                 for key, param in zip(keys, group["params"], strict=True):
                     self._names[param].append(plain_name(key))
+        for names in self._names.values():
+            names[:0] = [name.replace(_RECOMPUTED, "") for name in names]
+
+    def weights(self) -> Iterable[Tensor]:
+        return self._params
 
     def capture(self) -> Part:
         return self._part(self.target.state_dict())
@@ -96,7 +103,9 @@ class OptimizerState(Checkpointable):
                 if slot.per_rank and slot.name in shared:
                     shared[slot.name] = Residual(shared[slot.name])
         algorithm = packed.get("samestep", {}).get("optimizer", type(optimizer).__name__)
-        return Part("optimizer", algorithm, state)
+        # Under FSDP2, another library's optimizer may keep plain tensors for its local shards.
+        unknown = not isinstance(optimizer, ManagedOptimizer) and any(map(is_dtensor, self._params))
+        return Part("optimizer", algorithm, state, per_rank=unknown)
 
     def _loading(self, part: Part, labels: list[str], receiver: Any) -> Loading:
         """`receiver` is the optimizer, or a wrapper that passes a state dict on to it."""
@@ -104,13 +113,38 @@ class OptimizerState(Checkpointable):
         if isinstance(optimizer, ManagedOptimizer):
             packed["samestep"] = {"optimizer": part.class_name, "updates": part.state["updates"]}
             optimizer.check_state_dict(packed, labels)
+            for key, param in enumerate(self._params):
+                for name, value in packed["state"].get(key, {}).items():
+                    pieces.reserve(value, optimizer.state.get(param, {}).get(name))
             return Loading(lambda: receiver.load_state_dict(packed))
+        late = self._fill_in_place(packed)
         packed = self._for_torch(part, packed, labels)
+        for key, name in late:
+            packed["state"][key][name] = optimizer.state[self._params[key]][name]
+
+        def finish() -> None:
+            for (key, name), value in late.items():
+                pieces.fill(Backend(), optimizer.state[self._params[key]][name], value)
+
         # torch replaces its state and its groups, so the old ones need no copy.
         before = {"state": optimizer.state, "param_groups": optimizer.param_groups}
         return Loading(
-            lambda: receiver.load_state_dict(packed), lambda: vars(optimizer).update(before)
+            lambda: receiver.load_state_dict(packed), lambda: vars(optimizer).update(before), finish
         )
+
+    def _fill_in_place(self, packed: dict[str, Any]) -> dict[tuple[int, str], Tensor]:
+        """Take out the values for torch's sharded state that exists, so it is never held twice."""
+        optimizer, late = self.target, {}
+        if len(self.optimizers) > 1 or not torch_internals.loads_state_as_it_is(optimizer):
+            return {}
+        for key, param in enumerate(self._params):
+            saved = packed["state"].get(key, {})
+            for name, live in optimizer.state.get(param, {}).items():
+                shape = getattr(saved.get(name), "shape", None)
+                if name in _TORCH_SLOTS and pieces.is_sharded(live) and shape == live.shape:
+                    pieces.reserve(saved[name], live)
+                    late[key, name], saved[name] = saved[name], None
+        return late
 
     def _for_torch(self, part: Part, packed: dict[str, Any], labels: list[str]) -> dict[str, Any]:
         optimizer = self.target
@@ -127,7 +161,18 @@ class OptimizerState(Checkpointable):
                     and value.shape != param.shape
                 ):
                     raise ValueError(f"{name} of {labels[key]} has shape {tuple(value.shape)}.")
+
+        def placed(name: str, value: Any, param: Tensor) -> Any:
+            local = name == STEP.name or (part.per_rank and type(value) is Tensor)
+            return owned(value) if local else pieces.copies_beside(value, param)
+
+        on_meshes = {
+            key: {name: placed(name, it, param) for name, it in packed["state"].pop(key).items()}
+            for key, param in enumerate(self._params)
+            if is_dtensor(param) and key in packed["state"]
+        }
         packed = owned(packed)
+        packed["state"] |= on_meshes
         # Another library's optimizer may have a "mask" of its own, and count in its own way.
         steps = (slots.get(STEP.name) for slots in part.state["slots"].values())
         from_ours = any(getattr(step, "dtype", None) == STEP.dtype for step in steps)

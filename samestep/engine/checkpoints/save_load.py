@@ -7,27 +7,28 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from samestep.backends.base import Backend, local_backend
-from samestep.engine.checkpoints import moments
+from samestep.engine.checkpoints import moments, teams
 from samestep.engine.checkpoints.checkpointable import Checkpointable, Loading
 from samestep.engine.checkpoints.loop import RandomState
-from samestep.engine.checkpoints.modules import ModuleState
+from samestep.engine.checkpoints.modules import ModuleState, reshard
 from samestep.engine.checkpoints.objects import adapter_for
 from samestep.engine.checkpoints.optimizers import OptimizerState, WrappedOptimizerState
-from samestep.engine.checkpoints.teams import team
 from samestep.engine.checkpoints.wrappers import unwrap
 from samestep.engine.modes import collector_paused
 from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.sparsity import require_no_running_trace
+from samestep.engine.torch_internals import in_process_group
 from samestep.state import writing
-from samestep.state.errors import CheckpointError
+from samestep.state.errors import CheckpointError, DamagedCheckpoint
 from samestep.state.participants import Participants
 from samestep.state.reading import Checkpoint
+from samestep.state.slots import is_dtensor
 
 _TORN = (
     "It was saved while a step was changing it, so it may mix two steps and not resume exactly. "
@@ -45,7 +46,8 @@ def save(
 ) -> None:
     """Write a checkpoint to the folder `path`, replacing any that is there in one atomic step.
 
-    Every rank calls it. Inside a `@backend.step` function, it waits until that step has run.
+    Every rank calls it, and writes its own part of any sharded state. Inside a `@backend.step`
+    function, it waits until that step has run.
 
     Args:
         backend: after `backend.seed`, its random state is saved too. Otherwise it is needed
@@ -78,7 +80,6 @@ def _write(path: Path, objects: Mapping[str, Checkpointable], backend: Backend) 
         "evidence": backend.evidence,
         "versions": backend.versions(),
     }
-    caveat: dict[str, str] = {}
     watch = moments.ChangeWatch(optimizers)
 
     def capture() -> dict[str, Any]:
@@ -89,15 +90,15 @@ def _write(path: Path, objects: Mapping[str, Checkpointable], backend: Backend) 
             raise _mid_step(path, "samestep.load")
         return {name: watch.add(it.capture()) for name, it in objects.items()}
 
-    with team(backend, "samestep.save", path, objects.values()) as ranks:
+    teams.require_own_paths(path, objects.values())
+    with teams.team(backend, "samestep.save", path, objects.values()) as ranks:
 
-        def remarks() -> dict[str, str]:
-            caveat.update({"caveat": _TORN} if any(ranks.gather(watch.saw_a_step())) else {})
-            return caveat
+        def remarks() -> list[str]:
+            return [_TORN] if any(ranks.gather(watch.saw_a_step())) else []
 
         parts = ranks.attempt(f"Saving {path}", capture)
-        writing.write(path, parts, origin, backend.to_host, ranks, remarks)
-    _warn(path, objects, list(caveat.values()))
+        caveats = writing.write(path, parts, origin, backend.to_host, ranks, remarks)
+    _warn(path, objects, caveats)
 
 
 def load(
@@ -122,7 +123,7 @@ def load(
     _require_some(objects)
     backend = backend or _backend_of(objects)
     require_no_running_trace(backend, "A checkpoint")
-    with collector_paused(), team(backend, "samestep.load", path, objects.values()) as ranks:
+    with collector_paused(), teams.team(backend, "samestep.load", path, objects.values()) as ranks:
         check = partial(_check, path, objects, backend)
         loadings, identity = ranks.attempt(f"Loading {path}", check)
         if any(theirs != identity for theirs in ranks.gather(identity)):
@@ -133,20 +134,35 @@ def load(
         for loading in loadings.values():
             if loading.undo is None:
                 loading.apply()
+            loading.finish()
 
 
 def _check(
     path: Path, objects: Mapping[str, Checkpointable], backend: Backend
 ) -> tuple[dict[str, Loading], list[str]]:
     """How to load each object, and something that tells this checkpoint from others."""
-    checkpoint, loadings = Checkpoint(path), {}
-    parts = checkpoint.read(_wanted(checkpoint, objects), backend.rank, backend.world_size)
-    manifest = checkpoint.manifest
+    checkpoint = Checkpoint(path)
+    wanted = _wanted(checkpoint, objects)
+    loadings = checkpoint.of_the_latest(lambda: _loadings(checkpoint, wanted, objects, backend))
+    _warn(path, objects, checkpoint.manifest.caveats())
+    return loadings, [entry.name for entry in checkpoint.manifest.files[:1]]
+
+
+def _loadings(
+    checkpoint: Checkpoint,
+    wanted: list[str],
+    objects: Mapping[str, Checkpointable],
+    backend: Backend,
+) -> dict[str, Loading]:
+    parts = checkpoint.read(wanted, backend.rank, backend.world_size, lazily=True)
+    path, manifest, loadings = checkpoint.path, checkpoint.manifest, {}
     for name, part in parts.items():
         if not objects[name].takes(part):
             raise _misfit(path, name, f"It was saved from a {part.class_name or part.kind}.")
         try:
             loadings[name] = objects[name].check(part, backend)
+        except DamagedCheckpoint:
+            raise
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise _misfit(path, name, str(error)) from error
         if len(manifest.parts[name].states) > 1 and manifest.ranks != backend.world_size:
@@ -154,8 +170,8 @@ def _check(
                 f"In {path}, {name} differs between {manifest.ranks} ranks. "
                 f"Each of these {backend.world_size} gets rank 0's."
             )
-    _warn(path, objects, manifest.caveats())
-    return loadings, [entry.name for entry in manifest.files[:1]]
+    checkpoint.verify_reserved()
+    return loadings
 
 
 def _wanted(checkpoint: Checkpoint, objects: Mapping[str, Checkpointable]) -> list[str]:
@@ -222,6 +238,8 @@ def _require_some(objects: Mapping[str, Checkpointable]) -> None:
 def _given(**objects: Any) -> dict[str, Checkpointable]:
     given = {name: value for name, value in objects.items() if value is not None}
     modules = {name: it for name, it in given.items() if isinstance(it, nn.Module)}
+    for module in modules.values():
+        reshard(module)
 
     def checkpointable(name: str, target: Any) -> Checkpointable:
         if name in modules:
@@ -239,7 +257,12 @@ def _given(**objects: Any) -> dict[str, Checkpointable]:
 def _backend_of(objects: Mapping[str, Checkpointable]) -> Backend:
     backends = [it.backend for it in objects.values() if it.backend is not None]
     # A plain `Backend` stands in for an optimizer that was given none.
-    if backend := max(backends, key=lambda it: type(it) is not Backend, default=None):
+    backend = max(backends, key=lambda it: type(it) is not Backend, default=None)
+    if (backend is None or backend.world_size == 1) and in_process_group():
+        weights = (tensor for it in objects.values() for tensor in it.weights())
+        if (sharded := next(filter(is_dtensor, weights), None)) is not None:
+            return teams.process_group(cast(Any, sharded).device_mesh.device_type)
+    if backend is not None:
         return backend
     modules = (it.target for it in objects.values() if isinstance(it.target, nn.Module))
     devices = (param.device for module in modules for param in module.parameters())

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
 
 from samestep.backends.base import Backend
+from samestep.backends.torch_native import TorchTransport
 from samestep.distributed import notices, replicas
+from samestep.distributed.deadline import resolve_timeout
 from samestep.engine.checkpoints import moments
 from samestep.engine.checkpoints.checkpointable import Checkpointable
 from samestep.engine.lifecycle import ManagedOptimizer
+from samestep.engine.torch_internals import in_process_group, is_flattened, may_be_cut
 from samestep.state.errors import CheckpointError
 from samestep.state.participants import Participants
 
@@ -18,6 +27,37 @@ REMEDY = (
     "Have the handler or thread set a flag, agree on it between steps with "
     '`backend.all_reduce(flag, "max")`, and make the call there on every rank.'
 )
+
+_by_process_group: weakref.WeakKeyDictionary[object, Backend] = weakref.WeakKeyDictionary()
+
+
+def process_group(device_type: str) -> Backend:
+    """All of torch.distributed's ranks, for state that FSDP has sharded with no backend of ours."""
+    device, known = torch.device(device_type), _by_process_group.get(dist.group.WORLD)
+    if known is not None and known.device == device:
+        return known
+    transport = TorchTransport(None, device, resolve_timeout(None))
+    backend = _by_process_group[dist.group.WORLD] = Backend(device, transport)
+    # FSDP's collectives are not heard. Presume the main thread's, so that no other starts any.
+    board = notices.boards[backend] = notices.Board(transport, backend.rank)
+    board.expect(threading.main_thread())
+    return backend
+
+
+def require_own_paths(path: Path, objects: Iterable[Checkpointable]) -> None:
+    """The first FSDP does not say which entries an optimizer's flat shards are."""
+    optimizers = (it for each in objects for it in each.optimizers)
+    groups = (group for it in optimizers for group in getattr(it, "param_groups", ()))
+    flat = [param for group in groups for param in group["params"] if is_flattened(param)]
+    if flat and all(map(may_be_cut, flat)) and in_process_group():
+        device = "cpu" if "gloo" in dist.get_backend_config() else "cuda"
+        paths = replicas.gather_json(process_group(device), str(path.resolve()), "samestep.save")
+        if len(set(paths)) < len(paths):
+            raise CheckpointError(
+                f"Under FullyShardedDataParallel each rank's optimizer has another flat shard, and "
+                f"{path} would keep only one. Shard with `fully_shard` instead, or save with "
+                "torch.distributed.checkpoint and run `samestep convert` on its folder."
+            )
 
 
 @contextlib.contextmanager

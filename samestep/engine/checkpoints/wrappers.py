@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.engine.checkpoints.checkpointable import owned
 from samestep.engine.lifecycle import ManagedOptimizer
-from samestep.state.trees import leaves, tensors_in
+from samestep.state.pieces import Piece, copies_beside, copies_like
+from samestep.state.slots import is_dtensor
+from samestep.state.trees import leaves, map_tensors, tensors_in
 
 _MAX_LAYERS = 8
 
@@ -116,16 +117,22 @@ class Wrapper:
     def load_methods(self, saved: Mapping[str, Any]) -> None:
         """Give it back its state dict. This comes before the optimizer's own, more exact, load."""
         if "state_dict" in saved:
-            self.target.load_state_dict(owned(saved["state_dict"]))
+            state = saved["state_dict"]
+            sharded = any(map(is_dtensor, self._params))
+            live = self.target.state_dict() if sharded else None
+            self.target.load_state_dict(copies_like(state, live))
 
     def load_attributes(self, saved: Mapping[str, Any]) -> None:
         """Give it back the rest, and share again what it shared with the optimizer."""
         for name, by_place in saved.get("slots", {}).items():
             (live := getattr(self.target, name)).clear()
             for place, value in by_place.items():
-                live[self._params[place]] = owned(value, self._params[place].device)
+                live[self._params[place]] = copies_beside(value, self._params[place])
         for name, value in saved.get("attributes", {}).items():
-            setattr(self.target, name, owned(value, self._params[0].device))
+            copied = copies_like(value, getattr(self.target, name, None))
+            setattr(
+                self.target, name, map_tensors(lambda it: it.to(self._params[0].device), copied)
+            )
         for name in self._shared:
             setattr(self.target, name, getattr(self._optimizer, name))
 
@@ -150,7 +157,8 @@ def _is_same(first: Any, second: Any) -> bool:
         # Counts are made anew each time, and larger tensors are the optimizer's own.
         for path, it in leaves(state):
             keys = [id(key) if isinstance(key, Tensor) else key for key in path]
-            yield keys, id(it) if isinstance(it, Tensor) and it.ndim else None
+            held = it.local if isinstance(it, Piece) else it
+            yield keys, id(held) if isinstance(it, Tensor) and it.ndim else None
 
     alike = isinstance(first, Mapping) and isinstance(second, Mapping)
     return alike and first.keys() == second.keys() and [*entries(first)] == [*entries(second)]
