@@ -30,7 +30,7 @@ def part_of(tensor):
 
 
 class Run:
-    """Weights of (8, 6), (8,), (7, 8), (7,) and (3, 7), on batches of 10 rows."""
+    """Weights of (8, 6), (8,), (7, 8), (7,) and (3, 7), on batches of 12 rows."""
 
     def __init__(self, backend, make, before=lambda model: None):
         torch.manual_seed(0)
@@ -40,7 +40,7 @@ class Run:
         self.optimizer = make(self.model.named_parameters(), lr=0.01, backend=backend)
 
     def take(self, steps):
-        for x in self.backend.batches([loops.wave(10, 6)], steps):
+        for x in self.backend.batches([loops.wave(12, 6)], steps):
             self.model(x).square().mean().backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -129,18 +129,31 @@ class Record:
 
 @on_ranks
 def test_batches_are_split_by_rows(backend):
-    sizes = {8: 2, 7: 2, 1: 1}
+    sizes = {8: 2, 6: 3, 7: 7, 1: 1}
     given = [Record(loops.wave(n, 3), {"id": torch.arange(n), "scale": 2}) for n in sizes]
-    for batch, host in zip(backend.batches(given), given, strict=True):
+    with pytest.warns(UserWarning, match="no multiple of 4"):
+        batches = list(backend.batches(given))
+    for batch, host in zip(batches, given, strict=True):
+        batch.x.sum().item()  # data that no graph has needed is still on the host
+        batch.more["id"].sum().item()
         rows = sizes[len(host.x)]
         assert (part_of(batch.x), part_of(batch.more["id"])) == ((rows, 3), (rows,))
         assert_agree(batch.x.mean(0).cpu(), host.x.mean(0))
 
 
 @on_ranks
-def test_batch_norm_sees_the_whole_batch_and_no_padding(backend):
+def test_an_embedding_takes_a_last_batch_of_any_size(backend):
+    """XLA aborts where it would have to pad the indices."""
+    model = backend.prepare(nn.Embedding(7, 3))
+    for tokens in backend.batches([torch.arange(7), torch.arange(6)]):
+        backend.step(lambda it: model(it).sum().backward())(tokens)
+    assert model.weight.grad[:, 0].tolist() == [2] * 6 + [1]
+
+
+@on_ranks
+def test_batch_norm_sees_the_whole_batch(backend):
     plain = nn.BatchNorm1d(3)
-    model, x = backend.prepare(copy.deepcopy(plain)), loops.wave(7, 3) + 1
+    model, x = backend.prepare(copy.deepcopy(plain)), loops.wave(8, 3) + 1
     assert_agree(backend.step(model)(next(backend.batches([x]))).cpu(), plain(x))
     assert_agree({k: it.cpu() for k, it in model.state_dict().items()}, dict(plain.state_dict()))
 

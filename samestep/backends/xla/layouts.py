@@ -17,11 +17,14 @@ _XLAC = torch_xla._XLAC  # noqa: SLF001 (its public calls take a mesh, which a t
 _WHOLE = "{replicated}"
 
 
+def device_count() -> int:
+    return int(xr.global_runtime_device_count())
+
+
 @functools.cache
 def mesh() -> Any:
     """All devices, along one axis."""
-    count = xr.global_runtime_device_count()
-    return xs.Mesh(list(range(count)), (count,), ("data",))
+    return xs.Mesh(list(range(device_count())), (device_count(),), ("data",))
 
 
 @dataclass(frozen=True)
@@ -71,22 +74,28 @@ def layout_of(tensor: Tensor) -> Layout:
 @functools.cache
 def whole() -> Layout:
     """A copy on every device."""
-    return Layout(_WHOLE, xs.Mesh.get_op_sharding(mesh(), ()))
+    return Layout(_WHOLE, mesh().get_op_sharding(()))
 
 
 @functools.cache
-def split(ndim: int, dim: int) -> Layout:
-    """Equal runs of `dim`. XLA pads the last ones where it does not divide."""
-    count = int(mesh().size())
-    if ndim == 0 or count == 1:
+def _split(ndim: int, dim: int, parts: int) -> Layout:
+    """So many equal runs of `dim`, each on as many devices. XLA pads what does not divide."""
+    if ndim == 0 or parts == 1:
         return whole()
-    sample = torch.zeros([count if d == dim else 1 for d in range(ndim)]).to(torch_xla.device())
-    xs.mark_sharding(sample, mesh(), tuple("data" if d == dim else None for d in range(ndim)))
+    grid = xs.Mesh(mesh().device_ids, (parts, device_count() // parts), ("data", "copies"))
+    sample = torch.zeros([parts if d == dim else 1 for d in range(ndim)]).to(torch_xla.device())
+    axes = tuple("data" if d == dim else None for d in range(ndim))
+    xs.mark_sharding(sample, mesh() if parts == device_count() else grid, axes)
     return layout_of(sample)
 
 
+def by_rows(shape: torch.Size) -> Layout:
+    """As many runs of rows as need no padding, on which an embedding's gradient aborts XLA."""
+    return _split(len(shape), 0, math.gcd(shape[0], device_count()))
+
+
 def spread(shape: torch.Size) -> Layout:
-    """Split along the first of the dimensions that need the least padding."""
-    count = mesh().size()
-    shares = [math.ceil(size / count) / max(size, 1) for size in shape]
-    return split(len(shape), min(range(len(shape)), key=shares.__getitem__, default=0))
+    """Over all devices, along the first of the dimensions that need the least padding."""
+    shares = [math.ceil(size / device_count()) / max(size, 1) for size in shape]
+    dim = min(range(len(shape)), key=shares.__getitem__, default=0)
+    return _split(len(shape), dim, device_count())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,12 +24,18 @@ _CPU_DEVICES = "4"  # XLA's default of one would partition nothing
 _ONE_PROCESS = "xla:spmd is one process that drives all devices"
 
 
-def _split_by_rows(batches: Iterator[Any]) -> Iterator[Any]:
-    for batch in batches:
-        for array in take_apart(batch).arrays():
-            if isinstance(array.value, Tensor) and layouts.is_new(array.value):
-                layouts.split(array.value.ndim, 0).mark(array.value)
-        yield batch
+def _split_by_rows(batch: Any) -> Any:
+    tensors = [it.value for it in take_apart(batch).arrays() if isinstance(it.value, Tensor)]
+    for tensor in filter(layouts.is_new, tensors):
+        layouts.by_rows(tensor.shape).mark(tensor)
+    if tensors and len(tensors[0]) % (devices := layouts.device_count()):
+        warnings.warn(
+            f"A batch's size is no multiple of {devices}, so some of the {devices} devices repeat "
+            "each other's rows. The result is the same. To spare the work and the memory, choose "
+            "such a size, and drop a shorter last batch.",
+            stacklevel=2,
+        )
+    return batch
 
 
 class SPMDBackend(XLABackend):
@@ -70,7 +77,8 @@ class SPMDBackend(XLABackend):
     def batches(
         self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
     ) -> Batches:
-        return super().batches(make_loader, steps, sharded=sharded).through(_split_by_rows)
+        batches = super().batches(make_loader, steps, sharded=sharded)
+        return batches.through(lambda moved: (_split_by_rows(batch) for batch in moved))
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         layout = self._pins[tensor] = self._layout_to_keep(tensor)
