@@ -1,8 +1,8 @@
 """Convert a checkpoint between samestep, torch and Cerebras.
 
 It reads torch.save, xm.save and safetensors files, Cerebras's HDF5, and the checkpoints of
-Lightning, Trainer, Accelerate and PEFT. Whatever it does not keep, it names. It needs no
-vendor's package, and runs no pickled code.
+torch.distributed.checkpoint, Lightning, Trainer, Accelerate and PEFT. Whatever it does not keep,
+it names. It needs no vendor's package, and runs no pickled code.
 """
 
 from __future__ import annotations

@@ -19,6 +19,7 @@ from samestep._errors import UsageError
 from samestep.cli.output import Output
 from samestep.state.errors import DamagedCheckpoint, some
 from samestep.state.foreign import conversion
+from samestep.state.foreign.dcp_files import is_dcp
 from samestep.state.parts import Part, parameter_names
 from samestep.state.reading import Checkpoint, is_checkpoint
 from samestep.state.shards import size_of
@@ -64,6 +65,8 @@ def _ours(path: Path) -> dict[str, Any]:
 def _foreign(path: Path) -> dict[str, Any]:
     contents = conversion.read(path)
     parts = {name: describe(part) for name, part in contents.parts.items()}
+    if is_dcp(path):
+        contents.notes.append("It is torch.distributed.checkpoint's. Run `samestep convert`.")
     return {"format": contents.format, "intact": None, "parts": parts, "notes": contents.notes}
 
 

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import samestep as ss
+from samestep.cli import main
 from tests.frameworks import workload
 from tests.support import assert_agree, assert_identical
 
@@ -79,6 +80,28 @@ def unfreeze_after_a_resume(backend, build, folder):
 def test_frozen_state_takes_no_memory_until_it_trains(two_ranks, tmp_path):
     expected = two_ranks.run(unfreeze_after_a_resume, torch.optim.AdamW, tmp_path)
     assert_agree(two_ranks.run(unfreeze_after_a_resume, ss.AdamW, tmp_path), expected)
+
+
+def train_and_save_with_torch(backend, name, folder, keywords):
+    model, batches = sharded_model(), workload.make_batches(backend.rank, 2)
+    optimizer = workload.PAIRS[name][1](model.parameters())
+    workload.take_steps(model, optimizer, batches[:3])
+    state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+    dcp.save({"app": state}, checkpoint_id=folder, **keywords)
+
+
+@pytest.mark.parametrize(("name", "keywords"), [("adamw", {}), ("sgd", {"use_collectives": False})])
+def test_torchs_sharded_checkpoint_converts_and_goes_on(two_ranks, tmp_path, name, keywords):
+    two_ranks.run(train_and_save_with_torch, name, tmp_path / "dcp", keywords)
+    assert main(["convert", str(tmp_path / "dcp"), str(tmp_path / "run")]) == 0
+    model = workload.make_model()
+    optimizer = workload.ours(name, model.parameters())
+    ss.load(tmp_path / "run", model=model, optimizer=optimizer)
+    workload.take_steps(model, optimizer, workload.make_batches()[3:])
+    assert_agree(workload.weights_of(model), workload.expected_weights(name))
+    if keywords:
+        (tmp_path / "dcp" / "__1.metadata").unlink()
+        assert main(["convert", str(tmp_path / "dcp"), str(tmp_path / "half")]) == 2
 
 
 def overflow_in_one_shard(backend):

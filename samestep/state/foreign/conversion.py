@@ -15,6 +15,8 @@ from samestep.state import manifest, writing
 from samestep.state.errors import CheckpointError, every
 from samestep.state.folder import is_our_file
 from samestep.state.foreign import folders, hdf5_files, torch_files, vendor_state
+from samestep.state.foreign.dcp_files import is_dcp
+from samestep.state.foreign.dcp_state import read_dcp
 from samestep.state.foreign.layouts import unused
 from samestep.state.foreign.sorting import sort
 from samestep.state.parts import Part, for_torch, parameter_names, to_packed
@@ -39,7 +41,9 @@ def read(path: Path) -> Contents:
     if not path.exists() or is_checkpoint(path):
         return _read_ours(path)
     notes: list[str] = []
-    if path.is_dir():
+    if is_dcp(path):
+        kind, content = "torch", read_dcp(path, notes)
+    elif path.is_dir():
         kind, content = "torch", folders.read_folder(path, notes)
     elif not path.is_file():
         raise CheckpointError(f"{path} is neither a file nor a folder.")

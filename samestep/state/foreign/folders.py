@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from samestep.state.errors import CheckpointError, every, some
+from samestep.state.foreign.dcp_files import is_dcp
+from samestep.state.foreign.dcp_state import read_dcp
 from samestep.state.foreign.layouts import unused
 from samestep.state.foreign.torch_files import Unordered, read_file
 
@@ -19,6 +21,8 @@ _ENDINGS += [".pth", ".ckpt", ".pkl"]
 # Without one of these the result would be no use, so its failure is the conversion's.
 _ESSENTIAL = ("model", "adapter_model", "optimizer", "scheduler", "scaler")
 _SHARD = re.compile(r".*-\d+-of-\d+")
+# The subfolders in which Accelerate and Trainer keep an FSDP run, and the one key in each.
+_FSDP = {"pytorch_model_fsdp_0": "model", "optimizer_0": "optimizer"}
 _PROGRESS = "trainer_state.json"
 
 
@@ -31,6 +35,7 @@ def read_folder(path: Path, notes: list[str]) -> dict[str, Any]:
         for name in names
         if name.endswith(ending) and not (path / name).is_dir()
     ]
+    files += [(key, path / name) for name, key in _FSDP.items() if is_dcp(path / name)]
     if not any(key in _ESSENTIAL or file.name.endswith(INDEX) for key, file in files):
         raise CheckpointError(
             f"{path} is a folder, but has no manifest.json, model.safetensors, pytorch_model.bin "
@@ -49,6 +54,9 @@ def read_folder(path: Path, notes: list[str]) -> dict[str, Any]:
                 notes.append(f"{file.name} was left out: another file gave the {key}.")
             elif _SHARD.fullmatch(key):
                 notes.append(f"{file.name} was left out: it is a shard that no index here lists.")
+            elif file.is_dir():
+                saved = read_dcp(file, notes)
+                content[key] = saved[key] if saved.keys() == {key} else saved
             elif file.name.endswith(INDEX):
                 content[key], shards = read_shards(file, notes)
                 accounted.update(shards)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from samestep.state.errors import CheckpointError, every, some
 from samestep.state.foreign import vendor_state
+from samestep.state.foreign.dcp_files import Unread
 from samestep.state.foreign.hdf5_files import Unreadable
 from samestep.state.foreign.layouts import Layout, unused
 from samestep.state.foreign.naming import Ambiguous, infer_names
@@ -55,6 +56,8 @@ def _module(state: Mapping[str, Any]) -> Part:
 
     def once(value: Any) -> Any:
         if not isinstance(value, Tensor) or value.layout != torch.strided or not value.numel():
+            return value
+        if isinstance(value, Unread):  # it has no address
             return value
         return views.setdefault((value.data_ptr(), value.shape, value.stride(), value.dtype), value)
 

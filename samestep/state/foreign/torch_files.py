@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import pickle
 import re
 import tarfile
@@ -11,12 +12,12 @@ import warnings
 import zipfile
 from collections import defaultdict
 from pathlib import Path, PosixPath
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 
-from samestep.state.errors import CheckpointError
+from samestep.state.errors import CheckpointError, damaged
 
 _SAVE_AGAIN = "If you trust the file, load it yourself and `torch.save` only its state_dicts."
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens its format before zip
@@ -44,14 +45,39 @@ def read_file(path: Path) -> Any:
         raise _no_checkpoint(path, type(error).__name__) from error
 
 
+def read_bytes(data: bytes, label: str) -> Any:
+    """What `torch.save` wrote into a part of a file, once it has passed its checksums."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            for member in archive.infolist():
+                if member.filename.endswith("/constants.pkl"):
+                    raise ValueError("it is a TorchScript program")
+                if member.CRC:  # torch can be told to write none
+                    with archive.open(member) as file:
+                        while file.read(1 << 20):
+                            pass
+        if not data.startswith(b"PK\x03\x04"):  # torch would try its older formats
+            raise ValueError("it does not start as an archive does")
+        return _load(io.BytesIO(data), label)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise damaged(label, f"is not as `torch.save` wrote it ({error})") from error
+
+
 def _unpickle(path: Path, start: bytes) -> Any:
     protocol = _protocol(path, start)
     # torch maps only a file that it opens itself, and would go by this suffix.
     mapped = start.startswith(b"PK") and path.suffix != ".safetensors"
+    with path.open("rb") as file:
+        return _load(str(path) if mapped else file, str(path), protocol)
+
+
+def _load(source: str | IO[bytes], label: str, protocol: int = 2) -> Any:
     try:
-        with _allowing_plain_data(), warnings.catch_warnings(), path.open("rb") as file:
+        with _allowing_plain_data(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
-            source = str(path) if mapped else file
+            mapped = isinstance(source, str)
             return torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL (\S+)|Unsupported class (\S+)", str(error)):
@@ -65,7 +91,7 @@ def _unpickle(path: Path, start: bytes) -> Any:
             what = f"holds an object that torch cannot rebuild safely ({reason[0][:200]})"
         else:
             raise
-        raise CheckpointError(f"{path} {what}. {_SAVE_AGAIN}") from None
+        raise CheckpointError(f"{label} {what}. {_SAVE_AGAIN}") from None
 
 
 def _protocol(path: Path, start: bytes) -> int:
