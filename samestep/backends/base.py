@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
+from samestep.backends import devices
 from samestep.backends.batches import (
     Batches,
     LoaderSource,
@@ -108,9 +109,7 @@ class Backend(Group):
     @property
     def device_name(self) -> str:
         """What the device really is, for reports."""
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
-        return self.device.type.upper()
+        return devices.name_of(self.device)
 
     @classmethod
     def versions(cls) -> dict[str, str]:
@@ -139,7 +138,7 @@ class Backend(Group):
         """0-dim device tensors for host numbers, whose values never shape a graph."""
         # XLA folds 0-dim tensors of 0, 1 or equal values into its graph, but not a vector.
         vector = torch.tensor(values, dtype=dtype, device="cpu")
-        if self.device.type == "cuda":
+        if devices.uploads_from_pinned_memory(self.device):
             return list(vector.pin_memory().to(self.device, non_blocking=True).unbind())
         return list(vector.to(self.device).unbind())
 
@@ -342,13 +341,7 @@ class Backend(Group):
 
         Like a `torch.Generator`, it has `manual_seed`, `get_state` and `set_state`.
         """
-        if self.device.type != "cuda":
-            return None
-        torch.cuda.init()
-        index = self.device.index
-        return torch.cuda.default_generators[
-            torch.cuda.current_device() if index is None else index
-        ]
+        return devices.DeviceGenerator.of(self.device)
 
     def place_state(self, optimizer: Any, params: Iterable[Tensor]) -> None:
         """Where one rank has several devices, divide the state of `params` among them.
@@ -405,11 +398,11 @@ def running(backend: Backend, *, last: bool) -> contextlib.AbstractContextManage
 def local_backend(device: torch.device) -> Backend:
     """The backend of an optimizer that was given none: one device, and no communication."""
     backend = Backend(device)
-    if device.type in ("xla", "lazy"):
+    if device.type in devices.RECORDING:
         backend.capabilities = Capabilities(eager=False)
     return backend
 
 
 def parameters_may_be_replaced() -> bool:
     """Whether this process has a device to which `model.to` moves by making new Parameters."""
-    return "torch_xla" in sys.modules
+    return "torch_xla" in sys.modules or devices.has_outside_device()

@@ -5,17 +5,20 @@ from __future__ import annotations
 import argparse
 import os
 import threading
+import warnings
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import torch
 
 from samestep._errors import SetupError, UsageError
+from samestep.backends import devices
 from samestep.backends.base import Backend
 
 _ENTRY_POINTS = "samestep.backends"
 _BUILT_IN = {
     "cpu": "samestep.backends.torch_native:CPUBackend",
+    "accelerator": "samestep.backends.torch_native:AcceleratorBackend",
     "cuda": "samestep.backends.torch_native:CUDABackend",
     "strict": "samestep.backends.strict:StrictBackend",
     "horovod": "samestep.backends.horovod:HorovodBackend",
@@ -35,6 +38,7 @@ _FIXES = {
 }
 
 _shared: dict[str, tuple[Backend, dict[str, Any]]] = {}
+_passed_over: set[str | None] = set()  # the accelerators that have had their warning
 _this_thread = threading.local()  # XLA's replicas are threads, each with a backend of its own
 
 
@@ -51,12 +55,24 @@ def backend_names() -> list[str]:
 def resolve_name(name: str | None) -> str:
     """`name`, else `$SAMESTEP_BACKEND`, else cuda if there is a GPU, else cpu."""
     if name is None:
-        name = os.environ.get("SAMESTEP_BACKEND") or (
-            "cuda" if torch.cuda.is_available() else "cpu"
-        )
+        name = os.environ.get("SAMESTEP_BACKEND") or _default_name()
     if name not in _BUILT_IN and name not in backend_names():
         raise UsageError(f"Unknown backend {name!r}. Choose from: {', '.join(backend_names())}.")
     return name
+
+
+def _default_name() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    kind = devices.accelerator_kind()
+    if kind not in (None, *devices.RECORDING, *_passed_over):
+        _passed_over.add(kind)
+        warnings.warn(
+            f"No backend was named, so this runs on the CPU, although torch has a device of the "
+            f"kind {kind}. Select the accelerator backend to use it, or cpu to silence this.",
+            stacklevel=4,
+        )
+    return "cpu"
 
 
 def fix_for(name: str) -> str:

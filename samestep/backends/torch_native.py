@@ -1,9 +1,11 @@
-"""The `cpu` and `cuda` backends: eager torch, with torch.distributed between ranks."""
+"""The `cpu`, `accelerator` and `cuda` backends: eager torch, with torch.distributed."""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,9 +16,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep.backends.base import Backend
+from samestep.backends import cells, devices, simulated
+from samestep.backends.base import Backend, Capabilities
 from samestep.distributed.deadline import resolve_timeout
 from samestep.distributed.transport import Transfer, Transport, as_bytes
+
+_HOST_LIBRARIES = ("gloo", "mpi", "ucc")
 
 
 class TorchTransport(Transport):
@@ -26,7 +31,8 @@ class TorchTransport(Transport):
         self, group: dist.ProcessGroup | None, device: torch.device, timeout: float
     ) -> None:
         self._group, self._device, self._timeout = group, device, timeout
-        self._nccl = device.type == "cuda" and "nccl" in dist.get_backend(group)
+        # A device's own library, such as XCCL or HCCL, is made after NCCL and works on streams.
+        self._nccl = device.type != "cpu" and _library_in(group, device) not in _HOST_LIBRARIES
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
 
     def sum(self, tensor: Tensor, name: str) -> Transfer:
@@ -80,6 +86,31 @@ class TorchTransport(Transport):
         return Transfer(output, wait)
 
 
+def _library_in(group: dist.ProcessGroup | None, device: torch.device) -> str:
+    """What carries `device`'s tensors in `group`. `get_backend` may only say "undefined"."""
+    config = dist.get_backend_config(group)
+    library = dict(pair.split(":") for pair in config.split(",") if pair).get(device.type)
+    if library is None and dist.get_world_size(group) > 1:
+        raise SetupError(
+            f"The process group ({config}) cannot carry tensors on {device.type}. Give "
+            "init_process_group a backend for that device, or leave the call to samestep."
+        )
+    return library or ""
+
+
+def _library_for(kind: str) -> str:
+    """The torch.distributed backend that a kind of device has for its own."""
+    if dist.is_available():
+        able = [name for name, kinds in dist.Backend.backend_capability.items() if kind in kinds]
+        for name in (dist.Backend.default_device_backend_map.get(kind), *able):
+            if name in able and name != "fake":  # which pretends, and moves nothing
+                return name
+    raise SetupError(
+        f"torch.distributed has no backend for {kind} devices here, so they run as one rank. "
+        "Import the vendor's package that registers one, or start one rank."
+    )
+
+
 def _vendor_timeout(timeout: float) -> timedelta:
     # A little past ours, whose error says more, and long enough for ranks to start.
     return timedelta(seconds=max(timeout + 5, 60))
@@ -98,7 +129,7 @@ def join_process_group(device: torch.device, timeout: float | None) -> Transport
                 )
             return None
         dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
+            _library_for(device.type),
             rank=int(os.environ["RANK"]),
             world_size=ranks,
             timeout=_vendor_timeout(timeout),
@@ -157,14 +188,89 @@ class CPUBackend(Backend):
         super().__init__(device, join_process_group(device, timeout), timeout=timeout)
 
 
-class CUDABackend(Backend):
-    """The local rank's GPU, with NCCL between ranks."""
+class AcceleratorBackend(Backend):
+    """The local rank's device of the kind that `torch.accelerator` reports."""
 
-    name = "cuda"
+    name = "accelerator"
+    mends_used = cells.used
+    _has_autocast = _casts = True  # for a backend from an older pickle
 
     def __init__(self, *, timeout: float | None = None) -> None:
-        device = pin_gpu(int(os.environ.get("LOCAL_RANK", 0)))
+        device = self._take_device(int(os.environ.get("LOCAL_RANK", 0)))
         super().__init__(device, join_process_group(device, timeout), timeout=timeout)
+        self.capabilities = Capabilities(
+            decompositions=devices.has_decompositions(device), float64=devices.has_float64(device)
+        )
+        self._has_autocast = devices.has_autocast(device)
+        self._casts = devices.casts_to_bfloat16(device)
+        cells.supply_if_missing(device)
+        if devices.is_emulated(device):
+            self.evidence = "emulated"
+            devices.let_autograd_reach(device)
+        if device.type == simulated.KIND and simulated.is_installed():
+            self.inspector = simulated.HostReads()
+
+    @classmethod
+    def check_ranks(cls, ranks: int) -> None:
+        if simulated.is_selected():  # each rank will simulate its own, and a launcher needs none
+            return
+        kind = _require_accelerator()
+        if ranks > 1:
+            _library_for(kind)
+        _require_devices(kind, ranks)
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        if not self._casts:
+            warnings.warn(
+                f"torch's autocast gives no bfloat16 on {self.device_name}, so the model keeps "
+                "its own precision under backend.autocast().",
+                stacklevel=2,
+            )
+        return super().autocast() if self._has_autocast else contextlib.nullcontext()
+
+    def _take_device(self, local_rank: int) -> torch.device:
+        """Make the device of `local_rank` this process's default, and return it."""
+        kind = _require_accelerator()
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            _library_for(kind)  # more devices would not help without one
+        _require_devices(kind, local_rank + 1)
+        if torch.accelerator.device_count() > 1:
+            torch.accelerator.set_device_index(local_rank)
+        return torch.empty(1, device=kind).device
+
+
+def _require_accelerator() -> str:
+    simulated.install_if_selected()
+    if not hasattr(torch, "accelerator"):
+        raise SetupError(
+            f"The accelerator backend needs torch.accelerator, which torch {torch.__version__} "
+            "lacks. Upgrade torch, or select the cuda or cpu backend."
+        )
+    kind = devices.accelerator_kind()
+    if kind is None:
+        raise SetupError(
+            f"torch {torch.__version__} reports no accelerator. Install the build of torch or "
+            "the plug-in for your device, and import a plug-in first. Otherwise select the cpu "
+            f"backend, or set {simulated.VARIABLE}=1 for a simulated device."
+        )
+    if kind in devices.RECORDING:
+        raise SetupError(f"The accelerator here is {kind}, which is not eager. Select its backend.")
+    return kind
+
+
+def _require_devices(kind: str, count: int) -> None:
+    found = torch.accelerator.device_count()
+    if found < count and not simulated.is_installed():  # each process simulates its own
+        raise SetupError(
+            f"Each local rank needs a device, {count} in all, but torch sees {found} of the kind "
+            f"{kind}. Start fewer ranks, or select the cpu backend."
+        )
+
+
+class CUDABackend(AcceleratorBackend):
+    """The local rank's GPU, with NCCL between ranks. It needs no `torch.accelerator`."""
+
+    name = "cuda"
 
     @classmethod
     def versions(cls) -> dict[str, str]:
@@ -173,3 +279,6 @@ class CUDABackend(Backend):
     @classmethod
     def check_ranks(cls, ranks: int) -> None:
         require_gpus(ranks)
+
+    def _take_device(self, local_rank: int) -> torch.device:
+        return pin_gpu(local_rank)

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 
 import torch
 
+from samestep.backends.devices import is_accelerator
+from samestep.engine import matmuls
+
 
 @contextlib.contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Turns off autograd and autocast."""
-    kind = device.type
-    casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    no_casts = torch.autocast(kind, enabled=False) if casting else contextlib.nullcontext()
-    with torch.no_grad(), no_casts:
+    """Turns off autograd, the autocast of every device, and the rounding of float32 products."""
+    cudnn = is_accelerator(device) and torch.backends.cudnn.is_available()
+    with torch.no_grad(), torch._C._DisableAutocast(), matmuls.unrounded(cudnn=cudnn):  # noqa: SLF001
         yield
 
 

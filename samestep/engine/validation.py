@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.backends.devices import is_accelerator
 from samestep.engine.config import StepConfig
 from samestep.engine.schedules import ParamGroup, rate_at
 from samestep.engine.torch_internals import in_process_group, is_flattened
@@ -108,7 +109,9 @@ def check_params(params: Iterable[Tensor], config: StepConfig, own_exchange: boo
 
 def is_on(tensor: Tensor, device: torch.device) -> bool:
     """Whether `tensor` is on a backend's `device`."""
-    return tensor.device.type == device.type and (device.type != "cuda" or tensor.device == device)
+    if is_accelerator(device) and device.index is not None:
+        return tensor.device == device
+    return tensor.device.type == device.type
 
 
 def check_flattened(params: Sequence[Tensor], config: StepConfig, needs_whole: bool) -> None:

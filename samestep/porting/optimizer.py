@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
+from samestep.backends import devices
 from samestep.backends.findings import CEREBRAS, XLA, Finding, PortabilityError, Site, distinct
 from samestep.engine.config import Common, reads_freely, shows_values
 from samestep.engine.hyperparameters import HostOptions
@@ -317,9 +318,8 @@ class Ported(Optimizer):
     @property
     def _float64(self) -> bool:
         wide = any(param.dtype == torch.float64 for param in self._recipe.params)
-        return wide or (
-            self.step_config.backend.capabilities.float64 and self._device.type in ("cpu", "cuda")
-        )
+        can = self.step_config.backend.capabilities
+        return wide or (can.float64 and devices.computes_in_float64(self._device))
 
     @property
     def _device(self) -> torch.device:

@@ -98,8 +98,8 @@ def _select_scatter(x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
 def _diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     if (offset, dim1, dim2) != (0, -2, -1):
         return torch.diag_embed(x, offset, dim1, dim2)
-    diagonal = torch.eye(x.shape[-1], device=x.device) > 0
-    return torch.where(diagonal, x.unsqueeze(-1), _tensor(0, x))
+    places = torch.arange(x.shape[-1], device=x.device)
+    return torch.where(places.unsqueeze(-1) == places, x.unsqueeze(-1), _tensor(0, x))
 
 
 def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:

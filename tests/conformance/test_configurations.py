@@ -10,3 +10,8 @@ from tests.conformance.support_matrix import assert_conforms
 )
 def test_conforms(backend, ranks):
     assert_conforms(backend, ranks)
+
+
+def test_the_simulated_accelerator_conforms(monkeypatch):
+    monkeypatch.setenv("SAMESTEP_SIMULATED_DEVICE", "1")
+    assert_conforms("accelerator")

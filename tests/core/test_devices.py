@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import samestep as ss
 from samestep.backends import Transfer, Transport
+from samestep.backends.base import LOOPBACK
+from samestep.backends.torch_native import TorchTransport
 from samestep.compat_tests.workloads.recipes import RECIPES
 
 
@@ -63,3 +66,34 @@ def test_the_mode_above_notices_a_stray_host_tensor():
 def test_an_optimizer_built_before_the_move_says_why_it_cannot_train():
     with pytest.raises(ValueError, match=r"backend\.prepare\(model\)"):
         ss.SGD(nn.Linear(1, 1).parameters(), lr=0.1, backend=ss.Backend("meta"))
+
+
+def test_without_an_accelerator_that_backend_says_what_to_do():
+    cause = "reports no accelerator" if hasattr(torch, "accelerator") else "needs torch.accelerator"
+    with pytest.raises(ss.SetupError, match=cause):
+        ss.get_backend("accelerator")
+
+
+class Waits(list):
+    """Stands for a collective under way, and keeps the arguments of each wait."""
+
+    def wait(self, *timeout):
+        self.append(timeout)
+        return True
+
+
+def test_nccl_is_found_in_a_group_that_names_no_backend(monkeypatch):
+    """A timed wait that expires would abort its communicator."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        # What such a group reports on a machine with a GPU.
+        configs = dist.distributed_c10d._world.pg_backend_config
+        configs[dist.group.WORLD] = "cpu:gloo,cuda:nccl"
+        monkeypatch.setattr(dist, "all_reduce", lambda *args, **options: work)
+        for kind, timed in (("cuda", False), ("cpu", True)):
+            work = Waits()
+            TorchTransport(None, torch.device(kind), 1).sum(torch.ones(1), "sum").wait(0.5)
+            assert bool(work[0]) == timed
+    finally:
+        dist.destroy_process_group()

@@ -42,7 +42,7 @@ def _gru(of_input: Tensor, of_output: Tensor, state: State) -> State:
     return (candidate + (x_keep + h_keep).sigmoid() * (state[0] - candidate),)
 
 
-_CELLS: dict[str, Cell] = {
+CELLS: dict[str, Cell] = {
     "lstm": _lstm,
     "gru": _gru,
     "rnn_tanh": lambda of_input, of_output, state: ((of_input + of_output).tanh(),),
@@ -114,6 +114,6 @@ def _layers(
 
 REWRITES: dict[str, Callable[..., Any]] = {
     kind + suffix: functools.partial(rewrite, cell)
-    for kind, cell in _CELLS.items()
+    for kind, cell in CELLS.items()
     for suffix, rewrite in (("", _layers), ("_cell", _one_step))
 }

@@ -8,9 +8,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from samestep.backends import devices
 from samestep.backends.base import Backend
 from samestep.backends.inspector import inspector_of
 from samestep.backends.processes.pool import RankPool
+from samestep.engine import matmuls
 
 R = TypeVar("R")
 
@@ -22,7 +24,8 @@ class Facts:
     """What a running backend says about itself.
 
     Attributes:
-        capabilities: its own, and "graphs" if it counts its graphs or shows their IR.
+        capabilities: its own, "graphs" if it counts its graphs or shows their IR, and "sparse"
+            unless it is an accelerator without sparse tensors.
     """
 
     device: str
@@ -51,7 +54,7 @@ class Ranks:
             if not self._running:  # a failure ended the ranks, and a start is not the check's time
                 self._start()
             self._running = False
-            results = self._pool.run(function, *args, limit=self._limit)
+            results = self._pool.run(_unrounded, function, *args, limit=self._limit)
         except (TimeoutError, RuntimeError) as error:
             # Either no rank raised it, or a survivor did.
             if error.__cause__ is None or re.match(r"Rank \d+ died", str(error)):
@@ -77,9 +80,17 @@ class Ranks:
         return self._pool.run(_set_up, limit=_START_LIMIT)[0]
 
 
-def _set_up(backend: Backend) -> Facts:
-    import torch._dynamo  # noqa: F401 (the first optimizer would, in its check's time)
+def _unrounded(backend: Backend, function: Callable[..., R], *args: Any) -> R:
+    """The tolerances are float32's, so the checks' models must not round to TF32 either."""
+    with matmuls.unrounded(cudnn=False):
+        return function(backend, *args)
 
-    graphs = inspector_of(backend) is not None
-    capabilities = dataclasses.asdict(backend.capabilities) | {"graphs": graphs}
+
+def _set_up(backend: Backend) -> Facts:
+    import torch._dynamo
+
+    torch.backends.cudnn.allow_tf32 = False  # a GPU's convolutions round unless told not to
+    graphs, device = inspector_of(backend) is not None, backend.device
+    sparse = not devices.is_accelerator(device) or devices.has_sparse_tensors(device)
+    capabilities = dataclasses.asdict(backend.capabilities) | {"graphs": graphs, "sparse": sparse}
     return Facts(backend.device_name, backend.evidence, backend.versions(), capabilities)

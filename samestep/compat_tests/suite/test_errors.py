@@ -43,7 +43,7 @@ def test_invalid_arguments(backend, optimizer, common):
     assert refuses(build, []), "An empty list of parameters was accepted"
 
 
-@pytest.mark.needs("numbers", "eager")
+@pytest.mark.needs("numbers", "eager", "sparse")
 def test_a_sparse_gradient_on_one_rank(backend, optimizer, common):
     run = FixedGradientRun(backend, WEIGHTS, builder(backend, optimizer, common))
     dense, embedding = run.model.values

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from samestep._errors import UsageError
+from samestep.backends import devices
 from samestep.backends.base import Backend
 from samestep.engine.config import StepConfig
 from samestep.engine.torch_internals import in_process_group
@@ -58,9 +59,12 @@ def check_placement(blocks: Sequence[Block], config: StepConfig) -> None:
 
 def method_for(backend: Backend, use_eigen_decomp: bool) -> Method:
     """The method that was asked for, in the form that `backend` can run."""
+    able, device = backend.capabilities.decompositions, backend.device
+    # A backend that only stands for the model's device has probed nothing.
+    able = able and (not devices.is_accelerator(device) or devices.has_decompositions(device))
     if not use_eigen_decomp:
-        return Inverse(matmuls_only=not backend.capabilities.decompositions)
-    if not backend.capabilities.decompositions:
+        return Inverse(matmuls_only=not able)
+    if not able:
         raise UsageError(
             f"The {backend.name} backend has no eigendecomposition. Choose the inverse method, "
             "which needs only matmuls there: use_eigen_decomp=False, or --use-inv-kfac."

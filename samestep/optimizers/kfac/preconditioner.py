@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
+from samestep.engine.config import reads_freely
 from samestep.engine.every import Every
 from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.rules import Options
@@ -33,7 +34,7 @@ _SAVED = (
     "inv_update_freq",
     "kl_clip",
 )
-_STEPS_BETWEEN_READS = 100  # of the incidents, where a read has to wait for a graph
+_STEPS_BETWEEN_READS = 100  # of the incidents, where a read has to wait for the device
 
 
 class KFAC(Preconditioner):
@@ -182,10 +183,8 @@ class KFAC(Preconditioner):
         counts["unchanged"].add_((~finite).to(torch.int32))
 
         backend = curvature.backend
-        if backend.capabilities.eager:
-            # On a GPU a read stalls the host, as a decomposition has just done anyway.
-            if backend.device.type == "cpu" or inverses.possible:
-                self._announce_incidents()
+        if reads_freely(backend):
+            self._announce_incidents()
         elif backend.capabilities.retrace and (self.steps + 1) % _STEPS_BETWEEN_READS == 0:
             backend.on_host(self._incidents.announce, **counts)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.engine.modes import full_precision
 from samestep.optimizers.kfac.curvature import Curvature, decomposition_of
 from samestep.optimizers.kfac.methods import Inverse, Parts
 from samestep.optimizers.kfac.selection import FACTORS
@@ -67,7 +68,8 @@ def _complete(curvature: Curvature, saved: Parts, damping: float) -> Parts:
     gamma, parts = torch.tensor(damping, dtype=torch.float32), []
     for name in FACTORS:
         factor = curvature.backend.to_host(saved[name]).float()
-        found = method.decompose(factor, gamma)
+        with full_precision(factor.device):
+            found = method.decompose(factor, gamma)
         good = all(part.isfinite().all() for part in found.values())
         parts.append(found if good else method.of_identity(len(factor), damping))
     return {**saved, **decomposition_of(parts[0], parts[1], gamma)}

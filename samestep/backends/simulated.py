@@ -1,0 +1,302 @@
+"""An accelerator made of CPU tensors, which is as strict as a real one about where they live.
+
+torch cannot unregister a device, so it stays for the rest of the process.
+"""
+
+# ruff: noqa: SLF001 (torch offers devices in Python only through its internals)
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils import backend_registration
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from samestep._errors import SetupError
+from samestep.backends import devices
+from samestep.backends.inspector import Inspector
+
+KIND = "simulated"
+VARIABLE = "SAMESTEP_SIMULATED_DEVICE"
+
+aten = torch.ops.aten
+_CPU = torch.device("cpu")
+_COPIES = (aten.copy_, aten._to_copy)
+_INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+_CHECKED = (aten._linalg_check_errors, aten._linalg_eigh)  # the host reads a status
+# These have no argument on the device, so they need kernels. Other factories are made of them.
+_FACTORIES = (
+    *("empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step"),
+    *("eye", "eye.m", "linspace", "logspace", "tril_indices", "triu_indices"),
+)
+_CAST_DOWN = (
+    *("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum", "convolution"),
+    *("conv1d", "conv2d", "conv3d", "scaled_dot_product_attention"),
+)
+_CAST_UP = (
+    *("layer_norm", "group_norm", "softmax.int", "log_softmax.int", "cross_entropy_loss"),
+    *("nll_loss", "mse_loss", "l1_loss", "binary_cross_entropy_with_logits"),
+)
+
+_counts = Counter({"operations": 0, "host reads": 0})
+_libraries: list[torch.library.Library] = []  # their kernels last only as long as they do
+
+
+class SimulatedTensor(Tensor):
+    """Says that it is on the device, and keeps its values in a CPU tensor."""
+
+    held: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, held: Tensor) -> SimulatedTensor:
+        if held.layout is not torch.strided:
+            raise NotImplementedError(f"The {KIND} device has no {held.layout} tensors.")
+        self = Tensor._make_wrapper_subclass(
+            cls, held.shape, held.stride(), held.storage_offset(), dtype=held.dtype, device=_first()
+        )
+        self.held = held
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"{repr(self.detach().cpu())[:-1]}, device='{self.device}')"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # As other devices' tensors are stored, so that `weights_only` and `map_location` work.
+        if isinstance(self, torch.nn.Parameter):
+            return torch._utils._rebuild_parameter, (
+                self.detach(),
+                self.requires_grad,
+                OrderedDict(),
+            )
+        parts = self.detach().cpu(), self.dtype, str(self.device), self.requires_grad
+        return torch._utils._rebuild_device_tensor_from_cpu_tensor, parts
+
+    def tolist(self) -> Any:
+        return self.detach().cpu().tolist()
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, SimulatedTensor):
+            raise RuntimeError(f"The data of a tensor on {self.device} must stay there.")
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self.held = value.held
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _run(func, args, kwargs or {})
+
+
+@functools.cache
+def _first() -> torch.device:
+    return torch.device(KIND, 0)
+
+
+class _Traits(NamedTuple):
+    aliases: bool  # it returns a view, or changes a shape in place
+    written: tuple[str, ...]  # the names of the arguments that it fills and returns
+    waits: bool  # the host needs its values, or the shape that they give
+
+
+@functools.cache
+def _traits(func: Any) -> _Traits:
+    arguments, tags = func._schema.arguments, set(func.tags)
+    written = tuple(it.name for it in arguments if it.alias_info and it.alias_info.is_write)
+    waits = tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return _Traits(func.is_view or torch.Tag.inplace_view in tags, written, bool(waits))
+
+
+def _each(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return type(value)([_each(change, item) for item in value])
+    return value
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Do an operation on the CPU tensors behind its arguments."""
+    owners: dict[int, Tensor] = {}
+    strays: list[Tensor] = []
+
+    def unwrap(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, SimulatedTensor):
+            strays.append(tensor)
+            return tensor
+        owners[id(tensor.held)] = tensor
+        return tensor.held
+
+    traits, target = _traits(func), kwargs.get("device")
+    plain, options = _each(unwrap, args), {k: _each(unwrap, v) for k, v in kwargs.items()}
+    if strays:
+        _refuse_mixing(func, args, kwargs, strays)
+    leaves = target is not None and target.type != KIND
+    if target is not None and not leaves:
+        options["device"] = _CPU
+    _counts["operations"] += not traits.aliases
+    _counts["host reads"] += _reads(func, args, leaves)
+    if func.overloadpacket in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        plain = (*plain[:-2], *map(_as_tf32, plain[-2:]))
+    result = func(*plain, **options)
+    if leaves:
+        return result
+    if traits.aliases:
+        return return_and_correct_aliasing(func, args, kwargs, _each(SimulatedTensor, result))
+    if not traits.written:
+        return _each(SimulatedTensor, result)
+    return _each(lambda held: _filled(held, owners, strays), result)
+
+
+def _as_tf32(tensor: Tensor) -> Tensor:
+    """Rounded to 10 bits of mantissa, as a GPU reads float32 when it is allowed to."""
+    if tensor.dtype != torch.float32:
+        return tensor
+    rounded = ((tensor.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+    return torch.where(tensor.isfinite(), rounded, tensor)
+
+
+def _filled(held: Tensor, owners: dict[int, Tensor], strays: list[Tensor]) -> Tensor:
+    """The argument that an operation wrote to, which as `out=` it may have resized."""
+    owner = owners.get(id(held))
+    if owner is None:
+        return held if any(held is it for it in strays) else SimulatedTensor(held)
+    if owner.shape != held.shape:
+        owner.data = SimulatedTensor(held)
+    return owner
+
+
+def _refuse_mixing(func: Any, args: Any, kwargs: dict[str, Any], strays: list[Tensor]) -> None:
+    """A real device takes from the CPU only copies, indices, and numbers that it just reads."""
+    if func.overloadpacket in _COPIES:
+        return
+    indices = args[1] if func.overloadpacket in _INDEXING else ()
+    written = [kwargs.get(name, args[0]) for name in _traits(func).written]
+    numbers = func.overloadpacket not in (aten.cat, aten.stack)
+    for stray in strays:
+        is_number = numbers and stray.ndim == 0 and not any(stray is it for it in written)
+        if not (is_number or any(stray is index for index in indices)):
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but {func} found at least two "
+                f"devices, {_first()} and {stray.device}!"
+            )
+
+
+def _reads(func: Any, args: Any, leaves: bool) -> bool:
+    """Whether a real device would make the host wait for this operation."""
+    if func.overloadpacket in _COPIES:
+        return leaves or not isinstance(args[0], SimulatedTensor)
+    if func.overloadpacket is aten.index:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return _traits(func).waits or func.overloadpacket in _CHECKED
+
+
+def _make(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    _counts["operations"] += 1
+    return SimulatedTensor(func(*args, **kwargs | {"device": _CPU}))
+
+
+def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+    """`torch.tensor(..., device=)` copies with Python's dispatch turned off."""
+    return _run(aten.copy_.default, (target, source), {})
+
+
+def _cast(func: Any, dtype: torch.dtype | None, *args: Any, **kwargs: Any) -> Any:
+    def cast(tensor: Tensor) -> Tensor:
+        eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+        return tensor.to(dtype or torch.get_autocast_dtype(KIND)) if eligible else tensor
+
+    with torch.autocast(KIND, enabled=False):
+        return func(*_each(cast, args), **{k: _each(cast, v) for k, v in kwargs.items()})
+
+
+def _operation(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+def _register_kernels() -> None:
+    kernels, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _libraries.extend([kernels, fallbacks])
+    for name in _FACTORIES:
+        kernels.impl(name, functools.partial(_make, _operation(name)), "PrivateUse1")
+    kernels.impl("_copy_from", _copy_from, "PrivateUse1")
+    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for names, dtype in ((_CAST_DOWN, None), (_CAST_UP, torch.float32)):
+        for name in names:
+            cast = functools.partial(_cast, _operation(name), dtype)
+            kernels.impl(name, cast, "AutocastPrivateUse1")
+
+
+def _make_module() -> object:
+    class Module(backend_registration._DummyBackendModule):
+        """`torch.simulated`. It has no generator of its own, and draws from the CPU's."""
+
+        def get_amp_supported_dtype(self) -> list[torch.dtype]:
+            return [torch.bfloat16, torch.float16]
+
+        def get_device_name(self, device: object = None) -> str:
+            return "a simulated accelerator"
+
+        def synchronize(self, device: object = None) -> None:
+            """Every operation has finished by the time that it returns."""
+
+        def counts(self) -> dict[str, int]:
+            """Running totals of "operations", which leave out views, and of "host reads"."""
+            return dict(_counts)
+
+    return Module()
+
+
+class HostReads(Inspector):
+    """Lets the conformance suite see whether a step reads the device."""
+
+    def graph_counts(self) -> dict[str, int]:
+        return {"compilations": 0, "host reads": _counts["host reads"]}
+
+
+def is_selected() -> bool:
+    """Whether the environment asks for the device."""
+    return os.environ.get(VARIABLE, "") not in ("", "0")
+
+
+def is_installed() -> bool:
+    """Whether this process has the device."""
+    return bool(_libraries)
+
+
+def install_if_selected() -> None:
+    """Make it the device that `torch.accelerator` reports, if the environment asks for that."""
+    if not is_selected() or is_installed():
+        return
+    set_up = getattr(backend_registration, "_setup_privateuseone_for_python_backend", None)
+    if set_up is None:
+        raise SetupError(
+            f"{VARIABLE} is set, but torch {torch.__version__} cannot simulate a device. Upgrade "
+            "to torch 2.13, or unset it."
+        )
+    if devices.has_outside_device():
+        raise SetupError(
+            f"{VARIABLE} is set, but torch has room for one outside device, and a plug-in "
+            "has taken it. Unset the variable."
+        )
+    module: Any = _make_module()
+    set_up(KIND, module)
+    _register_kernels()
+    torch.accelerator.synchronize = module.synchronize  # torch's own fails on such a device
+    if dist.is_available():  # a collective is an operation too, so gloo gets the CPU tensors
+        dist.Backend.backend_capability["gloo"].append(KIND)
+        dist.Backend.default_device_backend_map[KIND] = "gloo"

@@ -1,0 +1,55 @@
+"""A simulated device stays for good, so each lives in processes of its own."""
+
+import contextlib
+import os
+from unittest import mock
+
+import pytest
+
+import samestep as ss
+from samestep.backends.processes.pool import RankPool
+from tests.accelerator import bare_device
+from tests.conformance.conftest import pytest_configure  # noqa: F401 (the suite's markers)
+
+
+class Simulated(RankPool):
+    """Ranks on the device that we ship."""
+
+    def __init__(self, ranks):
+        with self._selected():
+            super().__init__("accelerator", ranks, timeout=60)
+
+    def run(self, *args, **options):
+        with self._selected():
+            return super().run(*args, **options)
+
+    def _selected(self):
+        return mock.patch.dict(os.environ, SAMESTEP_SIMULATED_DEVICE="1")
+
+
+class Bare(RankPool):
+    """A process that registers somebody else's device for itself."""
+
+    def __init__(self):
+        super().__init__("cpu", 1)
+
+    def run(self, function, *args, **options):
+        return super().run(on_bare_device, function, *args, **options)
+
+
+def on_bare_device(_, function, *args):
+    bare_device.install()
+    bare_device.lacking.clear()
+    return function(ss.get_backend("accelerator"), *args)
+
+
+@pytest.fixture(scope="package")
+def devices():
+    with contextlib.ExitStack() as stack:
+        pools = {"simulated": Simulated(1), "two simulated": Simulated(2), "bare": Bare()}
+        yield {name: stack.enter_context(pool) for name, pool in pools.items()}
+
+
+@pytest.fixture(scope="module")
+def pool(devices):
+    return devices["simulated"]
