@@ -16,8 +16,8 @@ demo:  ## train side by side on the backends available
 	@$(PYTHON) tools/envs.py demo
 	@.envs/demo/bin/python tools/demo.py
 
-envs:  ## build .envs/main, .envs/xla and .envs/cerebras
-	@$(PYTHON) tools/envs.py main xla cerebras
+envs:  ## build .envs/main, .envs/xla and .envs/cerebras, and install two kinds of mpirun
+	@$(PYTHON) tools/envs.py main xla cerebras openmpi mpich
 
 test: envs  ## everything that CI runs
 	@# One more than two cores, since ranks spend much of their time waiting for each other.

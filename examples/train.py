@@ -1,6 +1,6 @@
 """One script for every backend: `python examples/train.py --backend xla`.
 
-For several ranks, start it with `torchrun --nproc-per-node 2` or `horovodrun -np 2`.
+For several ranks, start it with torchrun, horovodrun, mpirun or srun.
 """
 
 import argparse

@@ -16,10 +16,14 @@ SHAPES = {"matrix": (4, 5), "bias": (4,), "kernel": (3, 2, 2, 2), "scale": ()}
 
 def env_python(name):
     """The interpreter of another environment. In CI a missing one is a failure."""
-    python = ROOT / ".envs" / name / "bin" / "python"
-    if not python.exists():
+    return env_program(name, "python")
+
+
+def env_program(name, program):
+    path = ROOT / ".envs" / name / "bin" / program
+    if not path.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"there is no .envs/{name}")
-    return python
+    return path
 
 
 def run(*command, status=0, env=None, cwd=None, timeout=400):

@@ -4,6 +4,8 @@ The vendors pin different versions of torch, so each gets its own environment.
 Packages live in a cache outside the checkout, keyed by what was asked for.
 `.envs/NAME` is a thin environment over that cache with this checkout installed
 in it, so that clones share the gigabytes and never each other's code.
+
+`openmpi` and `mpich` are conda-forge's builds of those two, for their `mpirun`.
 """
 
 from __future__ import annotations
@@ -29,13 +31,16 @@ CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 
 # The Pythons for which each vendor publishes wheels, on x86-64 Linux only.
 VENDOR_PYTHONS = {"xla": {(3, 10), (3, 11), (3, 12), (3, 13)}, "cerebras": {(3, 11)}}
+PROGRAMS = ("openmpi", "mpich")
 
 
 def run(*command: str | Path) -> None:
     subprocess.run(command, check=True, cwd=ROOT)
 
 
-def why_unpublished(name: str) -> str | None:
+def why_unavailable(name: str) -> str | None:
+    if name in PROGRAMS and not shutil.which("micromamba"):
+        return "micromamba, which installs it, is not on PATH"
     if name not in VENDOR_PYTHONS:
         return None
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
@@ -138,17 +143,34 @@ def link_checkout(name: str, cached: Path) -> None:
     stamp.write_text(key)
 
 
+def link_program(name: str) -> None:
+    """Make `.envs/NAME` a link to the cached conda-forge package of that name."""
+    home, link = CACHE / name, ROOT / ".envs" / name
+    if not (stamp := home / "installed").exists():
+        print(f"Installing {name} into {home}", flush=True)
+        shutil.rmtree(home, ignore_errors=True)
+        only_conda_forge = ("--override-channels", "--channel", "conda-forge")
+        run("micromamba", "create", "--yes", "--quiet", "--prefix", home, *only_conda_forge, name)
+        stamp.touch()
+    link.parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(home)
+
+
 def main(names: list[str]) -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     for name in names:
-        if reason := why_unpublished(name):
+        if reason := why_unavailable(name):
             print(f"LEFT OUT: the {name} environment and its tests, because {reason}.")
             if os.environ.get("CI"):
-                sys.exit("CI must test every vendor.")
+                sys.exit("CI must test every vendor and launcher.")
             continue
         with (CACHE / f"{name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # another clone may be installing it
-            link_checkout(name, cached_packages(name))
+            if name in PROGRAMS:
+                link_program(name)
+            else:
+                link_checkout(name, cached_packages(name))
 
 
 if __name__ == "__main__":

@@ -6,10 +6,12 @@ first rebuilds an optimizer without its state, and the second may take a real st
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import io
 import itertools
+import json
 import os
 import threading
 import time
@@ -22,8 +24,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._errors import SetupError
 from samestep.backends.base import LOOPBACK, Backend
+from samestep.backends.launchers.jobs import TORCHRUN, Job, bound_index, current_job
+from samestep.backends.launchers.meeting import from_first_rank
 from samestep.backends.torch_native import pin_gpu, require_gpus
 from samestep.distributed.deadline import resolve_timeout
 from samestep.distributed.transport import Transfer, Transport, as_bytes
@@ -135,18 +138,22 @@ class HorovodBackend(Backend):
     name = "horovod"
 
     def __init__(self, *, timeout: float | None = None) -> None:
+        job = current_job()
         if not hvd.is_initialized():
             # Horovod's own limit, 30 s, would cut ours short.
             limit = max(resolve_timeout(timeout) + 5, 60)
             os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(limit)))
+            if job and not job.has_rendezvous and job.on_one_machine and not hvd.mpi_built():
+                os.environ.update(_as_under_horovodrun(job, limit))
             hvd.init(process_sets="dynamic")
-        if hvd.size() == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise SetupError(
-                "torchrun started these ranks, so Horovod would train each one alone. "
-                "Start them with horovodrun, or select the cpu or cuda backend."
-            )
+        if job and hvd.size() == 1:
+            remedy = "Start them with horovodrun, or select the cpu or cuda backend."
+            if job.launcher is not TORCHRUN:
+                remedy += " On several machines, mpirun needs a Horovod that was built with --mpi."
+            raise job.refusal("Horovod", remedy)
         on_gpu = torch.cuda.is_available()
-        device = pin_gpu(hvd.local_rank()) if on_gpu else torch.device("cpu")
+        index = bound_index(hvd.local_rank(), torch.cuda.device_count())
+        device = pin_gpu(index) if on_gpu else torch.device("cpu")
         self.evidence = "hardware" if on_gpu else "vendor-cpu"
         super().__init__(device, HorovodTransport(hvd.global_process_set), timeout=timeout)
 
@@ -162,17 +169,33 @@ class HorovodBackend(Backend):
     @classmethod
     @contextlib.contextmanager
     def rendezvous(cls, ranks: int, folder: Path) -> Iterator[list[dict[str, str]]]:
-        # horovodrun's server would listen on every interface, with no authentication.
-        from horovod.runner import gloo_run
-        from horovod.runner.common.util import hosts
-        from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+        with _local_server(ranks) as environments:
+            yield environments
 
-        slots = hosts.get_host_assignments(hosts.parse_hosts(f"localhost:{ranks}"), ranks)
-        with RendezvousHTTPServer(("127.0.0.1", 0), RendezvousHandler, verbose=False) as server:
-            server.init(slots)
-            threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-            shared = gloo_run.create_run_env_vars("127.0.0.1", [LOOPBACK], str(server.server_port))
-            try:
-                yield [shared | gloo_run.create_slot_env_vars(slot) for slot in slots]
-            finally:
-                server.shutdown()
+
+_until_exit = contextlib.ExitStack()
+atexit.register(_until_exit.close)
+
+
+def _as_under_horovodrun(job: Job, patience: float) -> dict[str, str]:
+    """The variables with which a task of mpirun or srun finds the server that rank 0 starts."""
+    everyones = _until_exit.enter_context(_local_server(job.size)) if job.rank == 0 else None
+    return dict(json.loads(from_first_rank(job, json.dumps(everyones), patience))[job.rank])
+
+
+@contextlib.contextmanager
+def _local_server(ranks: int) -> Iterator[list[dict[str, str]]]:
+    # horovodrun's server would listen on every interface, with no authentication.
+    from horovod.runner import gloo_run
+    from horovod.runner.common.util import hosts
+    from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+    slots = hosts.get_host_assignments(hosts.parse_hosts(f"localhost:{ranks}"), ranks)
+    with RendezvousHTTPServer(("127.0.0.1", 0), RendezvousHandler, verbose=False) as server:
+        server.init(slots)
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        shared = gloo_run.create_run_env_vars("127.0.0.1", [LOOPBACK], str(server.server_port))
+        try:
+            yield [shared | gloo_run.create_slot_env_vars(slot) for slot in slots]
+        finally:
+            server.shutdown()

@@ -14,6 +14,7 @@ import torch
 from samestep._errors import SetupError, UsageError
 from samestep.backends import devices
 from samestep.backends.base import Backend
+from samestep.backends.launchers.jobs import current_job
 
 _ENTRY_POINTS = "samestep.backends"
 _BUILT_IN = {
@@ -132,9 +133,20 @@ def get_backend(
 
 def create_backend(name: str, **options: Any) -> Backend:
     """A new backend, whatever is already running."""
-    backend = backend_class(name)(**options)
+    kind, job = backend_class(name), None if _has_joined() else current_job()
+    if job is not None and not kind.capabilities.ranks:
+        raise job.refusal(f"the {name} backend", "It runs as one rank, so start it once.")
+    backend = kind(**options)
+    if job is not None and backend.world_size == 1:
+        raise job.refusal(f"the {name} backend", "Start them with samestep.launch.")
     backend.name = name
     return backend
+
+
+def _has_joined() -> bool:
+    """Whether the ranks have met already, so that a further backend is alone on purpose."""
+    in_torch = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return in_torch or any(backend.world_size > 1 for backend, _ in list(_shared.values()))
 
 
 def start_launched_rank(name: str, *, timeout: float | None = None, **options: Any) -> Backend:

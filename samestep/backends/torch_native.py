@@ -18,6 +18,8 @@ from torch import Tensor
 from samestep._errors import SetupError
 from samestep.backends import cells, devices, simulated
 from samestep.backends.base import Backend, Capabilities
+from samestep.backends.launchers.jobs import HOROVODRUN, Job, current_job, device_index
+from samestep.backends.launchers.meeting import open_store
 from samestep.distributed.deadline import resolve_timeout
 from samestep.distributed.transport import Transfer, Transport, as_bytes
 
@@ -117,35 +119,34 @@ def _vendor_timeout(timeout: float) -> timedelta:
 
 
 def join_process_group(device: torch.device, timeout: float | None) -> Transport | None:
-    """The ranks that `torchrun`, `samestep.launch` or the user has set up, if there are any."""
+    """The ranks that a launcher, `samestep.launch` or the user has set up, if there are any."""
     timeout = resolve_timeout(timeout)
     if not (dist.is_available() and dist.is_initialized()):
-        ranks = int(os.environ.get("WORLD_SIZE", 1))
-        if ranks == 1:
-            if int(os.environ.get("HOROVOD_SIZE", 1)) > 1:
-                raise SetupError(
-                    "horovodrun started these ranks, so this backend would train each one alone. "
-                    "Select the horovod backend, or start them with torchrun."
-                )
+        if (job := current_job()) is None:
             return None
+        if job.launcher is HOROVODRUN:
+            remedy = "Select the horovod backend, or start them with torchrun."
+            raise job.refusal("this backend", remedy)
         dist.init_process_group(
             _library_for(device.type),
-            rank=int(os.environ["RANK"]),
-            world_size=ranks,
+            rank=job.rank,
+            world_size=job.size,
             timeout=_vendor_timeout(timeout),
-            **_meeting_place(ranks, timeout),
+            **_meeting_place(job, timeout),
         )
         atexit.register(_leave_process_group)
     return TorchTransport(None, device, timeout)
 
 
-def _meeting_place(ranks: int, timeout: float) -> dict[str, Any]:
+def _meeting_place(job: Job, timeout: float) -> dict[str, Any]:
+    if not job.has_rendezvous:
+        return {"store": open_store(job, _vendor_timeout(timeout))}
     address = os.environ.get("SAMESTEP_RENDEZVOUS", "env://")
     if not address.startswith("file://"):
         return {"init_method": address}
     # Given the URL, torch would not decode it. As bytes, a path need not even be UTF-8.
     path: Any = unquote_to_bytes(address.removeprefix("file://"))
-    store = dist.FileStore(path, ranks)
+    store = dist.FileStore(path, job.size)
     store.set_timeout(_vendor_timeout(timeout))
     return {"store": store}
 
@@ -196,7 +197,7 @@ class AcceleratorBackend(Backend):
     _has_autocast = _casts = True  # for a backend from an older pickle
 
     def __init__(self, *, timeout: float | None = None) -> None:
-        device = self._take_device(int(os.environ.get("LOCAL_RANK", 0)))
+        device = self._take_device()
         super().__init__(device, join_process_group(device, timeout), timeout=timeout)
         self.capabilities = Capabilities(
             decompositions=devices.has_decompositions(device), float64=devices.has_float64(device)
@@ -228,10 +229,11 @@ class AcceleratorBackend(Backend):
             )
         return super().autocast() if self._has_autocast else contextlib.nullcontext()
 
-    def _take_device(self, local_rank: int) -> torch.device:
-        """Make the device of `local_rank` this process's default, and return it."""
+    def _take_device(self) -> torch.device:
+        """Make the local rank's device this process's default, and return it."""
         kind = _require_accelerator()
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        local_rank = device_index(torch.accelerator.device_count())
+        if current_job() and not dist.is_initialized():
             _library_for(kind)  # more devices would not help without one
         _require_devices(kind, local_rank + 1)
         if torch.accelerator.device_count() > 1:
@@ -280,5 +282,5 @@ class CUDABackend(AcceleratorBackend):
     def check_ranks(cls, ranks: int) -> None:
         require_gpus(ranks)
 
-    def _take_device(self, local_rank: int) -> torch.device:
-        return pin_gpu(local_rank)
+    def _take_device(self) -> torch.device:
+        return pin_gpu(device_index(torch.cuda.device_count()))

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.curves import assert_example_follows_the_cpu
-from tests.support import ROOT
+from tests.support import ROOT, env_program
 
 BIN = ROOT / ".envs" / "main" / "bin"
 # These launchers listen on every interface, so they get a network that has only loopback.
@@ -25,3 +25,17 @@ def test_under_horovodrun():
     assert_example_follows_the_cpu(
         "horovod", [*ISOLATED, BIN / "horovodrun", *flags, sys.executable]
     )
+
+
+@pytest.mark.parametrize("backend", ["cpu", "horovod"])
+def test_under_open_mpi(backend):
+    flags = ["-np", 2, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    launcher = [*ISOLATED, env_program("openmpi", "mpirun"), *flags, sys.executable]
+    assert_example_follows_the_cpu(backend, launcher)
+
+
+def test_under_mpich_and_a_wrapper_script(cold):
+    # MPICH names no job, so the ranks go by the launcher that they descend from.
+    wrapper = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable]
+    launcher = [*ISOLATED, env_program("mpich", "mpirun"), "-np", 2, *wrapper]
+    assert_example_follows_the_cpu("cpu", launcher)

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from samestep._errors import SetupError, UsageError
+from samestep.backends.launchers.jobs import outside_any_job
 from samestep.backends.processes.scratch import plain_folder
 
 R = TypeVar("R")
@@ -135,7 +136,7 @@ def call(
         Lost: it crashed, or took more than `limit` seconds. A `TimeoutError` is then the cause.
         SetupError, UsageError: as it raised them.
     """
-    alone = {k: v for k, v in os.environ.items() if k not in ("WORLD_SIZE", "HOROVOD_SIZE")}
+    alone = outside_any_job()
     with plain_folder() as folder:
         alone["TMPDIR"] = folder  # so that a crash leaves nothing behind
         with (output := Path(folder, "output")).open("wb") as log:

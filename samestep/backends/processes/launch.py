@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from samestep._errors import SetupError
+from samestep.backends.launchers.jobs import current_job
 from samestep.backends.processes.pool import RankPool
 from samestep.backends.registry import get_backend
 
 R = TypeVar("R")
-
-# What torchrun, horovodrun and mpirun set, in that order.
-_RANK_COUNTS = ("WORLD_SIZE", "HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE")
 
 
 def launch(
@@ -30,13 +28,13 @@ def launch(
     must be picklable, and a script needs an `if __name__ == "__main__":` guard. A rank's
     exception is raised here, and no process is left behind.
 
-    Under `torchrun` or `horovodrun` the ranks exist already: `fn` runs in this process,
-    and the list holds this rank's result alone.
+    Under torchrun, horovodrun, mpirun or srun the ranks exist already: `fn` runs in this
+    process, and the list holds this rank's result alone.
 
     Args:
         options: as for `get_backend`.
     """
-    started = next((int(os.environ[key]) for key in _RANK_COUNTS if key in os.environ), 1)
+    started = job.size if (job := current_job()) else 1
     if started > 1 and ranks not in (1, started):
         raise SetupError(
             f"{ranks} ranks were asked for, inside a launcher that has started {started}. "

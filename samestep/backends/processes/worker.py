@@ -14,6 +14,7 @@ import torch
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, running
+from samestep.backends.launchers.jobs import IGNORE_LAUNCHER
 from samestep.backends.registry import backend_class, start_launched_rank
 
 
@@ -54,6 +55,7 @@ class Worker:
     def main(self, link: Connection, environment: dict[str, str]) -> None:
         # One process may stand for several ranks, so each makes a connection of its own.
         os.environ.update(environment, SAMESTEP_BACKEND=self.backend)
+        os.environ[IGNORE_LAUNCHER] = "1"  # these ranks are the pool's, whoever started the pool
         backend_class(self.backend).start_ranks(self.serve, self.ranks)
 
     def serve(self) -> None:

@@ -1,0 +1,1 @@
+"""Ranks that someone else started: torchrun, horovodrun, mpirun or srun."""
