@@ -28,6 +28,7 @@ from typing import Any
 import torch
 
 import samestep as ss
+from benchmarks.sizes import sized
 from samestep.backends.processes import child
 
 ENVIRONMENTS = Path(__file__).resolve().parent.parent / ".envs"
@@ -55,14 +56,14 @@ Record = dict[str, Any]
 
 def optimizers(vendor: str, every: int) -> Iterator[tuple[str, Any]]:
     """The optimizer classes that the packages export, in the order of their names."""
-    for package in PACKAGES if vendor == "cerebras" else PACKAGES[:-1]:
+    for package in sized(PACKAGES if vendor == "cerebras" else PACKAGES[:-1], PACKAGES[:1]):
         classes = [
             (f"{package}:{name}", value)
             for name, value in sorted(vars(importlib.import_module(package)).items())
             if isinstance(value, type) and issubclass(value, torch.optim.Optimizer)
             if name != "Optimizer"
         ]
-        yield from classes[:: every if package == "pytorch_optimizer" else 1]
+        yield from sized(classes[:: every if package == "pytorch_optimizer" else 1], classes[-2:-1])
 
 
 def kinds_found(optimizer: Any, vendor: str, backend: str) -> list[str] | str:
@@ -122,7 +123,8 @@ def run_in_environment(vendor: str, results: Path, every: int) -> None:
         Path(folder, "pytorch_optimizer").symlink_to(Path(spec.origin).parent)
         python = ENVIRONMENTS / vendor / "bin" / "python"
         command = [python, __file__, "--measure", vendor, "--results", results, f"--every={every}"]
-        environment = os.environ | {"PYTHONPATH": folder, "PJRT_DEVICE": "CPU"}
+        path = f"{folder}{os.pathsep}{ENVIRONMENTS.parent}"
+        environment = os.environ | {"PYTHONPATH": path, "PJRT_DEVICE": "CPU"}
         environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # counts stay the same
         while True:
             before = read(results)

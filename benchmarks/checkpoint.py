@@ -29,6 +29,7 @@ from torch import nn
 
 import samestep as ss
 from benchmarks.shapes import gpt2_small
+from benchmarks.sizes import sized
 
 
 def anonymous_bytes() -> int:
@@ -99,7 +100,8 @@ def seconds_for_groups(path: Path, groups: int, rounds: int) -> list[float]:
 
 
 def scale(folder: Path, rounds: int) -> None:
-    few, many = (seconds_for_groups(folder / "groups", groups, rounds) for groups in (150, 1500))
+    sizes = sized((150, 1500), (2, 20))
+    few, many = (seconds_for_groups(folder / "groups", groups, rounds) for groups in sizes)
     for name, small, large in zip(("ss.save", "ss.load"), few, many, strict=True):
         print(f"{name:10}  150 groups {small:.3f} s  1,500 {large:.3f} s  {large / small:.1f} x")
 

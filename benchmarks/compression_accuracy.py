@@ -7,10 +7,11 @@ import statistics
 from pathlib import Path
 
 import samestep as ss
+from benchmarks.sizes import sized
 from samestep.compat_tests.workloads.training import Settings, train
 
 OPTIMIZERS = ["sgd", "signsgd-vote", "dgcsgd", "sparsifiedsgd"]
-STEPS = [15, 40, 100, 300]
+STEPS = sized([15, 40, 100, 300], [2])
 Curves = dict[str, list[tuple[int, list[float]]]]
 
 

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 
 import samestep as ss
+from benchmarks.sizes import sized
 
 TARGET = 15
 
@@ -49,6 +50,7 @@ def seconds(prepare: Callable[[int], Callable[[], object]], count: int) -> float
 
 def main() -> None:
     for prepare, count in [(adding, 60), (loading_a_state_dict, 150), (loading_a_checkpoint, 150)]:
+        count = sized(count, 2)
         few, many = seconds(prepare, count), seconds(prepare, 10 * count)
         print(
             f"{prepare.__name__.replace('_', ' ')}: {count} groups {few:.4f} s, {10 * count} "

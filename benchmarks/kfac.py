@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import samestep as ss
+from benchmarks.sizes import sized
 from benchmarks.timing import race
 
-PERIOD = 10
+PERIOD = sized(10, 1)
 TARGET = 2.5
 
 

@@ -19,10 +19,11 @@ import torch
 import torch.nn.functional as F
 
 import samestep as ss
+from benchmarks.sizes import sized
 from samestep.compat_tests.workloads import digits
 
-STEPS, EVERY, TUNING_SEED, SEEDS = 200, 10, 3, (0, 1, 2)
-RATES = (0.03, 0.1, 0.3, 1)
+STEPS, EVERY, TUNING_SEED, SEEDS = sized(200, 10), 10, 3, sized((0, 1, 2), (0,))
+RATES = sized((0.03, 0.1, 0.3, 1), (0.1,))
 TRIALS: dict[str, list[dict[str, float]]] = {
     "SGD": [{"lr": lr, "momentum": m} for lr in RATES for m in (0.8, 0.9, 0.97)],
     "K-FAC": [{"lr": lr, "damping": d} for lr in RATES for d in (0.003, 0.03, 0.3)],

@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import torch
 
+from benchmarks.sizes import sized
 from samestep.optimizers.kfac.methods import Inverse
 from tests.kfac.reference import SPECTRA, conditioned
+
+SIDES = sized((33, 200, 513), (9,))
 
 
 def main() -> None:
     print("| Condition number | Matmuls only | `inv_ex` |")
     for exponent in range(2, 8):
-        matrices = [conditioned(n, 10**exponent, s) for n in (33, 200, 513) for s in SPECTRA]
+        matrices = [conditioned(n, 10**exponent, s) for n in SIDES for s in SPECTRA]
         cells = []
         for method in (Inverse(matmuls_only=True), Inverse(matmuls_only=False)):
             errors = []

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import samestep as ss
+from benchmarks.sizes import sized
 
-RANKS = 4
+RANKS, LAYERS = 4, sized(8, 1)
 STRATEGIES = {"comm-opt": 1.0, "hybrid-opt": 0.5, "mem-opt": 0.25}
 
 
@@ -18,7 +19,7 @@ def measure(backend: ss.Backend) -> dict[str, list[int]]:
     """Bytes held, then sent by a plain step, by one with factors, and by one with everything."""
     figures = {}
     for strategy, fraction in STRATEGIES.items():
-        model = backend.prepare(nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))))
+        model = backend.prepare(nn.Sequential(*(nn.Linear(256, 256) for _ in range(LAYERS))))
         kfac = ss.KFAC(
             model,
             backend=backend,

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from benchmarks.sizes import sized
+
 Shapes = list[tuple[int, ...]]
 
 
@@ -21,7 +23,7 @@ def resnet50() -> Shapes:
             shapes += conv_and_norm(4 * width, width, 1)
             shapes += conv_and_norm(4 * width, inputs, 1) if block == 0 else []
             inputs = 4 * width
-    return [*shapes, (1000, 2048), (1000,)]
+    return sized([*shapes, (1000, 2048), (1000,)], shapes[:9])
 
 
 def gpt2_small() -> Shapes:
@@ -29,12 +31,13 @@ def gpt2_small() -> Shapes:
     norm: Shapes = [(768,), (768,)]
     attention: Shapes = [(768, 2304), (2304,), (768, 768), (768,)]
     mlp: Shapes = [(768, 3072), (3072,), (3072, 768), (768,)]
-    return [(50257, 768), (1024, 768), *12 * (norm + attention + norm + mlp), *norm]
+    shapes = [(50257, 768), (1024, 768), *12 * (norm + attention + norm + mlp), *norm]
+    return sized(shapes, [(64, 768), *norm])
 
 
 def small_tensors(count: int = 500) -> Shapes:
     """32x32 weights and their biases."""
-    return [(32, 32), (32,)] * (count // 2)
+    return [(32, 32), (32,)] * sized(count // 2, 2)
 
 
 def make_parameters(

@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from benchmarks.sizes import sized
+
 
 def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """Each contender's median seconds, after two calls to warm up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(2 + rounds):
+    for _ in range(2 + sized(rounds, 1)):
         for name, contender in contenders.items():
             start = time.perf_counter()
             contender()

@@ -1,10 +1,14 @@
 """Runs `samestep conform` on one configuration, and holds docs/conformance.md to the result.
 
 With UPDATE_DOCS=1 it rewrites that configuration's column instead.
+`python -m tests.conformance.support_matrix first-run.json` adds the column of a first run.
 """
 
+import json
 import os
 import re
+import sys
+from pathlib import Path
 
 from samestep.compat_tests.runner.reports import markdown_table, worded
 from samestep.compat_tests.runner.results import BACKEND_ROW
@@ -52,3 +56,17 @@ def write_columns(columns):
     names = FACTS + sorted({name for column in columns.values() for name in column} - set(FACTS))
     rows = [[name, *(column.get(name, "-") for column in columns.values())] for name in names]
     PAGE.write_text(TABLE.sub(markdown_table([["", *columns], *rows]), PAGE.read_text()))
+
+
+def add_first_run(report):
+    suite = report["parts"].get("suite", {})
+    if "conform" not in suite or report["options"]["quick"]:
+        sys.exit("The report has no whole run of the suite. Make one without --quick or --only.")
+    results = suite["conform"]
+    title = f"{results['backend']} on {results['device']}, torch {results['versions'].get('torch')}"
+    plain = re.sub(r"[^\w .,:+()-]", " ", title)  # it comes from someone else's machine
+    write_columns(read_columns() | {plain: column_of(results)})
+
+
+if __name__ == "__main__":
+    add_first_run(json.loads(Path(sys.argv[1]).read_text()))

@@ -46,7 +46,11 @@ def install(source, home):
     run(*PIP, "--python", home / "bin" / "python", "install", "--no-deps", source, cwd=home)
     packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": home}))
     (installed,) = metadata.distributions(path=[str(packages)])
-    for dependency in needed_by(installed, {}).values():
+    link_dependencies(installed, packages)
+
+
+def link_dependencies(distribution, packages):
+    for dependency in needed_by(distribution, {}).values():
         for name in {file.parts[0] for file in dependency.files} - {"..", "__pycache__"}:
             if not (packages / name).exists():
                 (packages / name).symlink_to(dependency.locate_file(name))

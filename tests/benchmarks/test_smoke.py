@@ -1,0 +1,46 @@
+"""Every benchmark still runs, at the tiny sizes of benchmarks/sizes.py. No figure is judged."""
+
+import os
+import re
+import shutil
+import sys
+
+import pytest
+
+from tests.support import ROOT, env_python, importing_from, run
+
+#: For each benchmark, its arguments and a piece of what it must print.
+SMOKE = {
+    "agreement": ("--vendor xla", r"xla judged 1 of torch.optim"),
+    "checkpoint": ("--rounds 1", r"ss.load .* x torch"),
+    "compression_accuracy": ("--chart chart.png", r"dgcsgd +\d"),
+    "groups": ("", r"loading a checkpoint: 2 groups"),
+    "kfac": ("", r"K-FAC [\d.]+ ms"),
+    "kfac_digits": ("--chart chart.png", r"K-FAC .*% right"),
+    "kfac_inverse": ("", r"\| 1e7 \|"),
+    "kfac_strategies": ("", r"\| mem-opt \| \d"),
+    "models": ("gpt2 --only strict", r"gpt2 on strict: ok"),
+    "network": ("", r"DGC at 0.001 .* bytes on the wire"),
+    "porting": ("--column strict --only torch.optim:Adadelta", r"torch.optim \| 1 of 1"),
+    "replica_check": ("", r"small tensors: a step"),
+    "speed": ("--backend cpu --only unfused --chart chart.png", r"AdamW\(fused=False\)"),
+}
+
+
+def test_each_benchmark_is_listed():
+    files = (ROOT / "benchmarks").glob("*.py")
+    assert {it.stem for it in files if '__name__ == "__main__"' in it.read_text()} == set(SMOKE)
+
+
+@pytest.mark.parametrize("name", SMOKE)
+def test_it_runs(name, tmp_path):
+    if name == "agreement":
+        env_python("xla")
+    if name == "network" and (os.geteuid() != 0 or not shutil.which("tc")):
+        pytest.skip("its two hosts need root and iproute2")
+    arguments, expected = SMOKE[name]
+    env = importing_from(ROOT) | {"BENCHMARK_SMOKE": "1"}
+    done = run(
+        sys.executable, "-m", f"benchmarks.{name}", *arguments.split(), cwd=tmp_path, env=env
+    )
+    assert re.search(expected, done.stdout), done.stdout
