@@ -30,6 +30,7 @@ from samestep.backends.launchers.meeting import from_first_rank
 from samestep.backends.torch_native import pin_gpu, require_gpus
 from samestep.distributed.deadline import resolve_timeout
 from samestep.distributed.transport import Transfer, Transport, as_bytes
+from samestep.state.trees import tensors_in
 
 # Without its extension, Horovod prints why and imports anyway.
 with contextlib.redirect_stdout(io.StringIO()) as _complaint:
@@ -66,6 +67,13 @@ class HorovodTransport(Transport):
         output = tensor.new_empty(len(tensor) // self.size)
         return self._start(hvd.reducescatter_async, tensor, output, name, op=hvd.Sum)
 
+    def all_to_all(
+        self, tensor: Tensor, sent: Sequence[int], received: Sequence[int], name: str
+    ) -> Transfer:
+        splits = torch.tensor(sent, dtype=torch.int32, device="cpu")
+        output = tensor.new_empty(sum(received))
+        return self._start(hvd.alltoall_async, tensor, output, name, splits=splits)
+
     def subgroup(self, partition: Sequence[Sequence[int]]) -> Transport:
         sets = [_process_set(tuple(part)) for part in partition]
         return HorovodTransport(next(ranks for ranks in sets if ranks.included()))
@@ -97,7 +105,7 @@ class HorovodTransport(Transport):
                     return False
                 time.sleep(min(waited / 50, 0.01))
             self._in_flight.discard(name)
-            result = hvd.synchronize(handle)
+            result = next(tensors_in(hvd.synchronize(handle)))  # an all-to-all adds its counts
             if result.data_ptr() != output.data_ptr():
                 as_bytes(output).copy_(as_bytes(result))
             return True

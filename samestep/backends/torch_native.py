@@ -51,10 +51,28 @@ class TorchTransport(Transport):
         return self._transfer(tensor, dist.broadcast(as_bytes(tensor), source, self._group, True))
 
     def sum_scatter(self, tensor: Tensor, name: str) -> Transfer:
-        if not self._nccl:  # gloo has none of its own
-            return super().sum_scatter(tensor, name)
-        output, parts = tensor.new_empty(len(tensor) // self.size), list(tensor.chunk(self.size))
-        work = dist.reduce_scatter(output, parts, group=self._group, async_op=True)
+        output = tensor.new_empty(len(tensor) // self.size)
+        if self._nccl:
+            work = dist.reduce_scatter(
+                output, list(tensor.chunk(self.size)), group=self._group, async_op=True
+            )
+            return self._transfer(output, work)
+        # gloo's own is an all-reduce, which sends twice as much.
+        shares = [output.nbytes] * self.size
+        moved = self.all_to_all(as_bytes(tensor), shares, shares, name)
+
+        def wait(seconds: float) -> bool:
+            if done := moved.wait(seconds):
+                torch.sum(moved.output.view(tensor.dtype).view(self.size, -1), 0, out=output)
+            return done
+
+        return Transfer(output, wait)
+
+    def all_to_all(
+        self, tensor: Tensor, sent: Sequence[int], received: Sequence[int], name: str
+    ) -> Transfer:
+        output = tensor.new_empty(sum(received))
+        work = dist.all_to_all_single(output, tensor, [*received], [*sent], self._group, True)
         return self._transfer(output, work)
 
     def barrier(self, device: torch.device, name: str) -> Transfer:

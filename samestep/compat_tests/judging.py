@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from samestep.compat_tests.observing import follow_own_rule, observe
+from samestep.compat_tests.observing import Notes, follow_own_rule, observe
 from samestep.compat_tests.runner.ranks import Ranks
 from samestep.compat_tests.trials import Trial
 
@@ -32,6 +32,16 @@ def assert_identical(
         if tensor.dtype != right.dtype or not torch.equal(tensor, right):  # far quicker to ask
             explain = f"{what}: {name}\n{{}}".format
             torch.testing.assert_close(tensor, right, rtol=0, atol=0, equal_nan=True, msg=explain)
+
+
+def assert_replicas_equal(everyone: Sequence[Notes]) -> None:
+    """All ranks had the same weights after every step, to the bit."""
+    first, *others = everyone
+    for rank, notes in enumerate(others, start=1):
+        for number, (ours, theirs) in enumerate(zip(notes.steps, first.steps, strict=True), 1):
+            what = f"After step {number}, rank {rank} differs from rank 0"
+            assert_identical(ours.weights, theirs.weights, what)
+            assert_identical(ours.remainders, theirs.remainders, what)
 
 
 def assert_follows_reference(ranks: Ranks, trial: Trial, dtype: torch.dtype) -> None:

@@ -154,7 +154,8 @@ def reload_halfway(backend: Backend, trial: Trial) -> Tensors:
 def follow_own_rule(backend: Backend, trial: Trial) -> list[Tensors]:
     """The weights after each step of plain torch in float64, without `backend`."""
     weights = {name: weight.double() for name, weight in trial.weights().items()}
-    run, history = _Run(Backend(), trial, weights, fused=False), []
+    alone = {"fused": False} | ({"shard_state": False} if trial.sharded else {})
+    run, history = _Run(Backend(), trial, weights, **alone), []
     gradients = [trial.mean_gradients(step) for step in range(STEPS)]
     run.take(gradients, after_each=lambda *_: history.append(run.weights()))
     return history

@@ -48,6 +48,7 @@ class Trial:
         float64: the backend can compute in it.
         guarded: it accumulates, clips, and meets an overflow that it must skip.
         fused: the optimizer is built with `fused=True`.
+        sharded: and with `shard_state=True`. If it is guarded, it keeps all its float32 groups.
     """
 
     optimizer: str
@@ -55,6 +56,7 @@ class Trial:
     float64: bool
     guarded: bool = False
     fused: bool = False
+    sharded: bool = False
 
     @property
     def subject(self) -> Subject:
@@ -65,7 +67,7 @@ class Trial:
         """The options and dtype of each parameter group. The first has a schedule."""
         sets = [{"lr": self.subject.lr, **options} for options in self.subject.option_sets]
         if self.guarded:
-            return [(sets[-1], torch.float32)]
+            return [(options, torch.float32) for options in (sets if self.sharded else sets[-1:])]
         others = [torch.bfloat16, torch.float16, *([torch.float64] if self.float64 else [])]
         return [(options, torch.float32) for options in sets] + [(sets[-1], d) for d in others]
 
@@ -74,7 +76,8 @@ class Trial:
         """By name."""
         found = {}
         for index, (_, dtype) in enumerate(self.groups):
-            shapes = _SHAPES | _ODD_SHAPES if index == 0 and not self.guarded else _SHAPES
+            odd = index == 0 and (self.sharded or not self.guarded)
+            shapes = _SHAPES | _ODD_SHAPES if odd else _SHAPES
             for kind, shape in shapes.items():
                 found[f"{kind}_{index}"] = Parameter(kind, shape, dtype, index)
         return found
@@ -93,6 +96,8 @@ class Trial:
         groups[0]["lr"] = partial(_falling_rate, groups[0]["lr"])
         if self.fused:
             common.setdefault("fused", True)
+        if self.sharded:
+            common.setdefault("shard_state", True)
         if self.guarded:
             common |= {"accumulation_steps": 2, "skip_nonfinite": True}
             common |= {"max_grad_norm": MAX_GRAD_NORM}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -29,6 +30,7 @@ class Pending:
         """The result. Raises `CollectiveError` if a rank fails or the deadline passes."""
         if self._result is None:
             self._result = self._finish()
+            del self._finish  # which holds the buffers that were sent
         return self._result
 
 
@@ -160,10 +162,8 @@ class Group:
                 f"reduce_scatter cannot split a tensor of shape {tuple(tensor.shape)} among "
                 f"{self.world_size} ranks. Pad its first dimension to a multiple of that."
             )
-        label, flat = _label("reduce_scatter", name), _summable_copy(tensor)
         shape = (len(tensor) // self.world_size, *tensor.shape[1:])
-        copies = 1 - 1 / self.world_size
-        share = self._move(label, flat, copies, lambda via: via.sum_scatter(flat, label))
+        share = sum_scatter(self, _summable_copy(tensor), name)
         return _then(share, lambda total: self._finish_sum(total, op, tensor.dtype).view(shape))
 
     def sum_in_place(self, flat: Tensor, name: str) -> Pending:
@@ -213,6 +213,41 @@ class Group:
     def around_collective(self) -> AbstractContextManager[None]:
         """Lets a backend that records graphs run a collective that is in none."""
         return contextlib.nullcontext()
+
+
+# These are for the library alone, and so are no members of `Group`.
+
+
+def sum_scatter(group: Group, flat: Tensor, name: str) -> Pending:
+    """What `sum_in_place` is to `all_reduce`, for `reduce_scatter`."""
+    label, transport = _label("reduce_scatter", name), _transport_of(group)
+    if transport and flat.dtype not in transport.sum_dtypes:
+        flat = _summable_copy(flat)
+    copies = 1 - 1 / group.world_size
+    return group._move(label, flat, copies, lambda via: via.sum_scatter(flat, label))  # noqa: SLF001
+
+
+def has_all_to_all(group: Group) -> bool:
+    """Whether the vendor of a group of several ranks has it."""
+    return getattr(type(_transport_of(group)), "all_to_all", None) not in (
+        None,
+        Transport.all_to_all,
+    )
+
+
+def all_to_all(
+    group: Group, flat: Tensor, sent: Sequence[int], received: Sequence[int], name: str
+) -> Tensor:
+    """See `Transport.all_to_all`."""
+    label, transport = _label("all_to_all", name), _transport_of(group)
+    assert transport is not None
+    leaving = sum(sent) - sent[group.rank]
+    start = functools.partial(transport.all_to_all, flat, sent, received, label)
+    return group._start(label, leaving, start).wait()  # noqa: SLF001
+
+
+def _transport_of(group: Group) -> Transport | None:
+    return group._transport  # noqa: SLF001
 
 
 def _then(pending: Pending, convert: Callable[[Tensor], Tensor]) -> Pending:

@@ -60,6 +60,16 @@ class Transport(ABC):
         whole = self.sum(tensor, name)
         return Transfer(whole.output.chunk(self.size)[self.rank], whole.wait)
 
+    def all_to_all(
+        self, tensor: Tensor, sent: Sequence[int], received: Sequence[int], name: str
+    ) -> Transfer:
+        """Send so many of these bytes to each rank in turn, and join so many from each.
+
+        It is optional, and any count may be 0. With it, `shard_state` runs a rule that needs
+        whole matrices on one rank for each, and without it on all.
+        """
+        raise NotImplementedError
+
     def barrier(self, device: torch.device, name: str) -> Transfer:
         """A transfer whose output can be read only after all ranks have started it."""
         return self.sum(torch.zeros(1).to(device), name)

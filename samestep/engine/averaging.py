@@ -33,7 +33,7 @@ class GradientAverager:
 
     def __init__(self, config: StepConfig, source: Callable[[], list[Tensor] | None]) -> None:
         self._backend, self._window = config.backend, config.accumulation_steps
-        self._source = source
+        self._source, self._sharded = source, config.shard_state
         self._buckets = GradientBuckets(config.backend, config.fp16_exchange)
         self._hooked: dict[int, Tensor] = {}
         self._given: dict[int, Tensor] = {}  # by `source`, when it was last asked
@@ -118,7 +118,7 @@ class GradientAverager:
         self._given = given
         wrapped = torch_internals.ids_under_ddp()  # only now, as a model may be wrapped last of all
         self._params = [param for key, param in given.items() if key not in wrapped]
-        if len(self._params) < len(given):
+        if len(self._params) < len(given) and not self._sharded:  # which needs its backend
             warnings.warn(
                 "DistributedDataParallel already averages these gradients, so the optimizer "
                 "does not. Leave out `backend=`, or the wrapper.",

@@ -43,17 +43,29 @@ def decide(
     config: StepConfig,
     found_inf: Tensor | None,
     loss_scale: Tensor | None,
+    sharded: bool = False,
 ) -> StepDecision:
-    """Combine a `GradScaler`'s findings, clipping and the check for non-finite gradients."""
+    """Combine a `GradScaler`'s findings, clipping and the check for non-finite gradients.
+
+    If they are `sharded`, `grads` are only this rank's parts.
+    """
+
+    def total_norm(shrunk: bool) -> Any:
+        size = _total_norm(grads, device, shrunk)
+        if not sharded:
+            return size
+        sizes = config.backend.all_gather(size, name="gradient norm")
+        return sizes.sum() if shrunk else norm(sizes)
+
     guarded, max_norm = config.skip_nonfinite or found_inf is not None, config.max_grad_norm
     free = reads_freely(config.backend) and all(grad.is_cpu for grad in grads if guarded)
     size: Any = None
     proceed = None
     if max_norm is not None or (guarded and free):
-        size = _total_norm(grads, device, shrunk=False)
+        size = total_norm(shrunk=False)
     if guarded:  # a finite norm settles it, but an infinite one may only have overflowed
         settled = size is not None and free and bool(size.isfinite())
-        proceed = torch.isfinite(size if settled else _total_norm(grads, device, shrunk=True))
+        proceed = torch.isfinite(size if settled else total_norm(shrunk=True))
     if proceed is not None and found_inf is not None:
         proceed = proceed & (torch.as_tensor(found_inf).to(device).reshape(()) == 0)
     scale = None if loss_scale is None else loss_scale.to(device).reshape(()).reciprocal()

@@ -55,7 +55,7 @@ class GradientBuckets:
         self._backend, self._fp16 = backend, fp16
         self._params: Sequence[Tensor] = ()
         self._planned: object = None
-        self._buckets: list[_Bucket] = []
+        self._buckets: list[Bucket] = []
         self._arrived: set[int] = set()
         self._started = 0
 
@@ -72,10 +72,11 @@ class GradientBuckets:
             runs = into_buckets(
                 live, lambda p: p.numel() * self._wire_dtype(p).itemsize, self._wire_dtype
             )
-            self._planned, self._buckets = planned, []
-            for index, members in enumerate(runs):
-                name = f"{self._name}, bucket {index}"
-                self._buckets.append(_Bucket(members, self._wire_dtype(members[0]), name))
+            self._planned = planned
+            self._buckets = [
+                self._bucket(members, f"{self._name}, bucket {index}")
+                for index, members in enumerate(runs)
+            ]
 
     def arrive(self, param: Tensor) -> None:
         """Start the buckets that `param`'s gradient completes."""
@@ -84,7 +85,7 @@ class GradientBuckets:
             bucket = self._buckets[self._started]
             if not all(id(member) in self._arrived for member in reversed(bucket.params)):
                 break
-            bucket.start(self._backend)
+            bucket.start()
             self._started += 1
 
     @torch.no_grad()
@@ -95,9 +96,12 @@ class GradientBuckets:
         # Reentrant checkpointing can add to a gradient after its bucket has left.
         outdated = [bucket for bucket in self._buckets[: self._started] if bucket.is_outdated()]
         for bucket in self._buckets[self._started :] + outdated:
-            bucket.start(self._backend)
+            bucket.start()
         dense = [bucket.finish() for bucket in self._buckets]
         return all(dense)
+
+    def _bucket(self, params: list[Tensor], name: str) -> Bucket:
+        return _AveragedBucket(params, self._backend, self._wire_dtype(params[0]), name)
 
     def _record(self) -> bool:
         """The same in a recorded graph, where all ranks have gradients for the same parameters."""
@@ -124,36 +128,22 @@ def _share(grad: Tensor, backend: Backend, out: Tensor | None = None) -> Tensor:
     return torch.div(grad.to(working_dtype(grad.dtype)), backend.world_size, out=out)
 
 
-class _Bucket:
-    """Some parameters' gradients in one lasting buffer, followed by the `presence` of each."""
+class Bucket:
+    """Some parameters' gradients on their way, followed by the `presence` of each."""
 
-    def __init__(self, params: list[Tensor], dtype: torch.dtype, name: str) -> None:
-        self.params, self._name = params, name
-        self._entries = sum(param.numel() for param in params)
-        self._buffer = torch.empty(
-            self._entries + len(params), dtype=dtype, device=params[0].device
-        )
-        self._views = split_like(self._buffer[: self._entries], params)
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params = params
         self._pending: Pending | None = None
         self._stamps: list[Stamp] = []
         self._complete = True
 
     @torch.no_grad()
-    def start(self, backend: Backend) -> None:
+    def start(self) -> None:
         self.discard()
         self._stamps = list(map(Stamp.of, self.params))
         flags = [presence(stamp.grad) for stamp in self._stamps]
-        for (grad, _), view in zip(self._stamps, self._views, strict=True):
-            if grad is None or is_sparse(grad):
-                view.zero_()
-            else:
-                _share(grad, backend, out=view)
         self._complete = all(flag == 1 for flag in flags)
-        if self._complete:
-            self._buffer[self._entries :].fill_(1)
-        else:
-            self._buffer[self._entries :].copy_(torch.tensor(flags))
-        self._pending = backend.sum_in_place(self._buffer, self._name)
+        self._pending = self._launch(flags)
 
     def is_outdated(self) -> bool:
         return not all(map(Stamp.holds_for, self._stamps, self.params))
@@ -164,18 +154,55 @@ class _Bucket:
             pending.wait()
 
     def finish(self) -> bool:
-        """Write the averages back. Returns whether all gradients were dense on all ranks."""
+        """Deliver the averages. Returns whether all gradients were dense on all ranks."""
         assert self._pending is not None
         pending, self._pending, self._stamps = self._pending, None, []
-        total, means = pending.wait(), self._views
-        if total is not self._buffer:
-            means = split_like(total[: self._entries], self.params)
+        total, count = pending.wait(), len(self.params)
         # On a GPU a read would stall the host, so the usual case does without.
         unread = self._complete and total.device.type != "cpu"
-        flags = [1.0] * len(means) if unread else total[self._entries :].tolist()
+        flags = [1.0] * count if unread else total[-count:].cpu().tolist()
+        self._deliver(total, flags)
+        return not any(map(math.isnan, flags))
+
+    def _launch(self, flags: list[float]) -> Pending:
+        raise NotImplementedError
+
+    def _deliver(self, total: Tensor, flags: list[float]) -> None:
+        raise NotImplementedError
+
+
+class _AveragedBucket(Bucket):
+    """Travels in one lasting buffer, and ends in `.grad`."""
+
+    def __init__(
+        self, params: list[Tensor], backend: Backend, dtype: torch.dtype, name: str
+    ) -> None:
+        super().__init__(params)
+        self._backend, self._name = backend, name
+        self._entries = sum(param.numel() for param in params)
+        self._buffer = torch.empty(
+            self._entries + len(params), dtype=dtype, device=params[0].device
+        )
+        self._views = split_like(self._buffer[: self._entries], params)
+
+    def _launch(self, flags: list[float]) -> Pending:
+        for (grad, _), view in zip(self._stamps, self._views, strict=True):
+            if grad is None or is_sparse(grad):
+                view.zero_()
+            else:
+                _share(grad, self._backend, out=view)
+        if self._complete:
+            self._buffer[self._entries :].fill_(1)
+        else:
+            self._buffer[self._entries :].copy_(torch.tensor(flags))
+        return self._backend.sum_in_place(self._buffer, self._name)
+
+    def _deliver(self, total: Tensor, flags: list[float]) -> None:
+        means = self._views
+        if total is not self._buffer:
+            means = split_like(total[: self._entries], self.params)
         for param, mean, flag in zip(self.params, means, flags, strict=True):
             if flag > 0:
                 if param.grad is None or param.grad.is_inference():
                     param.grad = torch.empty_like(param)
                 param.grad.copy_(mean)
-        return not any(map(math.isnan, flags))

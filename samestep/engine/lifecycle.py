@@ -26,7 +26,7 @@ from samestep.state.store import StateStore
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 # What a copy makes for itself. A torch scheduler sets `step`.
-_TRANSIENT = ("step", "_owner", "_averager", "_replicas", "_traced", "_plan", "_proceeded")
+_TRANSIENT = "step _owner _averager _replicas _traced _plan _proceeded _shards".split()  # noqa: SIM905
 
 
 class ManagedOptimizer(torch.optim.Optimizer):

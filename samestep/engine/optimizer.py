@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -23,6 +25,8 @@ from samestep.engine.param_sets import ParamSetStep, SetInputs
 from samestep.engine.plan import Plan
 from samestep.engine.rules import Options, Rule, State, Update, pruned
 from samestep.engine.schedules import ParamGroup
+from samestep.engine.sharding.gradients import GradientScatterer
+from samestep.engine.sharding.shards import Shards, division_for
 from samestep.state.slots import MASK, REMAINDER, STEP, Slot, working_dtype
 
 
@@ -52,6 +56,7 @@ class Optimizer(ManagedOptimizer):
 
     _plan: Plan | None
     _proceeded: Tensor | None  # the last step's verdict on its gradients
+    _shards: Shards | None
     _has_stepped = False
 
     # What a subclass declares
@@ -82,11 +87,18 @@ class Optimizer(ManagedOptimizer):
     def preinitialize(self) -> None:
         self._plan = None
         super().preinitialize()
+        if self._shards is not None:
+            self._shards.forget()
 
     def use_backend(self, backend: Backend | str) -> None:
         """Go on as if it had been built with `backend=`, on which its parameters must be."""
         config = replace(self.step_config, backend=chosen_backend(backend), communicates=True)
         self._check_params(self._params(), config)
+        if self.state_store.division not in (None, division_for(config)):
+            raise ValueError(
+                "This optimizer's state is sharded among other ranks. Build a new one, and load "
+                "the state into that."
+            )
         self.step_config = config
         self._connect()
         self._admit(self.param_groups)
@@ -113,7 +125,8 @@ class Optimizer(ManagedOptimizer):
     def average_gradients(self) -> None:
         """Average `.grad` over the ranks now, unless `backward()` already has.
 
-        `step()` does this itself. Call it, on every rank, to clip by hand after a short window.
+        `step()` does this itself. Call it, on every rank, to clip by hand after a short window,
+        or with `shard_state`.
         """
         if self._averager is not None:
             self._averager.ensure_averaged()
@@ -121,8 +134,10 @@ class Optimizer(ManagedOptimizer):
     # The order of a step
 
     def _update(self) -> None:
-        self.average_gradients()
+        parts = self._exchange_gradients()
         work = self._inputs()
+        if self._shards is not None:
+            work = [self._shards.whole_inputs(inputs, parts) for inputs in work]
         self._compare_replicas()
         if self._averager is not None:
             self._averager.reset()
@@ -131,11 +146,25 @@ class Optimizer(ManagedOptimizer):
         if not work:
             self._explain_idleness()
             return
-        self.apply_step([ParamSetStep(it, decision, self.step_config.backend) for it in work])
+        with self._whole_state(self.state_store.slots):
+            self.apply_step([ParamSetStep(it, decision, self.step_config.backend) for it in work])
         for inputs in work:
             inputs.members.count(inputs.grads, decision.to(inputs.device))
         decision.advance(self.state_store.counter)
         self._has_stepped = True
+
+    def _exchange_gradients(self) -> dict[Tensor, Tensor]:
+        """This rank's part of each mean gradient that is not whole in `.grad`."""
+        if not isinstance(self._averager, GradientScatterer):
+            self.average_gradients()
+            return {}
+        found_inf, loss_scale = torch_internals.scaler_findings(self)
+        return self._averager.parts(unscaled=found_inf is not None and loss_scale is None)
+
+    def _whole_state(self, params: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
+        """While it lasts, `state` seems to hold whole tensors. It ends by sharing the weights."""
+        shards = self._shards
+        return contextlib.nullcontext() if shards is None else shards.shown_in(self.state, params)
 
     def _inputs(self) -> list[SetInputs]:
         options = self._host_options()
@@ -149,6 +178,7 @@ class Optimizer(ManagedOptimizer):
                 options,
                 self.rule_for,
                 own_exchange=self.gradient_exchange is not None,
+                shards=self._shards,
             )
         return self._plan.inputs(options)
 
@@ -171,10 +201,12 @@ class Optimizer(ManagedOptimizer):
         if set(map(attrgetter("layout"), grads)) - {torch.strided}:
             raise RuntimeError(SPARSE_GRADIENT)
         if store.masked and config.max_grad_norm is not None:  # pruned entries have no say
-            pairs = (pair for it in work for pair in zip(it.grads, it.members.states, strict=True))
+            pairs = (pair for it in work for pair in zip(it.grads, it.states, strict=True))
             grads = [pruned(grad, state) for grad, state in pairs if grad is not None]
         found_inf, loss_scale = torch_internals.scaler_findings(self)
-        decision = decide(grads, store.counter.device, config, found_inf, loss_scale)
+        if sharded := self._shards is not None:
+            grads = list(map(self._shards.part, grads))
+        decision = decide(grads, store.counter.device, config, found_inf, loss_scale, sharded)
         if own_exchange and not self._has_stepped:
             exchange.warn_if_already_averaged(config, store.slots, type(self).__name__)
         if own_exchange and backend.world_size > 1:
@@ -209,11 +241,28 @@ class Optimizer(ManagedOptimizer):
             raise ValueError(
                 "fp16_exchange is for dense gradients, which this optimizer never sends."
             )
-        self._plan = self._proceeded = None
+        validation.check_sharding(config, type(self).__name__, dense)
+        self._plan = self._proceeded = self._shards = None
         role: Any = "dense" if dense else "own exchange"
         self._owner, self._averager = Owner(type(self).__name__, role, self.state_store), None
-        if dense and config.backend.world_size > 1:
+        division = self.state_store.division = division_for(config)
+        if division is not None:
+            self._shards = Shards(config.backend, self.state_store, self._looks_for_itself)
+        if division is not None and not self._looks_for_itself:
+            self._averager = GradientScatterer(config, _weakly(self._params), division)
+        elif dense and config.backend.world_size > 1:
             self._averager = GradientAverager(config, _weakly(self._params))
+
+    @property
+    def _looks_for_itself(self) -> bool:
+        """Whether code that is not ours runs in a step, and may read any gradient or weight."""
+        return self._overrides_step_of(Optimizer)
+
+    def _overrides_step_of(self, base: type) -> bool:
+        return any(  # torch wraps `step` in every class
+            inspect.unwrap(getattr(type(self), name)) is not inspect.unwrap(getattr(base, name))
+            for name in ("step", "apply_step")
+        )
 
     def _take_over(self, params: list[Tensor]) -> None:
         stop_averaging(params)  # an earlier optimizer's exchange is no longer wanted
@@ -230,6 +279,8 @@ class Optimizer(ManagedOptimizer):
 
     def _slots_of(self, param: Tensor, group: ParamGroup) -> dict[str, Slot]:
         slots = {STEP.name: STEP} | super()._slots_of(param, group)
+        if self.step_config.shard_state:
+            validation.refuse_per_rank(slots.values())
         if param.dtype != working_dtype(param.dtype):
             slots[REMAINDER.name] = REMAINDER
         if param in self.state_store.masked:

@@ -116,6 +116,7 @@ class SetInputs:
     rule: Rule
     options: DeviceOptions
     grads: list[Tensor | None]
+    states: Sequence[State]  # the set's, as whole tensors
 
     @property
     def device(self) -> torch.device:
@@ -148,7 +149,7 @@ class ParamSetStep:
     @cached_property
     def states(self) -> list[State]:
         """Each parameter's slots."""
-        return list(compress(self._inputs.members.states, self._present))
+        return list(compress(self._inputs.states, self._present))
 
     def gradients(self) -> list[Tensor]:
         """Each parameter's gradient in working precision, unscaled and clipped. Modify none."""

@@ -19,8 +19,10 @@ from samestep.engine.hyperparameters import HostOptions, OptionUploader
 from samestep.engine.param_sets import ParamSet, PartlyFrozenSet, SetInputs
 from samestep.engine.rules import Rule, State
 from samestep.engine.schedules import ParamGroup
+from samestep.engine.sharding.param_set import ShardedParamSet
+from samestep.engine.sharding.shards import Shards
 from samestep.state.dormant import is_dormant
-from samestep.state.slots import working_dtype
+from samestep.state.slots import STEP, Slot, working_dtype
 from samestep.state.store import States, StateStore
 
 # With fewer entries than this, an eager step takes milliseconds and compiling takes seconds.
@@ -42,9 +44,10 @@ class Plan:
         host_options: Sequence[HostOptions],
         rule_for: Callable[[Tensor, ParamGroup], Rule],
         own_exchange: bool,
+        shards: Shards | None,
     ) -> None:
         self._config, self._layouts = config, [options.layout for options in host_options]
-        self._fused = config.fused
+        self._fused, self._shards = config.fused, shards
         if self._fused is None and sum(map(Tensor.numel, store.slots)) < _WORTH_COMPILING:
             self._fused = False
         # A rule sees only what is declared, whatever a wrapper keeps beside that.
@@ -60,12 +63,10 @@ class Plan:
             }
             limit = _EXCHANGED_AT_ONCE if own_exchange else sys.maxsize
             for members in into_buckets(params, Tensor.numel, kinds.__getitem__, limit):
-                first = members[0]
-                sparse = frozenset(name for name, it in store.slots[first].items() if it.sparse)
-                param_set = self._set(
-                    members, [declared[p] for p in members], sparse, first in apart
-                )
-                self._entries.append((param_set, kinds[first][0], self._uploader_key(index, first)))
+                first, held = members[0], [declared[param] for param in members]
+                rule = kinds[first][0]
+                param_set = self._set(members, held, store.slots[first], rule, first in apart)
+                self._entries.append((param_set, rule, self._uploader_key(index, first)))
         self._empty = [param for param in store.slots if not param.numel()]
         self._holders = [states[param] for param, slots in declared.items() for _ in slots]
         self._names = list(chain.from_iterable(declared.values()))
@@ -91,16 +92,38 @@ class Plan:
             for key, (index, uploader) in self._uploaders.items()
         }
         return [
-            SetInputs(param_set, rule, options[key], list(map(_gradient, param_set.params)))
-            for param_set, rule, key in self._entries
+            SetInputs(it, rule, options[key], list(map(_gradient, it.params)), it.states)
+            for it, rule, key in self._entries
         ]
 
     def _set(
+        self,
+        params: list[Tensor],
+        states: list[State],
+        slots: Mapping[str, Slot],
+        rule: Rule,
+        apart: bool,
+    ) -> ParamSet:
+        sparse = frozenset(name for name, slot in slots.items() if slot.sparse)
+        if any(is_dormant(tensor) for state in states for tensor in state.values()):
+            awake = partial(self._set, slots=slots, rule=rule, apart=apart)
+            return PartlyFrozenSet(params, states, sparse, awake)
+        if self._shards is None:
+            return self._local_set(params, states, sparse, apart)
+        return ShardedParamSet(
+            params,
+            states,
+            sparse,
+            shards=self._shards,
+            rule=rule,
+            alike=all(slot.shape is None for slot in slots.values() if slot != STEP),
+            overlapping=apart and _is_plain(params[0]) and self._config.backend.capabilities.eager,
+            make=lambda parts: self._local_set(parts, states, sparse, apart),
+        )
+
+    def _local_set(
         self, params: list[Tensor], states: list[State], sparse: frozenset[str], apart: bool
     ) -> ParamSet:
-        if any(is_dormant(tensor) for state in states for tensor in state.values()):
-            make = partial(self._set, sparse=sparse, apart=apart)
-            return PartlyFrozenSet(params, states, sparse, make)
         if not apart:
             return FusedParamSet(params, states, sparse, self._fused)
         if self._fused and self._config.backend.capabilities.eager:  # others fuse by themselves

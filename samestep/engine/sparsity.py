@@ -18,6 +18,7 @@ from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum
 from samestep.engine.rules import exact_weight
 from samestep.engine.schedules import ParamGroup
+from samestep.engine.sharding.shards import whole_on_host
 from samestep.engine.validation import require_number
 from samestep.state.errors import some
 from samestep.state.names import plain_name
@@ -88,15 +89,17 @@ class Masks:
 
     def _apply(self, param: Tensor, mask: Tensor) -> None:
         backend, state, slots = self._backend, self._states[param], self._store.slots[param]
+        held = self._store.held(param, MASK.name, mask)
         with backend.initializing():
-            backend.assign(state[MASK.name], mask)
+            backend.assign(state[MASK.name], held)
         if not backend.capabilities.numbers:
             return
         for tensor in [param, *(state[name] for name, slot in slots.items() if slot.sparse)]:
+            dropped = ~(mask if tensor is param else held)
             if backend.capabilities.eager:
-                value = tensor.masked_fill(~state[MASK.name], 0)
+                value = tensor.masked_fill(dropped.to(tensor.device), 0)
             else:  # XLA would compile a graph for this, and a wafer computes nothing between runs
-                value = backend.to_host(tensor).masked_fill(~mask, 0)
+                value = backend.to_host(tensor).masked_fill(dropped, 0)
             with backend.initializing():
                 backend.assign(tensor, value)
 
@@ -106,7 +109,11 @@ class Masks:
         _require_whole(param)
         if not backend.capabilities.numbers:  # any mask lowers to the same graph
             return torch.zeros(param.shape, device="cpu")
-        ours = {k: backend.to_host(state[k]) for k in (REMAINDER.name, MASK.name) if k in state}
+        ours = {
+            name: whole_on_host(backend, self._store, param, name, state[name])
+            for name in (REMAINDER.name, MASK.name)
+            if name in state
+        }
         scores = exact_weight(backend.to_host(param), ours).abs().nan_to_num(nan=torch.inf)
         return scores.masked_fill_(~ours[MASK.name], -1) if MASK.name in ours else scores
 

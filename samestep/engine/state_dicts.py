@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -15,6 +18,7 @@ from torch import Tensor
 
 from samestep.backends.base import Backend
 from samestep.engine.schedules import ParamGroup
+from samestep.engine.sharding.shards import require_every_rank, whole_on_host
 from samestep.engine.validation import check_group, require_number
 from samestep.state import pieces
 from samestep.state.errors import some
@@ -28,6 +32,7 @@ from samestep.state.trees import map_tensors
 NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _SHARED = "shared_state"
 _ENGINE = "samestep.engine."
+_gathers = ContextVar("gathers", default=True)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,16 @@ class Target:
         return {name: t for name, t in self.store.shared.items() if name not in unsaved}
 
 
+@contextlib.contextmanager
+def left_in_parts() -> Iterator[None]:
+    """Has `state_dict()` give sharded state as this rank holds it, with no collective."""
+    token = _gathers.set(False)
+    try:
+        yield
+    finally:
+        _gathers.reset(token)
+
+
 def export(target: Target) -> dict[str, Any]:
     """The state of the parameters that are in the groups, such that torch can load it too."""
     backend = target.backend
@@ -75,6 +90,15 @@ def export(target: Target) -> dict[str, Any]:
     packed |= {_SHARED: target.shared} if target.shared else {}
     if not backend.capabilities.numbers:
         return packed
+    if target.store.division is not None and _gathers.get():
+        require_every_rank(backend)
+        for param, key in keys.items():
+            for name in filter(
+                partial(target.store.shard_of, param), target.store.slots.get(param, ())
+            ):
+                state[key][name] = whole_on_host(
+                    backend, target.store, param, name, state[key][name]
+                )
     for slots in (state.get(key, {}) for key in keys.values()):
         if STEP.name in slots:
             slots[STEP.name] = torch_counter(int(backend.to_host(slots[STEP.name])))
@@ -101,7 +125,8 @@ class Restoration:
             del target.states[key]
         for param, state in target.states.items():  # a weight may have been resized to suit
             for name, value in self.slots[param].items():
-                if getattr(state.get(name), "shape", value.shape) != value.shape:
+                shape = target.store.held_shape(param, name, value.shape)
+                if getattr(state.get(name), "shape", shape) != shape:
                     del state[name]
 
     def fill(self, target: Target) -> None:
@@ -114,7 +139,7 @@ class Restoration:
                     del state[name]
                 for name, slot in (slots | self.declared[param]).items():
                     value = saved[name] if name in saved else first_value(slot, param, backend)
-                    pieces.fill(backend, state[name], value)
+                    pieces.fill(backend, state[name], store.held(param, name, value))
             for name, value in self.shared.items():
                 pieces.fill(backend, store.shared[name], value)
             backend.assign(store.counter, torch.tensor(self.updates))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T", bound=Tensor)
 
 
 def hidden_from_dynamo(function: F) -> F:
@@ -131,3 +133,20 @@ def ids_under_ddp() -> set[int]:
     # every lazy proxy in the process.
     wrappers = [o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel)]
     return {id(param) for wrapper in wrappers for param in wrapper.parameters()}
+
+
+def wrapper_tensor(kind: type[T], shape: Sequence[int], like: Tensor) -> T:
+    """A tensor without memory, whose every operation goes to `kind.__torch_dispatch__`."""
+    make: Any = Tensor._make_wrapper_subclass
+    return cast(T, make(kind, tuple(shape), dtype=like.dtype, device=like.device))
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What an ATen operation was given, by the names in its schema."""
+    return dict(zip((it.name for it in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def functionalization(enabled: bool) -> AbstractContextManager[object]:
+    """Turns on or off the pass by which XLA's tensors have views and in-place operations."""
+    guard: Any = torch._C._SetExcludeDispatchKeyGuard
+    return cast(Any, guard(torch._C.DispatchKey.Functionalize, not enabled))

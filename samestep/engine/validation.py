@@ -98,6 +98,8 @@ def check_params(params: Iterable[Tensor], config: StepConfig, own_exchange: boo
             raise ValueError(
                 "Compression needs whole parameters, and FSDP shards them. Use a dense optimizer."
             )
+        if is_dtensor(param) and config.shard_state:
+            raise ValueError("FSDP shards the state with its parameters. Leave out `shard_state`.")
         if is_dtensor(param) and config.communicates:
             raise ValueError("FSDP exchanges its sharded gradients itself. Leave out `backend=`.")
         if config.communicates and not is_on(param, here):
@@ -112,6 +114,33 @@ def is_on(tensor: Tensor, device: torch.device) -> bool:
     if is_accelerator(device) and device.index is not None:
         return tensor.device == device
     return tensor.device.type == device.type
+
+
+def check_sharding(config: StepConfig, name: str, dense: bool) -> None:
+    """Raise a `ValueError` for a `shard_state` that could not be honoured on several ranks."""
+    if not isinstance(config.shard_state, bool):
+        raise ValueError(f"shard_state must be True or False, not {config.shard_state!r}.")
+    if config.shard_state and not dense:
+        raise ValueError(
+            f"shard_state is for dense gradients, and {name} exchanges its own: each rank needs "
+            "the state of its whole gradient. Leave out shard_state, or use a dense optimizer."
+        )
+    if config.shard_state and not config.communicates and in_process_group():
+        warnings.warn(
+            "shard_state does nothing without `backend=`, so every rank keeps all the state. "
+            "Pass `backend=samestep.get_backend()`, under DistributedDataParallel too.",
+            stacklevel=2,
+        )
+
+
+def refuse_per_rank(slots: Iterable[Slot]) -> None:
+    """Raise a `ValueError` for a slot that `shard_state` cannot divide."""
+    for slot in slots:
+        if slot.per_rank:
+            raise ValueError(
+                f"The slot {slot.name!r} is per_rank, so the ranks cannot divide it among them. "
+                "Leave out shard_state."
+            )
 
 
 def check_flattened(params: Sequence[Tensor], config: StepConfig, needs_whole: bool) -> None:

@@ -107,7 +107,7 @@ class SparsifiedSGD(Optimizer):
         host = HostOptions.split(self.hyperparameters(group | {"lr": lr}), self.static_options)
         options = OptionUploader(backend, working_dtype(param.dtype)).upload(host)
         alone = ParamSet([param], [self.state[param]], frozenset({"memory"}))
-        inputs = SetInputs(alone, self.rule_for(param, group), options, [param.grad])
+        inputs = SetInputs(alone, self.rule_for(param, group), options, [param.grad], alone.states)
         (values,), (indices,), _ = self._select(ParamSetStep(inputs, always, backend))
         alone.count(inputs.grads, always)
         return indices, values

@@ -23,6 +23,7 @@ from samestep.engine.optimizer import Optimizer
 from samestep.engine.param_sets import ParamSetStep, SetInputs
 from samestep.engine.rules import Rule
 from samestep.engine.schedules import ParamGroup
+from samestep.engine.sharding.tensors import whole
 from samestep.porting import mentions, running, state_dicts
 from samestep.porting.graph import Key, Node, Owner, TensorKind, evaluate
 from samestep.porting.groups import OwnedOptions, first_groups, plain_options
@@ -165,8 +166,12 @@ class Ported(Optimizer):
     def _computed(self, node: Node) -> Tensor:
         """A slot's first value, from the weights as they are now."""
         routine = Routine([node], _Leaves(), self._float64)
+        keys = [node.args[0] for node in routine.inputs]
         read = functools.partial(running.held_value, self, self._recipe.params, self._program)
-        return routine(lambda place: read(routine.inputs[place].args[0]), self._device)[0]
+        with self._whole_state(
+            [self._recipe.params[key.owner.number] for key in keys if key.owner.level == "param"]
+        ):
+            return whole(routine(lambda place: read(keys[place]), self._device)[0])
 
     # Keeping up with the user
 
@@ -335,6 +340,10 @@ class Ported(Optimizer):
                 raise refusal
         return super().step(closure)
 
+    @property
+    def _looks_for_itself(self) -> bool:
+        return self._overrides_step_of(Ported)
+
     def _inputs(self) -> list[SetInputs]:
         self._follow_groups()
         self._refuse_outside_state()
@@ -372,7 +381,13 @@ class Ported(Optimizer):
         self._follow_groups()
         self._begin(call)
         modes = lasting_tensors(self._first_param()), full_precision(self._device)
-        with modes[0], modes[1], backend.initializing(), backend.graph():
+        with (
+            modes[0],
+            modes[1],
+            backend.initializing(),
+            backend.graph(),
+            self._whole_state(self._places),
+        ):
             self.apply_step(())
         self._mode = call.method if call.method in MODES else self._mode
         self._owned.show(self, self._pipeline, reads_freely(backend))

@@ -12,6 +12,7 @@ import torch
 
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.schedules import ParamGroup
+from samestep.engine.state_dicts import left_in_parts
 from samestep.engine.tables import OptionTable
 from samestep.engine.validation import require_integer
 from samestep.porting.refusal import Refusal, reported
@@ -51,7 +52,8 @@ def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:
         }
         for place, first in enumerate(series[0])
     ]
-    optimizer.state_dict()  # which corrects the host's count of updates
+    with left_in_parts():
+        optimizer.state_dict()  # which corrects the host's count of updates
     store.table = OptionTable(rows, len(series), store.updates)
     try:
         optimizer.preinitialize()

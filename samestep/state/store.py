@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, MutableMapping
+import math
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from samestep.state import dormant
+from samestep.state.sharding import Division, Shard
 from samestep.state.slots import LAST_COUNT, MASK, REMAINDER, STEP, Slot
 
 #: `optimizer.state`. Users may edit it or put another in its place, so the store keeps none.
@@ -36,6 +38,7 @@ class StateStore:
     """
 
     table: Any = None  # the options of a ported scheduler
+    division: Division | None = None  # with `shard_state` on several ranks
 
     def __init__(self, counter_name: str, restarted_by: Collection[str] = ()) -> None:
         """A parameter's `step` goes back to 0 when it gains one of the slots `restarted_by`."""
@@ -52,6 +55,25 @@ class StateStore:
     def counter(self) -> Tensor:
         """The completed updates, on the device."""
         return self.shared[self.counter_name]
+
+    def shard_of(self, param: Tensor, name: str) -> Shard | None:
+        """Which part of a slot this rank holds, unless it holds all of it."""
+        slot = self.slots.get(param, {}).get(name)
+        if self.division is None or slot is None or slot.shape == ():
+            return None
+        return self.division.shard(slot.shape or param.shape)
+
+    def held(self, param: Tensor, name: str, whole: Tensor) -> Tensor:
+        """What this rank holds of a slot whose value is `whole`."""
+        if self.division is None or self.shard_of(param, name) is None:
+            return whole
+        return self.division.part(whole)
+
+    def held_shape(self, param: Tensor, name: str, whole: Sequence[int]) -> tuple[int, ...]:
+        """The shape of that."""
+        if self.division is None or self.shard_of(param, name) is None:
+            return tuple(whole)
+        return (self.division.length(math.prod(whole)),)
 
     def lay_out(
         self,
@@ -77,13 +99,16 @@ class StateStore:
                 self._settle_step(state, slots)
             sleeps = may_sleep and is_frozen(param)
             for name, slot in slots.items():
-                value = state.get(name)
-                if isinstance(value, Tensor) and slot.shape is None and value.shape != param.shape:
+                value, held = state.get(name), self._as_held(slot, param)
+                shape = value.shape if isinstance(value, Tensor) else param.shape
+                if slot.shape is None and shape not in (param.shape, held.shape):
                     self._require_disposable(state, slot, param, readable)
                     value = None
+                if held is not slot:
+                    value = self._cut(value, slot, param, allocator)
                 if sleeps and value is None:
-                    value = dormant.first_value(slot, param)
-                state[name] = _fitted(value, slot, param, allocator)
+                    value = dormant.first_value(held, param)
+                state[name] = _fitted(value, held, param, allocator)
                 del value  # state stays awake while anything else refers to it
                 if sleeps:
                     dormant.put_to_sleep(state, name)
@@ -112,10 +137,34 @@ class StateStore:
     def matches(self, states: States, declared: Declarations) -> bool:
         """Whether laying out these parameters, and only these, would change nothing."""
         return self.slots == declared and all(
-            _fits(states.get(param, {}).get(name), slot, param)
+            self._holds(states.get(param, {}).get(name), slot, param)
             for param, slots in declared.items()
             for name, slot in slots.items()
         )
+
+    def _holds(self, value: Any, slot: Slot, param: Tensor) -> bool:
+        held = self._as_held(slot, param)
+        return _fits(value, held, param) and (held is slot or value.shape == held.shape)
+
+    def _as_held(self, slot: Slot, param: Tensor) -> Slot:
+        """`slot` itself, or one for this rank's part of it."""
+        if self.division is None or slot.shape == ():
+            return slot
+        length = self.division.length(math.prod(slot.shape or param.shape))
+        initial = 0 if isinstance(slot.initial, Tensor | str) else slot.initial
+        return replace(slot, shape=(length,), initial=initial)
+
+    def _cut(self, value: Any, slot: Slot, param: Tensor, allocator: Allocator) -> Any:
+        """This rank's part of a whole tensor that a user has put there, or that it starts as."""
+        assert self.division is not None
+        held = self._as_held(slot, param)
+        if value is None and isinstance(slot.initial, Tensor | str):
+            first = param if isinstance(slot.initial, str) else slot.initial
+            value = first.expand(slot.shape or param.shape)
+        elif not isinstance(value, Tensor) or value.shape == held.shape:
+            return value
+        part = self.division.part(value.detach())
+        return first_value(replace(held, initial=part), param, allocator)
 
     def _settle_step(self, state: dict[str, Any], slots: Mapping[str, Slot]) -> None:
         held = {name for name in slots if state.get(name) is not None}

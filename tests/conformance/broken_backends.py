@@ -57,6 +57,11 @@ def scatter_the_first_share(self, tensor, name):
     return Transfer(finished(TorchTransport.sum(self, tensor, name)).chunk(self.size)[0])
 
 
+def all_to_all_backwards(self, tensor, sent, received, name):
+    moved = finished(TorchTransport.all_to_all(self, tensor, sent, received, name))
+    return Transfer(torch.cat(moved.split(list(received))[::-1]))
+
+
 def sum_into_one_buffer(self, tensor, name):
     buffer = vars(self).setdefault("buffer", tensor.clone())
     return Transfer(buffer.copy_(finished(TorchTransport.sum(self, tensor, name))))
@@ -69,6 +74,7 @@ GathersOwnFirst = with_transport("GathersOwnFirst", gather=gather_own_first)
 IgnoresTheSource = with_transport("IgnoresTheSource", broadcast=broadcast_from_zero)
 SpreadsNaN = with_transport("SpreadsNaN", broadcast=broadcast_by_multiplying)
 ScattersOneShare = with_transport("ScattersOneShare", sum_scatter=scatter_the_first_share)
+MisordersAnAllToAll = with_transport("MisordersAnAllToAll", all_to_all=all_to_all_backwards)
 ReusesABuffer = with_transport("ReusesABuffer", sum=sum_into_one_buffer)
 
 

@@ -125,6 +125,26 @@ class NeverSkips(Momentum):
     __init__ = dropping("skip_nonfinite")
 
 
+class NeverShards(Momentum):
+    __init__ = dropping("shard_state")
+
+
+class CompressesUnsharded(ss.SparsifiedSGD):
+    def __init__(self, params, shard_state=False, **options):
+        super().__init__(params, **options)
+
+
+class TakesTheNormOfAPart(WithoutReference):
+    """As the sharded optimizers of some libraries do for LAMB."""
+
+    def rule_for(self, param, group):
+        return ss.optimizers.Rule(self.rule, elementwise=self.step_config.shard_state)
+
+    @staticmethod
+    def rule(weight, grad, state, options):
+        return Momentum.rule(weight, grad / (1 + grad.norm()), state, options)
+
+
 class NeverFuses(Momentum):
     __init__ = dropping("fused")
 

@@ -1,0 +1,59 @@
+"""With `shard_state`, each rank has its share of the state, and the step is that of one rank."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from samestep.compat_tests.fixed_gradients import Weights
+from samestep.compat_tests.judging import assert_follows_reference, assert_replicas_equal
+from samestep.compat_tests.observing import observe
+
+pytestmark = [pytest.mark.needs("numbers"), pytest.mark.several_ranks]
+
+
+@pytest.fixture
+def comparable_if_dense(trial, request):
+    if not trial.subject.own_exchange:
+        request.getfixturevalue("comparable")
+
+
+@pytest.mark.usefixtures("comparable_if_dense")
+def test_weights(ranks, trial):
+    """Under the guards, over every option set, and with shapes that do not divide."""
+    trial = replace(trial, guarded=True, sharded=True)
+    if trial.subject.own_exchange:
+        ranks.run(_assert_refused, trial)
+        return
+    assert_follows_reference(ranks, trial, torch.float32)
+    everyone = ranks.once(observe, trial)
+    assert_replicas_equal(everyone)
+    for notes in everyone:
+        risen = {name: count for name, count in notes.risen.items() if count}
+        assert not risen, f"After step 2 there were more: {risen}"
+    ranks.run(_assert_divided, trial)
+
+
+def _build(backend, trial):
+    return trial.build(backend.prepare(Weights(trial.weights())).named(), backend)
+
+
+def _assert_refused(backend, trial):
+    try:
+        _build(backend, trial)
+    except ValueError:
+        return
+    raise AssertionError("It exchanges its own gradients, and should refuse shard_state")
+
+
+def _assert_divided(backend, trial):
+    optimizer = _build(backend, trial)
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            for slot in optimizer.slots(param, group):
+                entries = math.prod(param.shape if slot.shape is None else slot.shape)
+                held = optimizer.state[param][slot.name].numel()
+                assert held <= math.ceil(entries / backend.world_size), (
+                    f"Rank {backend.rank} holds {held} of the {entries} entries of {slot.name}"
+                )

@@ -1,0 +1,208 @@
+"""Gives each rank its part of the mean gradient, and refuses a clip that would miss that."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.distributed.buckets import into_buckets
+from samestep.distributed.collectives import Pending, sum_scatter
+from samestep.distributed.fingerprints import checksum, uncounted
+from samestep.engine.averaging import GradientAverager
+from samestep.engine.config import StepConfig, reads_freely, shows_values
+from samestep.engine.gradients import (
+    SPARSE_GRADIENT,
+    Bucket,
+    GradientBuckets,
+    is_sparse,
+    presence,
+)
+from samestep.state.sharding import Division
+from samestep.state.slots import working_dtype
+
+LOCAL_EDIT = (
+    "`.grad` was changed after `backward()`, as by `clip_grad_norm_`. With shard_state it holds "
+    "only this rank's gradient, so that would not be the step of one rank. To clip, pass "
+    "`max_grad_norm=` to the optimizer. Or call `optimizer.average_gradients()` on every rank "
+    "before you touch the gradients. No weight or state has changed."
+)
+_IN_FLIGHT = 2  # buckets, each of which holds a copy of its gradients
+# An edit through `.data` leaves no trace but in the values. A loop repeats itself, so all are
+# compared in the first steps. After that a few are, where it is free: a clip changes them all.
+_FULL_COMPARISONS, _SAMPLED = 4, 4
+
+
+class GradientScatterer(GradientAverager):
+    """Reduce-scatters during `backward()`, and leaves `.grad` as this rank computed it.
+
+    For as long as every step asks for `ensure_averaged`, it averages as its base class does.
+    """
+
+    def __init__(
+        self, config: StepConfig, source: Callable[[], list[Tensor] | None], division: Division
+    ) -> None:
+        super().__init__(config, source)
+        self._averaging = self._buckets
+        self._scattering = self._buckets = _ScatteredBuckets(config, division)
+        self._steps, self._asked = 0, False
+
+    def reset(self) -> None:
+        super().reset()
+        self._edited = False
+        self._values: dict[Tensor, int] = {}
+
+    def ensure_averaged(self) -> None:
+        self._asked = True
+        if self._buckets is self._scattering:
+            self._refuse_edits(by_value=False)  # there is no telling a GradScaler's from others
+            self._scattering.begin(())
+            self._buckets, self._averaged = self._averaging, False
+        super().ensure_averaged()
+
+    def parts(self, unscaled: bool) -> dict[Tensor, Tensor]:
+        """This rank's part of each mean that is not whole in `.grad`. Call it once a step.
+
+        Args:
+            unscaled: a `GradScaler` has divided the gradients, which leaves no trace either.
+        """
+        if self._buckets is self._averaging:
+            super().ensure_averaged()
+            if not self._asked:
+                self._averaging.begin(())
+                self._buckets = self._scattering
+            self._asked = False
+            return {}
+        dropped = self._refuse_edits(by_value=not unscaled)
+        if self._follow_params() or dropped or unscaled or not self._averaged:
+            self._warn_of_early_edits()
+            self._buckets.begin(self._params)
+            self._exchange()
+        self._steps += 1
+        if not self._dense:
+            self.reset()
+            raise RuntimeError(SPARSE_GRADIENT)
+        return self._scattering.take()
+
+    def _begin_pass(self, first: Tensor) -> None:
+        if shows_values(self._backend):  # an edit between passes may also be a clearing
+            edited = (param.grad for param in self._changed() if param is not first)
+            self._edited |= any(g is not None and not is_sparse(g) and g.any() for g in edited)
+        super()._begin_pass(first)
+
+    def _end_pass(self) -> None:
+        super()._end_pass()
+        if self._buckets is self._scattering:
+            self._values = {param: checksum(grad, True) for param, grad in self._sample()}
+
+    def _sample(self) -> list[tuple[Tensor, Tensor]]:
+        backend = self._backend
+        dense = [(p, p.grad) for p in self._params if p.grad is not None and not is_sparse(p.grad)]
+        if self._steps < _FULL_COMPARISONS and shows_values(backend):
+            return dense
+        return (
+            sorted(dense, key=lambda it: it[0].numel())[:_SAMPLED] if reads_freely(backend) else []
+        )
+
+    def _changed(self) -> list[Tensor]:
+        if self._buckets is self._averaging or not self._passes:
+            return []
+        stamps = ((param, self._stamps.get(id(param))) for param in self._params)
+        return [param for param, stamp in stamps if stamp and not stamp.holds_for(param)]
+
+    def _refuse_edits(self, by_value: bool) -> bool:
+        """Returns whether a gradient has been dropped or added, which is no local decision."""
+        backend, changed = self._backend, self._changed()
+        held = [p for p in changed if p.grad is not None and self._stamps[id(p)].grad is not None]
+        values = self._values.items() if by_value else ()
+        edited = self._edited or bool(held)
+        edited |= any(p.grad is not None and checksum(p.grad, True) != it for p, it in values)
+        found = torch.tensor([edited, bool(changed)], device="cpu")
+        if reads_freely(backend):  # elsewhere, a rank that raises ends the job
+            with uncounted(backend):
+                found = backend.all_gather(found, name="gradient edits").any(dim=0)
+        if found[0]:
+            self._scattering.begin(())
+            self.reset()
+            raise RuntimeError(LOCAL_EDIT)
+        return bool(found[1])
+
+
+class _ScatteredBuckets(GradientBuckets):
+    def __init__(self, config: StepConfig, division: Division) -> None:
+        super().__init__(config.backend, config.fp16_exchange)
+        self._division = division
+        self._parts: dict[Tensor, Tensor] = {}
+        self._in_flight: deque[Pending] = deque()
+
+    def begin(self, params: Sequence[Tensor]) -> None:
+        super().begin(params)
+        self.take()
+
+    def take(self) -> dict[Tensor, Tensor]:
+        """The last exchange's results, which it then forgets."""
+        parts, self._parts = self._parts, {}
+        self._in_flight.clear()
+        return parts
+
+    def _bucket(self, params: list[Tensor], name: str) -> Bucket:
+        return _ScatteredBucket(params, partial(self._send, params, name), self._keep)
+
+    def _record(self) -> bool:
+        params = [param for param in self._params if param.grad is not None]
+        if any(is_sparse(param.grad) for param in params):
+            return False
+        runs = into_buckets(params, lambda p: p.numel() * p.element_size(), self._wire_dtype)
+        with self._backend.graph(run=False):
+            for index, members in enumerate(runs):
+                total = self._send(members, f"{self._name}, bucket {index}", []).wait()
+                self._keep(members, total, [1.0] * len(members))
+        return True
+
+    def _send(self, params: list[Tensor], name: str, flags: list[float]) -> Pending:
+        """A row for each rank: its part of every gradient, and then the `flags`."""
+        backend, ranks, first = self._backend, self._division.ranks, params[0]
+        if len(self._in_flight) == _IN_FLIGHT:
+            self._in_flight.popleft().wait()
+        wide = working_dtype(first.dtype)
+        grads: list[Any] = [
+            p.grad if presence(p.grad) == 1 else torch.zeros_like(p) for p in params
+        ]
+        columns = [self._division.rows(grad).to(wide) for grad in grads]
+        if flags:
+            complete = all(flag == 1 for flag in flags)  # then it needs no upload
+            row = backend.ones((len(flags),), wide) if complete else backend.tensor(flags, wide)
+            columns.append(row.expand(ranks, -1) * ranks)
+        # Dividing first keeps an fp16 sum in range.
+        rows = torch.cat(columns, dim=1).div_(ranks).to(self._wire_dtype(first))
+        self._in_flight.append(sum_scatter(backend, rows.view(-1), name))
+        return self._in_flight[-1]
+
+    def _keep(self, params: list[Tensor], total: Tensor, flags: list[float]) -> None:
+        parts = total.split([self._division.length(param.numel()) for param in params])
+        for param, part, flag in zip(params, parts, flags, strict=True):
+            if flag > 0:
+                self._parts[param] = part.to(param.dtype)  # as it would be rounded in `.grad`
+                if param.grad is None:
+                    param.grad = torch.zeros_like(param)
+
+
+class _ScatteredBucket(Bucket):
+    def __init__(
+        self,
+        params: list[Tensor],
+        send: Callable[[list[float]], Pending],
+        keep: Callable[[list[Tensor], Tensor, list[float]], None],
+    ) -> None:
+        super().__init__(params)
+        self._send, self._keep = send, keep
+
+    def _launch(self, flags: list[float]) -> Pending:
+        return self._send(flags)
+
+    def _deliver(self, total: Tensor, flags: list[float]) -> None:
+        self._keep(self.params, total[: -len(flags)], flags)

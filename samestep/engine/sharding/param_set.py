@@ -1,0 +1,124 @@
+"""Runs a rule where each rank has only its part of the state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from samestep.distributed.collectives import has_all_to_all
+from samestep.engine.decision import StepDecision
+from samestep.engine.hyperparameters import DeviceOptions
+from samestep.engine.param_sets import Grads, ParamSet
+from samestep.engine.rules import Rule, State, run_rule
+from samestep.engine.sharding import owners
+from samestep.engine.sharding.shards import Shards
+from samestep.state.slots import MASK, STEP
+
+_KEPT = (STEP.name, MASK.name)  # which no rule writes
+
+
+class ShardedParamSet(ParamSet):
+    """Gives `ParamSet`'s results. The weights change at the next `Shards.publish`.
+
+    Args:
+        rule: what `rule_for` gave. Any other may close over tensors that all ranks must gather.
+        alike: all slots but the step have the shape of their parameter.
+        overlapping: the parameters may share memory, so each must see the last one's update.
+        make: gives the set that runs an elementwise rule on the parts.
+    """
+
+    def __init__(
+        self,
+        params: Sequence[Tensor],
+        states: Sequence[State],
+        sparse_names: frozenset[str],
+        *,
+        shards: Shards,
+        rule: Rule,
+        alike: bool,
+        overlapping: bool,
+        make: Callable[[list[Tensor]], ParamSet],
+    ) -> None:
+        super().__init__(params, states, sparse_names)
+        self._shards, self._rule, self._alike, self._overlapping = shards, rule, alike, overlapping
+        lengths = (shards.division.length(param.numel()) for param in params)
+        self._weights = [params[0].new_zeros(length) for length in lengths]
+        self._on_parts = make(self._weights)
+
+    def is_current(self) -> bool:
+        return super().is_current() and self._on_parts.is_current()
+
+    def apply(
+        self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
+    ) -> None:
+        shards = self._shards
+        present = {place: grad for place, grad in enumerate(grads) if grad is not None}
+        needs_shapes = not (rule.elementwise or rule.any_shape)
+        if rule.elementwise and self._alike:
+            run = self._by_parts
+        elif needs_shapes and rule == self._rule and has_all_to_all(shards.group):
+            run = self._by_owners
+        else:
+            run = self._by_splits
+        for batch in [dict([it]) for it in present.items()] if self._overlapping else [present]:
+            shards.settle()
+            for place in batch:
+                self._weights[place].copy_(shards.latest_part(self.params[place]))
+            run(rule, batch, options, decision)
+            for place in batch:
+                shards.updated(self.params[place], self._weights[place])
+            if shards.watched or self._overlapping:
+                shards.publish()
+
+    def count(self, grads: Grads, decision: StepDecision) -> None:
+        self._on_parts.count(grads, decision)
+
+    def _by_parts(
+        self, rule: Rule, grads: dict[int, Tensor], options: DeviceOptions, decision: StepDecision
+    ) -> None:
+        parts = {place: self._shards.part(grad) for place, grad in grads.items()}
+        spread = list(map(parts.get, range(len(self.params))))
+        self._on_parts.apply(rule, spread, options, decision)
+
+    def _by_splits(
+        self, rule: Rule, grads: dict[int, Tensor], options: DeviceOptions, decision: StepDecision
+    ) -> None:
+        for place, grad in grads.items():
+            weight, state = self._split(place)
+            grad = self._shards.temporary(self._shards.part(grad), grad.shape)
+            run_rule(rule, weight, grad, state, options.named, decision, self.sparse_names)
+            self._shards.settle()
+
+    def _by_owners(
+        self, rule: Rule, grads: dict[int, Tensor], options: DeviceOptions, decision: StepDecision
+    ) -> None:
+        shards, places = self._shards, list(grads)
+        names = list(self.states[0])
+        written = [name for name in names if name not in _KEPT]
+        sizes = [grad.numel() * grad.element_size() for grad in grads.values()]
+        if any(shards.is_updated(self.params[place]) for place in places):
+            shards.publish()  # an owner reads its own copy of the weights
+        for dealt in owners.rounds(sizes, shards.division.ranks):
+            hands = [[places[item] for item in hand] for hand in dealt]
+            split = {place: self._split(place) for hand in hands for place in hand}
+            inputs = {
+                p: [grads[p], *map(state.__getitem__, names)] for p, (_, state) in split.items()
+            }
+            outputs = {p: [w, *map(state.__getitem__, written)] for p, (w, state) in split.items()}
+            wholes, results = iter(owners.to_owners(shards, _by_hand(inputs, hands))), []
+            for place in hands[shards.division.rank]:
+                weight, grad = self.params[place].detach().clone(), next(wholes)
+                state = dict(zip(names, wholes, strict=False))
+                run_rule(rule, weight, grad, state, options.named, decision, self.sparse_names)
+                results += [weight, *(state[name] for name in written)]
+            owners.from_owners(shards, _by_hand(outputs, hands), results)
+
+    def _split(self, place: int) -> tuple[Tensor, dict[str, Tensor]]:
+        shards, param = self._shards, self.params[place]
+        weight = shards.lasting(self._weights[place], param.shape)
+        return weight, shards.whole_state(param, self.states[place])
+
+
+def _by_hand(tensors: dict[int, list[Tensor]], hands: list[list[int]]) -> list[list[Tensor]]:
+    return [[tensor for place in hand for tensor in tensors[place]] for hand in hands]

@@ -1,0 +1,139 @@
+"""One optimizer's view of its sharded state, and the all-gather that ends its step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep._errors import CollectiveError
+from samestep.backends.base import Backend
+from samestep.distributed import notices
+from samestep.distributed.buckets import send_in_turn
+from samestep.engine.config import StepConfig
+from samestep.engine.param_sets import SetInputs
+from samestep.engine.sharding.tensors import Split, Splitter, whole
+from samestep.state.sharding import Division, joined
+from samestep.state.store import States, StateStore
+
+
+def division_for(config: StepConfig) -> Division | None:
+    """How the ranks divide the state, if they do."""
+    backend = config.backend
+    if not config.shard_state or backend.world_size == 1:
+        return None
+    index = None if backend.capabilities.eager else backend.tensor([backend.rank])
+    return Division(backend.rank, backend.world_size, index)
+
+
+class Shards(Splitter):
+    """Shows the parts in a store as whole tensors.
+
+    Attributes:
+        watched: a user's own `apply_step` is running, which may look at any tensor at any time.
+    """
+
+    def __init__(self, backend: Backend, store: StateStore, watched: bool) -> None:
+        assert store.division is not None
+        super().__init__(backend, store.division)
+        self._store, self.watched = store, watched
+        self._updated: dict[Tensor, Tensor] = {}
+
+    def whole_state(self, param: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
+        """`state`, with a `Split` for each part."""
+        shards = {name: self._store.shard_of(param, name) for name in state}
+        return {
+            name: it if (shard := shards[name]) is None else self.lasting(it, shard.shape)
+            for name, it in state.items()
+        }
+
+    def whole_inputs(self, inputs: SetInputs, parts: Mapping[Tensor, Tensor]) -> SetInputs:
+        """The same for a set's state, and for the gradients of which this rank has `parts`."""
+        params = inputs.members.params
+        grads = [
+            self.temporary(parts[param], param.shape) if param in parts else grad
+            for param, grad in zip(params, inputs.grads, strict=True)
+        ]
+        return replace(
+            inputs, grads=grads, states=list(map(self.whole_state, params, inputs.states))
+        )
+
+    @contextlib.contextmanager
+    def shown_in(self, states: States, params: Iterable[Tensor]) -> Iterator[None]:
+        """Have `optimizer.state` itself hold those, for code that reads it directly."""
+        held = {param: dict(states[param]) for param in params if param in states}
+        shown = {param: self.whole_state(param, state) for param, state in held.items()}
+        for param, state in shown.items():
+            states[param].update(state)
+        try:
+            yield
+            self.publish()
+        finally:
+            self._updated = {}
+            self.settle()
+            for param, before in shown.items():
+                for name, now in list(states[param].items()):
+                    if now is before.get(name):
+                        states[param][name] = held[param][name]
+                    elif isinstance(now, Split):  # it is cut again as the state is next laid out
+                        states[param][name] = whole(now)
+
+    def updated(self, param: Tensor, part: Tensor) -> None:
+        """Note that `part` is this rank's part of `param` from now on."""
+        self._updated[param] = part
+
+    def is_updated(self, param: Tensor) -> bool:
+        """Whether `param` is behind its parts."""
+        return param in self._updated
+
+    def latest_part(self, param: Tensor) -> Tensor:
+        """This rank's part of the weights, with any update that is still to be published."""
+        return self._updated[param] if param in self._updated else self.part(param.detach())
+
+    def publish(self) -> None:
+        """Give every rank the updated weights, a bucket at a time."""
+        self.settle()
+        params, parts, self._updated = list(self._updated), list(self._updated.values()), {}
+        gathered = send_in_turn(
+            parts, lambda flat, _, name: self.group.all_gather_async(flat, name=name), "weights"
+        )
+        for place, rows in gathered:
+            _write(params[place], rows)
+
+
+def _write(param: Tensor, rows: Tensor) -> None:
+    if param.is_contiguous() and param.numel() == rows.numel() and not rows.is_contiguous():
+        param.detach().view(rows.shape).copy_(rows)  # spares joining the rows first
+    else:
+        param.copy_(joined(rows, param.shape))
+
+
+def require_every_rank(backend: Backend) -> None:
+    """Refuse a `state_dict()` on some ranks, whose collectives would meet others of the rest."""
+    board = notices.boards.get(backend)
+    if board is None or not board.exists():
+        return
+    try:
+        with board.meeting("state_dict", backend.world_size, backend.timeout, urgent=False):
+            pass
+    except notices.NoMeeting as reason:
+        raise CollectiveError(
+            f"With shard_state, state_dict() gathers every rank's part, but {reason}. Call it on "
+            "every rank, and write it on one. `samestep.save` needs less memory."
+        ) from None
+
+
+def whole_on_host(
+    backend: Backend, store: StateStore, param: Tensor, name: str, tensor: Tensor
+) -> Tensor:
+    """All of a slot. If it is sharded, every rank must ask."""
+    if (shard := store.shard_of(param, name)) is None:
+        return backend.to_host(tensor)
+    with torch.no_grad():
+        rows = backend.to_host(backend.all_gather(tensor, name=f"the whole of {name}"))
+    whole = joined(rows, shard.shape)
+    return whole if whole.numel() == rows.numel() else whole.clone()

@@ -1,0 +1,262 @@
+"""What loops do around a sharded step is right, or refused."""
+
+import copy
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import samestep as ss
+from tests.ranks.bodies import on_ranks
+from tests.sharding.runs import Pair, draw, entries_held
+
+ADAMW = partial(ss.AdamW, lr=0.1)
+SGD = partial(ss.SGD, lr=0.1, momentum=0.9)
+
+
+@pytest.fixture(scope="module")
+def pool(pools):
+    return pools("cpu", 3)
+
+
+def _through_data(params):
+    for param in params:
+        param.grad.data.mul_(0.5)
+
+
+def _replace(params):
+    params[0].grad = params[0].grad.clamp(-0.1, 0.1)
+
+
+EDITS = {
+    "norm": partial(clip_grad_norm_, max_norm=1.0),
+    "loose norm": partial(clip_grad_norm_, max_norm=1e9),
+    "value": partial(clip_grad_value_, clip_value=0.1),
+    "data": _through_data,
+    "replaced": _replace,
+}
+
+
+@pytest.mark.parametrize("steps_before", [0, 6])
+@pytest.mark.parametrize("edit", EDITS)
+@on_ranks
+def test_a_local_clip_is_refused_on_every_rank(backend, edit, steps_before):
+    pair = Pair(backend, SGD).step(steps_before)
+    pair.backward()
+    if backend.rank == 1:
+        EDITS[edit](pair.params)
+    with pytest.raises(RuntimeError, match=r"max_grad_norm.*average_gradients\(\)"):
+        pair.sharded.step()
+    for _, optimizer in pair.both():
+        optimizer.zero_grad()
+    pair.step().check()
+
+
+@on_ranks
+def test_a_clip_between_passes_or_before_averaging_is_refused(backend):
+    for window, then in [(1, "step"), (2, "step"), (2, "average_gradients")]:
+        pair = Pair(backend, SGD, accumulation_steps=window)
+        pair.backward()
+        clip_grad_norm_(pair.params, 1.0)
+        if then == "step":
+            pair.backward()
+        with pytest.raises(RuntimeError, match="max_grad_norm"):
+            getattr(pair.sharded, then)()
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@on_ranks
+def test_a_clip_after_average_gradients_is_right(backend, edit):
+    def clip(params, optimizer):
+        optimizer.average_gradients()
+        EDITS[edit](params)
+
+    Pair(backend, SGD).step(2, clip).step(2).step(1, clip).check()
+
+
+@on_ranks
+def test_the_traffic_is_that_of_dense_averaging(backend):
+    def sent(make, **common):
+        params = [nn.Parameter(torch.ones(shape)) for shape in [(3001, 30), (300, 31), (31,)]]
+        optimizer = make(params, backend=backend, **common)
+        before = backend.bytes_sent
+        sum((param * param).sum() for param in params).backward()
+        optimizer.step()
+        return backend.bytes_sent - before
+
+    for make in (ADAMW, ss.LAMB, ss.port(torch.optim.Adamax)):
+        assert sent(make, shard_state=True) == pytest.approx(sent(make), rel=0.01)
+    assert sent(ADAMW, shard_state=True, fp16_exchange=True) < 0.76 * sent(ADAMW)
+
+
+@on_ranks
+def test_each_matrix_is_orthogonalized_on_one_rank(backend):
+    class Counting(TorchDispatchMode):
+        products = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.products += op is torch.ops.aten.mm.default
+            return op(*args, **(kwargs or {}))
+
+    pair = Pair(backend, ss.Muon, shapes=[(8, 5)] * 6)
+    pair.backward()
+    with Counting() as ours:
+        pair.sharded.step()
+    with Counting() as alone:
+        pair.whole.step()
+    pair.check()
+    assert ours.products * backend.world_size == alone.products > 0
+
+
+@pytest.mark.parametrize("make", [ADAMW, ss.LAMB, ss.Muon], ids=["adamw", "lamb", "muon"])
+@on_ranks
+def test_one_large_embedding_splits_evenly(backend, make):
+    pair = Pair(backend, make, shapes=[(1000, 8), (8, 8), (8,)]).step()
+    pair.check()
+    assert entries_held(pair.sharded) < 1.01 * entries_held(pair.whole) / backend.world_size
+
+
+@pytest.mark.parametrize("make", [ADAMW, ss.LAMB, ss.Muon], ids=["adamw", "lamb", "muon"])
+@on_ranks
+def test_gradients_that_only_some_ranks_have(backend, make):
+    pair = Pair(backend, make).step(2, skip=lambda place, rank: place == 5 or place == rank)
+
+    def drop(params, optimizer):
+        params[0].grad = None
+
+    pair.step(2, drop).step().check()
+
+
+@on_ranks
+def test_windows_and_gradients_set_by_hand(backend):
+    pair = Pair(backend, SGD, accumulation_steps=2)
+    for passes in (2, 1, 3):
+        for _ in range(passes - 1):
+            pair.backward()
+        pair.step()
+    for place, (ours, theirs) in enumerate(zip(pair.params, pair.expected, strict=True)):
+        ours.grad = pair.gradient(place, backend.rank)
+        theirs.grad = sum(pair.gradient(place, rank) for rank in range(3)) / 3
+    for _, optimizer in pair.both():
+        optimizer.step()
+    pair.step().check()  # on top of those, which nothing has cleared
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+@on_ranks
+def test_a_loss_scaler_skips_on_every_rank(backend, unscales):
+    pair, scaler = Pair(backend, SGD), torch.amp.GradScaler("cpu", init_scale=8.0)
+    for step in range(3):
+        grads = [pair.gradient(place, backend.rank) for place in range(len(pair.params))]
+        if (step, backend.rank) == (1, 2):
+            grads[0][0, 0] = torch.inf
+        terms = ((param * grad).sum() for param, grad in zip(pair.params, grads, strict=True))
+        scaler.scale(sum(terms)).backward()
+        if unscales:
+            scaler.unscale_(pair.sharded)
+        scaler.step(pair.sharded)
+        scaler.update()
+        pair.sharded.zero_grad()
+        if step != 1:
+            for place, param in enumerate(pair.expected):
+                param.grad = sum(pair.gradient(place, rank) for rank in range(3)) / 3
+            pair.whole.step()
+    pair.check()
+    assert scaler.get_scale() == 4
+
+
+@pytest.mark.parametrize("make", [ADAMW, ss.LAMB, ss.Muon], ids=["adamw", "lamb", "muon"])
+@on_ranks
+def test_weights_groups_and_state_may_change_between_steps(backend, make):
+    pair = Pair(backend, lambda params, **common: make(params[:4], **common))
+    for params, _ in pair.both():
+        params[1].requires_grad_(False)
+    pair.step()
+    for params, optimizer in pair.both():
+        params[0].data = draw((7, 5), 99)
+        params[1].requires_grad_()
+        params[2].data = params[2].data.contiguous(memory_format=torch.channels_last)
+        optimizer.add_param_group({"params": params[4:], "lr": 0.02})
+        for param in params[4:]:
+            param.grad = None
+        name = next(name for name in optimizer.state[params[0]] if name != "step")
+        optimizer.state[params[0]][name] = draw((7, 5), 98)
+        del optimizer.state[params[2]]
+    pair.step(2).check()
+
+
+@on_ranks
+def test_parameters_that_share_memory(backend):
+    pair = Pair(backend, SGD, shapes=[(7, 5), (3, 5)])
+    for params, _ in pair.both():
+        params[1].data = params[0].data[2:5]
+    pair.step(2).check()
+
+
+@on_ranks
+def test_frozen_state_takes_no_memory(backend):
+    params = [nn.Parameter(torch.ones(size), requires_grad=size < 99) for size in (30, 30_000)]
+    optimizer = ADAMW(params, backend=backend, shard_state=True)
+    params[0].sum().backward()
+    optimizer.step()
+    held = [it for state in optimizer.state.values() for it in state.values()]
+    assert sum(it.untyped_storage().nbytes() for it in held) < 200
+
+
+@on_ranks
+def test_under_ddp_a_clip_is_right(backend):
+    torch.manual_seed(0)
+    model = nn.Linear(5, 7)
+    alone, rows = copy.deepcopy(model), draw((6, 5), 1)
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    runs = [
+        (
+            wrapped,
+            rows.chunk(3)[backend.rank],
+            ADAMW(model.parameters(), backend=backend, shard_state=True),
+        ),
+        (alone, rows, torch.optim.AdamW(alone.parameters(), lr=0.1)),
+    ]
+    for module, batch, optimizer in runs:
+        for _ in range(3):
+            module(batch).square().mean().backward()
+            clip_grad_norm_(module.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(model.state_dict(), alone.state_dict())
+    with pytest.warns(UserWarning, match="shard_state does nothing without `backend=`"):
+        ADAMW(model.parameters(), shard_state=True)
+
+
+@on_ranks
+def test_behind_kfac(backend):
+    def train(**common):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2))
+        optimizer = SGD(model.parameters(), backend=backend, **common)
+        kfac = ss.KFAC(model, backend=backend)
+        for step in range(3):
+            model(draw((4, 5), step, backend.rank)).square().mean().backward()
+            kfac.step()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    torch.testing.assert_close(train(shard_state=True), train())
+
+
+@on_ranks
+def test_one_ranks_part_cannot_pass_for_the_whole(backend):
+    pair = Pair(backend, ADAMW).step()
+    with pytest.raises(TypeError, match=r"only this rank's part.*samestep\.save"):
+        pickle.dumps(pair.sharded)
+    twin = copy.deepcopy(pair.sharded)
+    torch.testing.assert_close(twin.state_dict()["state"], pair.sharded.state_dict()["state"])
+    if backend.rank == 0:
+        with pytest.raises(ss.CollectiveError, match="Call it on every rank"):
+            pair.sharded.state_dict()
+    pair.step().check()

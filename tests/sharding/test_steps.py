@@ -1,0 +1,67 @@
+"""With shard_state the step is that of one rank."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import samestep as ss
+from samestep.engine.sharding.tensors import Split
+from tests.ranks.bodies import on_ranks
+from tests.sharding.runs import SHAPES, Adafactor, Pair, Prying, entries_held
+
+OPTIMIZERS = {
+    "sgd": partial(ss.SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
+    "adamw": partial(ss.AdamW, lr=0.1, amsgrad=True),
+    "lars": partial(ss.LARS, lr=1.0, eta=0.1, weight_decay=0.1),
+    "lamb": partial(ss.LAMB, lr=0.1),
+    "muon": partial(ss.Muon, lr=0.1),
+    "adafactor": Adafactor,
+    "prying": Prying,
+}
+
+
+@pytest.fixture(scope="module", params=[("cpu", 3), ("cpu", 4), ("horovod", 2)], ids=str)
+def pool(request, pools):
+    return pools(*request.param)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@on_ranks
+def test_a_clipped_run_is_that_of_one_rank(backend, name):
+    pair = Pair(backend, OPTIMIZERS[name], max_grad_norm=3.0, skip_nonfinite=True).step(3)
+    pair.check()
+    padding = 3 * len(SHAPES) + len(SHAPES)
+    assert entries_held(pair.sharded) <= entries_held(pair.whole) / backend.world_size + padding
+    assert not any(type(it) is Split for s in pair.sharded.state.values() for it in s.values())
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb", "muon"])
+@on_ranks
+def test_bfloat16_weights_and_masks(backend, name):
+    pair = Pair(backend, OPTIMIZERS[name], dtype=torch.bfloat16, max_grad_norm=3.0).step()
+    for sparsity in (0.3, 0.5):
+        for _, optimizer in pair.both():
+            optimizer.prune(sparsity)
+        pair.step().check()
+    assert int((backend.to_host(pair.params[5]) == 0).sum()) == 12
+
+
+@pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.Rprop], ids=lambda it: it.__name__)
+@on_ranks
+def test_a_port_follows_its_original(backend, kind):
+    pair = Pair(backend, ss.port(kind), plain=kind).step(3)
+    pair.check()
+    assert entries_held(pair.sharded) < entries_held(pair.whole) * 0.6
+
+
+@pytest.mark.parametrize("name", ["adamw", "adafactor"])
+@on_ranks
+def test_a_state_dict_is_whole_and_loads_either_way(backend, name):
+    pair = Pair(backend, OPTIMIZERS[name]).step(2)
+    found, expected = (optimizer.state_dict() for _, optimizer in pair.both())
+    torch.testing.assert_close(found["state"], expected["state"], check_device=False)
+    resumed = Pair(backend, OPTIMIZERS[name]).step()
+    resumed.sharded.load_state_dict(expected)
+    resumed.whole.load_state_dict(found)
+    resumed.step(2).check()

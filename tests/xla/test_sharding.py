@@ -1,0 +1,44 @@
+"""shard_state on two replicas, where the rank is data and a rule sees tensors that look whole."""
+
+import pytest
+import torch
+
+import samestep as ss
+from tests.ranks.bodies import on_ranks
+from tests.sharding.runs import Adafactor, Pair, Prying
+
+SHAPES = [(7, 5), (5,), ()]
+
+
+@pytest.mark.parametrize("make", [Adafactor, Prying])
+@on_ranks
+def test_other_peoples_steps(backend, make):
+    Pair(backend, make, SHAPES).step(2).check()
+
+
+@on_ranks
+def test_a_port_follows_its_original(backend):
+    Pair(backend, ss.port(torch.optim.NAdam), SHAPES, plain=torch.optim.NAdam).step(2).check()
+
+
+@on_ranks
+def test_masks_remainders_and_a_state_dict(backend):
+    pair = Pair(backend, ss.LAMB, SHAPES, torch.bfloat16).step()
+    for _, optimizer in pair.both():
+        optimizer.prune(0.5)
+    pair.sharded.load_state_dict(pair.whole.state_dict())
+    pair.step().check()
+
+
+@on_ranks
+def test_a_clip_is_right_or_refused(backend):
+    def clip(params, optimizer):
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+
+    def average_and_clip(params, optimizer):
+        optimizer.average_gradients()
+        clip(params, optimizer)
+
+    Pair(backend, ss.AdamW, SHAPES).step(2, average_and_clip).check()
+    with pytest.raises(RuntimeError, match="max_grad_norm"):
+        Pair(backend, ss.AdamW, SHAPES).step(1, clip)
