@@ -109,7 +109,7 @@ def test_a_step_outside_the_runner_is_refused(tracer):
     ],
 )
 def test_what_cannot_run_is_refused_in_one_message(flags, message):
-    no_cluster = {"CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS": ""}
+    no_cluster = {"CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS": "", "CSCONFIG_PATH": ""}
     (line,) = samestep("train", *flags.split(), status=2, env=no_cluster).stderr.splitlines()
     assert message in line
 

@@ -19,12 +19,13 @@ from typing import Any, ParamSpec, TypeVar
 import cerebras.pytorch as cstorch
 import torch
 from cerebras.appliance.cluster.config import CSCONFIG_PATH
+from cerebras.pytorch.amp._amp_state import is_cbfloat16_tensor
 from cerebras.pytorch.lib import cerebras_pytorch_lib
 from cerebras.pytorch.utils.step_closures import StepClosureContext
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
-from samestep.backends import replay
+from samestep.backends import reads, replay
 from samestep.backends.base import Backend, Capabilities
 from samestep.backends.batches import Batches, LoaderSource, Position, check_steps
 from samestep.backends.cerebras import feeding
@@ -37,6 +38,7 @@ from samestep.backends.inspector import Inspector, Lowering
 from samestep.backends.mends import Mender, suspended
 from samestep.backends.processes.scratch import plain_folder
 from samestep.state.slots import Slot
+from samestep.state.trees import tensors_in
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -75,6 +77,8 @@ class _CerebrasMode(Backend):
         self._stand_ins: weakref.WeakKeyDictionary[Any, StandIn] = weakref.WeakKeyDictionary()
         self._executor: Any = None
         self._run = replay.Run()
+        self._repeated: object = None  # the loop's batch, once that is only the first one again
+        self._results: list[Tensor] = []
         self._traced_callbacks: list[Callable[[], None]] | None = None
         self._mender = Mender(CEREBRAS)
         self.mends_used = self._mender.used
@@ -102,6 +106,11 @@ class _CerebrasMode(Backend):
     def to_host(self, tensor: Tensor) -> Tensor:
         if tensor.device.type == "cpu":
             return tensor.detach()
+        if self._vendor.is_csx and self._executor is not None:
+            if StepClosureContext.step_closure_stack:
+                self._require_checkpoint_step()
+            else:
+                self._refuse(self._unreadable(tensor) or [reads.too_soon(calling_site())])
         # The vendor crashes on reading what it has dropped, or has only recorded so far.
         if self._vendor.device.config.drop_data:
             raise SetupError(f"{self.name} keeps no values. Select cerebras:cpu to read them.")
@@ -142,6 +151,9 @@ class _CerebrasMode(Backend):
             if self._executor is not None:
                 self._refuse(self._run.untraced(function))
             result: R = traced(*args, **kwargs)
+            if self._vendor.is_csx and self._executor is not None:
+                _export(result)
+            self._results = list(tensors_in(result)) if self._executor is not None else []
             for callback in callbacks:
                 callback()
             return result
@@ -176,12 +188,23 @@ class _CerebrasMode(Backend):
         if findings and self._vendor.is_csx:  # the CPU mode replays nothing, and so is right
             raise PortabilityError(findings)
 
+    def _unreadable(self, values: object) -> list[Finding]:
+        asked = set(map(id, tensors_in(values))) - set(map(id, self._results))
+        if not (asked and self._vendor.is_csx):
+            return []
+        if not asked.isdisjoint(map(id, tensors_in(self._repeated))):
+            return [reads.of_batch(calling_site())]
+        models = self._vendor._impl._compiled_models  # noqa: SLF001
+        if not asked.isdisjoint(map(id, reads.carried_by(models, self._stand_ins))):
+            return [reads.of_state(calling_site())]
+        return []
+
     def batches(
         self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
     ) -> Batches:
         check_steps(steps)
         position = Position(make_loader)
-        return Batches(self, position, self._execute(make_loader, steps, position))
+        return Batches(self, position, self._execute(make_loader, steps, position, sharded))
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         # The tracer always casts, to `half_dtype`, and torch knows no autocast for its device.
@@ -192,12 +215,13 @@ class _CerebrasMode(Backend):
             function(*args, **kwargs)
 
         if self._executor is not None:
+            self._refuse(self._unreadable((args, kwargs)))
             cstorch.step_closure(call)(args, kwargs)
         elif self.capabilities.numbers:
             super().on_host(function, *args, **kwargs)
 
     def _execute(
-        self, source: LoaderSource, steps: int | None, position: Position
+        self, source: LoaderSource, steps: int | None, position: Position, sharded: bool
     ) -> Iterator[Any]:
         if steps is not None and steps <= position.done:
             return
@@ -205,8 +229,11 @@ class _CerebrasMode(Backend):
             raise PortabilityError([replay.nested_run(calling_site())])
         if self._vendor.is_csx:
             gc.collect()  # the vendor would carry the state of optimizers that are no longer used
-        feed = feeding.for_workers if self._vendor.is_csx else feeding.for_this_process
-        loader, left = feed(source, steps, position)
+            if sharded:
+                feeding.check_own_shards(self._vendor.cluster_config, position)
+            loader, left = feeding.for_workers(source, steps, position, sharded)
+        else:
+            loader, left = feeding.for_this_process(source, steps, position)
         if not self.capabilities.numbers:
             left = 1  # spares the vendor's warning that it will trace only one
         elif left is None:
@@ -221,12 +248,13 @@ class _CerebrasMode(Backend):
         self._run = replay.Run()
         try:
             run = position.counted(self._executor) if self._vendor.is_csx else self._executor
-            for batch in run:
+            for number, batch in enumerate(run):
+                self._repeated = batch if number else None
                 yield batch
                 self._refuse(self._run.end_round())
             self._executed(self._executor.artifact_dir)
         finally:
-            self._executor = None
+            self._executor, self._repeated, self._results = None, None, []
 
     def _executed(self, artifacts: Path) -> None:
         """Hears that a run of `batches` has ended."""
@@ -267,11 +295,7 @@ class _CerebrasMode(Backend):
 
     def when_state_is_readable(self, callback: Callable[[], None]) -> None:
         def on_a_checkpoint_step() -> None:
-            if self._vendor.is_csx and not self._vendor._impl.run_context.is_checkpoint_step:  # noqa: SLF001
-                raise SetupError(
-                    "A wafer hands over its state only at the last step, and at every Nth with "
-                    "get_backend(..., checkpoint_steps=N). Save at one of those."
-                )
+            self._require_checkpoint_step()
             callback()
 
         if self._executor is None:
@@ -283,14 +307,33 @@ class _CerebrasMode(Backend):
         else:  # the vendor would drop a closure if the loop were left early
             callback()
 
+    def _require_checkpoint_step(self) -> None:
+        if self._vendor.is_csx and not self._vendor._impl.run_context.is_checkpoint_step:  # noqa: SLF001
+            raise SetupError(
+                "A wafer hands over its state only at the last step, and at every Nth with "
+                "get_backend(..., checkpoint_steps=N). Save at one of those."
+            )
+
     def trace_id(self) -> object:
         return self._executor
+
+
+def _export(result: object) -> None:
+    """The first step fixes what a wafer sends, and the loop may first ask for `result` later."""
+    on_wafer = (tensor for tensor in tensors_in(result) if tensor.device.type == "lazy")
+    sendable = [tensor for tensor in on_wafer if not is_cbfloat16_tensor(tensor)]
+    cstorch.step_closure(lambda results: None)(sendable)
 
 
 def _announce_model(model: nn.Module, args: object) -> None:
     vendor = cstorch.backend()._impl  # noqa: SLF001
     if model in vendor._compiled_models:  # a deep copy has the hook too  # noqa: SLF001
         vendor.register_active_model(model, vendor._compiled_models[model])  # noqa: SLF001
+
+
+def configuration_file() -> Path:
+    """Where the vendor looks for a cluster's address."""
+    return Path(os.environ.get("CSCONFIG_PATH") or CSCONFIG_PATH)
 
 
 class CerebrasBackend(_CerebrasMode):
@@ -300,11 +343,12 @@ class CerebrasBackend(_CerebrasMode):
 
     def __init__(self, **options: Any) -> None:
         named = options.get("cluster_config") or os.getenv("CEREBRAS_WAFER_SCALE_CLUSTER_DEFAULTS")
-        if not (named or CSCONFIG_PATH.exists()):
+        if not (named or configuration_file().exists()):
             raise SetupError(
-                f"No Cerebras cluster is configured: {CSCONFIG_PATH} is missing. Run on the "
-                "cluster's user node, or pass `cluster_config=`. Without a cluster, select "
-                "cerebras:cpu for numbers or cerebras:validate for lowering."
+                f"No Cerebras cluster is configured: {configuration_file()} is missing. Run on the "
+                "cluster's user node, name its file in $CSCONFIG_PATH, or pass `cluster_config=`. "
+                "Without a cluster, select cerebras:cpu for numbers or cerebras:validate for "
+                "lowering."
             )
         super().__init__("CSX", **options)
 

@@ -43,7 +43,7 @@ def evaluate(
     with generators.put_back(), _in_eval_mode(models_of(backend)), torch.no_grad():
         padded = Padded(source, sharing, same_size=not can.eager)
         steps = None if can.retrace else padded.measure()
-        batches = backend.batches(padded.again, steps, sharded=True)
+        batches = backend.batches(padded.again, steps, sharded=backend.world_size > 1)
         with contextlib.closing(batches):
             for batch in batches:
                 backend.on_host(keep, last := step(batch))

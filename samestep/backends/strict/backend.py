@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -12,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import UsageError
-from samestep.backends import replay
+from samestep.backends import reads, replay
 from samestep.backends.base import Capabilities
 from samestep.backends.batches import Batches, LoaderSource
 from samestep.backends.findings import (
@@ -28,6 +31,7 @@ from samestep.backends.mends import Mender, suspended
 from samestep.backends.strict.carrying import watching_models
 from samestep.backends.strict.history import History
 from samestep.backends.strict.inspector import StrictInspector
+from samestep.backends.strict.reading import HostReads
 from samestep.backends.strict.snapshot import watching_optimizers
 from samestep.backends.strict.trace import Trace
 from samestep.backends.torch_native import CPUBackend
@@ -64,6 +68,8 @@ class StrictBackend(CPUBackend):
         self._loops: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._run: replay.Run | None = None
+        self._reads: HostReads | None = None
+        self._warned: set[str] = set()
         self._last_run_site = NOWHERE
         self._host_calls: list[Callable[[], None]] = []
         self._mender = Mender(*self._vendors)
@@ -95,7 +101,9 @@ class StrictBackend(CPUBackend):
                 self._watching(history, (args, kwargs), replayed=True),
                 self._mender.active(),
             ):
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+            is_whole_step = self._tracer.trace is None
+            return self._reads.returned(result) if self._reads and is_whole_step else result
 
         return run_step
 
@@ -105,25 +113,60 @@ class StrictBackend(CPUBackend):
         return super().batches(make_loader, steps, sharded=sharded).through(self._as_one_run)
 
     def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-        call = functools.partial(super().on_host, function, *args, **kwargs)
+        send, findings = super().on_host, self._refusals((args, kwargs))
+
+        def call() -> None:
+            watch, self._reads = self._reads, None  # a checkpoint may be written here
+            try:
+                send(function, *args, **kwargs)
+            finally:
+                self._reads = watch if self._run else None
+
         if self._tracer.trace is None:
+            self._report(findings)
             call()
         else:
+            self._tracer.trace.findings += findings
             self._host_calls.append(call)
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        if self._reads and self._tracer.trace is None and not _called_by_the_library():
+            self._report(self._refusals(tensor))
+            if self._reads.is_result(tensor):
+                self._warn_once(reads.too_soon(calling_site()))
+        return super().to_host(tensor)
+
+    def _refusals(self, values: object) -> list[Finding]:
+        if self._reads is None:
+            return []
+        with self._tracer.paused():
+            return distinct(self._reads.judge(values, reads.carried_by(self._models, self._ours)))
+
+    def _warn_once(self, finding: Finding) -> None:
+        """For what only a wafer refuses, in programs that may never be meant for one."""
+        if self._applies(finding) and finding.reason not in self._warned:
+            self._warned.add(finding.reason)
+            message = f"{finding.reason} {finding.fix} For XLA's rules alone, pass vendors=['xla']."
+            warnings.warn_explicit(message, UserWarning, finding.file, finding.line)
 
     def _as_one_run(self, batches: Iterator[Any]) -> Iterator[Any]:
         run = self._run = replay.Run()
         self._last_run_site = calling_site()
+        watch = HostReads(self._tracer) if CEREBRAS in self._vendors else None
         try:
             for batch in batches:
-                yield map_tensors(Tensor.clone, batch)  # a transfer would end any sharing too
+                batch = map_tensors(Tensor.clone, batch)  # a transfer would end any sharing too
+                self._reads = watch
+                if watch is not None:
+                    watch.begin_round(batch)
+                yield batch
                 if self._run is not run:  # a loop that was merely left early never gets here
                     self._run = run
                     self._report([replay.nested_run(self._last_run_site)])
                 self._report(run.end_round())
         finally:
             if self._run is run:
-                self._run = None
+                self._run = self._reads = None
 
     def _report(self, findings: list[Finding]) -> None:
         self.inspector.report(list(filter(self._applies, findings)))
@@ -178,3 +221,11 @@ class StrictBackend(CPUBackend):
 
     def trace_id(self) -> object:
         return self._run
+
+
+def _called_by_the_library() -> bool:
+    """Whether the caller serves our own code, such as a checkpoint or the watch on replicas."""
+    frames = traceback.walk_stack(sys._getframe(2))  # noqa: SLF001
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    asker = next(name for name in modules if name != map_tensors.__module__)
+    return bool(asker.startswith("samestep.") and not asker.startswith("samestep.compat_tests"))

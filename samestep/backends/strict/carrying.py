@@ -8,11 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.backends import replay
+from samestep.backends import reads, replay
 from samestep.backends.findings import calling_site
 from samestep.backends.strict.trace import Trace
 from samestep.backends.strict.tracer import Tracer
-from samestep.state.trees import tensors_in
 
 
 @contextlib.contextmanager
@@ -35,9 +34,7 @@ def watching_models(
 
     with replay.hearing_calls(models, hear):
         yield
-    for optimizer in optimizers:
-        params = [group["params"] for group in optimizer.param_groups]
-        carried += tensors_in([params, optimizer.state, optimizer.state_store.shared])
+    carried += reads.carried_by((), optimizers)
     carried += [tensor.grad for tensor in carried if tensor.is_leaf and tensor.grad is not None]
     safe = {tracer.origin_of(tensor).serial for tensor in carried}
     trace.findings += [

@@ -45,14 +45,17 @@ class Request:
 
 def run_backend(request: Request) -> Outcome:
     """Train, and compare every step with the reference's, or become the reference."""
-    backend = get_backend(request.backend)
+    # A wafer hands over its state only at steps named beforehand.
+    options: dict[str, Any] = {"checkpoint_steps": 1} if request.backend == "cerebras" else {}
+    backend = get_backend(request.backend, **options)
     model, make_optimizer, loader, loss = _workload(request.factory)
     batches = _common_start(model, loader, request)
     numbers = backend.capabilities.numbers
     outcome = Outcome(request.backend, "failed", backend.evidence)
     step_files = (Path(request.folder, f"step-{number}.pt") for number in itertools.count(1))
 
-    def record(tensors: dict[str, Tensor]) -> None:
+    def record(results: dict[str, Tensor]) -> None:
+        tensors = results | {name: backend.to_host(tensor) for name, tensor in _held(job).items()}
         tensors = {name: tensor.detach().to_dense().clone() for name, tensor in tensors.items()}
         if request.has_reference:
             reference = torch.load(next(step_files), weights_only=True)
@@ -64,7 +67,7 @@ def run_backend(request: Request) -> Outcome:
         job = CheckedJob(backend, model, make_optimizer, batches, loss)
         if numbers:
             job.keep_gradients = True
-            job.after_step.append(lambda _, results: backend.on_host(record, results | _held(job)))
+            job.after_step.append(lambda _, results: backend.on_host(record, results))
         if can_judge(backend):
             outcome.findings, outcome.notes = judge(job)
         else:

@@ -61,6 +61,9 @@ class Job:
             steps = steps or len(batches)
             batches = partial(list, batches)
         step = self.backend.step(self.step)
+        sharded &= (
+            self.backend.world_size > 1
+        )  # one rank's batches are whole, for a cluster to split
         for done, batch in enumerate(self.backend.batches(batches, steps, sharded=sharded), 1):
             after_each(batch, step(batch))
             if after_last and done == steps:

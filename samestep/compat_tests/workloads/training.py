@@ -139,13 +139,13 @@ def _accuracy(backend: Backend, model: nn.Module) -> float:
     scores: list[float] = []
 
     @backend.step
-    def classify(images: Tensor) -> Tensor:
-        return model(images).detach()
+    def classify(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return model(images).detach(), labels
 
     def score(logits: Tensor, labels: Tensor) -> None:
         scores.append((logits.argmax(dim=1) == labels).double().mean().item())
 
     model.eval()
-    for images, labels in backend.batches(digits.held_out_batch, sharded=True):
-        backend.on_host(score, classify(images), labels)
+    for images, labels in backend.batches(digits.held_out_batch, sharded=backend.world_size > 1):
+        backend.on_host(score, *classify(images, labels))
     return scores[0]

@@ -1,0 +1,66 @@
+"""Judges what the host reads during one loop over `batches`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from samestep.backends import reads
+from samestep.backends.findings import Finding, Site, calling_site
+from samestep.backends.strict.placement import memory_of
+from samestep.backends.strict.tracer import Tracer
+from samestep.state.trees import map_tensors, tensors_in
+
+
+class HostReads:
+    """Tells the loop's batches, the steps' results and the carried state apart, by their memory."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._rounds = 0
+        self._has_stepped = False  # an ordinary loop is no wafer's, and reads what it likes
+        self._batch: set[object] = set()
+        self._results = WeakTensorKeyDictionary()
+        self._read_at_first: set[Site] = set()  # the lines that made those tensors
+
+    def begin_round(self, batch: object) -> None:
+        self._rounds += 1
+        self._batch = set(map(memory_of, tensors_in(batch)))
+
+    def returned(self, result: Any) -> Any:
+        """A step's `result`, in which a part of the batch is no longer the loop's own tensor."""
+        self._has_stepped = True
+        if any(map(self._is_batch, tensors_in(result))):
+            result = map_tensors(lambda it: it.clone() if self._is_batch(it) else it, result)
+        self._results.update(dict.fromkeys(tensors_in(result)))
+        return result
+
+    def is_result(self, tensor: Tensor) -> bool:
+        return tensor in self._results
+
+    def judge(self, values: object, carried: Iterable[Tensor]) -> Iterator[Finding]:
+        """What a wafer would refuse of sending the tensors in `values` to the host."""
+        in_step = self._tracer.trace is not None  # which makes the read a part of the trace
+        others = [tensor for tensor in tensors_in(values) if not self.is_result(tensor)]
+        if not (others and (in_step or self._has_stepped)):
+            return
+        state, is_late = set(map(memory_of, carried)), self._rounds > 1 and not in_step
+        for tensor in others:
+            _, step, made_at = self._tracer.origin_of(tensor)
+            if self._tracer.placement.is_on_host(tensor):
+                continue
+            if memory_of(tensor) in state:
+                yield reads.of_state(calling_site())
+            elif is_late and self._is_batch(tensor):
+                yield reads.of_batch(calling_site())
+            elif step is not None and made_at is not None and made_at not in self._read_at_first:
+                if is_late:
+                    yield reads.too_late(calling_site())
+                else:
+                    self._read_at_first.add(made_at)
+
+    def _is_batch(self, tensor: Tensor) -> bool:
+        return memory_of(tensor) in self._batch
