@@ -30,7 +30,7 @@ from samestep.backends.base import Backend, Capabilities
 from samestep.backends.batches import Batches, LoaderSource, Position, check_steps
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
-from samestep.backends.cerebras.mends import assignable_device, register_tables
+from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_tables
 from samestep.backends.cerebras.stand_in import StandIn
 from samestep.backends.cerebras.updates import UpdateWatch
 from samestep.backends.findings import CEREBRAS, Finding, PortabilityError, calling_site, distinct
@@ -80,7 +80,7 @@ class _CerebrasMode(Backend):
         self._repeated: object = None  # the loop's batch, once that is only the first one again
         self._results: list[Tensor] = []
         self._traced_callbacks: list[Callable[[], None]] | None = None
-        self._mender = Mender(CEREBRAS)
+        self._mender = Mender(CEREBRAS, own=REWRITES)
         self.mends_used = self._mender.used
 
     @classmethod

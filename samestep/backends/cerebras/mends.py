@@ -1,11 +1,16 @@
-"""Small changes to a model, each for one thing that Cerebras refuses."""
+"""Small changes to a model or a call, each for one thing that Cerebras refuses."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import cerebras.pytorch as cstorch
+import torch
 from torch import Tensor, nn
+
+_LAZY = "lazy"  # the type of the wafer's device
 
 
 @contextlib.contextmanager
@@ -34,3 +39,37 @@ def register_tables(model: nn.Module) -> bool:
     for module, name in tables:
         module.register_buffer(name, vars(module).pop(name), persistent=False)
     return bool(tables)
+
+
+class _WaferAutocast(torch.autocast):
+    """A wafer mixes precisions unasked, so only turning that off has an effect."""
+
+    def __enter__(self) -> Any:
+        self._block = contextlib.ExitStack()
+        if not self._enabled:
+            self._block.enter_context(cstorch.amp.disable_casts())
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._block.close()
+
+
+def _autocast(
+    self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+) -> Any:
+    """torch has no autocast for the device, not even to disable it, as rotary embeddings do."""
+    if device_type != _LAZY:
+        return NotImplemented
+    self.__class__, self._enabled = _WaferAutocast, enabled
+    return None
+
+
+def _is_autocast_enabled(device_type: str) -> Any:
+    return True if device_type == _LAZY else NotImplemented
+
+
+#: What the table of mends leaves to this adapter.
+REWRITES: dict[str, Callable[..., Any]] = {
+    "torch:autocast.__init__": _autocast,
+    "torch:is_autocast_enabled": _is_autocast_enabled,
+}

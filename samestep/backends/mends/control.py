@@ -1,8 +1,7 @@
-"""Mends of the Python around operations: branches, checkpointing and autocast."""
+"""Mends of the Python around operations: branches and checkpointing."""
 
 from __future__ import annotations
 
-import contextlib
 import re
 import sys
 import traceback
@@ -10,11 +9,9 @@ from collections.abc import Callable, Generator
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 _READS = {"all", "any", "item", "tolist", "equal", "allclose"}
-_LAZY = "lazy"  # the type of Cerebras's device
 
 
 def is_compiling() -> Any:
@@ -48,30 +45,3 @@ def call_directly(function: Callable[..., Any], preserve_rng_state: bool, *args:
 def save_as_usual(*args: Any, **kwargs: Any) -> Generator[None, None, None]:
     """The other kind of checkpointing runs a generator around the call. This one does nothing."""
     yield
-
-
-class _WaferAutocast(torch.autocast):
-    """A wafer mixes precisions unasked, so only turning that off has an effect."""
-
-    def __enter__(self) -> Any:
-        self._block = contextlib.ExitStack()
-        if not self._enabled:
-            self._block.enter_context(sys.modules["cerebras.pytorch"].amp.disable_casts())
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._block.close()
-
-
-def autocast(
-    self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
-) -> Any:
-    """torch has no autocast for the device, not even to disable it, as rotary embeddings do."""
-    if device_type != _LAZY:
-        return NotImplemented
-    self.__class__, self._enabled = _WaferAutocast, enabled
-    return None
-
-
-def is_autocast_enabled(device_type: str) -> Any:
-    return True if device_type == _LAZY else NotImplemented

@@ -7,7 +7,7 @@ import functools
 import inspect
 import pkgutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,21 +41,25 @@ def suspended() -> Iterator[None]:
 class Mender:
     """The mends for some vendors.
 
+    Args:
+        own: an adapter's rewrites, by call, in place of the table's.
+
     Attributes:
         used: the names of those that have rewritten a call.
     """
 
-    def __init__(self, *vendors: str) -> None:
+    def __init__(self, *vendors: str, own: Mapping[str, Callable[..., Any]] | None = None) -> None:
         self.used: set[str] = set()
-        self._vendors = vendors
+        self._vendors, self._own = vendors, own or {}
         self._by_call: dict[str, list[Mend]] = {}
         for mend in MENDS:
             for call in mend.calls if set(mend.vendors) & set(vendors) else ():
-                self._by_call.setdefault(call, []).append(mend)
+                rewrite = self._own.get(call, mend.rewrite)
+                self._by_call.setdefault(call, []).append(mend._replace(rewrite=rewrite))
         self._paths = [call for call in self._by_call if ":" in call]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mender, self._vendors
+        return functools.partial(Mender, own=self._own), self._vendors
 
     def __deepcopy__(self, memo: object) -> Mender:
         return self  # a copied model still reports to its backend

@@ -32,6 +32,11 @@ def _mends(
     return [Mend(name, vendors, it, tuple(calls.split())) for calls, it in rewrites.items()]
 
 
+def _left_to_the_adapter(*args: Any, **kwargs: Any) -> Any:
+    """For calls that only the vendor's device makes, and only the vendor's package can mend."""
+    return NotImplemented
+
+
 _RNN = "torch.nn.modules.rnn"
 _CHECKPOINT = "torch.utils.checkpoint"
 
@@ -57,10 +62,7 @@ _XLA: dict[str, dict[str, Callable[..., Any]]] = {
     "elu-gradient": {"F.elu": layers.elu, "F.celu": layers.celu, "F.selu": layers.selu},
 }
 _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
-    "autocast": {
-        "torch:autocast.__init__": control.autocast,
-        "torch:is_autocast_enabled": control.is_autocast_enabled,
-    },
+    "autocast": {"torch:autocast.__init__ torch:is_autocast_enabled": _left_to_the_adapter},
     "empty-cat": {"tensor": tensors.empty_on_the_host, "cat concat concatenate": tensors.cat},
     "pad": {"F.pad pad": tensors.pad},
     "bool-broadcast": {
