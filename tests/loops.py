@@ -165,3 +165,20 @@ def check_evaluation_is_refused_in_a_run(backend):
         backend.evaluate(torch.neg, [torch.ones(2)])
     batches.close()
     assert backend.evaluate(torch.neg, [torch.ones(2)]).tolist() == [-1, -1]
+
+
+def drop_in_place_on_a_view(backend):
+    backend.seed(0, portable=True)
+    model = backend.prepare(nn.Linear(6, 6))
+    optimizer = ss.SGD(model.parameters(), 0.1, backend=backend)
+
+    @backend.step
+    def step(x):
+        nn.functional.dropout(model(x).view(4, 2, 3), 0.5, inplace=True).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for x in backend.batches([torch.ones(4, 6)], steps=2):
+        step(x)
+    backend.seed(0)
+    return optimizer.state_store.updates

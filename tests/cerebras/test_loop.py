@@ -61,3 +61,7 @@ def test_the_script_lowers_with_the_averages_and_the_masks_counter_carried(trace
     names = {name.split(".", 2)[2] for name in lowering.carried if name.startswith("optimizers.")}
     assert {"step", *(f"ema.{name}" for name, _ in loops.Tagger().named_parameters())} <= names
     assert lowering.frozen == 0
+
+
+def test_portable_dropout_in_place_on_a_view_lowers(tracer):
+    assert tracer.run(loops.drop_in_place_on_a_view) == [1]

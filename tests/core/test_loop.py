@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import samestep as ss
+from samestep.backends.strict import StrictBackend
 from tests import loops
 from tests.support import assert_agree, assert_identical
 
@@ -191,3 +192,7 @@ def test_an_outside_runner_gets_the_loop_s_services(tmp_path):
     second, at_the_end = loops.train(Outsider(), resume=tmp_path / "run", seed=6)
     assert (first + second, at_the_end) == (losses, held_out)
     assert Outsider().prepare(model := nn.BatchNorm1d(1), sync_batch_norm=True) is model
+
+
+def test_strict_passes_portable_dropout_in_place_on_a_view():
+    assert loops.drop_in_place_on_a_view(StrictBackend()) == 2

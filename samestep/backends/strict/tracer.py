@@ -180,7 +180,7 @@ class Tracer:
             # Vendors have a one_hot of their own, and do not see the parts of the CPU's.
             whole = self._calling == "one_hot"
             # Nor do they see how the CPU's autograd follows a write to a view.
-            if name != "as_strided" or self._calling not in ("backward", "grad"):
+            if name != "as_strided" or torch._C._current_graph_task_id() < 0:  # noqa: SLF001
                 for key in ["one_hot"] if whole else operations.keys_of(name, named, inputs):
                     self._judge(key, site)
             for tensor in filter(self.placement.is_on_host, inputs):
