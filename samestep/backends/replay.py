@@ -37,6 +37,12 @@ def nested_run(site: Site) -> Finding:
     return Finding("python-state", *site, reason, fix, (CEREBRAS,))
 
 
+def unmarked_update(site: Site) -> Finding:
+    reason = "`optimizer.step()` is called outside a step function, which Cerebras refuses."
+    fix = "Call it in a function marked `@backend.step`, in a loop over `backend.batches`."
+    return Finding("python-state", *site, reason, fix, (CEREBRAS,))
+
+
 def second_model(site: Site) -> Finding:
     reason = "The step calls two prepared models, but Cerebras allows it one."
     fix = "Make both parts of one module, prepare that, and call them through it."

@@ -95,3 +95,16 @@ def test_a_result_taken_at_once_warns_once():
     with pytest.warns(UserWarning, match="on_host") as warned:
         assert len(train(lambda it: it.keep(it.backend.to_host(it.loss)))) == 3
     assert [warning.filename for warning in warned] == [__file__]
+
+
+@pytest.mark.parametrize(("vendors", "count"), [(["xla", "cerebras"], 1), (["xla"], 0)])
+def test_an_ordinary_loop_runs_and_warns_once_of_the_wafer(vendors, count, recwarn):
+    backend = StrictBackend(vendors=vendors)
+    model = backend.prepare(nn.Linear(2, 1))
+    optimizer = ss.SGD(model.parameters(), 0.1, backend=backend)
+    for x, y in backend.batches(BATCHES):
+        model(x).sum().backward()
+        optimizer.step()
+        backend.on_host(print, y, model.weight)
+    warned = [it.filename for it in recwarn if "outside a step function" in str(it.message)]
+    assert warned == [__file__] * count

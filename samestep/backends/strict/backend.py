@@ -210,6 +210,8 @@ class StrictBackend(CPUBackend):
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
         if self._run is not None:
             self._run.updated = True
+        if self._tracer.trace is None:
+            self._warn_once(replay.unmarked_update(calling_site()))
         # Outside `step` this is an ordinary loop, which XLA runs and no wafer replays.
         history = self._loops.setdefault(optimizer, History())
         with self._watching(history, (), replayed=False), suspended():
