@@ -26,12 +26,12 @@ from samestep._errors import UsageError
 from samestep.backends import registry
 from samestep.cli.output import Output
 from samestep.cli.train import EVIDENCE
+from samestep.compat_tests.allowances import default_timeout
 from samestep.compat_tests.runner import reports
 from samestep.compat_tests.runner.conformance import run_suite
 from samestep.compat_tests.runner.results import Results
 from samestep.compat_tests.workloads.recipes import recipe, recipe_names
 
-_TIMEOUT, _FUSED_TIMEOUT = 120, 600
 _COLOURS = {
     "pass": "green",
     "fail": "bold red",
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         type=float,
         metavar="SECONDS",
-        help=f"when a check counts as hung (default: {_TIMEOUT}, or {_FUSED_TIMEOUT} with --fused)",
+        help="when a check counts as hung (default: 120, 600 with --fused, 10800 on a wafer)",
     )
     add("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
     add("--markdown", type=Path, metavar="FILE", help="also write Markdown")
@@ -67,18 +67,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, output: Output) -> int:
     _check(args)
+    backend = registry.resolve_name(args.backend)
     console = Console(stderr=True)
     columns = [*Progress.get_default_columns()[:2], MofNCompleteColumn()]
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     with bar, _tidying_up_on_sigterm():
         task = bar.add_task("conform", total=None)
         results = run_suite(
-            registry.resolve_name(args.backend),
+            backend,
             args.ranks,
             optimizers=args.optimizer,
             keywords=args.k,
             fused=args.fused,
-            timeout=args.timeout or (_FUSED_TIMEOUT if args.fused else _TIMEOUT),
+            timeout=args.timeout or default_timeout(backend, args.fused),
             on_progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
     output.json(results.as_json())

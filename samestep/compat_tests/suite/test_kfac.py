@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import samestep as ss
+from samestep.compat_tests.allowances import model_tolerance
 from samestep.compat_tests.fixed_gradients import as_tensors, trajectories
 from samestep.compat_tests.workloads.job import Job
 
@@ -21,6 +22,11 @@ def train(backend, model, batches, kfac, sgd):
 
     (job := Job(backend, model, build)).run(batches, sharded=True)
     return job
+
+
+def assert_trained(job, expected):
+    tolerance = model_tolerance(job.backend.name)
+    torch.testing.assert_close(job.weights(), expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.needs("numbers")
@@ -39,7 +45,7 @@ def test_kfac_trajectory(backend, optimizer, case, common):
     model.load_state_dict(as_tensors(case["params"]))
     batches = [(torch.tensor(batch["x"]), torch.tensor(batch["y"])) for batch in case["batches"]]
     job = train(backend, model, batches, case["args"], case["sgd"] | common)
-    torch.testing.assert_close(job.weights(), as_tensors(case["expected"]), rtol=0, atol=1e-4)
+    assert_trained(job, as_tensors(case["expected"]))
 
 
 # One phase and one method, so that a backend that compiles can reuse its graphs.
@@ -88,7 +94,7 @@ def test_kfac_strategy_matches_one_worker(backend, optimizer, strategy, common):
         job = train(
             backend, twin_layers(), batches_of(backend.rank), OPTIONS | sharing, SGD | common
         )
-    torch.testing.assert_close(job.weights(), expected, rtol=0, atol=1e-4)
+    assert_trained(job, expected)
 
 
 @pytest.mark.parametrize("optimizer", ["kfac"])

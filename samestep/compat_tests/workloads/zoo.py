@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from samestep.backends.base import Backend
+from samestep.compat_tests.allowances import model_tolerance
 from samestep.compat_tests.workloads.job import Job
 from samestep.optimizers.sgd import SGD
 
@@ -208,14 +209,15 @@ def not_carried(model: nn.Module, changed: set[str], carried: frozenset[str]) ->
 def faults(
     backend: Backend, model: nn.Module, data: list[Any], expected: dict[str, Tensor], **common: Any
 ) -> list[str]:
-    """How training `model` on `backend` departs from `expected`, by more than 1e-4."""
+    """How training `model` on `backend` departs from `expected`, by more than its tolerance."""
     start = copy.deepcopy(model.state_dict())
     found = on_backend(backend, model, data, **common)
     if backend.capabilities.numbers:
+        gap = model_tolerance(backend.name)
         return [
             f"{name} differs"
             for name, value in expected.items()
-            if name not in found or not torch.allclose(found[name], value, rtol=1e-4, atol=1e-4)
+            if name not in found or not torch.allclose(found[name].to(value.dtype), value, gap, gap)
         ]
     lowering = backend.inspector and backend.inspector.lowering
     if not lowering:
