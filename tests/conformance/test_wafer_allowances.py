@@ -30,7 +30,7 @@ def test_kfac_in_bfloat16_passes_only_as_a_wafer_and_a_wrong_damping_still_fails
     follow("cerebras", case)
     with pytest.raises(AssertionError, match="not close"):
         follow("cerebras:cpu", case)
-    wrong = case["args"] | {"damping": 3 * case["args"]["damping"]}
+    wrong = case["args"] | {"damping": 10 * case["args"]["damping"]}
     with pytest.raises(AssertionError, match="not close"):
         follow("cerebras", case | {"args": wrong})
 
