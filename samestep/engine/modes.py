@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from samestep.backends.devices import is_accelerator
+from samestep.backends.numerics import exact_products
 from samestep.engine import matmuls
 
 
@@ -16,7 +17,8 @@ from samestep.engine import matmuls
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turns off autograd, the autocast of every device, and the rounding of float32 products."""
     cudnn = is_accelerator(device) and torch.backends.cudnn.is_available()
-    with torch.no_grad(), torch._C._DisableAutocast(), matmuls.unrounded(cudnn=cudnn):  # noqa: SLF001
+    no_casts = torch._C._DisableAutocast  # noqa: SLF001
+    with torch.no_grad(), no_casts(), matmuls.unrounded(cudnn=cudnn), exact_products(device):
         yield
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.backends.numerics import narrowed
 from samestep.engine.decision import StepDecision
 from samestep.state.slots import MASK, REMAINDER, STEP, is_dtensor, working_dtype
 from samestep.state.trees import map_tensors
@@ -175,7 +176,7 @@ def run_rule(
     """Evaluate `rule`, and commit the new weight and state in place."""
     new_weight, writes = evaluate(rule, weight, grad, state, options, decision, sparse_names)
     if new_weight is not None:
-        rounded = new_weight.to(weight.dtype)
+        rounded = narrowed(new_weight, weight.dtype)
         writes.append((weight, rounded))
         if REMAINDER.name in state:
             writes.append((state[REMAINDER.name], new_weight - rounded.to(new_weight.dtype)))

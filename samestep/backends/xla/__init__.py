@@ -1,5 +1,13 @@
 """The XLA adapter."""
 
-from samestep.backends.xla.backend import XLABackend
+from typing import Any
 
-__all__ = ["XLABackend"]  # pickled optimizers name it by this path
+
+def __getattr__(name: str) -> Any:
+    # Pickled optimizers name it by this path. Importing it sets XLA's flags, which an optimizer
+    # that has no backend, and needs only `numerics`, must not.
+    if name != "XLABackend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from samestep.backends.xla.backend import XLABackend
+
+    return XLABackend

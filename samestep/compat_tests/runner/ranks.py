@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from samestep.backends import devices
 from samestep.backends.base import Backend
 from samestep.backends.inspector import inspector_of
+from samestep.backends.numerics import exact_products_from_now_on
 from samestep.backends.processes.pool import RankPool
 from samestep.engine import matmuls
 
@@ -90,6 +91,7 @@ def _set_up(backend: Backend) -> Facts:
     import torch._dynamo
 
     torch.backends.cudnn.allow_tf32 = False  # a GPU's convolutions round unless told not to
+    exact_products_from_now_on(backend.device)
     graphs, device = inspector_of(backend) is not None, backend.device
     sparse = not devices.is_accelerator(device) or devices.has_sparse_tensors(device)
     capabilities = dataclasses.asdict(backend.capabilities) | {"graphs": graphs, "sparse": sparse}

@@ -1,0 +1,38 @@
+"""What a device's compiler must be told, so that it computes what an optimizer says.
+
+These go by the device, since an optimizer without `backend=` needs them too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+
+def exact_products(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """In this block, a device that torch's own settings do not reach multiplies in float32."""
+    if device.type != "xla":
+        return contextlib.nullcontext()
+    from samestep.backends.xla.numerics import ExactProducts
+
+    return ExactProducts()
+
+
+def exact_products_from_now_on(device: torch.device) -> None:
+    """The same for models too, in a process of our own that has compiled nothing yet."""
+    if device.type == "xla":
+        from samestep.backends.xla.numerics import set_precision
+
+        set_precision("highest")
+
+
+def narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, which has really been rounded when it is widened again."""
+    result = tensor.to(dtype)
+    if tensor.device.type == "xla" and dtype != tensor.dtype:
+        from samestep.backends.xla.numerics import keep_rounded
+
+        keep_rounded(result)
+    return result

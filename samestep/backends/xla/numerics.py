@@ -1,0 +1,130 @@
+"""Keeps XLA from changing the precision of an optimizer's arithmetic.
+
+A TPU multiplies float32 matrices in bfloat16 unless a process-wide switch says otherwise. torch_xla
+reads that switch when it lowers a graph, and not as it records an operation. So setting it around
+an update would reach either the model too, or nothing. Each kind of product is lowered once on its
+own instead, with the switch on, and later graphs call the result.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_builder as xb
+import torch_xla.core.xla_model as xm
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+_XLAC = torch_xla._XLAC  # noqa: SLF001 (the public switch logs a warning at every use)
+_PRODUCTS = {
+    *("matmul", "__matmul__", "__rmatmul__", "linalg_matmul", "mm", "bmm", "mv", "dot", "inner"),
+    *("addmm", "addbmm", "baddbmm", "addmv", "linear", "einsum", "tensordot", "linalg_multi_dot"),
+    *("matrix_power", "linalg_matrix_power", "conv1d", "conv2d", "conv3d", "convolution"),
+}
+set_precision = _XLAC._xla_set_mat_mul_precision  # noqa: SLF001
+_switch = threading.Lock()
+
+
+def keep_rounded(tensor: Tensor) -> None:
+    """Keep XLA from cancelling the cast that made `tensor` against one that widens it again."""
+    xm.optimization_barrier_([tensor])
+
+
+@dataclass(frozen=True)
+class _Operand:
+    shape: torch.Size
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A call without its tensors' values. A `tree` has no hash, so its text stands in."""
+
+    function: Callable[..., Tensor]
+    leaves: tuple[Any, ...]
+    structure: str
+    tree: Any = field(compare=False)
+
+
+class ExactProducts(TorchFunctionMode):
+    """Records matrix products of float32 tensors at XLA's highest precision."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(getattr(func, "overloadpacket", func), "__name__", "")
+        if name in _PRODUCTS:
+            function, target = _einsum if name == "einsum" else func, kwargs.get("out")
+        elif name.removesuffix("_") in _PRODUCTS:
+            function, target = getattr(torch, name[:-1]), args[0]
+        else:
+            return func(*args, **kwargs)
+        result = _exact(function, args, {key: it for key, it in kwargs.items() if key != "out"})
+        if result is None or (target is not None and target.shape != result.shape):
+            return func(*args, **kwargs)
+        return result if target is None else target.copy_(result)
+
+
+def _einsum(equation: str, *operands: Any, **options: Any) -> Tensor:
+    """As torch's matmuls, since torch_xla's own einsum ignores the switch."""
+    product: Tensor = torch.ops.aten.einsum.default.decompose(
+        equation, tree_flatten(operands)[0], **options
+    )
+    return product
+
+
+def _exact(function: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """The product, unless XLA would not round it."""
+    leaves, tree = tree_flatten((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    kinds = {(tensor.device.type, tensor.dtype) for tensor in tensors}
+    if kinds != {("xla", torch.float32)} or torch.is_grad_enabled():
+        return None
+    forms = tuple(_Operand(it.shape) if isinstance(it, Tensor) else it for it in leaves)
+    with _switch:
+        record = _lowered(_Call(function, forms, str(tree), tree), tensors[0].device)
+    return None if record is None else record(tensors)
+
+
+@functools.lru_cache(maxsize=4096)
+def _lowered(call: _Call, device: torch.device) -> Callable[[list[Tensor]], Tensor] | None:
+    """A function of the call's tensors, or None if torch_xla takes them to the CPU."""
+    # Its own placeholders would crash the process on that way.
+    leaves = [
+        torch.zeros(it.shape, dtype=torch.float32, device="cpu").to(device)
+        if isinstance(it, _Operand)
+        else it
+        for it in call.leaves
+    ]
+    args, kwargs = tree_unflatten(leaves, call.tree)
+    try:
+        result = call.function(*args, **kwargs)
+    except RuntimeError:  # the real call raises it too, unless the zeros were the cause
+        return None
+    context = _XLAC.lowering.LoweringContext("exact_product")
+    users = _XLAC._xla_get_mat_mul_precision()  # noqa: SLF001
+    set_precision("highest")
+    try:
+        context.build([result])
+    finally:
+        set_precision(users)
+
+    numbers = [context.tensor_parameter_id(it) for it in leaves if isinstance(it, Tensor)]
+    if -1 in numbers:
+        return None
+    inputs = context.device_parameter_id_tensor_mapping()
+    constants = {number: it for number, it in inputs.items() if number not in numbers}
+    computation = xb.computation_from_module_proto("exact_product", context.hlo())
+    run = _XLAC._xla_user_computation  # noqa: SLF001
+
+    def record(tensors: list[Tensor]) -> Tensor:
+        given = constants | dict(zip(numbers, tensors, strict=True))
+        product: Tensor = run("xla::exact", [given[n] for n in sorted(given)], computation)[0]
+        return product
+
+    return record
