@@ -19,12 +19,18 @@ TABLE = re.compile(r"(?<=<!-- support matrix -->\n).*?(?=\n<!-- end -->)", re.DO
 FACTS = ["evidence", "lacks"]
 
 
-def assert_conforms(backend, ranks=1):
-    results = samestep_json("conform", "--backend", backend, "--ranks", ranks, timeout=1500)
+def assert_conforms(backend, ranks=1, sample=""):
+    """With a `sample`, which is an expression for -k, only the rows that it reaches are held."""
+    chosen = ["-k", sample] if sample and not os.environ.get("UPDATE_DOCS") else []
+    flags = ["--backend", backend, "--ranks", ranks, *chosen]
+    results = samestep_json("conform", *flags, timeout=1500)
     title = backend if ranks == 1 else f"{backend} ×{ranks}"
     column, columns = column_of(results), read_columns()
     if os.environ.get("UPDATE_DOCS"):
         write_columns(columns | {title: column})
+    elif sample:
+        column.pop("lacks", None)
+        assert column.items() <= columns[title].items()
     else:
         assert columns[title] == column, f"Rerun this test with UPDATE_DOCS=1 to update {PAGE}."
 

@@ -13,6 +13,7 @@ from torch import nn
 import samestep as ss
 from samestep.backends.processes.pool import RankPool
 from tests import loops
+from tests.conformance.support_matrix import assert_conforms
 from tests.ranks.bodies import on_ranks
 from tests.support import assert_agree
 
@@ -119,6 +120,11 @@ def test_state_lies_like_its_parameter(backend, early, tmp_path):
 def test_shard_state_spreads_what_a_parameter_s_layout_would_repeat(backend):
     run = Run(backend, partial(ss.AdamW, shard_state=True), mark).take(1)
     assert (run.parts("exp_avg"), run.parts()) == ([(4, 3), *SPREAD[1:]], MARKED)
+
+
+def test_a_sample_of_the_suite():
+    """`UPDATE_DOCS=1` runs all of it, which takes minutes."""
+    assert_conforms("xla:spmd", sample="tensors or runner or tied or (lars and reference)")
 
 
 @dataclass
