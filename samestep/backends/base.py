@@ -83,6 +83,7 @@ class Backend(Group):
     mends_used: Set[str] = frozenset()
     _drift_watch: DriftWatch | None = None
     _home_thread: int | None = None
+    _upload_early: Any = None  # or a method that starts to move a batch, and does not wait
 
     def __init__(
         self,
@@ -215,7 +216,8 @@ class Backend(Group):
         """
         check_steps(steps)
         position = Position(make_loader, self.world_size, sharded)
-        shares = stream(make_loader, steps, None if sharded else self._sharing(), position)
+        sharing = None if sharded else self._sharing()
+        shares = stream(make_loader, steps, sharing, position, self._upload_early)
         batches: Iterator[Any] = (to_device(batch, self.device) for batch in shares)
         if self._drift_watch is not None:
             batches = self._drift_watch.over(batches, self.to_host, self.timeout)
@@ -305,6 +307,10 @@ class Backend(Group):
         returns when the job is over.
         """
         serve()
+
+    def ranks_on_this_host(self) -> int:
+        """How many ranks `samestep.launch` has started. A vendor may join those of other hosts."""
+        return self.world_size
 
     @contextlib.contextmanager
     def running(self, *, last: bool) -> Iterator[None]:

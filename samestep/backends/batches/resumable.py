@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from samestep.backends.batches.ahead import PassesAhead
 from samestep.backends.batches.passes import LoaderSource, Passes, SharedPasses, Sharing
 from samestep.backends.batches.position import Position
 
@@ -62,7 +63,13 @@ def stream(
     steps: int | None,
     sharing: Sharing | None,
     position: Position | None = None,
+    upload: Callable[[Any], Any] | None = None,
 ) -> Iterator[Any]:
-    """One pass over the loader, or `steps` batches from as many passes as that takes."""
+    """One pass over the loader, or `steps` batches from as many passes as that takes.
+
+    Batches that can be read early are given to `upload` then.
+    """
     passes = Passes(source) if sharing is None else SharedPasses(source, sharing)
+    if upload is not None:
+        passes = PassesAhead(passes, upload)
     return (position or Position(source)).through(passes, steps)

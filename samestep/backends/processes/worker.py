@@ -64,10 +64,10 @@ class Worker:
         with Client(self.address) as launcher:
             try:
                 backend = start_launched_rank(self.backend, **self.options)
-                if backend.world_size != self.ranks:
+                if (started := backend.ranks_on_this_host()) != self.ranks:
                     raise SetupError(
                         f"{self.ranks} ranks were asked for, but the {self.backend} backend "
-                        f"has {backend.world_size} here. Ask for that many."
+                        f"has {started} here. Ask for that many."
                     )
             except Exception as error:
                 _reply(launcher, Failure.of(error))

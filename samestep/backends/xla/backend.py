@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities
+from samestep.backends.batches import Sharing, to_device
 from samestep.backends.findings import XLA
 from samestep.backends.inspector import Inspector
 from samestep.backends.mends import Mender, suspended
@@ -71,13 +72,13 @@ class XLATransport(Transport):
         return XLATransport(self._recorded, [list(part) for part in partition])
 
     def post_note(self, key: str, note: str) -> None:
-        if folder := os.environ.get(_NOTES):
+        if folder := _notes_folder():
             draft = Path(folder, f"{key}.draft")
             draft.write_text(note)
             draft.replace(Path(folder, key))  # so that it appears whole
 
     def read_note(self, key: str) -> str | None:
-        if not (folder := os.environ.get(_NOTES)):
+        if not (folder := _notes_folder()):
             return None
         if not (path := Path(folder, key)).exists():
             self.while_no_note()
@@ -120,8 +121,23 @@ _kinds_here: set[bool] = set()  # whether the backends of this process partition
 
 
 @functools.cache
-def _turns(replicas: int) -> Turns:
-    return Turns(replicas)
+def _turns(ranks: tuple[int, ...]) -> Turns:
+    return Turns(ranks)
+
+
+def _ranks_of_this_process() -> tuple[int, ...]:
+    """A launched process has a thread for each of its devices."""
+    ordinal = torch_xla._XLAC._xla_get_device_ordinal  # noqa: SLF001
+    return tuple(ordinal(device) for device in xm.get_xla_supported_devices())
+
+
+def _ranks_of_this_host() -> int:
+    return 1 if xr.world_size() == 1 else int(xr.local_device_count())
+
+
+def _notes_folder() -> str | None:
+    """None on a pod, whose other hosts cannot see it."""
+    return os.environ.get(_NOTES) if _ranks_of_this_host() == xr.world_size() else None
 
 
 def on_cpu() -> bool:
@@ -183,6 +199,11 @@ class XLABackend(Backend):
             raise SetupError(
                 "torchrun started these ranks, so XLA would train each one alone. "
                 "Start them with samestep.launch or torch_xla.launch."
+            )
+        if self.world_size == 1 and xr.process_count() > 1 and not xr.is_spmd():
+            raise SetupError(
+                f"This is one of a pod's {xr.process_count()} processes, and would train alone. "
+                "On every host, start the replicas with samestep.launch or torch_xla.launch."
             )
         self.evidence = "vendor-cpu" if on_cpu() else "hardware"
         self.capabilities = Capabilities(eager=False, float64=on_cpu())
@@ -277,13 +298,16 @@ class XLABackend(Backend):
     def start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
         torch_xla.launch(functools.partial(_serve_replica, serve), debug_single_process=ranks == 1)
 
+    def ranks_on_this_host(self) -> int:
+        return _ranks_of_this_host()
+
     @contextlib.contextmanager
     def running(self, *, last: bool) -> Iterator[None]:
-        if not on_cpu() or self.world_size == 1:
+        if not self._shares_its_process():
             yield
             return
         with _turns_lock:
-            self._turns = _turns(self.world_size)
+            self._turns = _turns(_ranks_of_this_process())
         with self._turns.running(self.rank, self.timeout, last=last):
             yield
 
@@ -324,6 +348,22 @@ class XLABackend(Backend):
     @classmethod
     def _start_runtime(cls) -> None:
         """Whatever must come before the first use of a device."""
+
+    def _shares_its_process(self) -> bool:
+        return self.world_size > 1 and len(_ranks_of_this_process()) > 1
+
+    def _sharing(self) -> Sharing | None:
+        if self._turns is None and self._shares_its_process():
+            warnings.warn(
+                "These replicas are threads that share the global random generators, so their "
+                "shuffles can differ. Start them with samestep.launch, under which they take "
+                "turns, or give each its own rows and pass sharded=True.",
+                stacklevel=2,
+            )
+        return super()._sharing()
+
+    def _upload_early(self, batch: Any) -> Any:
+        return to_device(batch, self.device)
 
     def _let_others_run(self) -> None:
         if self._turns is not None:

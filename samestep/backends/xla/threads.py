@@ -1,7 +1,7 @@
-"""Lets several XLA replicas share one process, as they must on a CPU.
+"""Lets several XLA replicas share one process, as they must on a CPU, and on a TPU v2 or v3.
 
 The replicas are threads. Left alone they would draw from the same random generators, and each
-would compile its own executable, after which XLA aborts the process. So they take turns,
+would compile its own executable, after which XLA's CPU runtime aborts. So they take turns,
 and meet before and after each graph that holds a collective.
 """
 
@@ -11,7 +11,7 @@ import contextlib
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,14 +36,15 @@ def _first_states(rank: int) -> tuple[Any, ...]:
 class Turns:
     """One replica runs at a time, with its own states of the global random generators."""
 
-    def __init__(self, replicas: int) -> None:
+    def __init__(self, ranks: Sequence[int]) -> None:
+        """`ranks` are those of this process."""
         self._turn = threading.Lock()
         self._holder: int | None = None
-        self._generators = [_first_states(rank) for rank in range(replicas)]
+        self._generators = {rank: _first_states(rank) for rank in ranks}
         self._news = threading.Condition()
-        self._meetings = [0] * replicas
+        self._meetings = dict.fromkeys(ranks, 0)
         # Two are kept, since a replica may reach the next meeting before another leaves this one.
-        self._agendas: list[list[list[str]]] = [[[], []] for _ in range(replicas)]
+        self._agendas: dict[int, list[list[str]]] = {rank: [[], []] for rank in ranks}
         self._gone: set[int] = set()
 
     @contextlib.contextmanager
@@ -69,7 +70,7 @@ class Turns:
             self._news.notify_all()
 
             def missing() -> set[int]:
-                return {other for other, count in enumerate(self._meetings) if count < meeting}
+                return {other for other, count in self._meetings.items() if count < meeting}
 
             self._news.wait_for(lambda: not missing() or missing() & self._gone, timeout)
             if absent := missing():
@@ -78,7 +79,7 @@ class Turns:
                     "arrived (it failed, is late or has finished). Every rank must run the same "
                     "collectives, so give each the same number of batches."
                 )
-            for other, agendas in enumerate(self._agendas):
+            for other, agendas in self._agendas.items():
                 if agendas[meeting % 2] != collectives:
                     raise CollectiveError(
                         f"Rank {rank} recorded {collectives}, but rank {other} recorded "
