@@ -40,7 +40,13 @@ def open_store(job: Job, patience: timedelta) -> dist.Store:
         host, port = first_machine(job)
     try:
         return dist.TCPStore(
-            host, port, job.size, job.rank == 0, patience, master_listen_fd=listening
+            host,
+            port,
+            job.size,
+            job.rank == 0,
+            patience,
+            master_listen_fd=listening,
+            use_libuv=listening is None,  # in torch 2.4, that server takes no socket of ours
         )
     except (RuntimeError, TimeoutError) as error:
         raise SetupError(
