@@ -24,6 +24,7 @@ from samestep.state import pieces
 from samestep.state.errors import some
 from samestep.state.names import plain_name
 from samestep.state.parts import torch_counter
+from samestep.state.regions import Region
 from samestep.state.slots import LAST_COUNT, MASK, OPTION_TABLE, REMAINDER, STEP, Slot
 from samestep.state.store import States, StateStore, first_value
 from samestep.state.trees import map_tensors
@@ -73,6 +74,13 @@ def left_in_parts() -> Iterator[None]:
         _gathers.reset(token)
 
 
+def as_piece(store: StateStore, param: Tensor, name: str, held: Any) -> Any:
+    """A slot's tensor, marked with its place in the whole if `shard_state` has cut it."""
+    if not isinstance(held, Tensor) or (shard := store.shard_of(param, name)) is None:
+        return held
+    return pieces.Piece(shard.shape, Region.flat(shard.start, shard.stop), held)
+
+
 def export(target: Target) -> dict[str, Any]:
     """The state of the parameters that are in the groups, such that torch can load it too."""
     backend = target.backend
@@ -90,7 +98,11 @@ def export(target: Target) -> dict[str, Any]:
     packed |= {_SHARED: target.shared} if target.shared else {}
     if not backend.capabilities.numbers:
         return packed
-    if target.store.division is not None and _gathers.get():
+    if target.store.division is not None and not _gathers.get():
+        for param, key in keys.items():
+            for name, held in state.get(key, {}).items():
+                state[key][name] = as_piece(target.store, param, name, held)
+    elif target.store.division is not None:
         require_every_rank(backend)
         for param, key in keys.items():
             for name in filter(
@@ -139,7 +151,10 @@ class Restoration:
                     del state[name]
                 for name, slot in (slots | self.declared[param]).items():
                     value = saved[name] if name in saved else first_value(slot, param, backend)
-                    pieces.fill(backend, state[name], store.held(param, name, value))
+                    if isinstance(value, pieces.Stored | pieces.Piece):
+                        pieces.fill(backend, as_piece(store, param, name, state[name]), value)
+                    else:
+                        pieces.fill(backend, state[name], store.held(param, name, value))
             for name, value in self.shared.items():
                 pieces.fill(backend, store.shared[name], value)
             backend.assign(store.counter, torch.tensor(self.updates))

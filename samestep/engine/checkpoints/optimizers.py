@@ -115,7 +115,8 @@ class OptimizerState(Checkpointable):
             optimizer.check_state_dict(packed, labels)
             for key, param in enumerate(self._params):
                 for name, value in packed["state"].get(key, {}).items():
-                    pieces.reserve(value, optimizer.state.get(param, {}).get(name))
+                    held, store = optimizer.state.get(param, {}).get(name), optimizer.state_store
+                    pieces.reserve(value, state_dicts.as_piece(store, param, name, held))
             return Loading(lambda: receiver.load_state_dict(packed))
         late = self._fill_in_place(packed)
         packed = self._for_torch(part, packed, labels)

@@ -23,6 +23,7 @@ from samestep.engine.checkpoints.wrappers import unwrap
 from samestep.engine.modes import collector_paused
 from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.sparsity import require_no_running_trace
+from samestep.engine.state_dicts import left_in_parts
 from samestep.engine.torch_internals import in_process_group
 from samestep.state import writing
 from samestep.state.errors import CheckpointError, DamagedCheckpoint
@@ -88,7 +89,8 @@ def _write(path: Path, objects: Mapping[str, Checkpointable], backend: Backend) 
             raise _mid_step(path, "a step")
         if any(frame.f_code is load.__code__ for frame in frames):
             raise _mid_step(path, "samestep.load")
-        return {name: watch.add(it.capture()) for name, it in objects.items()}
+        with left_in_parts():
+            return {name: watch.add(it.capture()) for name, it in objects.items()}
 
     teams.require_own_paths(path, objects.values())
     with teams.team(backend, "samestep.save", path, objects.values()) as ranks:
@@ -123,7 +125,8 @@ def load(
     _require_some(objects)
     backend = backend or _backend_of(objects)
     require_no_running_trace(backend, "A checkpoint")
-    with collector_paused(), teams.team(backend, "samestep.load", path, objects.values()) as ranks:
+    team = teams.team(backend, "samestep.load", path, objects.values())
+    with collector_paused(), left_in_parts(), team as ranks:
         check = partial(_check, path, objects, backend)
         loadings, identity = ranks.attempt(f"Loading {path}", check)
         if any(theirs != identity for theirs in ranks.gather(identity)):
