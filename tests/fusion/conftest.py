@@ -28,3 +28,10 @@ def precompile_the_header():
         command = codecache.cpp_compile_command(header, str(draft), vec_isa=isa, compile_only=True)
         run(*shlex.split(command))
         draft.rename(compiled)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
