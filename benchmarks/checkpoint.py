@@ -1,19 +1,24 @@
 """`save` and `load` against torch's, on GPT-2 small's shapes with AdamW: 1.5 GB.
 
-    python -m benchmarks.checkpoint [--folder DIR] [--rounds N]
+    python -m benchmarks.checkpoint [--folder DIR] [--rounds N] [--sharded]
 
-Targets: at most 1.25 times torch's time, and a quarter of the checkpoint in extra memory.
-Both saves replace an earlier one and end in fsync. Both loads read from the page cache, but
-torch's only makes tensors, where ours also checks every byte and fills the model.
+Targets: at most 1.15 times torch's time, and a quarter of the checkpoint in extra memory.
+Both saves write a new file, fsync it and rename it over an earlier one. Both loads read from the
+page cache, but torch's only makes tensors, where ours also checks every byte and fills the model.
 Memory is the peak rise in resident pages that map no file, which only Linux reports.
 
 Ten times the parameter groups may cost at most 15 times as much to save and to load.
+
+With --sharded, the same state is cut among 4 ranks by `shard_state` and by FSDP2, and each loads
+what either saved. Target: no rank needs more extra memory than the largest tensor takes.
 """
 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import gc
+import math
 import os
 import re
 import statistics
@@ -22,10 +27,13 @@ import threading
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import samestep as ss
 from benchmarks.shapes import gpt2_small
@@ -64,10 +72,11 @@ def compare(folder: Path, rounds: int) -> None:
     ours, theirs = folder / "ours", folder / "theirs.pt"
 
     def torch_save() -> None:
-        with theirs.open("wb") as file:
+        with (draft := theirs.with_suffix(".partial")).open("wb") as file:
             torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
             file.flush()
             os.fsync(file.fileno())
+        draft.replace(theirs)
 
     jobs: dict[str, Callable[[], object]] = {
         "torch.save": torch_save,
@@ -75,6 +84,8 @@ def compare(folder: Path, rounds: int) -> None:
         "torch.load": lambda: torch.load(theirs, weights_only=True),
         "ss.load": lambda: ss.load(ours, model, optimizer),
     }
+    for job in jobs.values():  # so that every timed save has an earlier one to replace
+        job()
     runs = [{name: measure(job) for name, job in jobs.items()} for _ in range(rounds)]
     seconds = {name: statistics.median(run[name][0] for run in runs) for name in jobs}
     size = sum(file.stat().st_size for file in ours.iterdir())
@@ -106,16 +117,56 @@ def scale(folder: Path, rounds: int) -> None:
         print(f"{name:10}  150 groups {small:.3f} s  1,500 {large:.3f} s  {large / small:.1f} x")
 
 
+def sharded_run(backend: ss.Backend, sharding: str) -> tuple[nn.Module, torch.optim.Optimizer]:
+    model = nn.Module()
+    model.weights = nn.ParameterList(torch.full(shape, 0.5) for shape in gpt2_small())
+    if sharding == "FSDP2":
+        fully_shard(model, mesh=init_device_mesh("cpu", (backend.world_size,)))
+        return model, ss.AdamW(model.parameters())
+    return model, ss.AdamW(model.parameters(), backend=backend, shard_state=True)
+
+
+def measure_a_rank(backend: ss.Backend, folder: Path) -> dict[str, tuple[float, int]]:
+    results, saved = {}, []
+    for sharding in ("shard_state", "FSDP2", "shard_state"):
+        run = sharded_run(backend, sharding)
+        jobs = {}
+        if sharding not in saved:
+            saved.append(sharding)
+            jobs[f"save {sharding}"] = partial(ss.save, folder / sharding, *run)
+        jobs |= {f"load {it} as {sharding}": partial(ss.load, folder / it, *run) for it in saved}
+        for name, job in jobs.items():
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)  # or what was freed before would hide what is taken
+            backend.barrier()
+            results[name] = measure(job)
+        del run, jobs, job
+    return results
+
+
+def sharded(folder: Path) -> None:
+    ranks = ss.launch(measure_a_rank, "cpu", 4, (folder,))
+    largest = 4 * max(map(math.prod, gpt2_small()))
+    print(f"The most on any of 4 ranks. The largest tensor takes {largest / 1e6:.0f} MB.")
+    for name in ranks[0]:
+        seconds, memory = map(max, zip(*(rank[name] for rank in ranks), strict=True))
+        print(f"{name:32} {seconds:5.2f} s {memory / 1e6:5.0f} MB extra ({memory / largest:.2f} x)")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary one)")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--sharded", action="store_true", help="measure 4 sharded ranks instead")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        compare(Path(folder), args.rounds)
-        scale(Path(folder), args.rounds)
+        if args.sharded:
+            sharded(Path(folder))
+        else:
+            compare(Path(folder), args.rounds)
+            scale(Path(folder), args.rounds)
 
 
 if __name__ == "__main__":
