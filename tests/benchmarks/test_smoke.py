@@ -23,6 +23,7 @@ SMOKE = {
     "network": ("", r"DGC at 0.001 .* bytes on the wire"),
     "porting": ("--column strict --only torch.optim:Adadelta", r"torch.optim \| 1 of 1"),
     "replica_check": ("", r"small tensors: a step"),
+    "sharding": ("", r"LAMB: [\d.]+ of ZeRO"),
     "speed": ("--backend cpu --only unfused --chart chart.png", r"AdamW\(fused=False\)"),
 }
 

@@ -1,0 +1,145 @@
+"""State, traffic and time of `shard_state` on four ranks, with GPT-2's shapes.
+
+The traffic is that of the loopback interface, so run it where nothing else uses that:
+`python tools/loopback_only.py python -m benchmarks.sharding`. It needs about 14 GB.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import samestep as ss
+from benchmarks import shapes
+from benchmarks.sizes import sized
+
+RANKS = 4
+# Ours, and the quickest optimizer that torch's wrapper can be given.
+OPTIMIZERS = {
+    "AdamW": (ss.AdamW, torch.optim.AdamW),
+    "LAMB": (ss.LAMB, ss.LAMB),
+}
+
+
+def state_bytes(entries: float, ranks: int, slots: int) -> float:
+    """What a rank holds of so many float32 slots."""
+    return 4 * slots * entries / ranks
+
+
+def traffic_bytes(entries: float, ranks: int, weight_bytes: int) -> float:
+    """What a rank sends in a step: gradients as float32, and then weights."""
+    return (4 + weight_bytes) * entries * (ranks - 1) / ranks
+
+
+def computed_table() -> str:
+    """The manual's, for AdamW on bfloat16 weights, whose remainder is a third slot."""
+    lines = ["| Model | Ranks | State a rank | Sent a step | Unsharded state | Sent unsharded |"]
+    lines.append("| --- | --- | --- | --- | --- | --- |")
+    for billions in (7, 70):
+        for ranks in (8, 64, 512):
+            figures = [
+                state_bytes(billions, ranks, slots=3),
+                traffic_bytes(billions, ranks, weight_bytes=2),
+                state_bytes(billions, 1, slots=3),
+                traffic_bytes(billions, ranks, weight_bytes=4),
+            ]
+            cells = [f"{billions}B", str(ranks), *(f"{it:.3g} GB" for it in figures)]
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+class Weights(nn.Module):
+    """Its backward pass gives real gradients in autograd's order, for little arithmetic."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(shape) for shape in shapes.gpt2_small())
+
+    def forward(self) -> Tensor:
+        flat = (weight.view(-1) for weight in self.weights)
+        return torch.stack([weight.dot(weight.detach()) for weight in flat]).sum()
+
+
+class Figures(NamedTuple):
+    seconds: float
+    sent: float  # by each rank
+    state: int
+
+
+def _loopback_bytes() -> int:
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    return int(next(line for line in lines if line.split()[0] == "lo:").split()[9])
+
+
+def _race(
+    backend: ss.Backend, builders: dict[str, Callable[[Weights], Any]], rounds: int
+) -> dict[str, Figures]:
+    torch.manual_seed(0)
+    runs = {name: build(Weights()) for name, build in builders.items()}
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in runs}
+    for _ in range(5 + rounds):  # in its first four steps, ours compares all gradients
+        for name, (model, optimizer) in runs.items():
+            backend.barrier()
+            start, before = time.perf_counter(), _loopback_bytes()
+            model().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            backend.barrier()
+            samples[name].append((time.perf_counter() - start, _loopback_bytes() - before))
+    found = {}
+    for name, (_, optimizer) in runs.items():
+        seconds, sent = map(statistics.median, zip(*samples[name][5:], strict=True))
+        states = getattr(optimizer, "optim", optimizer).state.values()
+        held = sum(tensor.nbytes for state in states for tensor in state.values())
+        most = backend.all_reduce(torch.tensor(held), "max")
+        found[name] = Figures(seconds, sent / backend.world_size, int(most))
+    return found
+
+
+def measure(backend: ss.Backend, name: str, rounds: int) -> dict[str, Figures]:
+    ours, inner = OPTIMIZERS[name]
+
+    def with_ours(model: Weights, **common: Any) -> Any:
+        return model, ours(model.parameters(), backend=backend, **common)
+
+    def with_zero(model: Weights) -> Any:
+        wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return wrapped, ZeroRedundancyOptimizer(model.parameters(), inner, fused=True)
+
+    contenders = {"sharded": partial(with_ours, shard_state=True), "torch's ZeRO": with_zero}
+    # Three at once would not fit, and the dense run is there for its bytes.
+    return _race(backend, contenders, rounds) | _race(backend, {"dense": with_ours}, 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=sized(7, 1))
+    rounds = parser.parse_args().rounds
+    entries = sum(torch.Size(shape).numel() for shape in shapes.gpt2_small())
+    for name in OPTIMIZERS:
+        found = ss.launch(partial(measure, name=name, rounds=rounds), backend="cpu", ranks=RANKS)[0]
+        ours, zero, dense = found.values()
+        for label, it in found.items():
+            print(
+                f"{name}, {label:12} state {it.state / dense.state:.3f} of dense, "
+                f"traffic {it.sent / dense.sent:.3f} of dense, {it.seconds * 1e3:.0f} ms"
+            )
+        print(
+            f"{name}: {ours.seconds / zero.seconds:.2f} of ZeRO's time; over the formula, state "
+            f"{ours.state / state_bytes(entries, RANKS, 2):.4f} and traffic "
+            f"{ours.sent / traffic_bytes(entries, RANKS, 4):.4f}"
+        )
+    print(computed_table())
+
+
+if __name__ == "__main__":
+    main()
