@@ -99,7 +99,7 @@ class Plan:
     def _set(
         self,
         params: list[Tensor],
-        states: list[State],
+        states: Sequence[State],
         slots: Mapping[str, Slot],
         rule: Rule,
         apart: bool,
@@ -122,7 +122,7 @@ class Plan:
         )
 
     def _local_set(
-        self, params: list[Tensor], states: list[State], sparse: frozenset[str], apart: bool
+        self, params: list[Tensor], states: Sequence[State], sparse: frozenset[str], apart: bool
     ) -> ParamSet:
         if not apart:
             return FusedParamSet(params, states, sparse, self._fused)

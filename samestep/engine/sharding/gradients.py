@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +21,7 @@ from samestep.engine.gradients import (
     is_sparse,
     presence,
 )
+from samestep.engine.sharding.messages import InFlight, messages
 from samestep.state.sharding import Division
 from samestep.state.slots import working_dtype
 
@@ -31,7 +31,6 @@ LOCAL_EDIT = (
     "`max_grad_norm=` to the optimizer. Or call `optimizer.average_gradients()` on every rank "
     "before you touch the gradients. No weight or state has changed."
 )
-_IN_FLIGHT = 2  # buckets, each of which holds a copy of its gradients
 # An edit through `.data` leaves no trace but in the values. A loop repeats itself, so all are
 # compared in the first steps. After that a few are, where it is free: a clip changes them all.
 _FULL_COMPARISONS, _SAMPLED = 4, 4
@@ -135,9 +134,8 @@ class GradientScatterer(GradientAverager):
 class _ScatteredBuckets(GradientBuckets):
     def __init__(self, config: StepConfig, division: Division) -> None:
         super().__init__(config.backend, config.fp16_exchange)
-        self._division = division
+        self._division, self._in_flight = division, InFlight()
         self._parts: dict[Tensor, Tensor] = {}
-        self._in_flight: deque[Pending] = deque()
 
     def begin(self, params: Sequence[Tensor]) -> None:
         super().begin(params)
@@ -146,11 +144,12 @@ class _ScatteredBuckets(GradientBuckets):
     def take(self) -> dict[Tensor, Tensor]:
         """The last exchange's results, which it then forgets."""
         parts, self._parts = self._parts, {}
-        self._in_flight.clear()
         return parts
 
     def _bucket(self, params: list[Tensor], name: str) -> Bucket:
-        return _ScatteredBucket(params, partial(self._send, params, name), self._keep)
+        length = sum(self._division.length(param.numel()) + 1 for param in params)
+        total = params[0].new_empty(length, dtype=self._wire_dtype(params[0]))
+        return _ScatteredBucket(params, partial(self._send, params, name, total), self._keep)
 
     def _record(self) -> bool:
         params = [param for param in self._params if param.grad is not None]
@@ -159,28 +158,41 @@ class _ScatteredBuckets(GradientBuckets):
         runs = into_buckets(params, lambda p: p.numel() * p.element_size(), self._wire_dtype)
         with self._backend.graph(run=False):
             for index, members in enumerate(runs):
-                total = self._send(members, f"{self._name}, bucket {index}", []).wait()
+                name, dtype = f"{self._name}, bucket {index}", self._wire_dtype(members[0])
+                total = self._scatter(self._columns(members), dtype, name).wait()
                 self._keep(members, total, [1.0] * len(members))
         return True
 
-    def _send(self, params: list[Tensor], name: str, flags: list[float]) -> Pending:
-        """A row for each rank: its part of every gradient, and then the `flags`."""
-        backend, ranks, first = self._backend, self._division.ranks, params[0]
-        if len(self._in_flight) == _IN_FLIGHT:
-            self._in_flight.popleft().wait()
-        wide = working_dtype(first.dtype)
+    def _columns(self, params: list[Tensor]) -> list[Tensor]:
+        """Of each gradient, a row for each rank."""
         grads: list[Any] = [
             p.grad if presence(p.grad) == 1 else torch.zeros_like(p) for p in params
         ]
-        columns = [self._division.rows(grad).to(wide) for grad in grads]
-        if flags:
-            complete = all(flag == 1 for flag in flags)  # then it needs no upload
-            row = backend.ones((len(flags),), wide) if complete else backend.tensor(flags, wide)
-            columns.append(row.expand(ranks, -1) * ranks)
-        # Dividing first keeps an fp16 sum in range.
-        rows = torch.cat(columns, dim=1).div_(ranks).to(self._wire_dtype(first))
-        self._in_flight.append(sum_scatter(backend, rows.view(-1), name))
-        return self._in_flight[-1]
+        return list(map(self._division.rows, grads))
+
+    def _scatter(self, columns: list[Tensor], dtype: torch.dtype, name: str) -> Pending:
+        wide = [it.to(working_dtype(columns[0].dtype)) for it in columns]
+        ranks = self._division.ranks  # dividing first keeps an fp16 sum in range
+        rows = wide[0] / ranks if len(wide) == 1 else torch.cat(wide, dim=1).div_(ranks)
+        return sum_scatter(self._backend, rows.to(dtype).reshape(-1), name)
+
+    def _send(self, params: list[Tensor], name: str, total: Tensor, flags: list[float]) -> Pending:
+        """Have `total` become this rank's part of every mean gradient, and then of the `flags`."""
+        backend, complete = self._backend, all(flag == 1 for flag in flags)
+        row = backend.ones((len(flags),)) if complete else backend.tensor(flags)  # an upload stalls
+        columns = [*self._columns(params), row.expand(self._division.ranks, -1)]
+        lengths = [it.shape[1] for it in columns]
+        targets = total.split(lengths)
+        for index, spans in enumerate(messages(backend, lengths, [None] * len(lengths))):
+            pieces = [columns[place][:, entries] for place, entries in spans]
+            pending = self._scatter(pieces, total.dtype, f"{name}, message {index}")
+            self._in_flight.add(pending, partial(_spread, [targets[p][it] for p, it in spans]))
+
+        def finish() -> Tensor:
+            self._in_flight.finish()
+            return total
+
+        return Pending(finish)
 
     def _keep(self, params: list[Tensor], total: Tensor, flags: list[float]) -> None:
         parts = total.split([self._division.length(param.numel()) for param in params])
@@ -189,6 +201,11 @@ class _ScatteredBuckets(GradientBuckets):
                 self._parts[param] = part.to(param.dtype)  # as it would be rounded in `.grad`
                 if param.grad is None:
                     param.grad = torch.zeros_like(param)
+
+
+def _spread(targets: list[Tensor], sums: Tensor) -> None:
+    for target, piece in zip(targets, sums.split(list(map(len, targets))), strict=True):
+        target.copy_(piece)
 
 
 class _ScatteredBucket(Bucket):

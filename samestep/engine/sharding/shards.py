@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from torch import Tensor
 from samestep._errors import CollectiveError
 from samestep.backends.base import Backend
 from samestep.distributed import notices
-from samestep.distributed.buckets import send_in_turn
+from samestep.distributed.buckets import join
 from samestep.engine.config import StepConfig
 from samestep.engine.param_sets import SetInputs
+from samestep.engine.sharding.messages import InFlight, Span, messages
 from samestep.engine.sharding.tensors import Split, Splitter, whole
 from samestep.state.sharding import Division, joined
 from samestep.state.store import States, StateStore
@@ -40,7 +42,7 @@ class Shards(Splitter):
     def __init__(self, backend: Backend, store: StateStore, watched: bool) -> None:
         assert store.division is not None
         super().__init__(backend, store.division)
-        self._store, self.watched = store, watched
+        self._backend, self._store, self.watched = backend, store, watched
         self._updated: dict[Tensor, Tensor] = {}
 
     def whole_state(self, param: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,21 +97,47 @@ class Shards(Splitter):
         return self._updated[param] if param in self._updated else self.part(param.detach())
 
     def publish(self) -> None:
-        """Give every rank the updated weights, a bucket at a time."""
+        """Give every rank the updated weights."""
         self.settle()
         params, parts, self._updated = list(self._updated), list(self._updated.values()), {}
-        gathered = send_in_turn(
-            parts, lambda flat, _, name: self.group.all_gather_async(flat, name=name), "weights"
-        )
-        for place, rows in gathered:
-            _write(params[place], rows)
+        backend, in_flight = self._backend, InFlight()
+        arrivals = [_Arrival(param, self.division, backend) for param in params]
+
+        def write(spans: list[Span], gathered: Tensor) -> None:
+            pieces = gathered.split([span.length for span in spans], dim=1)
+            for span, piece in zip(spans, pieces, strict=True):
+                arrivals[span.place].write(span.entries, piece)
+
+        for index, spans in enumerate(
+            messages(backend, list(map(len, parts)), [it.dtype for it in parts])
+        ):
+            flat = join([parts[place][entries] for place, entries in spans])
+            pending = backend.all_gather_async(flat, name=f"weights, message {index}")
+            in_flight.add(pending, partial(write, spans))
+        in_flight.finish()
 
 
-def _write(param: Tensor, rows: Tensor) -> None:
-    if param.is_contiguous() and param.numel() == rows.numel() and not rows.is_contiguous():
-        param.detach().view(rows.shape).copy_(rows)  # spares joining the rows first
-    else:
-        param.copy_(joined(rows, param.shape))
+class _Arrival:
+    """A weight that comes in pieces: some columns of its `Division.rows` at a time."""
+
+    def __init__(self, param: Tensor, division: Division, backend: Backend) -> None:
+        self._param, self._ranks = param, division.ranks
+        self._length = self._missing = division.length(param.numel())
+        in_place = backend.capabilities.eager and param.is_contiguous()
+        self._in_place = in_place and param.numel() % division.ranks == 0
+        self._rows = param.detach().view(division.ranks, -1) if self._in_place else None
+
+    def write(self, columns: slice, piece: Tensor) -> None:
+        self._missing -= piece.shape[1]
+        if self._rows is None and self._missing:
+            self._rows = piece.new_empty(self._ranks, self._length)
+        if self._rows is not None:
+            self._rows[:, columns].copy_(piece)
+        if not (self._in_place or self._missing):
+            self._param.copy_(
+                joined(piece if self._rows is None else self._rows, self._param.shape)
+            )
+            self._rows = None
 
 
 def require_every_rank(backend: Backend) -> None:
