@@ -103,7 +103,8 @@ def agree_on_gradients(backend: Backend, work: Sequence[SetInputs]) -> None:
     reading = lacking or reads_freely(backend)
     mine = backend.tensor(flags) if reading else torch.stack(backend.scalars(flags, torch.float32))
     totals = backend.all_reduce(mine, name="which gradients exist")
-    for total, (inputs, place) in zip(totals.tolist() if reading else flags, places, strict=True):
+    counts = totals.cpu().tolist() if reading else flags
+    for total, (inputs, place) in zip(counts, places, strict=True):
         if math.isnan(total):
             raise RuntimeError(SPARSE_GRADIENT)
         if total and inputs.grads[place] is None:

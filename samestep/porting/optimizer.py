@@ -168,9 +168,8 @@ class Ported(Optimizer):
         routine = Routine([node], _Leaves(), self._float64)
         keys = [node.args[0] for node in routine.inputs]
         read = functools.partial(running.held_value, self, self._recipe.params, self._program)
-        with self._whole_state(
-            [self._recipe.params[key.owner.number] for key in keys if key.owner.level == "param"]
-        ):
+        params = [self._recipe.params[it.owner.number] for it in keys if it.owner.level == "param"]
+        with self._whole_state(params), full_precision(self._device):
             return whole(routine(lambda place: read(keys[place]), self._device)[0])
 
     # Keeping up with the user
@@ -298,7 +297,8 @@ class Ported(Optimizer):
         fixed = {key: it for key, it in settings.values.items() if key not in settings.on_device}
         situation = call, shaping, fixed, settings.on_device, settings.frozen, self._float64
         if self._latest is None or self._latest[0] != situation:
-            program = self._pipeline.program(call, settings, shaping, self._float64)
+            with full_precision(self._device):  # it is compared with the original
+                program = self._pipeline.program(call, settings, shaping, self._float64)
             self._require_supported(program)
             values = apart(lambda: evaluate(program.uploads, settings.values))
             self._uploads = dict(zip(program.uploads, values, strict=True))

@@ -141,7 +141,7 @@ def _run_ahead(scheduler: Any, steps: int) -> list[list[ParamGroup]]:
 
     def now() -> list[ParamGroup]:
         return [
-            {k: v.tolist() if torch.is_tensor(v) else copy.copy(v) for k, v in it.items()}
+            {k: v.cpu().tolist() if torch.is_tensor(v) else copy.copy(v) for k, v in it.items()}
             for it in groups
         ]
 

@@ -12,6 +12,7 @@ from samestep.compat_tests.workloads.job import Job, regression_loss
 from samestep.compat_tests.workloads.recipes import RECIPES, recipe
 from tests import loops
 from tests.ranks.bodies import on_ranks
+from tests.support import assert_agree
 
 PORTS = ["torch.optim:NAdam", "torch.optim:Rprop"]
 
@@ -57,6 +58,26 @@ def test_an_optimizer_takes_the_cpus_steps_without_reading_the_device(pool, pool
     )
     torch.testing.assert_close(weights, expected, rtol=1e-5, atol=1e-6)
     assert len(set(reads[1:11])) == 1
+
+
+@on_ranks
+def test_sharded_state_and_a_layer_that_thaws(backend, tmp_path):
+    def run(backend, folder, **common):
+        torch.manual_seed(0)
+        model = backend.prepare(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)))
+        model[0].requires_grad_(False)
+        optimizer = ss.AdamW(model.named_parameters(), lr=0.1, backend=backend, **common)
+        for _ in range(3):
+            model(backend.tensor(loops.wave(4, 3))).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if folder:
+                ss.save(folder, model=model, optimizer=optimizer)
+                ss.load(folder, model=model, optimizer=optimizer)
+            model.requires_grad_()
+        return [backend.to_host(param) for param in model.parameters()]
+
+    assert_agree(run(backend, tmp_path, shard_state=True), run(ss.Backend(), None))
 
 
 @on_ranks

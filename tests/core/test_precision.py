@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import samestep as ss
 from samestep.engine import matmuls
-from tests.support import assert_identical
+from tests.support import assert_agree, assert_identical, parameters, take_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:Please use the new API")
 backends = torch.backends
@@ -148,3 +148,42 @@ def test_the_last_thread_to_leave_puts_them_back(setting):
     still_exact = not may_round()
     second.__exit__(None, None, None)
     assert still_exact and readings_and_inheritance() == before
+
+
+class Whitening(torch.optim.Optimizer):
+    """It has products in its first state, as well as in its step."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+        for param in self.param_groups[0]["params"]:
+            self.state[param]["gram"] = param.detach() @ param.detach().T
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            param.sub_(self.state[param]["gram"] @ param.grad, alpha=self.param_groups[0]["lr"])
+
+
+@pytest.mark.parametrize("setting", ["medium"], indirect=True)
+def test_no_setting_reaches_a_port_as_it_is_built(setting):
+    ours, theirs = (parameters(shapes={"matrix": (4, 5)}) for _ in range(2))
+    with careless():
+        take_steps(ss.port(Whitening)(ours), range(2))
+    torch.set_float32_matmul_precision("highest")
+    take_steps(Whitening(theirs), range(2))
+    assert_agree(ours, theirs)
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_kfac_keeps_its_arithmetic_out_of_a_compiled_model():
+    products = []
+
+    def record(graph, inputs):
+        products.extend(it for it in graph.graph.nodes if "mm" in it.name or "matmul" in it.name)
+        return graph
+
+    model = nn.Linear(2, 2)
+    kfac = ss.KFAC(model)
+    torch.compile(model, backend=record)(torch.ones(8, 2)).sum().backward()
+    kfac.step()
+    assert not products

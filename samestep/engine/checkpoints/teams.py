@@ -50,7 +50,8 @@ def require_own_paths(path: Path, objects: Iterable[Checkpointable]) -> None:
     groups = (group for it in optimizers for group in getattr(it, "param_groups", ()))
     flat = [param for group in groups for param in group["params"] if is_flattened(param)]
     if flat and all(map(may_be_cut, flat)) and in_process_group():
-        device = "cpu" if "gloo" in dist.get_backend_config() else "cuda"
+        config = dist.get_backend_config()  # such as "cpu:gloo,cuda:nccl"
+        device = "cpu" if "gloo" in config else config.partition(":")[0]
         paths = replicas.gather_json(process_group(device), str(path.resolve()), "samestep.save")
         if len(set(paths)) < len(paths):
             raise CheckpointError(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from samestep.backends.base import Capabilities
 from samestep.engine.modes import full_precision
+from samestep.engine.torch_internals import hidden_from_dynamo
 from samestep.optimizers.kfac.layers import input_pieces, output_pieces
 from samestep.optimizers.kfac.selection import Block
 from samestep.optimizers.kfac.symmetric import second_moment
@@ -99,6 +100,7 @@ class Collector:
             else:  # outside an optimizer's step, a wafer's matmuls run in half precision
                 self._postponed.append((block, factor, estimate))
 
+    @hidden_from_dynamo  # compiled with the model, it would take the model's precision
     def _estimate(
         self, block: Block, factor: str, tensor: Tensor, rows: int, positions: int
     ) -> Tensor:
