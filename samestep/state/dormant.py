@@ -31,7 +31,10 @@ class Dormant(Tensor):
     """Stands in for a tensor whose entries are all alike, or for a view of such a tensor.
 
     A read gets a passing copy. The first write allocates the real tensor, to which this and all
-    its views refer from then on. Pickles name this class and its first three arguments.
+    its views refer from then on. Pickles name this class and its arguments.
+
+    Where a device records its operations, `entry` stays on the host and tensors are uploaded, so
+    that no value becomes part of a graph.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
@@ -41,10 +44,12 @@ class Dormant(Tensor):
     memory: Any  # of a root, once it is awake
     find: Callable[[], Tensor] | None  # a view's part of that
 
-    def __new__(cls, entry: Tensor, shape: Any, strides: Any, offset: int = 0) -> Dormant:
+    def __new__(
+        cls, entry: Tensor, shape: Any, strides: Any, offset: int = 0, device: Any = None
+    ) -> Dormant:
         with torch.inference_mode(entry.is_inference()):
             self: Any = Tensor._make_wrapper_subclass(  # noqa: SLF001
-                cls, shape, strides, offset, dtype=entry.dtype, device=entry.device
+                cls, shape, strides, offset, dtype=entry.dtype, device=device or entry.device
             )
         self.entry, self.root, self.memory, self.find = entry, None, None, None
         return self
@@ -53,11 +58,11 @@ class Dormant(Tensor):
     def asleep(self) -> bool:
         return (self if self.root is None else self.root).memory is None
 
-    def read(self, device: Any = None) -> Tensor:
+    def read(self) -> Tensor:
         """An ordinary tensor with its values, which is a copy while it sleeps."""
-        if not self.asleep:
-            return self.wake()
-        entry = self.entry.to(device)
+        return self._copy_beside(self.entry).to(self.device) if self.asleep else self.wake()
+
+    def _copy_beside(self, entry: Tensor) -> Tensor:
         if not entry.is_cpu or self.nbytes < _WORTH_MAPPING:
             return self._filled(entry)
         # malloc would keep what many such copies took. Fresh pages go back, and zeros take none.
@@ -70,14 +75,21 @@ class Dormant(Tensor):
         """The real tensor."""
         with torch.inference_mode(self.is_inference()):
             if self.find is None and self.memory is None:
-                self.memory = self._filled(self.entry)
+                self.memory = self._filled(self.entry).to(self.device)
             real = self.memory if self.find is None else self.find()
-            Tensor.data.__set__(self, real)  # type: ignore[attr-defined]  # for C++ extensions
+            if not _records(self):  # C++ extensions go straight to the memory
+                Tensor.data.__set__(self, real)  # type: ignore[attr-defined]
         return real
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, first = kwargs or {}, args[0] if args else None
+        # torch turns off for this call the layer in which XLA's tensors have views and writes.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):  # noqa: SLF001
+            return cls._run(func, args, kwargs or {})
+
+    @staticmethod
+    def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        first = args[0] if args else None
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result  # only its parts say whether `to` or `reshape` gives a view
         if isinstance(first, Dormant) and first.asleep:
@@ -102,7 +114,9 @@ class Dormant(Tensor):
         taken = take(outline.as_strided(self.shape, self.stride(), self.storage_offset()))
 
         def view(part: Tensor, pick: Callable[[Any], Tensor]) -> Dormant:
-            made = Dormant(self.entry, part.shape, part.stride(), int(part.storage_offset()))
+            made = Dormant(
+                self.entry, part.shape, part.stride(), int(part.storage_offset()), self.device
+            )
             made.root = self if self.root is None else self.root
             made.find = lambda: pick(take(self.wake()))
             return made
@@ -150,15 +164,16 @@ class Dormant(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if self.asleep and self.root is None:
-            return Dormant(self.entry.clone(), self.shape, self.stride())
+            return Dormant(self.entry.clone(), self.shape, self.stride(), 0, self.device)
         return copy.deepcopy(self.read(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # `torch.save` uses protocol 2, and its files must open with `weights_only`. It keeps all
         # its tensors until the end, for which a device may have no room.
         if self.asleep and self.root is None and protocol > 2:
-            return Dormant, (self.entry, tuple(self.shape), self.stride())
-        return self.read("cpu").__reduce_ex__(protocol)
+            return Dormant, (self.entry, tuple(self.shape), self.stride(), 0, self.device)
+        tensor = self._copy_beside(self.entry.cpu()) if self.asleep else self.wake()
+        return tensor.__reduce_ex__(protocol)
 
 
 def first_value(slot: Slot, param: Tensor) -> Dormant | None:
@@ -173,8 +188,10 @@ def first_value(slot: Slot, param: Tensor) -> Dormant | None:
         outline = torch.empty_permuted(
             shape, sorted(range(param.ndim), key=param.stride, reverse=True), device="meta"
         )
-    entry = torch.full((), slot.initial, dtype=dtype, device=param.device)
-    return Dormant(entry, shape, outline.stride())
+    entry = torch.full(
+        (), slot.initial, dtype=dtype, device="cpu" if _records(param) else param.device
+    )
+    return Dormant(entry, shape, outline.stride(), 0, param.device)
 
 
 def is_dormant(value: object) -> bool:
@@ -204,7 +221,7 @@ def put_to_sleep(state: MutableMapping[str, Any], name: str) -> None:
         return
     wake(state, name)
     tensor = _local(state[name])
-    if tensor.numel() < 2 or tensor.requires_grad or vars(tensor):
+    if tensor.numel() < 2 or tensor.requires_grad or vars(tensor) or _records(tensor):
         return
     if (entry := _only_entry(tensor)) is None or _has_views(tensor):
         return
@@ -213,6 +230,10 @@ def put_to_sleep(state: MutableMapping[str, Any], name: str) -> None:
     del tensor
     if (kept := old()) is not None:  # whoever has it expects it to be the state
         _replace(state, name, kept)
+
+
+def _records(tensor: Tensor) -> bool:
+    return tensor.device.type == "xla"
 
 
 def _local(value: Any) -> Any:
@@ -236,7 +257,7 @@ def _only_entry(tensor: Tensor) -> Tensor | None:
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
     if not plain or not tensor.numel() or tensor.element_size() not in _BITS:
         return None
-    least, most = _bits(tensor).aminmax()
+    least, most = _bits(tensor.cpu() if _records(tensor) else tensor).aminmax()
     return least.view(tensor.dtype) if least == most else None
 
 

@@ -69,7 +69,8 @@ def unfreeze_after_a_resume(backend, build, folder):
         state = {"optimizer": get_state_dict(model, optimizer)[1]}
         dcp.save(state, checkpoint_id=folder)
         dcp.load(state, checkpoint_id=folder)
-        optimizer.preinitialize()
+        ss.save(folder / "ours", model=model, optimizer=optimizer)
+        ss.load(folder / "ours", model=model, optimizer=optimizer)
         local = optimizer.state[weight]["exp_avg"].to_local()
         assert local.untyped_storage().nbytes() == 4 < local.numel()
     weight.requires_grad_(True)
