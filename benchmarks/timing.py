@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from benchmarks.sizes import sized
+from samestep.backends import devices
 
 
 def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -18,7 +19,14 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
         for name, contender in contenders.items():
             start = time.perf_counter()
             contender()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
+            _await_the_device()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(seconds[2:]) for name, seconds in times.items()}
+
+
+def _await_the_device() -> None:
+    """Without this, only the launches would be timed."""
+    if torch.cuda.is_initialized():  # torch 2.4 has no torch.accelerator
+        torch.cuda.synchronize()
+    elif devices.accelerator_kind() not in (None, *devices.RECORDING):
+        torch.accelerator.synchronize()

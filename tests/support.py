@@ -14,15 +14,20 @@ ROOT = Path(__file__).resolve().parent.parent
 SHAPES = {"matrix": (4, 5), "bias": (4,), "kernel": (3, 2, 2, 2), "scale": ()}
 
 
+def require(present, lack):
+    """Skip the test unless the machine has what it needs. In CI, fail it."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(lack)
+
+
 def env_python(name):
-    """The interpreter of another environment. In CI a missing one is a failure."""
+    """The interpreter of another environment."""
     return env_program(name, "python")
 
 
 def env_program(name, program):
     path = ROOT / ".envs" / name / "bin" / program
-    if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"there is no .envs/{name}")
+    require(path.exists(), f"there is no .envs/{name}")
     return path
 
 

@@ -1,12 +1,14 @@
 """The device that we ship is strict, counts, and lets the suite catch what a GPU would."""
 
 import io
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import samestep as ss
+from benchmarks.timing import race
 from samestep.backends.torch_native import AcceleratorBackend
 from tests import loops
 from tests.conformance import broken_optimizers
@@ -55,6 +57,14 @@ def test_it_casts_and_stores_as_a_gpu_does(backend):
     assert isinstance(weight, nn.Parameter) and torch.equal(weight, model.weight)
     assert state["bias"].device == backend.device
     assert torch.load(io.BytesIO(file.getvalue()), "cpu")[1]["bias"].is_cpu
+
+
+@on_ranks
+def test_a_benchmark_waits_for_it_after_each_call(backend):
+    events = []
+    with mock.patch.object(torch.accelerator, "synchronize", lambda: events.append("wait")):
+        race({"step": lambda: events.append("step")}, 1)
+    assert events == ["step", "wait"] * 3
 
 
 class ForgetsTheDevice(broken_optimizers.Momentum):

@@ -14,10 +14,13 @@ from tests import loops
 from tests.ranks.bodies import on_ranks
 from tests.support import assert_agree
 
-PORTS = ["torch.optim:NAdam", "torch.optim:Rprop"]
+DEVICES = ["simulated", "two simulated", "bare"]
+OPTIMIZERS = [*RECIPES, "torch.optim:NAdam", "torch.optim:Rprop"]
+# These add only arithmetic to what another asks of a device or of ranks, so one device will do.
+ALIKE = {"sgd", "adam", "lars", "signsgd", "lion", "rmsprop", "adagrad", "torch.optim:Rprop"}
 
 
-@pytest.fixture(scope="module", params=["simulated", "two simulated", "bare"])
+@pytest.fixture(scope="module", params=DEVICES)
 def pool(request, devices):
     return devices[request.param]
 
@@ -50,8 +53,12 @@ def train(backend, name, folder=None):
     return job.weights(), reads
 
 
-@pytest.mark.parametrize("name", [*RECIPES, *PORTS])
-def test_an_optimizer_takes_the_cpus_steps_without_reading_the_device(pool, pools, name, tmp_path):
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [(it, name) for it in DEVICES for name in OPTIMIZERS if it == "simulated" or name not in ALIKE],
+)
+def test_an_optimizer_takes_the_cpus_steps_without_a_read(devices, device, pools, name, tmp_path):
+    pool = devices[device]
     weights, reads = pool.run(train, name, tmp_path)[0]
     expected, _ = (
         train(ss.Backend(), name) if pool.ranks == 1 else pools("cpu", 2).run(train, name)[0]

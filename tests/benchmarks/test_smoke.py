@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, env_python, importing_from, run
+from tests.support import ROOT, env_python, importing_from, require, run
 
 #: For each benchmark, its arguments and a piece of what it must print.
 SMOKE = {
@@ -37,8 +37,8 @@ def test_each_benchmark_is_listed():
 def test_it_runs(name, tmp_path):
     if name == "agreement":
         env_python("xla")
-    if name == "network" and (os.geteuid() != 0 or not shutil.which("tc")):
-        pytest.skip("its two hosts need root and iproute2")
+    if name == "network":
+        require(os.geteuid() == 0 and shutil.which("tc"), "its two hosts need root and iproute2")
     arguments, expected = SMOKE[name]
     env = importing_from(ROOT) | {"BENCHMARK_SMOKE": "1"}
     done = run(

@@ -35,7 +35,7 @@ def test_the_flag_then_the_environment_choose_the_backend(monkeypatch):
     ss.add_arguments(parser)
     monkeypatch.setenv("SAMESTEP_BACKEND", "abacus")
     assert ss.get_backend(parser.parse_args(["--backend", "cpu"]).backend).name == "cpu"
-    with pytest.raises(ValueError, match=r"'abacus'.*cpu, cuda"):
+    with pytest.raises(ValueError, match=r"'abacus'.*cpu, accelerator, cuda"):
         ss.get_backend(parser.parse_args([]).backend)
 
 
