@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from samestep.engine.config import StepConfig, reads_freely
+from samestep.engine.gradient_norms import Gradients, total_norm
 from samestep.engine.norms import norm
-from samestep.state.slots import LAST_COUNT, is_dtensor, working_dtype
-
-# Times these, no finite entries have a sum of squares that overflows.
-_SHRINK = {torch.float32: 2.0**-90, torch.float64: 2.0**-540}
+from samestep.state.slots import LAST_COUNT, working_dtype
 
 
 class StepDecision(NamedTuple):
@@ -38,7 +36,7 @@ class StepDecision(NamedTuple):
 
 
 def decide(
-    grads: Sequence[Tensor],
+    grads: Sequence[Gradients],
     device: torch.device,
     config: StepConfig,
     found_inf: Tensor | None,
@@ -50,22 +48,22 @@ def decide(
     If they are `sharded`, `grads` are only this rank's parts.
     """
 
-    def total_norm(shrunk: bool) -> Any:
-        size = _total_norm(grads, device, shrunk)
+    def measured(shrunk: bool) -> Any:
+        size = total_norm(grads, device, shrunk)
         if not sharded:
             return size
         sizes = config.backend.all_gather(size, name="gradient norm")
         return sizes.sum() if shrunk else norm(sizes)
 
     guarded, max_norm = config.skip_nonfinite or found_inf is not None, config.max_grad_norm
-    free = reads_freely(config.backend) and all(grad.is_cpu for grad in grads if guarded)
+    free = reads_freely(config.backend) and all(it.tensors[0].is_cpu for it in grads if it.tensors)
     size: Any = None
     proceed = None
     if max_norm is not None or (guarded and free):
-        size = total_norm(shrunk=False)
+        size = measured(shrunk=False)
     if guarded:  # a finite norm settles it, but an infinite one may only have overflowed
         settled = size is not None and free and bool(size.isfinite())
-        proceed = torch.isfinite(size if settled else total_norm(shrunk=True))
+        proceed = torch.isfinite(size if settled else measured(shrunk=True))
     if proceed is not None and found_inf is not None:
         proceed = proceed & (torch.as_tensor(found_inf).to(device).reshape(()) == 0)
     scale = None if loss_scale is None else loss_scale.to(device).reshape(()).reciprocal()
@@ -74,14 +72,3 @@ def decide(
         clip = (max_norm / (true_norm + 1e-6)).clamp(max=1)  # as in torch's clip_grad_norm_
         scale = clip if scale is None else scale * clip
     return StepDecision(scale, proceed)
-
-
-def _total_norm(grads: Sequence[Tensor], device: torch.device, shrunk: bool) -> Any:
-    if not grads:
-        return torch.zeros((), device=device)
-    wide = (grad.to(working_dtype(grad.dtype)) for grad in grads)
-    norms: list[Any] = [norm(grad * _SHRINK[grad.dtype] if shrunk else grad) for grad in wide]
-    # A DTensor's norm is only this rank's part, until it is asked for whole.
-    whole = [part.full_tensor() if is_dtensor(part) else part for part in norms]
-    stacked = torch.stack([part.to(device) for part in whole])
-    return stacked.sum() if shrunk else norm(stacked)

@@ -18,12 +18,13 @@ from samestep.engine import exchange, sparsity, torch_internals, validation
 from samestep.engine.averaging import GradientAverager, stop_averaging
 from samestep.engine.config import StepConfig, chosen_backend
 from samestep.engine.decision import StepDecision, decide
+from samestep.engine.gradient_norms import Gradients
 from samestep.engine.gradients import SPARSE_GRADIENT
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.ownership import Owner
 from samestep.engine.param_sets import ParamSetStep, SetInputs
 from samestep.engine.plan import Plan
-from samestep.engine.rules import Options, Rule, State, Update, pruned
+from samestep.engine.rules import Options, Rule, State, Update
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.gradients import GradientScatterer
 from samestep.engine.sharding.shards import Shards, division_for
@@ -197,15 +198,8 @@ class Optimizer(ManagedOptimizer):
         own_exchange = self.gradient_exchange is not None
         if own_exchange and backend.world_size > 1 and backend.capabilities.eager:
             exchange.agree_on_gradients(backend, work)
-        grads = [grad for inputs in work for grad in inputs.grads if grad is not None]
-        if set(map(attrgetter("layout"), grads)) - {torch.strided}:
-            raise RuntimeError(SPARSE_GRADIENT)
-        if store.masked and config.max_grad_norm is not None:  # pruned entries have no say
-            pairs = (pair for it in work for pair in zip(it.grads, it.states, strict=True))
-            grads = [pruned(grad, state) for grad, state in pairs if grad is not None]
+        grads, sharded = list(map(self._gradients, work)), self._shards is not None
         found_inf, loss_scale = torch_internals.scaler_findings(self)
-        if sharded := self._shards is not None:
-            grads = list(map(self._shards.part, grads))
         decision = decide(grads, store.counter.device, config, found_inf, loss_scale, sharded)
         if own_exchange and not self._has_stepped:
             exchange.warn_if_already_averaged(config, store.slots, type(self).__name__)
@@ -215,6 +209,17 @@ class Optimizer(ManagedOptimizer):
             torch_internals.tell_scaler(decision.proceed)
         self._proceeded = decision.proceed
         return decision
+
+    def _gradients(self, inputs: SetInputs) -> Gradients:
+        grads, masks = [grad for grad in inputs.grads if grad is not None], []
+        if set(map(attrgetter("layout"), grads)) - {torch.strided}:
+            raise RuntimeError(SPARSE_GRADIENT)
+        if MASK.name in inputs.states[0] and self.step_config.max_grad_norm is not None:
+            pairs = zip(inputs.grads, inputs.states, strict=True)  # pruned entries have no say
+            masks = [state[MASK.name] for grad, state in pairs if grad is not None]
+        if self._shards is not None:
+            grads, masks = (list(map(self._shards.part, it)) for it in (grads, masks))
+        return Gradients(grads, masks, self._plan is not None and self._plan.fused)
 
     def _explain_idleness(self) -> None:
         config = self.step_config

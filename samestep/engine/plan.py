@@ -9,11 +9,13 @@ from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from samestep.backends.base import local_backend
 from samestep.distributed.buckets import into_buckets
 from samestep.engine.config import StepConfig
+from samestep.engine.fusion.eager import EagerParamSet
+from samestep.engine.fusion.kernels import has_kernels, is_plain
 from samestep.engine.fusion.param_set import FusedParamSet
 from samestep.engine.hyperparameters import HostOptions, OptionUploader
 from samestep.engine.param_sets import ParamSet, PartlyFrozenSet, SetInputs
@@ -25,8 +27,9 @@ from samestep.state.dormant import is_dormant
 from samestep.state.slots import STEP, Slot, working_dtype
 from samestep.state.store import States, StateStore
 
-# With fewer entries than this, an eager step takes milliseconds and compiling takes seconds.
-_WORTH_COMPILING = 1 << 22
+# In entries. With less work, an eager step takes a few milliseconds, and compiling a second.
+_WORTH_COMPILING = 1 << 20
+_WORK_PER_TENSOR = 1 << 14
 # An exchange gives a whole set's updates at once, so this bounds its extra memory.
 _EXCHANGED_AT_ONCE = 1 << 21
 _gradient = attrgetter("grad")
@@ -47,9 +50,10 @@ class Plan:
         shards: Shards | None,
     ) -> None:
         self._config, self._layouts = config, [options.layout for options in host_options]
-        self._fused, self._shards = config.fused, shards
-        if self._fused is None and sum(map(Tensor.numel, store.slots)) < _WORTH_COMPILING:
-            self._fused = False
+        work = sum(param.numel() + _WORK_PER_TENSOR for param in store.slots)
+        tiny = config.fused is None and work < _WORTH_COMPILING
+        self.fused = False if tiny or not config.backend.capabilities.eager else config.fused
+        self._shards = shards
         # A rule sees only what is declared, whatever a wrapper keeps beside that.
         declared = {p: {name: states[p][name] for name in it} for p, it in store.slots.items()}
         apart = _kept_apart(groups, declared) if config.backend.capabilities.eager else declared
@@ -104,12 +108,12 @@ class Plan:
         rule: Rule,
         apart: bool,
     ) -> ParamSet:
-        sparse = frozenset(name for name, slot in slots.items() if slot.sparse)
+        sparse = _sparse_names(slots)
         if any(is_dormant(tensor) for state in states for tensor in state.values()):
             awake = partial(self._set, slots=slots, rule=rule, apart=apart)
             return PartlyFrozenSet(params, states, sparse, awake)
         if self._shards is None:
-            return self._local_set(params, states, sparse, apart)
+            return self._local_set(params, states, slots, apart)
         return ShardedParamSet(
             params,
             states,
@@ -118,15 +122,18 @@ class Plan:
             rule=rule,
             alike=all(slot.shape is None for slot in slots.values() if slot != STEP),
             overlapping=apart and _is_plain(params[0]) and self._config.backend.capabilities.eager,
-            make=lambda parts: self._local_set(parts, states, sparse, apart),
+            make=lambda parts: self._local_set(parts, states, slots, apart),
         )
 
     def _local_set(
-        self, params: list[Tensor], states: Sequence[State], sparse: frozenset[str], apart: bool
+        self, params: list[Tensor], states: Sequence[State], slots: Mapping[str, Slot], apart: bool
     ) -> ParamSet:
+        sparse, required = _sparse_names(slots), self.fused is True
+        if not apart and self.fused is not False and has_kernels(params[0].device, required):
+            return FusedParamSet(params, states, sparse, slots, required)
         if not apart:
-            return FusedParamSet(params, states, sparse, self._fused)
-        if self._fused and self._config.backend.capabilities.eager:  # others fuse by themselves
+            return EagerParamSet(params, states, sparse)
+        if required:
             kind = type(params[0]).__name__
             cause = "Parameters that share memory" if _is_plain(params[0]) else f"{kind} parameters"
             warnings.warn(f"{cause} run unfused.", stacklevel=2)
@@ -149,8 +156,12 @@ class Plan:
         return objects
 
 
+def _sparse_names(slots: Mapping[str, Slot]) -> frozenset[str]:
+    return frozenset(name for name, slot in slots.items() if slot.sparse)
+
+
 def _is_plain(param: Tensor) -> bool:
-    return type(param) in (Tensor, nn.Parameter) and param.device.type not in ("xla", "lazy")
+    return is_plain(param) and param.device.type not in ("xla", "lazy")
 
 
 def _kept_apart(groups: Sequence[ParamGroup], states: Mapping[Tensor, State]) -> set[Tensor]:

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
+_ADVANCES_MANY = torch.__version__ >= "2.5"
 
 
 def hidden_from_dynamo(function: F) -> F:
@@ -26,6 +27,21 @@ def hidden_from_dynamo(function: F) -> F:
 def version_of(tensor: Tensor) -> int:
     """A count that rises with each in-place operation."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def advance_versions(tensors: list[Tensor]) -> None:
+    """Tell autograd of writes that went round it."""
+    if _ADVANCES_MANY:
+        torch.autograd.graph.increment_version(tensors)
+        return
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch._C._increment_version(tensor)  # type: ignore[arg-type]
+
+
+def implementation_of(tensor: Tensor) -> int:
+    """The address of its C++ object."""
+    return tensor._cdata
 
 
 def gradient_hooks(param: Tensor) -> list[Any]:
@@ -144,6 +160,14 @@ def wrapper_tensor(kind: type[T], shape: Sequence[int], like: Tensor) -> T:
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """What an ATen operation was given, by the names in its schema."""
     return dict(zip((it.name for it in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def arguments_with_defaults(node: Any) -> dict[str, Any]:
+    """The same for a node of a traced graph, in the schema's order and with nothing left out."""
+    if not hasattr(node.target, "_schema"):  # one of Python's operators
+        return {str(place): it for place, it in enumerate(node.args)}
+    defaults = {it.name: it.default_value for it in node.target._schema.arguments}
+    return defaults | named_arguments(node.target, node.args, node.kwargs)
 
 
 def functionalization(enabled: bool) -> AbstractContextManager[object]:

@@ -1,3 +1,3 @@
-"""Runs a rule quickly on an eager device: small tensors joined, large ones sliced or compiled."""
+"""Runs a rule on many tensors in one call, through C that is generated from its traced graph."""
 
 __all__: list[str] = []

@@ -7,6 +7,7 @@ Nothing is built with OpenMP, so a compiler need not have it, and no second runt
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -63,6 +64,12 @@ def load(source: str, required: bool) -> ctypes.CDLL | None:
     return found
 
 
+@functools.cache
+def source(name: str) -> str:
+    """The text of a file in c/."""
+    return (Path(__file__).parent / "c" / name).read_text(encoding="utf-8")
+
+
 def give_up(reason: str, required: bool) -> None:
     """Say why something cannot be fused."""
     if required:
@@ -88,7 +95,8 @@ def build(source: str) -> ctypes.CDLL:
         library = _opened(cache.cached(key, lambda: _compiled(command, source)))
     except OSError as error:
         raise SetupError(f"A kernel could not be built ({error.strerror or error}).") from error
-    ctypes.c_void_p.in_dll(library, "start_team").value = _torchs_team()
+    with contextlib.suppress(AttributeError):  # GNU's, LLVM's and Intel's OpenMP all have it
+        ctypes.c_void_p.in_dll(library, "start_team").value = torchs_function("GOMP_parallel")
     _loaded_in = _loaded_in or os.getpid()
     return library
 
@@ -138,8 +146,6 @@ def _processor() -> str:
     return " ".join(re.findall(r"^(?:vendor_id|cpu family|model|flags)\s*:(.*)", first, re.M))
 
 
-@functools.cache
-def _torchs_team() -> int | None:
-    """GNU's, LLVM's and Intel's runtimes all have this entry. The search follows torch's links."""
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # noqa: SLF001
-    return None if start is None else ctypes.cast(start, ctypes.c_void_p).value
+def torchs_function(name: str) -> int | None:
+    """The address of a function in the libraries that torch links, or an `AttributeError`."""
+    return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), name), ctypes.c_void_p).value  # noqa: SLF001

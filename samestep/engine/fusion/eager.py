@@ -1,0 +1,90 @@
+"""Runs a rule on an eager device without a kernel: in tiny jobs, and wherever there can be none."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from samestep.distributed.buckets import into_buckets, join, split_like
+from samestep.engine.decision import StepDecision
+from samestep.engine.hyperparameters import DeviceOptions
+from samestep.engine.param_sets import Grads, ParamSet
+from samestep.engine.rules import Rule, State, run_rule
+from samestep.state.slots import MASK, STEP
+
+# In entries, for a CPU and for an accelerator. A CPU wants its temporaries to stay in cache.
+_SMALL = {True: 1 << 14, False: 1 << 18}  # copying so few costs less than a call
+_SLICE = {True: 1 << 18, False: 1 << 24}  # the most that a rule sees at once
+
+
+class EagerParamSet(ParamSet):
+    """Gives `ParamSet`'s results, with an elementwise rule called on pieces of a good size."""
+
+    def __init__(
+        self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
+    ) -> None:
+        # The counts become views of one vector, which one operation advances.
+        counts = [state[STEP.name] for state in states]
+        self._steps = join(counts).clone()
+        for count, view in zip(counts, split_like(self._steps, counts), strict=True):
+            count.data = view
+        self.slots = {name: [state[name] for state in states] for name in sorted(states[0])}
+        self.tensors = [*params, *(slot for column in self.slots.values() for slot in column)]
+        self._names = [name for name in self.slots if name != STEP.name]
+        super().__init__(params, states, sparse_names)
+
+    def apply(
+        self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
+    ) -> None:
+        if not rule.elementwise:
+            super().apply(rule, grads, options, decision)
+            return
+        for step, (weight, grad, *slots) in self._pieces(grads):
+            state = dict(zip(self._names, slots, strict=True), step=step)
+            run_rule(rule, weight, grad, state, options.named, decision, self.sparse_names)
+
+    def count(self, grads: Grads, decision: StepDecision) -> None:
+        if [grad for grad in grads if grad is None]:
+            super().count(grads, decision)
+        else:
+            decision.advance(self._steps)
+
+    def _placement(self) -> list[object]:
+        return [*super()._placement(), *map(Tensor.data_ptr, self.tensors)]
+
+    def _pieces(self, grads: Grads) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
+        """The count of steps, and the weight, gradient and slots, for each call of the rule."""
+        on_cpu, steps = self._steps.is_cpu, self.slots[STEP.name]
+        counts = self._steps.tolist() if on_cpu else [None] * len(grads)
+        rows = zip(self.params, grads, *map(self.slots.__getitem__, self._names), strict=True)
+        small = defaultdict(list)
+        for step, count, row in zip(steps, counts, rows, strict=True):
+            weight, grad = row[:2]
+            if grad is None:
+                continue
+            alike = all(it.shape == weight.shape and it.is_contiguous() for it in row)
+            if alike and weight.numel() <= _SMALL[on_cpu]:
+                small[count, grad.dtype].append((step, *row))
+            elif alike:
+                slices = (it.view(-1).split(_SLICE[on_cpu]) for it in row)
+                yield from ((step, piece) for piece in zip(*slices, strict=True))
+            else:
+                yield step, row
+        for members in small.values():
+            for run in into_buckets(members, lambda it: it[1].numel(), len, _SLICE[on_cpu]):
+                yield from self._joined(*zip(*run, strict=True))
+
+    def _joined(
+        self, steps: Sequence[Tensor], *columns: Sequence[Tensor]
+    ) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
+        weights, step = columns[0], steps[0]
+        if not step.is_cpu:  # the host cannot see whether the counts are equal
+            step = torch.cat([n.expand(w.numel()) for n, w in zip(steps, weights, strict=True)])
+        joined = [torch._utils._flatten_dense_tensors(column) for column in columns]  # noqa: SLF001
+        yield step, joined
+        for name, column, flat in zip(["", None, *self._names], columns, joined, strict=True):
+            if name not in (None, MASK.name) and len(column) > 1:
+                torch._foreach_copy_(column, torch._utils._unflatten_dense_tensors(flat, column))  # noqa: SLF001

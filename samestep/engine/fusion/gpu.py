@@ -1,0 +1,107 @@
+"""Compiles a kernel with the NVRTC that torch brings, and launches it on torch's stream."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterator, Sequence
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep._errors import SetupError
+from samestep.engine.fusion import cache
+from samestep.engine.fusion.source import CHUNK, LANES, Code
+
+_ARGUMENT_WORDS = 4096 // 8 - 1  # what every GPU takes in a launch, less the phase
+
+
+def rows_at_once(code: Code) -> int:
+    """How many parameters fit one launch. See `Job` and `Row` in c/common.h."""
+    return (_ARGUMENT_WORDS - 2 - code.shared) // (4 + code.operands)
+
+
+def launches(
+    code: Code, head: Sequence[int], rows: np.ndarray, phases: Sequence[int]
+) -> Iterator[tuple[np.ndarray, int, int]]:
+    """The job, the phase and the number of blocks of each launch."""
+    limit = rows_at_once(code)
+    for start in range(0, len(rows), limit):
+        part, job = rows[start : start + limit], np.zeros(_ARGUMENT_WORDS, np.int64)
+        job[: 1 + len(head) + part.size] = np.concatenate([[len(part), *head], part.ravel()])
+        chunks = int((-(-part[:, 0] // CHUNK)).sum())
+        for phase in phases:
+            if blocks := len(part) if phase % 2 else chunks:
+                yield job, phase, blocks
+
+
+def compiled(code: Code, architecture: str) -> bytes:
+    """The machine code for an `architecture` such as sm_90. It needs no GPU."""
+    try:
+        nvrtc = ctypes.CDLL(f"libnvrtc.so.{str(torch.version.cuda).partition('.')[0]}")
+    except OSError as error:
+        raise SetupError(f"NVRTC is missing ({error}). Install a CUDA build of torch.") from error
+    nvrtc.nvrtcGetErrorString.restype = c_char_p
+    text, program = code.whole("gpu.cu", rows_at_once(code)).encode(), c_void_p()
+    options = [f"--gpu-architecture={architecture}".encode(), b"--fmad=false"]
+
+    def fetch(what: str) -> bytes:
+        size = c_size_t()
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+        return buffer.raw
+
+    def build() -> bytes:
+        status = nvrtc.nvrtcCreateProgram(byref(program), text, b"kernel.cu", 0, None, None)
+        try:
+            listed = (c_char_p * len(options))(*options)
+            if status := status or nvrtc.nvrtcCompileProgram(program, len(options), listed):
+                said = nvrtc.nvrtcGetErrorString(status) + b": " + fetch("ProgramLog")[:-1]
+                reason = " ".join(said.decode(errors="replace").split())[:200]
+                raise SetupError(f"NVRTC could not compile a kernel ({reason}). Update torch.")
+            return fetch("CUBIN")
+        finally:
+            nvrtc.nvrtcDestroyProgram(byref(program))
+
+    return cache.cached((text, options, torch.version.cuda), build)
+
+
+class GpuLauncher:
+    """Compiles `code` and loads it on `device`, or raises a `SetupError`."""
+
+    def __init__(self, code: Code, device: torch.device) -> None:
+        self._code, self._device = code, device
+        image = compiled(code, "sm_{}{}".format(*torch.cuda.get_device_capability(device)))
+        self._driver = ctypes.CDLL("libcuda.so.1")
+        self._context, self._function, module, card = c_void_p(), c_void_p(), c_void_p(), c_int()
+        self._call("cuDeviceGet", byref(card), device.index)
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), card)  # the one torch uses
+        with self._current():
+            self._call("cuModuleLoadData", byref(module), image)
+            self._call("cuModuleGetFunction", byref(self._function), module, b"run")
+
+    def __call__(self, head: Sequence[int], rows: np.ndarray, phases: Sequence[int]) -> None:
+        stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
+        with self._current():
+            for job, phase, blocks in launches(self._code, head, rows, phases):
+                number, sizes = c_int(phase), (blocks, 1, 1, LANES, 1, 1, 0)
+                arguments = (c_void_p * 2)(job.ctypes.data, ctypes.addressof(number))
+                self._call("cuLaunchKernel", self._function, *sizes, stream, arguments, None)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        self._call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._driver, name)(*arguments):
+            text = c_char_p()
+            self._driver.cuGetErrorString(status, byref(text))
+            reason = (text.value or b"an unknown error").decode()
+            raise SetupError(f"CUDA's {name} failed ({reason}). Check the driver with nvidia-smi.")

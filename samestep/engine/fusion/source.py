@@ -1,0 +1,159 @@
+"""Writes a trace as C, which serves a CPU and a GPU alike. The macros are in c/.
+
+The work comes in phases. An even one goes over a chunk of one parameter's entries, and an odd one
+deals with that parameter's scalars. Reductions come first, and only the last two phases write. So
+a value that two passes need is computed twice, and nothing needs memory of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from samestep.engine.fusion.native import source
+from samestep.engine.fusion.operations import NARROW, TYPES
+from samestep.engine.fusion.tracing import Signature, Trace, Value
+
+CHUNK = 1 << 14  # entries. Sums go by chunks, so they do not depend on the number of threads
+LANES = 256
+_FIRST = {"SUM": "0", "LARGER": "-INFINITY", "SMALLER": "INFINITY"}
+
+
+class Code(NamedTuple):
+    """The generated part of a kernel."""
+
+    text: str
+    phases: list[int]
+    combines: dict[int, dict[int, str]]  # the totals that a phase completes, and how each adds up
+    operands: int
+    shared: int
+    totals: int  # with the function's result last, if it has one
+
+    def whole(self, driver: str, rows: int) -> str:
+        """With what runs it on one kind of device, whose table has room for so many `rows`."""
+        sizes = {"OPERANDS": self.operands, "SHARED": self.shared, "TOTALS": self.totals}
+        sizes |= {"CHUNK": CHUNK, "LANES": LANES, "ROWS": rows}
+        defines = [f"#define {name} {size}" for name, size in sizes.items()]
+        return "\n".join([*defines, source("common.h"), source(driver), self.text])
+
+
+def generate(signature: Signature, trace: Trace) -> Code:
+    """The phases that do what `trace` says."""
+    finals = [*trace.writes.values(), *filter(None, [trace.result])]
+    reductions = [value for value in _in_order(finals, through_reductions=True) if value.reduces]
+    writer = _Writer(signature, {value: place for place, value in enumerate(reductions)})
+    last = max((value.stage for value in finals), default=0)
+    phases, combines = {}, {}
+    for stage in range(last):
+        due = {it: place for place, it in enumerate(reductions) if it.stage == stage + 1}
+        phases[2 * stage], phases[2 * stage + 1] = writer.partials(due), writer.totals(due)
+        combines[2 * stage + 1] = {place: it.code for it, place in due.items()}
+    stores = {place: it for place, it in trace.writes.items() if signature.vectors[place]}
+    if stores:
+        phases[2 * last] = writer.entries(stores)
+    if len(stores) < len(finals):
+        scalars = {place: it for place, it in trace.writes.items() if place not in stores}
+        phases[2 * last + 1] = writer.scalars(scalars, trace.result)
+    lines = [
+        "FUNCTION void run_phase(int phase, const Job *job, const Row *row, Index chunk) {",
+        "const Index start = (chunk - row->first_chunk) * CHUNK;",
+        "const Index end = SMALLER(start + CHUNK, row->length);",
+        *writer.pointers(),
+    ]
+    for number, body in phases.items():
+        lines += [f"if (phase == {number}) {{", *body, "}"]
+    operands, totals = len(signature.vectors), len(reductions) + (trace.result is not None)
+    shared = max(len(signature.dtypes) - operands, 1)  # C has no empty arrays
+    return Code("\n".join([*lines, "}\n"]), list(phases), combines, operands, shared, totals)
+
+
+class _Writer:
+    def __init__(self, signature: Signature, totals: dict[Value, int]) -> None:
+        self._signature, self._totals = signature, totals
+        self._names: dict[Value, str] = {}
+
+    def pointers(self) -> Iterator[str]:
+        operands = len(self._signature.vectors)
+        for place, dtype in enumerate(self._signature.dtypes):
+            own, kind = place < operands, TYPES[dtype][1]
+            address = f"row->operands[{place}]" if own else f"job->shared[{place - operands}]"
+            yield f"{kind} *p{place} = ({kind} *){address};"
+
+    def partials(self, due: dict[Value, int]) -> list[str]:
+        """Reduces one chunk."""
+        terms = {value: value.reduces for value in due if value.reduces}
+        outside, inside = self._computing(terms.values())
+        entries = {value: self._names[term] for value, term in terms.items()}
+        target = "job->partials[chunk * TOTALS + {}]"
+        return outside + _reducing(due, "start, end", inside, entries, target, exact=False)
+
+    def totals(self, due: dict[Value, int]) -> list[str]:
+        """Reduces one parameter's chunks."""
+        entries = {value: f"job->partials[i * TOTALS + {place}]" for value, place in due.items()}
+        chunks = "row->first_chunk, row->first_chunk + CHUNKS(row)"
+        return _reducing(due, chunks, [], entries, "row->totals[{}]", exact=True)
+
+    def entries(self, stores: dict[int, Value]) -> list[str]:
+        outside, inside = self._computing(stores.values())
+        return [*outside, "FOR_EACH(start, end) {", *inside, *self._storing(stores, "i"), "}"]
+
+    def scalars(self, stores: dict[int, Value], result: Value | None) -> list[str]:
+        lines, _ = self._computing([*stores.values(), *filter(None, [result])])
+        if result:
+            lines.append(f"row->totals[TOTALS - 1] = {self._names[result]};")
+        return ["ONCE {", *lines, *self._storing(stores, "0"), "}"]
+
+    def _computing(self, wanted: Iterable[Value]) -> tuple[list[str], list[str]]:
+        """The lines that come before the loop over the entries, and those inside it."""
+        lines: tuple[list[str], list[str]] = [], []
+        for value in _in_order(wanted, through_reductions=False):
+            name = self._names.setdefault(value, f"v{len(self._names)}")
+            if value.reduces:
+                code = f"row->totals[{self._totals[value]}]"
+            elif value.source is None:
+                code = value.code.format(*(self._names[arg] for arg in value.args))
+            else:
+                code = f"p{value.source}[{'i' if value.varies else 0}]"
+                code = f"from_{NARROW[value.dtype]}({code})" if value.dtype in NARROW else code
+            lines[value.varies].append(f"const {TYPES[value.dtype][0]} {name} = {code};")
+        return lines
+
+    def _storing(self, stores: dict[int, Value], index: str) -> Iterator[str]:
+        for place, value in stores.items():
+            name = self._names[value]
+            code = f"to_{NARROW[value.dtype]}({name})" if value.dtype in NARROW else name
+            yield f"p{place}[{index}] = {code};"
+
+
+def _reducing(
+    due: dict[Value, int],
+    span: str,
+    inside: list[str],
+    entries: dict[Value, str],
+    target: str,
+    exact: bool,
+) -> list[str]:
+    before, after = [], []
+    for value, place in due.items():
+        kind = "float" if value.dtype == torch.float32 and not exact else "double"
+        lanes, combine = f"lanes{place}", value.code
+        before.append(f"NEW_LANES({kind}, {lanes}, {_FIRST[combine]});")
+        inside.append(f"{lanes}[lane] = {combine}({lanes}[lane], {entries[value]});")
+        after += [f"FOLD({lanes}, {combine});", f"ONCE {target.format(place)} = {lanes}[0];"]
+    return [*before, f"FOR_EACH({span}) {{", *inside, "}", *after]
+
+
+def _in_order(wanted: Iterable[Value], through_reductions: bool) -> list[Value]:
+    """Each value after those that it needs. A long rule would overflow a recursion."""
+    done: dict[Value, None] = {}
+    stack = list(wanted)[::-1]
+    while stack:
+        value = stack[-1]
+        needs = [value.reduces] if value.reduces and through_reductions else value.args
+        if missing := [it for it in needs if it not in done]:
+            stack += reversed(missing)
+        else:
+            done[stack.pop()] = None
+    return list(done)
