@@ -17,6 +17,7 @@ from samestep.distributed.buckets import send
 from samestep.distributed.collectives import Group, Pending
 from samestep.engine.config import StepConfig, reads_freely
 from samestep.engine.decision import StepDecision
+from samestep.engine.entries import Entries
 from samestep.engine.gradients import SPARSE_GRADIENT, presence
 from samestep.engine.param_sets import ParamSetStep, SetInputs
 from samestep.engine.torch_internals import ids_under_ddp, in_process_group
@@ -35,8 +36,8 @@ class Message:
     mean: bool = False
 
 
-#: Yields each round's messages, receives their replies, and returns a tensor for each parameter.
-Exchange = Generator[Sequence[Message], list[Tensor], Sequence[Tensor]]
+#: Yields each round's messages, receives their replies, and returns the parameters' gradients.
+Exchange = Generator[Sequence[Message], list[Tensor], Sequence[Tensor] | Entries]
 
 
 def run_exchanges(
@@ -65,7 +66,7 @@ def _resume(step: ParamSetStep, rounds: Exchange, replies: Any, name: str) -> li
     except StopIteration as done:
         if done.value is None:
             raise TypeError(f"{name}.gradient_exchange must return the updates.") from None
-        updates = list(done.value)
+        updates = done.value if isinstance(done.value, Entries) else list(done.value)
     else:
         if isinstance(messages, Sequence) and all(isinstance(it, Message) for it in messages):
             return list(messages)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from samestep.backends.base import Backend
 from samestep.engine.decision import StepDecision
+from samestep.engine.entries import Entries, Excerpt, WithZeroGradient
 from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.rules import (
     Options,
@@ -26,7 +27,7 @@ from samestep.engine.rules import (
 )
 from samestep.state.dormant import is_dormant
 from samestep.state.errors import some
-from samestep.state.slots import STEP
+from samestep.state.slots import MASK, REMAINDER, STEP
 from samestep.state.store import is_frozen
 
 Grads = Sequence[Tensor | None]
@@ -38,11 +39,18 @@ class ParamSet:
     `grads` has an entry for each parameter, and None skips that parameter.
     """
 
+    fused: bool | None = False  # True to compile or fail, and None to compile if possible
+
     def __init__(
         self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
     ) -> None:
         self.params, self.states, self.sparse_names = params, states, sparse_names
         self._known = self._placement()
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether its tensors may share memory. Those that cannot get a quicker kind of set."""
+        return type(self) is ParamSet
 
     def is_current(self) -> bool:
         """Whether its tensors are still as and where they were."""
@@ -86,6 +94,11 @@ class PartlyFrozenSet(ParamSet):
         self._parts = [(self._frozen, dormant)]
         if any(awake):
             self._parts.append((make(*_chosen(params, states, awake)), awake))
+        self.fused = self._parts[-1][0].fused
+
+    @property
+    def may_overlap(self) -> bool:
+        return self._parts[-1][0].may_overlap
 
     def is_current(self) -> bool:
         still_frozen = all(map(is_frozen, self._frozen.params))
@@ -134,12 +147,14 @@ class ParamSetStep:
         rule: what `rule_for` gave for these parameters.
         options: their group's, as a rule sees them.
         proceed: None, or a 0-dim tensor that is False if this step is being skipped.
+        fused: True to compile or fail, None to compile if possible, and False not to.
     """
 
     def __init__(self, inputs: SetInputs, decision: StepDecision, backend: Backend) -> None:
         self._inputs, self._decision = inputs, decision.to(inputs.device)
         self.backend, self.rule, self.proceed = backend, inputs.rule, self._decision.proceed
         self.options: Options = inputs.options.named
+        self.fused = inputs.members.fused
 
     @cached_property
     def params(self) -> list[Tensor]:
@@ -155,7 +170,9 @@ class ParamSetStep:
         """Each parameter's gradient in working precision, unscaled and clipped. Modify none."""
         return [self._decision.scaled(grad) for grad in self._inputs.grads if grad is not None]
 
-    def run(self, rule: Rule, grads: Sequence[Tensor] | None = None, **numbers: Tensor) -> None:
+    def run(
+        self, rule: Rule, grads: Sequence[Tensor] | Entries | None = None, **numbers: Tensor
+    ) -> None:
         """Apply `rule` to every parameter, fused where it can be.
 
         Args:
@@ -163,6 +180,11 @@ class ParamSetStep:
             numbers: 0-dim tensors that it gets as further options.
         """
         inputs, decision, spread = self._inputs, self._decision, self._inputs.grads
+        if isinstance(grads, Entries):
+            if grads.are_few(self.params) and self._can_run_on_entries(rule):
+                self._run_on_entries(rule, grads, inputs.options.extended(numbers))
+                return
+            grads = grads.dense(self.params)
         if grads is not None:
             given, wanted = [g.shape for g in grads], [param.shape for param in self.params]
             if given != wanted:
@@ -195,6 +217,27 @@ class ParamSetStep:
         """Copy `changes` into one of `states`, or into the optimizer's shared slots."""
         sparse_names = self._inputs.members.sparse_names
         commit(masked_writes("A step", state, changes, sparse_names), self.proceed)
+
+    def _can_run_on_entries(self, rule: Rule) -> bool:
+        if not (rule.elementwise and self.backend.capabilities.eager):
+            return False
+        return not self._inputs.members.may_overlap and all(
+            name == STEP.name or slot.shape == param.shape
+            for param, state in zip(self.params, self.states, strict=True)
+            for name, slot in state.items()
+        )
+
+    def _run_on_entries(self, rule: Rule, entries: Entries, options: DeviceOptions) -> None:
+        """Update a copy of the entries, then everything as if no gradient had come, then paste."""
+        members, decision = self._inputs.members, StepDecision(proceed=self.proceed)
+        grad, places, firsts = entries.merged(self.params)
+        excerpt = Excerpt(self.params, self.states, places)
+        run_rule(rule, excerpt.weight, grad, excerpt, options.named, decision, members.sparse_names)
+        # Masks and remainders are put right at each step, in case the user has written a weight.
+        if not entries.rest_stays or MASK.name in excerpt or REMAINDER.name in excerpt:
+            without = Rule(WithZeroGradient(rule.function), elementwise=True)
+            members.apply(without, self._inputs.grads, options, decision)
+        excerpt.write_back(firsts)
 
     @cached_property
     def _present(self) -> list[bool]:

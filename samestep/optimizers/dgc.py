@@ -11,6 +11,7 @@ from torch import Tensor
 
 from samestep.distributed.buckets import join, split_like
 from samestep.engine.config import Common
+from samestep.engine.entries import Entries
 from samestep.engine.exchange import Exchange, Message
 from samestep.engine.lifecycle import Params
 from samestep.engine.optimizer import Optimizer
@@ -18,7 +19,7 @@ from samestep.engine.param_sets import ParamSetStep
 from samestep.engine.rules import Options, Rule, State, Update
 from samestep.engine.schedules import ParamGroup, Schedule
 from samestep.engine.validation import require_integer, require_number
-from samestep.optimizers.compression.entries import Canvas, offsets, take
+from samestep.optimizers.compression.entries import take
 from samestep.optimizers.compression.top_k import top_k
 from samestep.optimizers.dgc_memory import check_clipping, correct_momentum
 from samestep.optimizers.sgd import (
@@ -139,19 +140,17 @@ class DGCSGD(Optimizer):
             grad = grad + decay
         return torch.addcmul(weight, grad, options.lr, value=-1), changed
 
-    def preinitialize(self) -> None:
-        super().preinitialize()
-        self._canvas = Canvas(reuse=self.step_config.backend.capabilities.eager)
-
     def gradient_exchange(self, step: ParamSetStep) -> Exchange:
         if step.rule.function is not _dense_rule:
-            values, indices = yield self._largest_entries(step)
-            return self._canvas.add_up(values, indices, step.params, step.backend.world_size)
+            counts = [math.ceil(step.options.ratio * param.numel()) for param in step.params]
+            values, indices = yield self._largest_entries(step, counts)
+            stays = step.rule.function is DGCSGD.rule and not step.options.uses("weight_decay")
+            return Entries(values, indices, counts, step.backend.world_size, rest_stays=stays)
         (mean,) = yield [Message(_rounded(join(step.gradients()), step.options), mean=True)]
         means = split_like(mean, step.params)
         return means if self._gradient_clipping is None else [*map(self._gradient_clipping, means)]
 
-    def _largest_entries(self, step: ParamSetStep) -> list[Message]:
+    def _largest_entries(self, step: ParamSetStep, counts: list[int]) -> list[Message]:
         options, eager, clip = (
             step.options,
             step.backend.capabilities.eager,
@@ -159,14 +158,12 @@ class DGCSGD(Optimizer):
         )
         clipped = None if clip is None else [clip(grad.clone()) for grad in step.gradients()]
         step.run(Rule(_accumulate, elementwise=True), clipped)
-        values, indices = [], []
-        for state, offset in zip(step.states, offsets(step.params), strict=True):
-            velocity = state["velocity"]
-            chosen = top_k(velocity.reshape(-1), math.ceil(options.ratio * velocity.numel()), eager)
-            values.append(take(velocity, chosen, step.proceed, eager))
-            indices.append(chosen + offset)
-            if options.momentum_masking:
-                take(state["momentum"], chosen, step.proceed, eager)
+        indices = top_k([state["velocity"] for state in step.states], counts, eager, step.fused)
+        cleared = ("velocity", "momentum") if options.momentum_masking else ("velocity",)
+        values = [
+            take([state[name] for name in cleared], chosen, step.proceed, eager)
+            for state, chosen in zip(step.states, indices, strict=True)
+        ]
         index_dtype = torch.int32 if options.int32_indices else torch.int64
         return [Message(_rounded(join(values), options)), Message(join(indices).to(index_dtype))]
 

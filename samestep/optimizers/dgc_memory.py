@@ -96,8 +96,8 @@ class DGCSGDMemory(Memory):
     def update(self, name: str, ctx: Sequence[Any]) -> None:
         momentum, velocity = self._kept(name)
         indices = torch.as_tensor(ctx[0]).to(velocity.device, torch.int64).reshape(-1)
-        for kept in (velocity, momentum) if self.momentum_masking else (velocity,):
-            take(kept, indices, clear=None, eager=True)
+        kept = (velocity, momentum) if self.momentum_masking else (velocity,)
+        take(kept, indices, clear=None, eager=True)
 
     def state_dict(self) -> dict[str, Any]:
         return {"momentums": dict(self.momentums), "velocities": dict(self.velocities)}

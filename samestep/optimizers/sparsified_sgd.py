@@ -12,6 +12,7 @@ from samestep._errors import SetupError
 from samestep.distributed.buckets import join
 from samestep.engine.config import Common
 from samestep.engine.decision import StepDecision
+from samestep.engine.entries import Entries
 from samestep.engine.exchange import Exchange, Message
 from samestep.engine.gradients import is_sparse
 from samestep.engine.hyperparameters import HostOptions, OptionUploader
@@ -22,7 +23,7 @@ from samestep.engine.rules import Options, Rule, State, Update, exact_weight
 from samestep.engine.schedules import ParamGroup, Schedule
 from samestep.engine.validation import require_choice, require_integer, require_non_negative
 from samestep.optimizers.compression.draws import draw
-from samestep.optimizers.compression.entries import Canvas, offsets, take
+from samestep.optimizers.compression.entries import take
 from samestep.optimizers.compression.sampling import Sampler
 from samestep.optimizers.compression.top_k import top_k
 from samestep.optimizers.sgd import with_decay
@@ -81,7 +82,6 @@ class SparsifiedSGD(Optimizer):
 
     def preinitialize(self) -> None:
         super().preinitialize()
-        self._canvas = Canvas(reuse=self.step_config.backend.capabilities.eager)
         self._numbers: dict[Tensor, int] = {}
 
     def hyperparameters(self, group: ParamGroup) -> dict[str, Any]:
@@ -143,11 +143,9 @@ class SparsifiedSGD(Optimizer):
         if options.selection == "block":
             blocks = zip(params, step.states, sizes, places.split(1, dim=1), strict=True)
             parts = [Sampler(p, s.get(MASK.name), k).block(at).indices for p, s, k, at in blocks]
-        else:
-            parts = list(places.split(sizes, dim=1))
-        shifted = [part + offset for part, offset in zip(parts, offsets(params), strict=True)]
+            places = torch.cat(parts, dim=1)
         divisor = step.backend.world_size if options.average_world else 1
-        return self._canvas.add_up(rows, torch.cat(shifted, dim=1), params, divisor)
+        return Entries(rows, places, sizes, divisor, step.rule.function is SparsifiedSGD.rule)
 
     def _select(self, step: ParamSetStep) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Each parameter's values and indices, and the start of each block."""
@@ -155,19 +153,19 @@ class SparsifiedSGD(Optimizer):
         step.run(Rule(_remember, elementwise=True))
         params, states = step.params, step.states
         sizes = [min(options.sparse_grad_size, param.numel()) for param in params]
-        if options.selection != "topk":
-            everyone = (param for group in self.param_groups for param in group["params"])
-            self._numbers = self._numbers or {p: number for number, p in enumerate(everyone)}
-            steps, numbers = [s["step"] for s in states], [self._numbers[p] for p in params]
-            count = 1 if options.selection == "block" else max(sizes) + 1
-            draws = draw(options.seed, options.rank, steps, numbers, count)
+        if options.selection == "topk":
+            memories = [state["memory"] for state in states]
+            largest = top_k(memories, sizes, eager, step.fused)
+            pairs = zip(memories, largest, strict=True)
+            return [take([it], chosen, step.proceed, eager) for it, chosen in pairs], largest, []
+        everyone = (param for group in self.param_groups for param in group["params"])
+        self._numbers = self._numbers or {p: number for number, p in enumerate(everyone)}
+        steps, numbers = [s["step"] for s in states], [self._numbers[p] for p in params]
+        count = 1 if options.selection == "block" else max(sizes) + 1
+        draws = draw(options.seed, options.rank, steps, numbers, count)
 
         values, indices, starts = [], [], []
         for place, (param, state, k) in enumerate(zip(params, states, sizes, strict=True)):
-            if options.selection == "topk":
-                indices.append(top_k(state["memory"].reshape(-1), k, eager))
-                values.append(take(state["memory"], indices[-1], step.proceed, eager))
-                continue
             sampler = Sampler(param, state.get(MASK.name), k)
             if options.selection == "block":
                 starts.append(sampler.block_start(draws[place]))
@@ -175,7 +173,7 @@ class SparsifiedSGD(Optimizer):
             else:
                 chosen, real = sampler.scattered(draws[place])
             clear = real if step.proceed is None else real & step.proceed
-            taken = take(state["memory"], chosen, clear, eager)
+            taken = take([state["memory"]], chosen, clear, eager)
             indices.append(chosen)
             values.append(torch.where(real, taken, torch.zeros_like(taken)))
         return values, indices, starts

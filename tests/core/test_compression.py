@@ -8,11 +8,19 @@ import torch
 from torch import nn
 
 import samestep as ss
+from samestep.engine.entries import Entries
 from samestep.optimizers.compression.bits import Bits
 from samestep.optimizers.compression.draws import draw
 from samestep.optimizers.compression.sampling import Sampler
 from samestep.optimizers.compression.top_k import top_k
-from tests.support import assert_agree, assert_identical, parameters, state_of, take_steps
+from tests.support import (
+    assert_agree,
+    assert_identical,
+    parameters,
+    set_gradients,
+    state_of,
+    take_steps,
+)
 
 SELECTIONS = ["block", "random", "topk"]
 
@@ -63,7 +71,89 @@ def test_top_k_is_exact(eager, seed):
         values[rng.randrange(size)] = special
     scores = [math.inf if math.isnan(value) else abs(value) for value in values.tolist()]
     expected = sorted(range(size), key=lambda index: (-scores[index], index))[:k]
-    assert sorted(top_k(values, k, eager).tolist()) == sorted(expected)
+    assert sorted(top_k([values], [k], eager)[0].tolist()) == sorted(expected)
+
+
+class Receiver(ss.SGD):
+    """Gets seeded entries from `ranks` others, as such or added up in plain loops."""
+
+    ranks, as_entries = 1, False
+
+    def gradient_exchange(self, step):
+        yield []
+        rng = random.Random(int(self.state_store.counter))
+        counts = [math.ceil(param.numel() / 500) for param in step.params]
+        totals = [torch.zeros(param.numel()) for param in step.params]
+        values, indices = [[] for _ in range(self.ranks)], [[] for _ in range(self.ranks)]
+        for total, count in zip(totals, counts, strict=True):
+            popular = rng.sample(range(len(total)), min(len(total), 2 * count))
+            for rank in range(self.ranks):
+                for index in rng.sample(popular, count):
+                    value = rng.choice([2.0**26, -(2.0**26), 1, 3])  # so the order of a sum shows
+                    total[index] += value / 2
+                    values[rank].append(value), indices[rank].append(index)
+        if self.as_entries:
+            return Entries(torch.tensor(values).float(), torch.tensor(indices).int(), counts, 2)
+        return [total.view(param.shape) for total, param in zip(totals, step.params, strict=True)]
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("case", ["plain", "masked", "skipped", "absent", "overlapping"])
+def test_a_few_entries_take_the_step_of_the_dense_gradient(case, dtype, ranks, monkeypatch):
+    shapes = {"matrix": (41, 53), "kernel": (9, 14, 3, 5), "strided": (30, 40), "scale": ()}
+    results, filled, dense = [], [], Entries.dense
+    monkeypatch.setattr(Entries, "dense", lambda it, like: filled.extend(like) or dense(it, like))
+    for as_entries in (False, True):
+        params = parameters(shapes=shapes, dtype=dtype)
+        params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
+        params[2].data = params[2].data[:, ::2]
+        if case == "overlapping":
+            params.append(nn.Parameter(params[0].data))
+        # Products with powers of two are exact, so that not even a rounding may differ.
+        options = {"lr": 0.5, "momentum": 0.5, "dampening": 0.5, "weight_decay": 0.25}
+        optimizer = Receiver(params, skip_nonfinite=case == "skipped", **options)
+        optimizer.ranks, optimizer.as_entries = ranks, as_entries
+        if case == "masked":
+            optimizer.prune(0.5)
+        for step in range(4):
+            set_gradients(params, step)
+            if case == "skipped" and step == 1:
+                params[0].grad[0, 0] = math.inf
+            if case == "absent" and step < 2:  # its first, undampened step comes later
+                params[1].grad = None
+            optimizer.step()
+        results.append(state_of(optimizer))
+    assert_identical(*results)
+    assert any(tensor.ndim for tensor in filled) == (case == "overlapping")
+
+
+@pytest.mark.parametrize("name", ["DGCSGD", "SparsifiedSGD"])
+def test_entries_that_were_not_sent_still_follow_masks_and_a_subclasss_rule(name):
+    class Halving(getattr(ss, name)):
+        @staticmethod
+        def rule(weight, grad, state, options):
+            return weight / 2 - grad, {}
+
+    for kind in (getattr(ss, name), Halving):
+        weight = nn.Parameter(torch.ones(40, 50))
+        optimizer, weight.grad = kind([weight], lr=1), torch.zeros(40, 50)
+        expected = torch.full((40, 50), 0.5)
+        if kind is not Halving:
+            optimizer.set_masks({weight: torch.ones(40, 50).tril().bool()})
+            weight.data.fill_(1)
+            expected = torch.ones(40, 50).tril()
+        optimizer.step()
+        assert_identical(weight.detach(), expected)
+
+
+@pytest.mark.parametrize("name", ["DGCSGD", "SparsifiedSGD"])
+def test_autograd_notices_a_step_that_changes_only_a_few_entries(name):
+    (weight,) = parameters(shapes={"matrix": (40, 50)})
+    optimizer, loss = getattr(ss, name)([weight], lr=1), (weight * weight).sum()
+    take_steps(optimizer, [0])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("selection", ["block", "scattered"])

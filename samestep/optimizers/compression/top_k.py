@@ -2,17 +2,87 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.engine.fusion import native
+
 _ROW_WIDTHS = (128, 32)  # wide rows are quicker to scan, but more of their entries are kept
+_AS_INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
-def top_k(values: Tensor, k: int, eager: bool) -> Tensor:
-    """The indices of the `k` largest entries of a flat tensor. NaN counts as infinite."""
+def top_k(
+    tensors: Sequence[Tensor], counts: Sequence[int], eager: bool, fused: bool | None = False
+) -> list[Tensor]:
+    """For each tensor, the row-major indices of so many of its largest entries, in any order.
+
+    NaN counts as infinite. `fused` is True to compile or fail, None to try, and False not to.
+    """
+    for tensor, k in zip(tensors, counts, strict=True):
+        if not 0 < k <= tensor.numel():
+            raise ValueError(f"There is no top {k} of {tensor.numel()} entries.")
+    if eager and fused is not False and tensors and tensors[0].dtype in _AS_INTEGERS:
+        dtype = tensors[0].dtype
+        fit = all(type(it) is Tensor and it.is_cpu and it.dtype == dtype for it in tensors)
+        if fit and (library := native.load(_source(dtype), required=fused is True)):
+            return _select_natively(library, tensors, counts)
+    return [_select_alone(it.reshape(-1), k, eager) for it, k in zip(tensors, counts, strict=True)]
+
+
+@functools.cache
+def _source(dtype: torch.dtype) -> str:
+    infinite = torch.tensor(math.inf, dtype=dtype, device="cpu").view(_AS_INTEGERS[dtype]).item()
+    header = f"typedef int{8 * dtype.itemsize}_t Key;\n#define INFINITE {infinite}\n"
+    return header + Path(__file__).with_suffix(".c").read_text()
+
+
+def _select_natively(
+    library: ctypes.CDLL, tensors: Sequence[Tensor], counts: Sequence[int]
+) -> list[Tensor]:
+    """One call for all. It reads each tensor where it lies, and so in the order of its memory."""
+    laid_out = list(map(_in_memory_order, tensors))
+    rows = [(it.data_ptr(), it.numel(), k, -1) for (it, _), k in zip(laid_out, counts, strict=True)]
+    table, chosen = np.array(rows, np.int64), np.empty(sum(counts), np.int64)
+    library.top_k(native.threads(), ctypes.c_int64(len(rows)), table.ctypes, chosen.ctypes)
+    ties = table[:, -1].tolist()
+    if -1 in ties:
+        raise MemoryError("There is too little memory left to choose a tensor's largest entries.")
+    found = list(torch.from_numpy(chosen).split_with_sizes(counts))
+    for place, (tensor, order) in enumerate(laid_out):
+        if order and ties[place]:  # they were broken in another order than row-major
+            (found[place],) = _select_natively(
+                library, [tensors[place].contiguous()], [counts[place]]
+            )
+        elif order:
+            along = dict(
+                zip(order, np.unravel_index(found[place].numpy(), tensor.shape), strict=True)
+            )
+            indices = np.ravel_multi_index([along[d] for d in sorted(order)], tensors[place].shape)
+            found[place] = torch.from_numpy(indices)
+    return found
+
+
+def _in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """It as a contiguous tensor whose memory is all there, and its dimensions if they moved."""
+    if tensor.is_contiguous():
+        end = (tensor.storage_offset() + tensor.numel()) * tensor.element_size()
+        if end > tensor.untyped_storage().nbytes():
+            raise RuntimeError("A tensor's storage has been freed. Restore it before the step.")
+        return (tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor), []
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    if (permuted := tensor.permute(order)).is_contiguous():
+        return _in_memory_order(permuted)[0], order
+    return tensor.contiguous(), []
+
+
+def _select_alone(values: Tensor, k: int, eager: bool) -> Tensor:
     if k == len(values):
         return torch.arange(k, device=values.device)
     if eager and values.device.type == "cpu":

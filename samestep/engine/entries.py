@@ -1,0 +1,164 @@
+"""Gradients that are zero but for a few entries, and running a rule on those entries alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from samestep.distributed.buckets import join, split_like
+from samestep.engine.rules import Options, RuleFunction, State, Update
+from samestep.state.slots import MASK, STEP, working_dtype
+
+# Beyond one entry in so many, it is quicker to fill a dense tensor than to visit each.
+_FEW = 64
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A gradient for each parameter of a set: zeros, plus each rank's entries in rank order.
+
+    Args:
+        values: a row for each rank, with `counts[0]` entries of the first parameter, and so on.
+        indices: where each lies in its parameter, row-major. A rank names no entry twice.
+        divisor: what the values are divided by.
+        rest_stays: the rule changes nothing where the gradient is zero.
+    """
+
+    values: Tensor
+    indices: Tensor
+    counts: Sequence[int]
+    divisor: int = 1
+    rest_stays: bool = False
+
+    def are_few(self, like: Sequence[Tensor]) -> bool:
+        """Whether visiting them costs less than `dense` does."""
+        return self.values.numel() * _FEW <= sum(map(Tensor.numel, like))
+
+    def dense(self, like: Sequence[Tensor]) -> list[Tensor]:
+        """The gradients, as ordinary tensors."""
+        return split_like(self._added(self._joined(like), sum(map(Tensor.numel, like))), like)
+
+    def merged(self, like: Sequence[Tensor]) -> tuple[Tensor, list[Places], Tensor | None]:
+        """All ranks' entries in one vector, where they lie, and each one's first occurrence.
+
+        Only a first occurrence holds the sum. The others stay, so that no size depends on data.
+        """
+        ranks, indices, firsts = len(self.values), self.indices.reshape(-1).long(), None
+        if ranks == 1:
+            values = self._shares().reshape(-1)
+        else:
+            joined = self._joined(like)
+            ordered, order = joined.reshape(-1).sort()
+            targets = torch.searchsorted(ordered, joined)
+            values = self._added(targets, len(ordered))
+            indices, firsts = indices.gather(0, order), targets.reshape(-1).gather(0, order)
+        parts = indices.split_with_sizes([ranks * count for count in self.counts])
+        return values, list(map(Places, like, parts)), firsts
+
+    def _shares(self) -> Tensor:
+        return self.values.to(working_dtype(self.values.dtype)) / self.divisor
+
+    def _joined(self, like: Sequence[Tensor]) -> Tensor:
+        starts = accumulate(map(Tensor.numel, like), initial=0)
+        parts = self.indices.long().split(list(self.counts), dim=1)
+        return torch.cat([part + start for part, start in zip(parts, starts, strict=False)], dim=1)
+
+    def _added(self, targets: Tensor, size: int) -> Tensor:
+        shares = self._shares()
+        total = shares.new_zeros(size)
+        # A rank at a time: its indices are distinct, so even a GPU adds in one order everywhere.
+        for rank in range(len(shares)):
+            total.scatter_add_(0, targets[rank], shares[rank])
+        return total
+
+
+class Places:
+    """Row-major indices into eager tensors of one shape, whatever their layouts."""
+
+    def __init__(self, like: Tensor, indices: Tensor) -> None:
+        self._like, self.indices = like, indices
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The entries there."""
+        if tensor.is_contiguous():
+            return tensor.view(-1).gather(0, self.indices)
+        return tensor[self._coordinates]
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        """Replace the entries there."""
+        if tensor.is_contiguous():
+            tensor.view(-1).scatter_(0, self.indices, values)
+        else:
+            tensor[self._coordinates] = values
+
+    @cached_property
+    def _coordinates(self) -> tuple[Tensor, ...]:
+        rest, inner = self.indices, []
+        for size in reversed(self._like.shape[1:]):
+            inner.append(rest % size)
+            rest = rest // size
+        return (rest, *reversed(inner))
+
+
+class Excerpt(Mapping[str, Tensor]):
+    """Some entries of a set's weights, joined, and as a mapping those of its slots.
+
+    A slot is read when it is first asked for, since most rules leave some alone.
+    """
+
+    def __init__(
+        self, params: Sequence[Tensor], states: Sequence[State], places: list[Places]
+    ) -> None:
+        self._params, self._states, self._places = params, states, places
+        self._sizes = [it.indices.numel() for it in places]
+        self._read: dict[str, Tensor] = {}
+        self.weight = self._gathered(params)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._read:
+            tensors = [state[name] for state in self._states]
+            if name == STEP.name:
+                self._read[name] = join(list(map(Tensor.expand, tensors, self._sizes)))
+            else:
+                self._read[name] = self._gathered(tensors)
+        return self._read[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._states[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._states[0])
+
+    def __len__(self) -> int:
+        return len(self._states[0])
+
+    def write_back(self, firsts: Tensor | None) -> None:
+        """Put it where it came from. An entry that is here twice is taken from `firsts`."""
+        writes = [(self._params, self.weight)]
+        for name in self._read.keys() - {STEP.name, MASK.name}:
+            writes.append(([state[name] for state in self._states], self._read[name]))
+        for tensors, values in writes:
+            parts = (values if firsts is None else values[firsts]).split_with_sizes(self._sizes)
+            for places, tensor, part in zip(self._places, tensors, parts, strict=True):
+                places.write(tensor, part)
+
+    def _gathered(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(map(Places.read, self._places, tensors)))
+
+
+@dataclass(frozen=True)
+class WithZeroGradient:
+    """A rule's function that never looks at its gradient, so that a kernel need not read one."""
+
+    function: RuleFunction
+
+    def __post_init__(self) -> None:
+        vars(self)["__qualname__"] = getattr(self.function, "__qualname__", "The rule")
+
+    def __call__(self, weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
+        return self.function(weight, torch.zeros_like(weight), state, options)
