@@ -13,27 +13,29 @@ from pathlib import Path
 import torch
 
 import samestep as ss
-from benchmarks import shapes
+from benchmarks import cases, shapes
 
 
-def in_new_process(function: str, *arguments: object, **environment: str) -> float:
-    """Call one of this module's functions in another interpreter."""
-    # Large blocks then go back to the system when freed, so that reuse hides nothing.
-    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"} | environment
+def _printed_by(script: str, **environment: str) -> float:
+    command = [sys.executable, "-c", script]
+    return float(subprocess.check_output(command, env=os.environ | environment).split()[-1])
+
+
+def _in_new_process(function: str, *arguments: object, **environment: str) -> float:
     script = f"import {__name__} as module; print(module.{function}(*{arguments!r}))"
-    return float(subprocess.check_output([sys.executable, "-c", script], env=env).split()[-1])
+    return _printed_by(script, **environment)
 
 
-def peak_memory(backend: str, name: str, fused: bool) -> float:
+def peak_memory(backend: str, case: str) -> float:
     """The most that three steps use above weights, gradients and state, over the weights' size."""
-    device = ss.get_backend(backend).device
+    # Large blocks then go back to the system when freed, so that reuse hides nothing.
+    return _in_new_process("_peak_memory", backend, case, MALLOC_MMAP_THRESHOLD_="65536")
 
-    def new_optimizer() -> torch.optim.Optimizer:
-        params = shapes.make_parameters(shapes.resnet50(), device)
-        return getattr(ss, name)(params, lr=1e-3, fused=fused)
 
-    new_optimizer().step()  # loads the compiler, whose own memory does not grow with the model
-    optimizer = new_optimizer()
+def _peak_memory(backend: str, name: str) -> float:
+    device, case = ss.get_backend(backend).device, cases.BY_NAME[name]
+    case.ours.on(case.model, device).step()  # loads the tracer, which does not grow with the model
+    optimizer = case.ours.on(case.model, device)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         peak = torch.cuda.max_memory_allocated
@@ -50,16 +52,20 @@ def _resident_peak() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def first_step(backend: str) -> float:
-    """The seconds that AdamW's first step takes on ResNet-50's shapes."""
-    params = shapes.make_parameters(shapes.resnet50(), ss.get_backend(backend).device)
-    optimizer, start = ss.AdamW(params, fused=True), time.perf_counter()
-    optimizer.step()
-    return time.perf_counter() - start
-
-
-def first_steps(backend: str) -> list[float]:
-    """`first_step` with an empty compiler cache, and then with what that left in it."""
+def first_step(backend: str) -> tuple[float, float]:
+    """The seconds to build AdamW and step with an empty cache, and those to import torch."""
+    importing = (
+        "import time; start = time.perf_counter(); import torch, torch._dynamo; "
+        "print(time.perf_counter() - start)"
+    )
     with tempfile.TemporaryDirectory() as cache:
-        folders = {"TMPDIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
-        return [in_new_process("first_step", backend, **folders) for _ in range(2)]
+        ours = _in_new_process("_first_step", backend, XDG_CACHE_HOME=cache)
+    return ours, _printed_by(importing)
+
+
+def _first_step(backend: str) -> float:
+    """This includes importing `torch._dynamo`, as building any torch optimizer does."""
+    params = shapes.make_parameters(shapes.resnet50(), ss.get_backend(backend).device)
+    start = time.perf_counter()
+    ss.AdamW(params, fused=True).step()
+    return time.perf_counter() - start

@@ -41,11 +41,18 @@ def small_tensors(count: int = 500) -> Shapes:
 
 
 def make_parameters(
-    shapes: Shapes, device: torch.device | str = "cpu", seed: int = 0
+    shapes: Shapes,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
 ) -> list[nn.Parameter]:
     """Parameters that each have a gradient in memory of its own, as autograd leaves them."""
     generator = torch.Generator().manual_seed(seed)
-    params = [nn.Parameter(torch.randn(shape, generator=generator).to(device)) for shape in shapes]
-    for param in params:
-        param.grad = torch.randn(param.shape, generator=generator).to(device)
+
+    def draw(shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    params = [nn.Parameter(draw(shape)) for shape in shapes]
+    for param, shape in zip(params, shapes, strict=True):
+        param.grad = draw(shape)
     return params

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -15,14 +17,11 @@ from rich.table import Table
 
 import samestep as ss
 from benchmarks import footprint, shapes, training_step
+from benchmarks.cases import CASES, FUSED_ADAMW, MODELS, RESNET, SGD, Case, Contender
+from benchmarks.sizes import sized
 from benchmarks.timing import race
 
-SGD = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 1e-4}
-MODELS = {
-    "ResNet-50": (shapes.resnet50(), 41),
-    "GPT-2 small": (shapes.gpt2_small(), 15),
-    "500 small tensors": (shapes.small_tensors(), 201),
-}
+_MEMORY_TARGET = 0.1
 
 
 @dataclass
@@ -34,75 +33,29 @@ class Row:
     ratio: float
     target: float | None = None
     note: str = ""
+    limit: float | None = None  # the ratio of a step that only moved its bytes
+    memory: float | None = None  # at the peak, over the weights' size
+
+    @property
+    def is_met(self) -> bool:
+        fast = self.target is None or self.ratio <= self.target
+        return fast and (self.memory or 0) <= _MEMORY_TARGET
 
 
-def versus(
-    backend: ss.Backend, model: str, against: str, **makers: Callable[..., Callable[[], object]]
-) -> Iterator[Row]:
-    """Race steps on one model's shapes. The first of `makers` is the baseline."""
-    sizes, rounds = MODELS[model]
-    steps = {
-        name: make(shapes.make_parameters(sizes, backend.device)) for name, make in makers.items()
-    }
-    (_, baseline), *others = race(steps, rounds).items()
-    for name, seconds in others:
-        yield Row(f"{name}, {model}", against, seconds / baseline, note=f"{seconds * 1e3:.1f} ms")
+def streaming(case: Case, device: torch.device) -> Callable[[], object]:
+    """Moves as many bytes as the step must, in one operation on three long vectors."""
+    entries = sum(map(math.prod, MODELS[case.model][0]))
+    target, first, second = torch.ones(3, entries * case.traffic // 16, device=device)
+    return partial(target.addcmul_, first, second, value=1e-9)
 
 
-def stepping(
-    optimizer: Callable[..., torch.optim.Optimizer], **options: object
-) -> Callable[..., Callable[[], object]]:
-    return lambda params: optimizer(params, **options).step
-
-
-def streaming(slots: int) -> Callable[..., Callable[[], object]]:
-    """As many reads and writes as a step with so many slots makes, and no arithmetic."""
-
-    def make(params: list[torch.Tensor]) -> Callable[[], object]:
-        flat = torch.cat([param.detach().ravel() for param in params])
-        grad, state = flat.clone(), flat.repeat(slots)
-        return lambda: (flat.add_(grad), state.neg_())
-
-    return make
-
-
-def aiming(target: float, rows: Iterator[Row]) -> Iterator[Row]:
-    for row in rows:
-        row.target = None if row.case.startswith("bandwidth") else target
-        yield row
-
-
-def fused(backend: ss.Backend) -> Iterator[Row]:
-    for model in MODELS:
-        small = "small tensors" in model
-        for name, options, slots in [("SGD", SGD, 1), ("AdamW", {}, 2)]:
-            makers = {
-                "torch": stepping(getattr(torch.optim, name), fused=True, **options),
-                name: stepping(getattr(ss, name), fused=True, **options),
-            }
-            if model == "ResNet-50":
-                makers["bandwidth floor"] = streaming(slots)
-            rows = versus(backend, model, f"torch's fused {name}", **makers)
-            yield from aiming(0.5 if small else 1.05, rows)
-
-
-def others(backend: ss.Backend) -> Iterator[Row]:
-    theirs = stepping(torch.optim.SGD, fused=True, **SGD)
-    for name, target in [("SignSGD", 1.1), ("LARS", 1.5), ("DGCSGD", 4)]:
-        ours = {name: stepping(getattr(ss, name), fused=True, **SGD)}
-        yield from aiming(
-            target, versus(backend, "ResNet-50", "torch's fused SGD", torch=theirs, **ours)
-        )
-
-
-def unfused(backend: ss.Backend) -> Iterator[Row]:
-    for model in ("ResNet-50", "500 small tensors"):
-        for name, options in [("SGD", SGD), ("AdamW", {})]:
-            makers = {
-                "torch": stepping(getattr(torch.optim, name), **options),
-                f"{name}(fused=False)": stepping(getattr(ss, name), fused=False, **options),
-            }
-            yield from aiming(1.25, versus(backend, model, f"torch's default {name}", **makers))
+def steps(cases: list[Case], backend: ss.Backend) -> Iterator[Row]:
+    for case in cases:
+        contenders = [it.on(case.model, backend.device).step for it in (case.ours, case.theirs)]
+        calls = dict(zip("abc", [*contenders, streaming(case, backend.device)], strict=True))
+        ours, theirs, limit = race(calls, MODELS[case.model][1]).values()
+        note = f"{ours * 1e3:.2f} ms"
+        yield Row(case.name, case.theirs.name, ours / theirs, case.target, note, limit / theirs)
 
 
 def scaling(backend: ss.Backend) -> Iterator[Row]:
@@ -118,20 +71,11 @@ def scaling(backend: ss.Backend) -> Iterator[Row]:
         yield Row(f"SGD, ten times the {case}", "a tenth", times["many"] / times["few"], 11)
 
 
-def memory(backend: ss.Backend) -> Iterator[Row]:
-    for name, is_fused in [("AdamW", True), ("AdamW", False), ("LARS", True), ("DGCSGD", True)]:
-        share = footprint.in_new_process("peak_memory", backend.name, name, is_fused)
-        yield Row(f"extra memory, {name}(fused={is_fused}), ResNet-50", "the weights", share, 0.1)
-
-
 def first_step(backend: ss.Backend) -> Iterator[Row]:
-    cold, cached = footprint.first_steps(backend.name)
-    yield Row(
-        "first AdamW step, cached",
-        "a cold one",
-        cached / cold,
-        note=f"{cached:.1f} s, {cold:.1f} s",
-    )
+    times = [footprint.first_step(backend.name) for _ in range(sized(5, 1))]
+    ours, importing = map(statistics.median, zip(*times, strict=True))
+    case = "building AdamW and its first step"
+    yield Row(case, "importing torch", ours / importing, 1.5, f"{ours:.1f} s")
 
 
 def training(backend: ss.Backend) -> Iterator[Row]:
@@ -158,51 +102,50 @@ def training(backend: ss.Backend) -> Iterator[Row]:
 def heavyball(backend: ss.Backend) -> Iterator[Row]:
     import heavyball as library
 
-    def make(params: list[torch.Tensor]) -> Callable[[], object]:
-        optimizer, grads = library.AdamW(params, weight_decay=0.01), [p.grad for p in params]
+    optimizer = Contender("", partial(library.AdamW, weight_decay=0.01)).on(RESNET, backend.device)
+    grads = {param: param.grad for param in optimizer.param_groups[0]["params"]}
 
-        def step() -> None:
-            for param, grad in zip(params, grads, strict=True):  # its step takes them away
-                param.grad = grad
-            optimizer.step()
+    def step() -> None:
+        for param, grad in grads.items():  # its step takes them away
+            param.grad = grad
+        optimizer.step()
 
-        return step
+    calls = {"it": step, "torch": FUSED_ADAMW.on(RESNET, backend.device).step}
+    times = race(calls, MODELS[RESNET][1])
+    yield Row(f"HeavyBall's AdamW, {RESNET}", FUSED_ADAMW.name, times["it"] / times["torch"])
 
-    makers = {"torch": stepping(torch.optim.AdamW, fused=True), "HeavyBall's AdamW": make}
-    yield from versus(backend, "ResNet-50", "torch's fused AdamW", **makers)
 
-
-# HeavyBall comes last, since it changes torch's global settings.
-SECTIONS = {
-    f.__name__: f
-    for f in (fused, others, unfused, scaling, memory, first_step, training, heavyball)
+SECTIONS: dict[str, Callable[[ss.Backend], Iterator[Row]]] = {
+    **{name: partial(steps, cases) for name, cases in CASES.items()},
+    # HeavyBall comes last, since it changes torch's global settings.
+    **{it.__name__: it for it in (scaling, first_step, training, heavyball)},
 }
 
 
 def show(rows: list[Row], title: str) -> None:
-    table = Table("case", "against", "ratio", "target", "", "time", title=title)
+    table = Table("case", "against", "ratio", "target", "limit", "memory", "", "time", title=title)
     for row in rows:
-        verdict = "" if row.target is None else "met" if row.ratio <= row.target else "[red]missed"
-        table.add_row(
-            row.case, row.against, f"{row.ratio:.2f}", f"{row.target or ''}", verdict, row.note
-        )
-    Console(width=120).print(table)
+        numbers = (row.ratio, row.target, row.limit, row.memory)
+        verdict = "[red]missed" if not row.is_met else "met" if row.target else ""
+        shown = ("" if it is None else f"{it:.2f}" for it in numbers)
+        table.add_row(row.case, row.against, *shown, verdict, row.note)
+    Console(width=140).print(table)
 
 
 def chart(rows: list[Row], path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    rows = [row for row in reversed(rows) if row.against.startswith(("torch", "DDP", "hvd"))]
-    figure, axes = plt.subplots(figsize=(9, 0.28 * len(rows) + 1), layout="constrained")
+    rows = [row for row in reversed(rows) if row.limit is not None]
+    figure, axes = plt.subplots(figsize=(9, 0.3 * len(rows) + 1), layout="constrained")
     labels = [f"{row.case} / {row.against}" for row in rows]
-    colors = [
-        "#999" if r.target is None else "#2a7" if r.ratio <= r.target else "#d73" for r in rows
-    ]
+    colors = ["#d73" if not row.is_met else "#2a7" if row.target else "#999" for row in rows]
     axes.barh(labels, [row.ratio for row in rows], color=colors)
     for row, label in zip(rows, labels, strict=True):
-        axes.text(max(row.ratio, row.target or 0) + 0.08, label, f"{row.ratio:.2f}", va="center")
-    aimed = [(row.target, label) for row, label in zip(rows, labels, strict=True) if row.target]
-    axes.scatter(*zip(*aimed, strict=True), marker="|", color="black", label="target", zorder=3)
+        end = max(row.ratio, row.target or 0, row.limit or 0)
+        axes.text(end + 0.05, label, f"{row.ratio:.2f}", va="center")
+    targets, limits = [row.target or math.nan for row in rows], [row.limit or 0 for row in rows]
+    axes.scatter(targets, labels, marker="|", color="black", label="target", zorder=3)
+    axes.scatter(limits, labels, marker=".", color="navy", label="bandwidth limit", zorder=3)
     axes.set(xlabel="time, as a multiple of the baseline's")
     axes.margins(x=0.15, y=0.01)
     axes.legend(loc="upper right")
@@ -213,6 +156,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     ss.add_arguments(parser)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--no-memory", action="store_true", help="spare a process for each row")
     parser.add_argument("--json", type=Path, help="write the rows here")
     parser.add_argument("--chart", type=Path, help="draw the rows here")
     args = parser.parse_args()
@@ -220,6 +164,9 @@ def main() -> None:
     # Where a compiler fuses the whole step, only a whole step can be compared.
     sections = args.only if backend.capabilities.eager else ["training"]
     rows = [row for name in sections for row in SECTIONS[name](backend)]
+    for row in rows:
+        if row.limit is not None and not args.no_memory:
+            row.memory = footprint.peak_memory(backend.name, row.case)
     threads = torch.get_num_threads()
     show(rows, f"{backend.device_name}, {threads} threads, torch {torch.__version__}")
     if args.json:

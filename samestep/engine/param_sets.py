@@ -40,17 +40,13 @@ class ParamSet:
     """
 
     fused: bool | None = False  # True to compile or fail, and None to compile if possible
+    may_overlap = True  # its tensors may share memory
 
     def __init__(
         self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
     ) -> None:
         self.params, self.states, self.sparse_names = params, states, sparse_names
         self._known = self._placement()
-
-    @property
-    def may_overlap(self) -> bool:
-        """Whether its tensors may share memory. Those that cannot get a quicker kind of set."""
-        return type(self) is ParamSet
 
     def is_current(self) -> bool:
         """Whether its tensors are still as and where they were."""
@@ -94,11 +90,8 @@ class PartlyFrozenSet(ParamSet):
         self._parts = [(self._frozen, dormant)]
         if any(awake):
             self._parts.append((make(*_chosen(params, states, awake)), awake))
-        self.fused = self._parts[-1][0].fused
-
-    @property
-    def may_overlap(self) -> bool:
-        return self._parts[-1][0].may_overlap
+        last = self._parts[-1][0]
+        self.fused, self.may_overlap = last.fused, last.may_overlap
 
     def is_current(self) -> bool:
         still_frozen = all(map(is_frozen, self._frozen.params))

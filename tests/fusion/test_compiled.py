@@ -9,20 +9,18 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.engine.fusion import kernels
+from samestep.engine.fusion import kernels, native, operations
+from samestep.engine.rules import Rule
 from tests.layouts import assert_follows_torch
 from tests.support import assert_agree, assert_identical, parameters, run, state_of, take_steps
 
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """The graphs that reach Inductor during a test."""
-    graphs, compile_graph = [], kernels._compile
+    """The kernels that are made during a test."""
     monkeypatch.setattr(kernels, "_kernels", {})
-    monkeypatch.setattr(
-        kernels, "_compile", lambda graph: graphs.append(graph) or compile_graph(graph)
-    )
-    return graphs
+    monkeypatch.setattr(native, "_said", set())
+    return kernels._kernels
 
 
 def test_every_layout_follows_torch():
@@ -30,9 +28,6 @@ def test_every_layout_follows_torch():
 
 
 def test_shapes_and_hyperparameters_cost_no_compilation(compilations):
-    import torch._dynamo
-
-    settings = torch._dynamo.config.get_config_copy()
     for sizes in ([(3, 4)], [(2, 3, 4), (7, 1)], [(5, n) for n in range(2, 9)]):
         ours, theirs = (parameters(0, dict(enumerate(sizes))) for _ in range(2))
         for params, fused in ((ours, True), (theirs, False)):
@@ -42,7 +37,6 @@ def test_shapes_and_hyperparameters_cost_no_compilation(compilations):
                 take_steps(optimizer, [step])
         assert_agree(ours, theirs)
     assert len(compilations) == 1
-    assert torch._dynamo.config.get_config_copy() == settings
 
 
 def test_bf16_keeps_its_remainder_and_skips_cleanly():
@@ -71,33 +65,37 @@ def test_float64_keeps_its_precision():
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-14)
 
 
-def test_a_rule_that_the_compiler_rejects_leaves_the_others_fused(monkeypatch):
-    def rejecting_sign(graph, compile_graph=kernels._compile):
-        if "sign" in graph.code:
-            raise NotImplementedError("no lowering for sign")
-        return compile_graph(graph)
+class Accumulating(ss.Optimizer):
+    def rule_for(self, param, group):
+        return Rule(self.rule, any_shape=True)
 
-    monkeypatch.setattr(kernels, "_kernels", {})
-    monkeypatch.setattr(kernels, "_compile", rejecting_sign)
-    with pytest.raises(ss.SetupError, match=r"no lowering for sign.*another way"):
-        take_steps(ss.SignSGD(parameters(), lr=0.1, fused=True), [0])
-    ours, theirs = parameters(), parameters()
-    take_steps(ss.SGD(ours, lr=0.1, fused=True), [0])
-    take_steps(torch.optim.SGD(theirs, lr=0.1), [0])
-    assert_agree(ours, theirs)
+    @staticmethod
+    def rule(weight, grad, state, options):
+        return weight - grad.ravel().cumsum(0).view_as(grad), {}
 
 
-def test_faulty_generated_code_never_reaches_the_weights(monkeypatch):
-    def faulty(weight, *others):
-        weight.fill_(7)
-        raise NameError("s0")
+def test_a_rule_with_an_operation_that_kernels_lack_says_so_once_and_runs(compilations):
+    weight = nn.Parameter(torch.zeros(4))
+    weight.grad = torch.ones(4)
+    optimizer = Accumulating([weight], {}, fused=True)
+    with pytest.warns(UserWarning, match="Accumulating.rule uses cumsum.*eagerly") as caught:
+        optimizer.step(), optimizer.step()
+    assert len(caught) == 1
+    assert weight.tolist() == [-2, -4, -6, -8]
 
-    monkeypatch.setattr(kernels, "_kernels", {})
-    monkeypatch.setattr(kernels, "_broken_devices", {})
-    monkeypatch.setattr("torch._inductor.compile", lambda *arguments: faulty)
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("{0} - {3} * {1} * {2}", "differs from it on dummy data"), ("{0} +", "could not compile")],
+)
+def test_faulty_generated_code_never_reaches_the_weights(fault, said, compilations, monkeypatch):
+    monkeypatch.setitem(operations.ARITHMETIC, "addcmul", fault)
     weight = nn.Parameter(torch.zeros(1 << 22))
     weight.grad = torch.ones_like(weight)
-    with pytest.warns(UserWarning, match="NameError: s0.*runs eagerly instead"):
+    with pytest.raises(ss.SetupError, match=said):
+        ss.SGD([weight], lr=0.5, fused=True).step()
+    assert not weight.any()
+    with pytest.warns(UserWarning, match=f"{said}.*runs eagerly instead"):
         ss.SGD([weight], lr=0.5).step()
     assert weight.unique().tolist() == [-0.5]
 
@@ -134,14 +132,17 @@ weight = torch.nn.Parameter(torch.zeros(1 << 22))
 weight.grad = torch.ones(1 << 22)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    for optimizer in (ss.SGD([weight], lr=1), ss.SignSGD([weight], lr=1)) * 2:
+    for optimizer in (ss.SGD([weight], lr=1, skip_nonfinite=True), ss.SignSGD([weight], lr=1)) * 2:
         optimizer.step()
+    matrix = torch.nn.Parameter(torch.zeros(2048, 2048))
+    matrix.grad = torch.rand(2048, 2048)
+    ss.DGCSGD([matrix], lr=1).step()
 assert sum("runs eagerly instead" in str(warning.message) for warning in caught) == 1
 assert weight.unique().tolist() == [-4]
 with pytest.raises(ss.SetupError, match="C.. compiler"):
     ss.SGD([weight], lr=1, fused=True).step()
 """
-    no_compiler = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    no_compiler = {"CXX": str(tmp_path / "absent")}
     run(sys.executable, "-c", script, env=no_compiler)
 
 

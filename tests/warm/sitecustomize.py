@@ -17,8 +17,8 @@ import sys
 HERE = os.path.dirname(os.path.abspath(__file__))
 ENVS = os.path.join(os.path.dirname(os.path.dirname(HERE)), ".envs")
 # These take effect as Python starts or as torch is imported, so other values need another server.
-READ_EARLY = ("PYTHON", "LD_", "OMP_", "MKL_", "CUDA_", "CXX", "TORCH_LOGS", "TORCHINDUCTOR_")
-READ_LATE = ("PYTHONPATH", "TORCHINDUCTOR_CACHE_DIR")
+READ_EARLY = ("PYTHON", "LD_", "OMP_", "MKL_", "CUDA_", "TORCH_LOGS")
+READ_LATE = ("PYTHONPATH",)
 
 
 def hand_over(folder):

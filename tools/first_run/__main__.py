@@ -25,7 +25,7 @@ from tools.first_run import parts
 from tools.first_run.parts import FAILED, NOT_RUN, PARTS
 from tools.first_run.privacy import scrubbed
 
-_PACKAGES = "torch numpy safetensors pytest triton transformers horovod torch-xla cerebras-pytorch"
+_PACKAGES = "torch numpy safetensors pytest transformers horovod torch-xla cerebras-pytorch"
 _LEAST_TIME = 5  # seconds, in which a part could not even import torch
 
 

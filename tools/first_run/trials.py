@@ -7,7 +7,6 @@ import dataclasses
 import json
 import os
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +21,7 @@ from examples import relay as legs
 from samestep.backends.registry import backend_class, resolve_name
 from samestep.compat_tests.runner import reports
 from samestep.compat_tests.runner.conformance import run_suite
+from samestep.engine.fusion import native
 from tools.first_run.parts import FAILED, NOT_RUN, RESULT
 
 Found = dict[str, Any]
@@ -127,7 +127,7 @@ def speed(name: str, section: str) -> Found:
         raise NotRun("The backend computes nothing.")
     if section == "fused":
         _require_compiler(name)
-    sys.argv[1:] = ["--backend", name, "--only", section, "--json", "rows.json"]
+    sys.argv[1:] = ["--backend", name, "--only", section, "--no-memory", "--json", "rows.json"]
     runpy.run_module("benchmarks.speed", run_name="__main__")
     rows = json.loads(Path("rows.json").read_text())
     return {"rows": rows, "summary": f"{len(rows)} figures"}
@@ -136,8 +136,10 @@ def speed(name: str, section: str) -> Found:
 def _require_compiler(name: str) -> None:
     if not backend_class(name).capabilities.eager:
         raise NotRun("This backend does not use the fused path.")
-    if not shutil.which(os.environ.get("CXX", "c++")):
-        raise NotRun("There is no C++ compiler.")
+    try:
+        native.compiler()
+    except ss.SetupError:
+        raise NotRun("There is no C compiler.") from None
 
 
 def main(trial: str, *arguments: str) -> None:

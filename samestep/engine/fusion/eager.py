@@ -23,6 +23,8 @@ _SLICE = {True: 1 << 18, False: 1 << 24}  # the most that a rule sees at once
 class EagerParamSet(ParamSet):
     """Gives `ParamSet`'s results, with an elementwise rule called on pieces of a good size."""
 
+    may_overlap = False
+
     def __init__(
         self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
     ) -> None:

@@ -88,7 +88,7 @@ def build(source: str) -> ctypes.CDLL:
     """The library, or a `SetupError`."""
     global _loaded_in
     processor = _processor()
-    command = [*_compiler(), *FLAGS.split(), *(["-march=native"] if processor else [])]
+    command = [*compiler(), *FLAGS.split(), *(["-march=native"] if processor else [])]
     source, program = _PRELUDE + source, os.stat(command[0])
     key = source, command, program.st_size, program.st_mtime, processor, platform.platform()
     try:
@@ -101,7 +101,8 @@ def build(source: str) -> ctypes.CDLL:
     return library
 
 
-def _compiler() -> list[str]:
+def compiler() -> list[str]:
+    """Its command, or a `SetupError`."""
     named = os.environ.get("CXX") or os.environ.get("CC")
     for choice in [named] if named else ["cc", "gcc", "clang", "c++"]:
         program, *options = [choice] if shutil.which(choice) else shlex.split(choice) or [""]

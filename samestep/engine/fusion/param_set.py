@@ -57,6 +57,7 @@ class FusedParamSet(EagerParamSet):
     ) -> None:
         super().__init__(params, states, sparse_names)
         self._required, self._device = required, params[0].device
+        self.fused = required or None
         shapes = [declared[name].shape for name in self.slots]
         self._vectors = (True, True, *(shape != () for shape in shapes))
         self._flat = all(

@@ -252,7 +252,10 @@ def _example(arg: Any) -> Any:
     value = arg.meta.get("val") if isinstance(arg, fx.Node) else arg
     if isinstance(value, Tensor):
         return torch.empty((1,) * value.ndim, dtype=value.dtype, device="cpu")
-    for kinds, dtype in ((int | torch.SymInt, torch.int64), (float | torch.SymFloat, torch.float64)):
+    for kinds, dtype in (
+        (int | torch.SymInt, torch.int64),
+        (float | torch.SymFloat, torch.float64),
+    ):
         if isinstance(value, kinds):
             return torch.empty((), dtype=dtype, device="cpu")
     return None

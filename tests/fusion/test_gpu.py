@@ -1,0 +1,108 @@
+"""The GPU's kernels without a GPU: compiled for real ones, and run on a CPU's threads."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks import shapes
+from samestep.engine.fusion import gpu, kernels, native, source
+from samestep.engine.fusion.cpu import CpuLauncher
+from samestep.engine.fusion.tracing import Signature, trace
+from tests.fusion import test_operations
+from tests.fusion.harness import OPTIMIZERS, awkward_run
+
+GUARDED = {"skip_nonfinite": True, "max_grad_norm": 5}
+
+
+@pytest.fixture
+def launcher(monkeypatch):
+    """Sets what runs the kernels of CPU tensors."""
+    monkeypatch.setattr(kernels, "_kernels", {})
+    return lambda kind: monkeypatch.setitem(kernels._LAUNCHERS, "cpu", kind)
+
+
+class OnThreads:
+    def __init__(self, code, device):
+        text = code.whole("gpu.cu", gpu.rows_at_once(code)).replace('extern "C"', "")
+        frame = Path(__file__).with_name("gpu_on_threads.h").read_text()
+        self._code, self._library = code, native.build(frame.replace("// THE KERNEL", text))
+
+    def __call__(self, head, rows, phases):
+        for job, phase, blocks in gpu.launches(self._code, head, rows, phases):
+            self._library.launch(job.ctypes, phase, blocks)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "dtype"), [("lamb", torch.float32), ("sgd", torch.bfloat16)])
+def test_on_threads_it_takes_the_eager_steps(name, dtype, launcher, monkeypatch):
+    monkeypatch.setattr(gpu, "rows_at_once", lambda code: 2)  # so that there are several tables
+    launcher(OnThreads)
+    ours, theirs = (
+        awkward_run(OPTIMIZERS[name], 3, dtype, fused=it, **GUARDED) for it in (True, False)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "most"), [("adamw", {}, 4), ("lars", {}, 5), ("sgd", GUARDED, 12)]
+)
+def test_resnet_50_takes_a_few_launches(name, options, most, launcher):
+    launched = []
+
+    class Counting(CpuLauncher):
+        def __init__(self, code, device):
+            super().__init__(code, device)
+            self._code = code
+
+        def __call__(self, *call):
+            launched.extend(gpu.launches(self._code, *call))
+            super().__call__(*call)
+
+    launcher(Counting)
+    params = shapes.make_parameters([(2,) * len(shape) for shape in shapes.resnet50()])
+    optimizer = OPTIMIZERS[name](params, fused=True, **options)
+    optimizer.step()
+    launched.clear()
+    optimizer.step()
+    assert 0 < len(launched) <= most
+
+
+# The builds of torch that come with XLA and Cerebras have it, so it runs in CI.
+needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="a CPU build of torch has no NVRTC")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_nvrtc_compiles_an_optimizers_kernels(architecture, launcher, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    images = []
+
+    def compiling(code, device):
+        images.append(gpu.compiled(code, architecture))
+        return CpuLauncher(code, device)
+
+    launcher(compiling)
+    params = [nn.Parameter(torch.ones(3, 3, dtype=it)) for it in (torch.bfloat16, torch.float16)]
+    sum(param.sum() for param in params).backward()
+    OPTIMIZERS["lamb"](params, fused=True, **GUARDED).step()
+    assert len(images) >= 4 and all(image.startswith(b"\x7fELF") for image in images)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("table", "dtype"),
+    [
+        (test_operations.ON_FLOATS, torch.float32),
+        (test_operations.ON_INTEGERS, torch.int64),
+        (test_operations.REDUCTIONS, torch.float64),
+    ],
+    ids=["floats", "integers", "reductions"],
+)
+def test_nvrtc_compiles_every_operation(table, dtype):
+    def all_of_them(a, b):
+        a.copy_(sum(operation(a, b).to(dtype) for operation in table.values()))
+
+    signature = Signature(all_of_them, torch.device("cpu"), (True, True), (dtype, dtype))
+    assert gpu.compiled(source.generate(signature, trace(signature)), "sm_90")[:4] == b"\x7fELF"

@@ -1,0 +1,93 @@
+"""Whatever happens to a tensor between steps, a kernel writes only where that tensor now is."""
+
+import pytest
+import torch
+from torch import nn
+
+import samestep as ss
+
+SHAPE = (40, 50)
+TARGETS = {
+    "weight": lambda param, state: param,
+    "gradient": lambda param, state: param.grad,
+    "slot": lambda param, state: state["momentum_buffer"],
+}
+MOVES = {
+    "replaced": lambda it: setattr(it, "data", it.data.clone()),
+    "set_": lambda it: it.set_(it.clone()),
+    "transposed": lambda it: setattr(it, "data", it.data.T.contiguous().T),
+    "spread out": lambda it: setattr(it, "data", it.data.repeat_interleave(2, dim=1)[:, ::2]),
+    "reallocated": lambda it: it.untyped_storage().resize_(64 * it.nbytes),
+    "shared": lambda it: it.share_memory_(),
+}
+
+
+def stepped(kind=ss.SGD, **options):
+    generator = torch.Generator().manual_seed(0)
+    params = [nn.Parameter(torch.randn(SHAPE, generator=generator)) for _ in range(2)]
+    for param in params:
+        param.grad = torch.randn(SHAPE, generator=generator)
+    optimizer = kind(params, lr=0.1, momentum=0.9, **options)
+    optimizer.step()
+    return optimizer, params
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_tensor_that_has_moved_is_followed(target, move):
+    (ours, params), (theirs, expected) = stepped(fused=True), stepped(torch.optim.SGD)
+    tensor = TARGETS[target](params[1], ours.state[params[1]])
+    old, before = tensor.data, tensor.data.clone()
+    with torch.no_grad():
+        MOVES[move](tensor)
+    ours.step(), theirs.step()
+    torch.testing.assert_close(params, expected)
+    assert old.data_ptr() == tensor.data_ptr() or old.equal(before)
+
+
+@pytest.mark.parametrize("left", [0, 400], ids=["freed", "shrunk"])
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1e6}], ids=["plain", "clipped"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_tensor_without_its_memory_is_refused_and_nothing_changes(target, options, left):
+    optimizer, params = stepped(fused=True, **options)
+    before = params[0].detach().clone()
+    TARGETS[target](params[1], optimizer.state[params[1]]).untyped_storage().resize_(left)
+    with pytest.raises(RuntimeError, match="freed or shrunk") as caught:
+        optimizer.step()
+    caught.value.__traceback__ = None  # printing such a tensor would crash
+    assert params[0].equal(before)
+
+
+@pytest.mark.parametrize("other", [torch.ones(3), torch.ones(SHAPE).T], ids=["short", "transposed"])
+def test_a_gradient_of_another_shape_is_an_error(other):
+    optimizer, params = stepped(fused=True)
+    params[1].grad.data = other
+    with pytest.raises(RuntimeError, match=r"size|shape"):
+        optimizer.step()
+
+
+def test_a_gradient_of_another_dtype_is_converted():
+    (ours, params), (theirs, expected) = stepped(fused=True), stepped(torch.optim.SGD)
+    params[1].grad.data = params[1].grad.data.half()
+    expected[1].grad = params[1].grad.float()
+    ours.step(), theirs.step()
+    torch.testing.assert_close(params, expected)
+
+
+def test_autograd_notices_each_write():
+    optimizer, (param, _) = stepped(fused=True)
+    free = torch.ones(SHAPE, requires_grad=True)
+    stale = [(free * it).sum() for it in (param, optimizer.state[param]["momentum_buffer"])]
+    untouched = (free * param.grad).sum()
+    optimizer.step()
+    for loss in stale:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    untouched.backward()
+
+
+def test_a_lazy_copy_of_a_weight_keeps_its_values():
+    optimizer, (param, _) = stepped(fused=True)
+    copy, before = param.detach()._lazy_clone(), param.detach().clone()
+    optimizer.step()
+    assert copy.equal(before) and not param.equal(before)
