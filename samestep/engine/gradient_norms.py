@@ -56,9 +56,9 @@ class _Norm:
 def _norms(grads: Gradients, measure: _Norm) -> Iterator[Tensor]:
     """Vectors that hold each gradient's norm."""
     first, required = grads.tensors[0], grads.fused is True
-    columns = [grads.tensors, grads.masks] if grads.masks else [grads.tensors]
+    columns = [list(it) for it in (grads.tensors, grads.masks) if it]
     if grads.fused is not False and is_plain(first) and has_kernels(first.device, required):
-        results = run_fused(measure, (True,) * len(columns), columns, (), required)
+        results = run_fused(measure, (True,) * len(columns), columns, [], required)
         if results is not None:
             yield from results
             return

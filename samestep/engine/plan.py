@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
@@ -32,6 +32,7 @@ _WORTH_COMPILING = 1 << 20
 _WORK_PER_TENSOR = 1 << 14
 # An exchange gives a whole set's updates at once, so this bounds its extra memory.
 _EXCHANGED_AT_ONCE = 1 << 21
+_END = object()  # so that no list of objects is the start of a longer one
 _gradient = attrgetter("grad")
 
 
@@ -74,17 +75,15 @@ class Plan:
         self._empty = [param for param in store.slots if not param.numel()]
         self._holders = [states[param] for param, slots in declared.items() for _ in slots]
         self._names = list(chain.from_iterable(declared.values()))
-        self._known = self._objects(groups, states)
+        self._known = list(self._objects(groups, states))
 
     def is_current(
         self, groups: Sequence[ParamGroup], states: States, host_options: Sequence[HostOptions]
     ) -> bool:
         """Whether the options, the parameters and the state are still those that were planned."""
-        objects = self._objects(groups, states)
         return (
             [options.layout for options in host_options] == self._layouts
-            and len(objects) == len(self._known)
-            and all(map(is_, objects, self._known))
+            and all(map(is_, self._objects(groups, states), self._known))
             and all(param_set.is_current() for param_set, _, _ in self._entries)
             and not any(map(Tensor.numel, self._empty))
         )
@@ -147,13 +146,10 @@ class Plan:
             self._uploaders[key] = index, OptionUploader(backend, key[2])
         return key
 
-    def _objects(self, groups: Sequence[ParamGroup], states: States) -> list[object]:
-        objects: list[object] = [*states, *states.values()]
-        objects += map(dict.get, self._holders, self._names)
-        for group in groups:
-            objects.append(group)
-            objects += group["params"]
-        return objects
+    def _objects(self, groups: Sequence[ParamGroup], states: States) -> Iterator[object]:
+        slots = map(dict.get, self._holders, self._names)
+        members = (chain([group], group["params"]) for group in groups)
+        return chain(states, states.values(), slots, *members, [_END])
 
 
 def _sparse_names(slots: Mapping[str, Slot]) -> frozenset[str]:

@@ -29,9 +29,9 @@ class OnThreads:
         frame = Path(__file__).with_name("gpu_on_threads.h").read_text()
         self._code, self._library = code, native.build(frame.replace("// THE KERNEL", text))
 
-    def __call__(self, head, rows, phases):
-        for job, phase, blocks in gpu.launches(self._code, head, rows, phases):
-            self._library.launch(job.ctypes, phase, blocks)
+    def __call__(self, job, phases):
+        for table, phase, blocks in gpu.launches(self._code, job, phases):
+            self._library.launch(table.ctypes, phase, blocks)
 
 
 @pytest.mark.filterwarnings("error")

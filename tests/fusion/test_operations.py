@@ -75,7 +75,7 @@ def check(table, a, b, **tolerances):
             target.copy_(operation(a, b))
 
     operands = [a, b, *results.values()]
-    assert compiled(all_of_them, operands)([[it] for it in operands], ())[1].all()
+    assert compiled(all_of_them, operands)([[it] for it in operands], []) == ([], {})
     torch.testing.assert_close(results, expected, equal_nan=True, **tolerances)
 
 

@@ -6,11 +6,11 @@ import ctypes
 import sys
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from samestep.engine.fusion import native
 from samestep.engine.fusion.source import Code
+from samestep.engine.fusion.survey import Job
 
 _IN_CACHE = 1 << 18  # entries of each operand
 
@@ -20,12 +20,11 @@ class CpuLauncher:
 
     def __init__(self, code: Code, device: torch.device) -> None:
         self._run = native.build(code.whole("cpu.c", rows=1 << 32)).run
-        address, number = ctypes.c_void_p, ctypes.c_int
-        self._run.argtypes = address, address, number, ctypes.c_int64, number
+        self._run.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int64, ctypes.c_int
         self._run.restype = None
+        passes = sum(phase % 2 == 0 for phase in code.phases)
+        self._batch = _IN_CACHE if passes > 1 else sys.maxsize
 
-    def __call__(self, head: Sequence[int], rows: np.ndarray, phases: Sequence[int]) -> None:
-        job = np.concatenate([[len(rows), *head], rows.ravel()])
-        batch = _IN_CACHE if sum(phase % 2 == 0 for phase in phases) > 1 else sys.maxsize
-        listed = (ctypes.c_int * len(phases))(*phases)
-        self._run(job.ctypes.data, listed, len(phases), batch, native.threads())
+    def __call__(self, job: Job, phases: Sequence[int]) -> None:
+        bits = sum(1 << phase for phase in phases)
+        self._run(job.words.buffer_info()[0], bits, self._batch, native.threads())

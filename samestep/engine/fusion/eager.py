@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ class EagerParamSet(ParamSet):
         for count, view in zip(counts, split_like(self._steps, counts), strict=True):
             count.data = view
         self.slots = {name: [state[name] for state in states] for name in sorted(states[0])}
-        self.tensors = [*params, *(slot for column in self.slots.values() for slot in column)]
+        self.tensors = [*chain.from_iterable(self.slots.values()), *params]
         self._names = [name for name in self.slots if name != STEP.name]
         super().__init__(params, states, sparse_names)
 

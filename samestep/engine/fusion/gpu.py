@@ -13,28 +13,27 @@ import torch
 
 from samestep._errors import SetupError
 from samestep.engine.fusion import cache
-from samestep.engine.fusion.source import CHUNK, LANES, Code
+from samestep.engine.fusion.source import LANES, Code
+from samestep.engine.fusion.survey import CHUNK, HEAD, ROW_HEAD, Job
 
 _ARGUMENT_WORDS = 4096 // 8 - 1  # what every GPU takes in a launch, less the phase
 
 
 def rows_at_once(code: Code) -> int:
     """How many parameters fit one launch. See `Job` and `Row` in c/common.h."""
-    return (_ARGUMENT_WORDS - 2 - code.shared) // (4 + code.operands)
+    return (_ARGUMENT_WORDS - HEAD - code.shared) // (ROW_HEAD + code.operands)
 
 
-def launches(
-    code: Code, head: Sequence[int], rows: np.ndarray, phases: Sequence[int]
-) -> Iterator[tuple[np.ndarray, int, int]]:
-    """The job, the phase and the number of blocks of each launch."""
-    limit = rows_at_once(code)
+def launches(code: Code, job: Job, phases: Sequence[int]) -> Iterator[tuple[np.ndarray, int, int]]:
+    """The table, the phase and the number of blocks of each launch."""
+    limit, head, rows = rows_at_once(code), job.head, job.rows
     for start in range(0, len(rows), limit):
-        part, job = rows[start : start + limit], np.zeros(_ARGUMENT_WORDS, np.int64)
-        job[: 1 + len(head) + part.size] = np.concatenate([[len(part), *head], part.ravel()])
+        part, table = rows[start : start + limit], np.zeros(_ARGUMENT_WORDS, np.int64)
+        table[: len(head) + part.size] = np.concatenate([[len(part)], head[1:], part.ravel()])
         chunks = int((-(-part[:, 0] // CHUNK)).sum())
         for phase in phases:
             if blocks := len(part) if phase % 2 else chunks:
-                yield job, phase, blocks
+                yield table, phase, blocks
 
 
 def compiled(code: Code, architecture: str) -> bytes:
@@ -83,12 +82,12 @@ class GpuLauncher:
             self._call("cuModuleLoadData", byref(module), image)
             self._call("cuModuleGetFunction", byref(self._function), module, b"run")
 
-    def __call__(self, head: Sequence[int], rows: np.ndarray, phases: Sequence[int]) -> None:
+    def __call__(self, job: Job, phases: Sequence[int]) -> None:
         stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
         with self._current():
-            for job, phase, blocks in launches(self._code, head, rows, phases):
+            for table, phase, blocks in launches(self._code, job, phases):
                 number, sizes = c_int(phase), (blocks, 1, 1, LANES, 1, 1, 0)
-                arguments = (c_void_p * 2)(job.ctypes.data, ctypes.addressof(number))
+                arguments = (c_void_p * 2)(table.ctypes.data, ctypes.addressof(number))
                 self._call("cuLaunchKernel", self._function, *sizes, stream, arguments, None)
 
     @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,16 +15,16 @@ from samestep._errors import SetupError
 from samestep.engine.fusion import native, survey, trial
 from samestep.engine.fusion.cpu import CpuLauncher
 from samestep.engine.fusion.gpu import GpuLauncher
-from samestep.engine.fusion.source import CHUNK, generate
-from samestep.engine.fusion.survey import ADDRESS, KIND, LAYOUT, LENGTH
+from samestep.engine.fusion.source import generate
+from samestep.engine.fusion.survey import CHUNK, Job
 from samestep.engine.fusion.tracing import Lacking, Signature, Trace, trace
 from samestep.engine.torch_internals import advance_versions
 
 Function = Callable[..., Tensor | None]
-Columns = Sequence[Sequence[Tensor]]  # for each operand, its tensor for each parameter
+Columns = list[list[Tensor]]  # for each operand, its tensor for each parameter
 
 _LAUNCHERS = {"cpu": CpuLauncher} | ({"cuda": GpuLauncher} if torch.version.cuda else {})
-_OVER_RANKS = {"SUM": torch.sum, "LARGER": torch.amax, "SMALLER": torch.amin}
+_OVER_RANKS: dict[str, Callable[..., Tensor]] = {"SUM": torch.sum, "LARGER": torch.amax, "SMALLER": torch.amin}
 
 
 class Parts(NamedTuple):
@@ -43,67 +43,61 @@ class Kernel:
         self._code, self._returns = generate(signature, traced), traced.result is not None
         self._launch = _LAUNCHERS[signature.device.type](self._code, signature.device)
         self._result_dtype = traced.result and traced.result.dtype
-        examples = [torch.empty(1, dtype=it, device=signature.device) for it in signature.dtypes]
-        self._kinds = survey.survey(examples)[:, KIND]
-        self._vectors = np.array(signature.vectors)[:, None]
+        self._wanted = survey.wanting(signature.dtypes, signature.device, signature.vectors)
 
     def __call__(
-        self, columns: Columns, shared: Sequence[Tensor], parts: Parts | None = None
-    ) -> tuple[list[Tensor], np.ndarray]:
+        self, columns: Columns, shared: list[Tensor], parts: Parts | None = None
+    ) -> tuple[list[Tensor], dict[int, Sequence[int]]]:
         """Handles the parameters whose operands all fit it, and leaves the others alone.
 
-        Returns any results in one tensor, and for each operand of each parameter whether it fits.
+        Returns any results in one tensor, and for each of those others which operands do not fit.
         """
-        width, count = len(columns), len(columns[0])
-        found = survey.survey([*chain.from_iterable(columns), *shared])
-        own, common = found[: width * count].reshape(width, count, 4), found[width * count :]
-        lengths = own[0, :, LENGTH]
-        alike = (own[..., LENGTH] == lengths) & (own[..., LAYOUT] == own[0, :, LAYOUT])
-        fits = np.where(self._vectors, alike & (lengths > 0), own[..., LENGTH] == 1)
-        fits &= own[..., KIND] == self._kinds[:width, None]
-        fits &= ((common[:, LENGTH] == 1) & (common[:, KIND] == self._kinds[width:])).all()
-        chosen = fits.all(axis=0)
-        if not chosen.all():
-            for column, misfits in zip(columns, ~fits, strict=True):
-                for place in np.flatnonzero(misfits):
-                    _require_memory(column[place])
-            if parts is not None or not chosen.any():
-                return [], fits
-            own = own[:, chosen]
-        advance_versions([*chain.from_iterable(columns[place] for place in self.written)])
-        return self._run(own, common[:, ADDRESS], parts), fits
+        width, misfits = len(columns), {}
+        if (width, len(shared)) != (self._code.operands, self._code.shared):
+            raise TypeError(f"{self.signature.function} got the wrong number of arguments.")
+        job = Job(columns, shared, self._wanted)
+        for place in range(len(columns[0])) if len(job) < len(columns[0]) else ():
+            if any(flags := job.misfits[place * width : (place + 1) * width]):
+                misfits[place] = flags
+                for column in compress(columns, flags):
+                    require_memory(column[place])
+        if not job or (misfits and parts is not None):
+            return [], misfits
+        for place in self.written:
+            advance_versions(columns[place])
+        return self._run(job, parts), misfits
 
-    def _run(self, own: np.ndarray, shared: np.ndarray, parts: Parts | None) -> list[Tensor]:
-        code, lengths = self._code, own[0, :, LENGTH]
-        rows = np.zeros((len(lengths), 4 + code.operands), np.int64)  # see `Row` in c/common.h
-        rows[:, 0] = lengths if parts is None else np.minimum(lengths, parts.lengths)
-        rows[:, 1] = lengths if parts is None else parts.counts
-        ends = np.cumsum(-(-rows[:, 0] // CHUNK))
-        rows[1:, 2], rows[:, 4:] = ends[:-1], own[..., ADDRESS].T
-        head = [0, *(shared.tolist() or [0])]
+    def _run(self, job: Job, parts: Parts | None) -> list[Tensor]:
+        code, rows = self._code, len(job)
+        if parts is not None:
+            lengths = job.rows[:, 0] = np.minimum(job.rows[:, 0], parts.lengths)
+            job.rows[:, 1], job.rows[1:, 2] = parts.counts, np.cumsum(-(-lengths // CHUNK))[:-1]
         if not code.totals:
-            self._launch(head, rows, code.phases)
+            self._launch(job, code.phases)
             return []
-        size = (len(rows) + int(ends[-1]), code.totals)
+        size = (rows + job.chunks, code.totals)
         sums = torch.empty(size, dtype=torch.float64, device=self.signature.device)
-        totals, head[0] = sums[: len(rows)], sums.data_ptr() + 8 * code.totals * len(rows)
-        rows[:, 3] = sums.data_ptr() + 8 * code.totals * np.arange(len(rows))
+        job.words[1], job.words[2] = sums.data_ptr(), sums.data_ptr() + 8 * code.totals * rows
         if parts is None:
-            self._launch(head, rows, code.phases)
-        for phase in code.phases if parts is not None else ():
-            self._launch(head, rows, [phase])
-            if parts is not None and phase in code.combines:
+            self._launch(job, code.phases)
+        else:
+            self._run_on_all_ranks(job, sums[:rows], parts)
+        return [sums[:rows, -1].to(self._result_dtype)] if self._returns else []
+
+    def _run_on_all_ranks(self, job: Job, totals: Tensor, parts: Parts) -> None:
+        for phase in self._code.phases:
+            self._launch(job, [phase])
+            if combines := self._code.combines.get(phase):
                 everyones = parts.gather(totals)
-                for place, combine in code.combines[phase].items():
-                    totals[:, place] = _OVER_RANKS[combine](everyones[..., place], 0)  # type: ignore[operator]
-        return [totals[:, -1].to(self._result_dtype)] if self._returns else []
+                for place, combine in combines.items():
+                    totals[:, place] = _OVER_RANKS[combine](everyones[..., place], 0)
 
 
 def run_fused(
     function: Function,
     vectors: tuple[bool, ...],
     columns: Columns,
-    shared: Sequence[Tensor],
+    shared: list[Tensor],
     required: bool,
 ) -> list[Tensor] | None:
     """Do `function(*operands, *shared)` for each parameter. See `Signature`.
@@ -112,18 +106,17 @@ def run_fused(
     """
     if (kernel := kernel_for(function, vectors, columns, shared, required)) is None:
         return None
-    results, fits = kernel(columns, shared)
-    for place in np.flatnonzero(~fits.all(axis=0)):
-        operands = [column[place] for column in columns]
-        results += _run_misfit(kernel, operands, fits[:, place], shared, required)
+    results, misfits = kernel(columns, shared)
+    for place, flags in misfits.items():
+        results += _run_misfit(kernel, [it[place] for it in columns], flags, shared, required)
     return results
 
 
 def _run_misfit(
     kernel: Kernel,
     operands: list[Tensor],
-    fits: np.ndarray,
-    shared: Sequence[Tensor],
+    misfits: Sequence[int],
+    shared: list[Tensor],
     required: bool,
 ) -> list[Tensor]:
     """Tensors with gaps, or with another layout than the first, go through copies."""
@@ -132,16 +125,15 @@ def _run_misfit(
     pairs = list(zip(operands, models, strict=True))
     if all(is_plain(it) and it.shape == like.shape and it.device == device for it, like in pairs):
         copies = [
-            [it if fit else torch.empty_like(like, dtype=it.dtype).copy_(it)]
-            for (it, like), fit in zip(pairs, fits, strict=True)
+            [torch.empty_like(like, dtype=it.dtype).copy_(it) if misfit else it]
+            for (it, like), misfit in zip(pairs, misfits, strict=True)
         ]
-        own = kernel_for(function, vectors, copies, shared, required)
-        results, fit_now = own(copies, shared) if own else ([], fits)
-        if own and fit_now.all():
-            for place in own.written:
-                if not fits[place]:
+        if own := kernel_for(function, vectors, copies, shared, required):
+            results, still_misfits = own(copies, shared)
+            if not still_misfits:
+                for place in filter(misfits.__getitem__, own.written):
                     operands[place].copy_(copies[place][0])
-            return results
+                return results
     native.give_up("A kernel takes only plain tensors, of one shape and device.", required=False)
     result = function(*operands, *shared)
     return [] if result is None else [result.reshape(1)]
@@ -152,7 +144,8 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter)
 
 
-def _require_memory(tensor: Tensor) -> None:
+def require_memory(tensor: Tensor) -> None:
+    """Raise if its storage is too small for it, where torch itself would crash."""
     if not is_plain(tensor) or tensor.layout != torch.strided or not tensor.numel():
         return
     steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -185,7 +178,7 @@ def kernel_for(
     function: Function,
     vectors: tuple[bool, ...],
     columns: Columns,
-    shared: Sequence[Tensor],
+    shared: list[Tensor],
     required: bool,
 ) -> Kernel | None:
     """The kernel for the first parameter's dtypes, on a device that `has_kernels`."""
@@ -200,7 +193,7 @@ def kernel_for(
     return None
 
 
-def _build(signature: Signature, shared: Sequence[Tensor]) -> Kernel | _Failure:
+def _build(signature: Signature, shared: list[Tensor]) -> Kernel | _Failure:
     name = str(signature.function)
     try:
         traced = trace(signature)

@@ -12,7 +12,7 @@ from torch import Tensor
 from samestep.engine.decision import StepDecision
 from samestep.engine.fusion.eager import EagerParamSet
 from samestep.engine.fusion.kernels import Columns, Parts, kernel_for, run_fused
-from samestep.engine.fusion.survey import survey
+from samestep.engine.fusion.survey import fingerprint
 from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.param_sets import Grads
 from samestep.engine.rules import OptionLayout, Options, Rule, State, run_rule
@@ -85,7 +85,7 @@ class FusedParamSet(EagerParamSet):
         """The same for a rule that takes any shape, on all ranks together. False if it cannot."""
         update, columns, shared = self._call(rule, grads, options, decision)
         kernel = kernel_for(update, self._vectors, columns, shared, self._required)
-        return kernel is not None and bool(kernel(columns, shared, parts)[1].all())
+        return kernel is not None and not kernel(columns, shared, parts)[1]
 
     def _call(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
@@ -93,9 +93,7 @@ class FusedParamSet(EagerParamSet):
         decided = tuple(part is not None for part in decision)
         update = _Update(rule, options.layout, tuple(self.slots), self.sparse_names, decided)
         present = [grad for grad in grads if grad is not None]
-        if any(map(Tensor.is_neg, present)):  # as the gradient of an imaginary part may be
-            present = list(map(Tensor.resolve_neg, present))
-        columns = [self.params, *self.slots.values()]
+        columns = [list(self.params), *self.slots.values()]
         if len(present) < len(grads):
             chosen = [grad is not None for grad in grads]
             columns = [list(compress(column, chosen)) for column in columns]
@@ -103,4 +101,4 @@ class FusedParamSet(EagerParamSet):
         return update, [columns[0], present, *columns[1:]], [it.to(self._device) for it in scalars]
 
     def _placement(self) -> list[object]:
-        return [survey(self.tensors).tobytes()]
+        return [fingerprint(self.tensors)]

@@ -14,9 +14,9 @@ import torch
 
 from samestep.engine.fusion.native import source
 from samestep.engine.fusion.operations import NARROW, TYPES
+from samestep.engine.fusion.survey import CHUNK
 from samestep.engine.fusion.tracing import Signature, Trace, Value
 
-CHUNK = 1 << 14  # entries. Sums go by chunks, so they do not depend on the number of threads
 LANES = 256
 _FIRST = {"SUM": "0", "LARGER": "-INFINITY", "SMALLER": "INFINITY"}
 
@@ -60,12 +60,13 @@ def generate(signature: Signature, trace: Trace) -> Code:
         "FUNCTION void run_phase(int phase, const Job *job, const Row *row, Index chunk) {",
         "const Index start = (chunk - row->first_chunk) * CHUNK;",
         "const Index end = SMALLER(start + CHUNK, row->length);",
+        "double *totals = job->totals + row->number * TOTALS;",
         *writer.pointers(),
     ]
     for number, body in phases.items():
         lines += [f"if (phase == {number}) {{", *body, "}"]
     operands, totals = len(signature.vectors), len(reductions) + (trace.result is not None)
-    shared = max(len(signature.dtypes) - operands, 1)  # C has no empty arrays
+    shared = len(signature.dtypes) - operands
     return Code("\n".join([*lines, "}\n"]), list(phases), combines, operands, shared, totals)
 
 
@@ -93,7 +94,7 @@ class _Writer:
         """Reduces one parameter's chunks."""
         entries = {value: f"job->partials[i * TOTALS + {place}]" for value, place in due.items()}
         chunks = "row->first_chunk, row->first_chunk + CHUNKS(row)"
-        return _reducing(due, chunks, [], entries, "row->totals[{}]", exact=True)
+        return _reducing(due, chunks, [], entries, "totals[{}]", exact=True)
 
     def entries(self, stores: dict[int, Value]) -> list[str]:
         outside, inside = self._computing(stores.values())
@@ -102,7 +103,7 @@ class _Writer:
     def scalars(self, stores: dict[int, Value], result: Value | None) -> list[str]:
         lines, _ = self._computing([*stores.values(), *filter(None, [result])])
         if result:
-            lines.append(f"row->totals[TOTALS - 1] = {self._names[result]};")
+            lines.append(f"totals[TOTALS - 1] = {self._names[result]};")
         return ["ONCE {", *lines, *self._storing(stores, "0"), "}"]
 
     def _computing(self, wanted: Iterable[Value]) -> tuple[list[str], list[str]]:
@@ -111,7 +112,7 @@ class _Writer:
         for value in _in_order(wanted, through_reductions=False):
             name = self._names.setdefault(value, f"v{len(self._names)}")
             if value.reduces:
-                code = f"row->totals[{self._totals[value]}]"
+                code = f"totals[{self._totals[value]}]"
             elif value.source is None:
                 code = value.code.format(*(self._names[arg] for arg in value.args))
             else:

@@ -15,6 +15,7 @@ from samestep.engine.fusion.operations import NARROW, TYPES
 from samestep.engine.torch_internals import arguments_with_defaults
 
 _LIKELY_LENGTH = 1031  # a prime, so that nothing is assumed to divide it
+_MOST_STAGES = 30  # each is a pass that repeats the work of those before it
 
 
 class Lacking(Exception):
@@ -90,6 +91,8 @@ def trace(signature: Signature) -> Trace:
     writes = {place: it for place, it in enumerate(finals) if it is not inputs[place]}
     if any(place >= len(signature.vectors) for place in writes):
         raise Lacking("a write to an option")
+    if any(cell[0].stage > _MOST_STAGES for cell in reader.cells.values()):
+        raise Lacking(f"a chain of more than {_MOST_STAGES} reductions")
     (result,) = nodes[-1].all_input_nodes or [None]
     return Trace(writes, result and reader.value(result), reader.coarsest)
 
@@ -100,17 +103,17 @@ class _Reader:
     def __init__(
         self, module: fx.GraphModule, length: Any, cells: dict[fx.Node, list[Value]]
     ) -> None:
-        self._module, self._length, self._cells = module, length, cells
+        self._module, self._length, self.cells = module, length, cells
         self.coarsest = torch.float64
 
     def value(self, arg: Any) -> Value:
-        return self._cells[arg][0] if isinstance(arg, fx.Node) else _constant(arg)
+        return self.cells[arg][0] if isinstance(arg, fx.Node) else _constant(arg)
 
     def read(self, node: fx.Node) -> None:
         if node.op == "get_attr":
             if (constant := getattr(self._module, str(node.target))).numel() != 1:
                 raise Lacking("a constant of several entries")
-            self._cells[node] = [_cast(_constant(constant.item()), constant.dtype)]
+            self.cells[node] = [_cast(_constant(constant.item()), constant.dtype)]
             return
         full_name = getattr(node.target, "overloadpacket", node.target).__name__  # type: ignore[union-attr]
         name, given = full_name.rstrip("_"), arguments_with_defaults(node)
@@ -120,7 +123,7 @@ class _Reader:
         if self._entries(node) is None:
             raise Lacking(f"{name} along a dimension")
         if name in operations.VIEWS and _example(node.args[0]).dtype == result.dtype:
-            self._cells[node] = self._cells[node.args[0]]  # type: ignore[index]
+            self.cells[node] = self.cells[node.args[0]]  # type: ignore[index]
             return
         if name in ("sym_size", "sym_numel"):
             value = _COUNT
@@ -128,8 +131,8 @@ class _Reader:
             value = self._reduction(name, given, result.dtype)
         else:
             value = self._by_entry(name, given, result.dtype)
-        self._cells[node] = [] if name == full_name else self._cells[node.args[0]]  # type: ignore[index]
-        self._cells[node][:] = [_cast(value, result.dtype)]
+        self.cells[node] = [] if name == full_name else self.cells[node.args[0]]  # type: ignore[index]
+        self.cells[node][:] = [_cast(value, result.dtype)]
 
     def _entries(self, node: fx.Node) -> Any:
         """1 or the length, and None for any other number. It adds no guard."""

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from samestep.engine.fusion.source import CHUNK, LANES
+from samestep.engine.fusion.source import LANES
+from samestep.engine.fusion.survey import CHUNK
 from samestep.engine.fusion.tracing import Signature
 
 _LENGTHS = (LANES + 3, CHUNK + 77, 1)
 _GAP = 16  # entries around each tensor, in which a stray write shows
 _DRAWS = 5
 
-Run = Callable[[list[list[Tensor]], Sequence[Tensor]], tuple[list[Tensor], object]]
+Run = Callable[[list[list[Tensor]], list[Tensor]], tuple[list[Tensor], object]]
 
 
 def agrees(run: Run, signature: Signature, shared: Sequence[Tensor], coarsest: torch.dtype) -> bool:

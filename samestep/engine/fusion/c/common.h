@@ -13,14 +13,17 @@ typedef struct {
     Index length;       // its entries here
     Index count;        // its entries on all ranks
     Index first_chunk;  // among the chunks of all rows
-    double *totals;     // the result of each reduction
+    Index number;       // its place among all rows
     void *operands[OPERANDS];
 } Row;
 
 typedef struct {
     Index rows;
-    double *partials;  // TOTALS for each chunk
+    double *totals;    // TOTALS for each row: the result of each reduction
+    double *partials;  // the same for each chunk
+#if SHARED
     void *shared[SHARED];
+#endif
     Row row[ROWS];
 } Job;
 

@@ -1,9 +1,11 @@
-// Says where each tensor of a Python list lies, by asking torch's stable C interface.
+// Finds out where the tensors in Python's lists lie, by asking torch itself.
 
 typedef int (*Ask)(void *tensor, void *answer);
 Ask get_data_ptr, get_device_index, get_device_type, get_dim, get_dtype;
 Ask get_sizes, get_storage_offset, get_storage_size, get_strides;
+_Bool (*is_negated)(void *tensor);
 char *(*list_item)(void *list, intptr_t place);
+intptr_t (*list_size)(void *list);
 // The plain classes, and where an object keeps its class and its C++ tensor.
 void *tensor_class, *parameter_class;
 intptr_t class_at, tensor_at;
@@ -15,6 +17,7 @@ typedef struct {
     uint64_t layout; // a hash of its shape and strides
 } Place;
 
+enum { AHEAD = 32 };
 static const int64_t item_sizes[] = {1, 1, 2, 4, 8, 2, 4, 8, 0, 0, 0, 1, 0, 0, 0, 2};  // by dtype
 
 // Whether its entries fill a range without gaps or repeats, in any order of its dimensions.
@@ -30,12 +33,17 @@ static uint64_t mixed(uint64_t hash, int64_t number) {
     return hash ^ hash >> 32;
 }
 
+static int is_plain(char *object) {
+    void *class = *(void **)(object + class_at);
+    return class == tensor_class || class == parameter_class;
+}
+
 static Place place_of(char *object) {
     Place place = {0, -1, 0, 0};
-    void *class = *(void **)(object + class_at), *tensor = object + tensor_at;
+    void *tensor = object + tensor_at;
     int32_t dtype, device, index;
     int64_t dims, offset, bytes, length = 1, *sizes, *strides;
-    if ((class != tensor_class && class != parameter_class) || get_dtype(tensor, &dtype) ||
+    if (!is_plain(object) || get_dtype(tensor, &dtype) ||
         get_device_type(tensor, &device) || get_device_index(tensor, &index) ||
         get_storage_size(tensor, &bytes) || get_storage_offset(tensor, &offset) ||
         get_dim(tensor, &dims) || get_sizes(tensor, &sizes) || get_strides(tensor, &strides))
@@ -47,11 +55,70 @@ static Place place_of(char *object) {
     }
     int64_t size = dtype < 16 ? item_sizes[dtype] : 0;
     if (size && (offset + length) * size <= bytes && !get_data_ptr(tensor, &place.address) &&
-        place.address && !(place.address & (size - 1)) && is_dense(dims, sizes, strides, length))
+        place.address && !(place.address & (size - 1)) && !is_negated(tensor) &&
+        is_dense(dims, sizes, strides, length))
         place.length = length;
     return place;
 }
 
-void survey(void *list, intptr_t count, Place *places) {
-    for (intptr_t at = 0; at < count; at++) places[at] = place_of(list_item(list, at));
+// Most of the time would go in waiting for memory: for an object, for its C++ tensor, and for the
+// storage and counters to which that one's first words point. A wrong guess at those is harmless.
+static void fetch_ahead(void *list, intptr_t start) {
+    intptr_t count = list_size(list) - start, plain = 0;
+    char *objects[AHEAD], **tensors[AHEAD];
+    count = count < AHEAD ? count : AHEAD;
+    for (int at = 0; at < count; at++) __builtin_prefetch(objects[at] = list_item(list, start + at));
+    for (int at = 0; at < count; at++) {
+        if (!is_plain(objects[at])) continue;
+        char **tensor = tensors[plain++] = *(char ***)(objects[at] + tensor_at);
+        for (int word = 0; word < 32; word += 8) __builtin_prefetch(tensor + word);
+    }
+    for (int at = 0; at < plain; at++)
+        for (int word = 2; word < 6; word++)
+            __builtin_prefetch(tensors[at][word]), __builtin_prefetch(tensors[at][word] + 48);
+}
+
+void locate(char *object, Place *place) { *place = place_of(object); }
+
+// A hash of all the tensors' places.
+uint64_t fingerprint(void *list) {
+    uint64_t hash = 0;
+    for (intptr_t at = 0, count = list_size(list); at < count; at++) {
+        if (at % AHEAD == 0) fetch_ahead(list, at);
+        Place it = place_of(list_item(list, at));
+        hash = mixed(hash, mixed(mixed(it.layout, it.address), it.kind));
+    }
+    return hash;
+}
+
+// Fills a `Job` of common.h with a row for each parameter whose operands are all as `wanted`, and
+// flags the other operands. `wanted` has each argument's kind, and whether it is a vector.
+// Returns the number of chunks.
+int64_t tabulate(void *columns, void *shared, const int64_t (*wanted)[2], int64_t count,
+                 int64_t *job, uint8_t *misfits) {
+    intptr_t operands = list_size(columns), scalars = list_size(shared);
+    int64_t *row = job + HEAD + scalars, chunks = 0, usable = 1;
+    for (intptr_t at = 0; at < scalars; at++) {
+        Place it = place_of(list_item(shared, at));
+        usable &= it.length == 1 && it.kind == wanted[operands + at][0];
+        job[HEAD + at] = it.address;
+    }
+    for (intptr_t at = 0; at < operands; at++) usable &= list_size(list_item(columns, at)) == count;
+    for (int64_t param = 0; param < count; param++) {
+        Place first = {0};
+        int all_fit = usable;
+        for (intptr_t at = 0; at < operands; at++) {
+            if (param % AHEAD == 0) fetch_ahead(list_item(columns, at), param);
+            Place it = usable ? place_of(list_item(list_item(columns, at), param)) : first;
+            if (!at) first = it;
+            int alike = it.length > 0 && it.length == first.length && it.layout == first.layout;
+            int fits = usable && it.kind == wanted[at][0] && (wanted[at][1] ? alike : it.length == 1);
+            misfits[param * operands + at] = !fits, all_fit &= fits;
+            row[ROW_HEAD + at] = it.address;
+        }
+        if (!all_fit) continue;
+        row[0] = row[1] = first.length, row[2] = chunks, row[3] = job[0]++;
+        row += ROW_HEAD + operands, chunks += (first.length + CHUNK - 1) / CHUNK;
+    }
+    return chunks;
 }
