@@ -15,7 +15,7 @@ from samestep.engine.rules import Options, RuleFunction, State, Update
 from samestep.state.slots import MASK, STEP, working_dtype
 
 # Beyond one entry in so many, it is quicker to fill a dense tensor than to visit each.
-_FEW = 64
+FEW = 64
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Entries:
 
     def are_few(self, like: Sequence[Tensor]) -> bool:
         """Whether visiting them costs less than `dense` does."""
-        return self.values.numel() * _FEW <= sum(map(Tensor.numel, like))
+        return self.values.numel() * FEW <= sum(map(Tensor.numel, like))
 
     def dense(self, like: Sequence[Tensor]) -> list[Tensor]:
         """The gradients, as ordinary tensors."""

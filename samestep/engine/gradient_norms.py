@@ -65,7 +65,8 @@ def _norms(grads: Gradients, measure: _Norm) -> Iterator[Tensor]:
     rows = list(zip(*columns, strict=True))
     if (is_accelerator(first.device) or first.is_meta) and not is_dtensor(first):
         for some in into_buckets(rows, lambda row: row[0].numel(), len, _AT_ONCE):
-            yield torch.stack(torch._foreach_norm([measure.entries(*row) for row in some]))
+            entries = [measure.entries(*row) for row in some]
+            yield torch.stack(torch._foreach_norm(entries))  # noqa: SLF001
         return
     norms: list[Any] = [measure(*row) for row in rows]
     # A DTensor's norm is only this rank's part, until it is asked for whole.

@@ -178,10 +178,14 @@ class Optimizer(ManagedOptimizer):
                 self.step_config,
                 options,
                 self.rule_for,
-                own_exchange=self.gradient_exchange is not None,
+                self._makes_dense_updates,
                 shards=self._shards,
             )
         return self._plan.inputs(options)
+
+    def _makes_dense_updates(self, group: ParamGroup) -> bool:
+        """Whether its exchange makes tensors as large as the weights, so sets must be small."""
+        return self.gradient_exchange is not None
 
     def _follow_user(self) -> None:
         """Catch up with whatever has been done to the groups, the state and the parameters."""

@@ -47,7 +47,7 @@ class Plan:
         config: StepConfig,
         host_options: Sequence[HostOptions],
         rule_for: Callable[[Tensor, ParamGroup], Rule],
-        own_exchange: bool,
+        makes_dense_updates: Callable[[ParamGroup], bool],
         shards: Shards | None,
     ) -> None:
         self._config, self._layouts = config, [options.layout for options in host_options]
@@ -66,7 +66,7 @@ class Plan:
                 p: (rule_for(p, group), p in apart, p.dtype, p.device, *store.slots[p].values())
                 for p in params
             }
-            limit = _EXCHANGED_AT_ONCE if own_exchange else sys.maxsize
+            limit = _EXCHANGED_AT_ONCE if makes_dense_updates(group) else sys.maxsize
             for members in into_buckets(params, Tensor.numel, kinds.__getitem__, limit):
                 first, held = members[0], [declared[param] for param in members]
                 rule = kinds[first][0]

@@ -36,7 +36,7 @@ def advance_versions(tensors: list[Tensor]) -> None:
         return
     for tensor in tensors:
         if not tensor.is_inference():
-            torch._C._increment_version(tensor)  # type: ignore[arg-type]
+            torch._C._increment_version(tensor)
 
 
 def implementation_of(tensor: Tensor) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samestep.distributed.buckets import join, split_like
 from samestep.engine.config import Common
-from samestep.engine.entries import Entries
+from samestep.engine.entries import FEW, Entries
 from samestep.engine.exchange import Exchange, Message
 from samestep.engine.lifecycle import Params
 from samestep.engine.optimizer import Optimizer
@@ -149,6 +149,11 @@ class DGCSGD(Optimizer):
         (mean,) = yield [Message(_rounded(join(step.gradients()), step.options), mean=True)]
         means = split_like(mean, step.params)
         return means if self._gradient_clipping is None else [*map(self._gradient_clipping, means)]
+
+    def _makes_dense_updates(self, group: ParamGroup) -> bool:
+        backend = self.step_config.backend
+        few = backend.capabilities.eager and 2 * _ratio(group) * backend.world_size * FEW <= 1
+        return not few or self._gradient_clipping is not None
 
     def _largest_entries(self, step: ParamSetStep, counts: list[int]) -> list[Message]:
         options, eager, clip = (

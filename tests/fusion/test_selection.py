@@ -92,7 +92,7 @@ def test_what_the_native_loop_cannot_read_never_reaches_it():
             top_k([values], [k], True, True)
     for tensor in torch.ones(40, 50), torch.ones(40, 50).T:
         tensor.untyped_storage().resize_(7996)
-        with pytest.raises(RuntimeError, match="storage"):
+        with pytest.raises(RuntimeError, match="freed"):
             top_k([tensor], [1], True, True)
 
 

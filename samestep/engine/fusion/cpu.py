@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -12,19 +11,15 @@ from samestep.engine.fusion import native
 from samestep.engine.fusion.source import Code
 from samestep.engine.fusion.survey import Job
 
-_IN_CACHE = 1 << 18  # entries of each operand
-
 
 class CpuLauncher:
     """Compiles `code`, or raises a `SetupError`."""
 
     def __init__(self, code: Code, device: torch.device) -> None:
         self._run = native.build(code.whole("cpu.c", rows=1 << 32)).run
-        self._run.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int64, ctypes.c_int
+        self._run.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int
         self._run.restype = None
-        passes = sum(phase % 2 == 0 for phase in code.phases)
-        self._batch = _IN_CACHE if passes > 1 else sys.maxsize
 
     def __call__(self, job: Job, phases: Sequence[int]) -> None:
         bits = sum(1 << phase for phase in phases)
-        self._run(job.words.buffer_info()[0], bits, self._batch, native.threads())
+        self._run(job.words.buffer_info()[0], bits, native.threads())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,10 @@ class EagerParamSet(ParamSet):
         self.slots = {name: [state[name] for state in states] for name in sorted(states[0])}
         self.tensors = [*chain.from_iterable(self.slots.values()), *params]
         self._names = [name for name in self.slots if name != STEP.name]
+        self._alike = [
+            all(state[name].shape == param.shape for name in self._names)
+            for param, state in zip(params, states, strict=True)
+        ]
         super().__init__(params, states, sparse_names)
 
     def apply(
@@ -62,26 +67,27 @@ class EagerParamSet(ParamSet):
         """The count of steps, and the weight, gradient and slots, for each call of the rule."""
         on_cpu, steps = self._steps.is_cpu, self.slots[STEP.name]
         counts = self._steps.tolist() if on_cpu else [None] * len(grads)
-        rows = zip(self.params, grads, *map(self.slots.__getitem__, self._names), strict=True)
-        small = defaultdict(list)
-        for step, count, row in zip(steps, counts, rows, strict=True):
-            weight, grad = row[:2]
+        columns: list[Any] = [self.params, grads, *map(self.slots.__getitem__, self._names)]
+        small, sizes = defaultdict(list), list(map(Tensor.numel, self.params))
+        for place, grad in enumerate(grads):
             if grad is None:
                 continue
-            alike = all(it.shape == weight.shape and it.is_contiguous() for it in row)
-            if alike and weight.numel() <= _SMALL[on_cpu]:
-                small[count, grad.dtype].append((step, *row))
-            elif alike:
+            alike = self._alike[place] and grad.shape == self.params[place].shape
+            if alike and sizes[place] <= _SMALL[on_cpu]:
+                small[counts[place]].append(place)
+                continue
+            row = [column[place] for column in columns]
+            if alike and all(map(Tensor.is_contiguous, row)):
                 slices = (it.view(-1).split(_SLICE[on_cpu]) for it in row)
-                yield from ((step, piece) for piece in zip(*slices, strict=True))
+                yield from ((steps[place], piece) for piece in zip(*slices, strict=True))
             else:
-                yield step, row
-        for members in small.values():
-            for run in into_buckets(members, lambda it: it[1].numel(), len, _SLICE[on_cpu]):
-                yield from self._joined(*zip(*run, strict=True))
+                yield steps[place], row
+        for places in small.values():
+            for run in into_buckets(places, sizes.__getitem__, type, _SLICE[on_cpu]):
+                yield from self._joined(*([it[n] for n in run] for it in (steps, *columns)))
 
     def _joined(
-        self, steps: Sequence[Tensor], *columns: Sequence[Tensor]
+        self, steps: list[Tensor], *columns: list[Tensor]
     ) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
         weights, step = columns[0], steps[0]
         if not step.is_cpu:  # the host cannot see whether the counts are equal
@@ -89,5 +95,5 @@ class EagerParamSet(ParamSet):
         joined = [torch._utils._flatten_dense_tensors(column) for column in columns]  # noqa: SLF001
         yield step, joined
         for name, column, flat in zip(["", None, *self._names], columns, joined, strict=True):
-            if name not in (None, MASK.name) and len(column) > 1:
+            if name not in (None, MASK.name):
                 torch._foreach_copy_(column, torch._utils._unflatten_dense_tensors(flat, column))  # noqa: SLF001

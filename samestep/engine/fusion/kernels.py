@@ -24,7 +24,11 @@ Function = Callable[..., Tensor | None]
 Columns = list[list[Tensor]]  # for each operand, its tensor for each parameter
 
 _LAUNCHERS = {"cpu": CpuLauncher} | ({"cuda": GpuLauncher} if torch.version.cuda else {})
-_OVER_RANKS: dict[str, Callable[..., Tensor]] = {"SUM": torch.sum, "LARGER": torch.amax, "SMALLER": torch.amin}
+_OVER_RANKS: dict[str, Callable[..., Tensor]] = {
+    "SUM": torch.sum,
+    "LARGER": torch.amax,
+    "SMALLER": torch.amin,
+}
 
 
 class Parts(NamedTuple):
@@ -40,9 +44,8 @@ class Kernel:
 
     def __init__(self, signature: Signature, traced: Trace) -> None:
         self.signature, self.written = signature, list(traced.writes)
-        self._code, self._returns = generate(signature, traced), traced.result is not None
+        self._code, self._result = generate(signature, traced), traced.result
         self._launch = _LAUNCHERS[signature.device.type](self._code, signature.device)
-        self._result_dtype = traced.result and traced.result.dtype
         self._wanted = survey.wanting(signature.dtypes, signature.device, signature.vectors)
 
     def __call__(
@@ -52,7 +55,8 @@ class Kernel:
 
         Returns any results in one tensor, and for each of those others which operands do not fit.
         """
-        width, misfits = len(columns), {}
+        width = len(columns)
+        misfits: dict[int, Sequence[int]] = {}
         if (width, len(shared)) != (self._code.operands, self._code.shared):
             raise TypeError(f"{self.signature.function} got the wrong number of arguments.")
         job = Job(columns, shared, self._wanted)
@@ -82,7 +86,7 @@ class Kernel:
             self._launch(job, code.phases)
         else:
             self._run_on_all_ranks(job, sums[:rows], parts)
-        return [sums[:rows, -1].to(self._result_dtype)] if self._returns else []
+        return [sums[:rows, -1].to(self._result.dtype)] if self._result else []
 
     def _run_on_all_ranks(self, job: Job, totals: Tensor, parts: Parts) -> None:
         for phase in self._code.phases:

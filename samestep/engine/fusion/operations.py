@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import torch
 
-_LIBRARY = """acos asin atan asinh atanh ceil cos cosh erf erfc exp exp2 expm1 floor lgamma log log10
-    log1p log2 sin sinh sqrt tan tanh trunc"""
+_LIBRARY = """acos asin atan asinh atanh ceil cos cosh erf erfc exp exp2 expm1 floor lgamma log
+    log10 log1p log2 sin sinh sqrt tan tanh trunc"""
 _PYTHONS_REMAINDER = "WITH_SIGN_OF(fmod{f}({0}, {1}), {1})"
 
 #: Their arguments take the dtype of the result.

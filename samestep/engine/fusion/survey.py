@@ -66,7 +66,9 @@ class Job:
 def wanting(dtypes: Sequence[torch.dtype], device: torch.device, vectors: Sequence[bool]) -> bytes:
     """What a `Job` holds a kernel's arguments to. Those beyond `vectors` are scalars."""
     kinds = [locate(torch.empty(1, dtype=it, device=device)).kind for it in dtypes]
-    return np.array(list(zip(kinds, [*vectors, *[0] * len(kinds)], strict=False)), np.int64).tobytes()
+    return np.array(
+        list(zip(kinds, [*vectors, *[0] * len(kinds)], strict=False)), np.int64
+    ).tobytes()
 
 
 def locate(tensor: Tensor) -> Place:
@@ -103,7 +105,8 @@ def _source() -> str:
 def _library() -> Any:
     if (loaded := native.load(_source(), required=True)) is None:
         raise SetupError("There is no compiler.")
-    library = ctypes.PyDLL(loaded._name, handle=loaded._handle)  # keeps the interpreter's lock  # noqa: SLF001
+    # This kind of library keeps the interpreter's lock.
+    library = ctypes.PyDLL(loaded._name, handle=loaded._handle)  # noqa: SLF001
     probe = torch.empty(4, 3, device="cpu")[1:]
     words = list((ctypes.c_size_t * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
     asked = set(re.findall(r"\bget_\w+", _source()))

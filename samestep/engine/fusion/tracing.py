@@ -164,14 +164,14 @@ class _Reader:
             raise Lacking(name)
         if dtype in NARROW and any(sign in code for sign in "+-*/("):
             self.coarsest = dtype
-        chooser = {"where": 0, "masked_fill": 1}.get(name)
-        values = [
-            _cast(self.value(arg if f"{{{place}}}" in code else 0), _computed_in(dtype))
-            if place != chooser
-            else self.value(arg)
+        chooser, wide = {"where": 0, "masked_fill": 1}.get(name), _computed_in(dtype)
+        values = {
+            place: self.value(arg) if place == chooser else _cast(self.value(arg), wide)
             for place, arg in enumerate(args)
-        ]
-        return _apply(code, _computed_in(dtype), *values)
+            if f"{{{place}}}" in code
+        }
+        renumbered = (f"{{{sum(it < place for it in values)}}}" for place in range(len(args)))
+        return _apply(code.format(*renumbered, f="{f}"), wide, *values.values())
 
     def _reduction(self, name: str, given: dict[str, Any], dtype: torch.dtype) -> Value:
         if self._entries(given["self"]) == 1:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.fusion import native
+from samestep.engine.fusion.kernels import require_memory
 
 _ROW_WIDTHS = (128, 32)  # wide rows are quicker to scan, but more of their entries are kept
 _AS_INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
@@ -72,9 +73,7 @@ def _select_natively(
 def _in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """It as a contiguous tensor whose memory is all there, and its dimensions if they moved."""
     if tensor.is_contiguous():
-        end = (tensor.storage_offset() + tensor.numel()) * tensor.element_size()
-        if end > tensor.untyped_storage().nbytes():
-            raise RuntimeError("A tensor's storage has been freed. Restore it before the step.")
+        require_memory(tensor)
         return (tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor), []
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     if (permuted := tensor.permute(order)).is_contiguous():

@@ -23,35 +23,60 @@
         INDEPENDENT for (int lane = 0; lane < half; lane++) \
             name[lane] = COMBINE(name[lane], name[lane + half])
 
-// Chunks `first` to `first + chunks`, dealt in so many `shares`.
-typedef struct { const Job *job; int phase; Index first, chunks, shares; } Pass;
+// Some rows, and the phases to take them through, a bit for each. Even phases go by chunk, and odd
+// ones by row. Threads take the work in so many `shares`.
+typedef struct { const Job *job; const Row *first, *end; uint64_t phases; Index shares, longest; } Work;
+
+#define FOR_PHASES(bits) \
+    for (uint64_t left = bits, phase; left && (phase = __builtin_ctzll(left), 1); left &= left - 1)
 
 static __attribute__((noinline)) void run_one(int phase, const Job *job, const Row *row, Index chunk) {
     run_phase(phase, job, row, chunk);
 }
 
-static void run_share(void *context, int64_t share) {
-    const Pass *pass = context;
-    Index chunk = pass->first + pass->chunks * share / pass->shares;
-    Index end = pass->first + pass->chunks * (share + 1) / pass->shares;
-    for (const Row *row = row_with(pass->job, chunk); chunk < end; chunk++) {
+static Index entries_in(Work work) {
+    Index entries = 0;
+    for (const Row *row = work.first; row < work.end; row++) entries += row->length;
+    return entries;
+}
+
+static void run_chunks(void *context, int64_t share) {
+    const Work *work = context;
+    Index first = work->first->first_chunk;
+    Index chunks = work->end[-1].first_chunk + CHUNKS(work->end - 1) - first;
+    Index chunk = first + chunks * share / work->shares, end = first + chunks * (share + 1) / work->shares;
+    for (const Row *row = row_with(work->job, chunk); chunk < end; chunk++) {
         while (chunk >= row->first_chunk + CHUNKS(row)) row++;
-        run_one(pass->phase, pass->job, row, chunk);
+        run_one(__builtin_ctzll(work->phases), work->job, row, chunk);
     }
 }
 
-// Takes rows through the `phases`, a bit for each, in batches of about `batch` entries, which a
-// later pass then finds in cache. Even phases go by chunk, and odd ones by row.
-void run(const Job *job, uint64_t phases, Index batch, int threads) {
-    for (const Row *first = job->row, *end = first + job->rows, *last; first < end; first = last) {
-        Index entries = 0, chunks = 0;
-        for (last = first; last < end && (last == first || entries + last->length <= batch); last++)
-            entries += last->length, chunks += CHUNKS(last);
-        Index shares = SMALLER((entries + CHUNK - 1) / CHUNK, 64 * threads);
-        for (uint64_t left = phases; left; left &= left - 1) {
-            Pass pass = {job, __builtin_ctzll(left), first->first_chunk, chunks, shares};
-            if (pass.phase % 2 == 0) parallel_for(threads, shares, run_share, &pass);
-            else for (const Row *row = first; row < last; row++) run_one(pass.phase, job, row, 0);
-        }
+// All threads go through one phase at a time.
+static void run_together(Work work, int threads) {
+    work.shares = SMALLER((entries_in(work) + CHUNK - 1) / CHUNK, 64 * threads);
+    FOR_PHASES(work.phases) {
+        work.phases = left;
+        if (phase % 2 == 0) parallel_for(threads, work.shares, run_chunks, &work);
+        else for (const Row *row = work.first; row < work.end; row++) run_one(phase, work.job, row, 0);
     }
+}
+
+// One thread takes a row through all phases, waiting for nobody and finding it again in its cache.
+// There are two turns for each row, and long ones take the first, so that threads end together.
+static void run_alone(void *context, int64_t turn) {
+    const Work *work = context;
+    const Row *row = work->first + turn % work->job->rows;
+    int is_due = (row->length > work->longest / 8) == (turn < work->job->rows);
+    if (is_due && row->length <= work->longest) FOR_PHASES(work->phases)
+        for (Index chunk = 0; chunk < (phase % 2 ? 1 : CHUNKS(row)); chunk++)
+            run_one(phase, work->job, row, row->first_chunk + chunk);
+}
+
+void run(const Job *job, uint64_t phases, int threads) {
+    Work all = {job, job->row, job->row + job->rows, phases};
+    if (__builtin_popcountll(phases & 0x5555555555555555) < 2) return run_together(all, threads);
+    all.longest = LARGER(entries_in(all) / (2 * threads), 4 * CHUNK);  // or others would idle
+    parallel_for(threads, 2 * job->rows, run_alone, &all);
+    for (const Row *row = all.first; row < all.end; row++)
+        if (row->length > all.longest) run_together((Work){job, row, row + 1, phases}, threads);
 }
