@@ -227,6 +227,33 @@ def sum_scatter(group: Group, flat: Tensor, name: str) -> Pending:
     return group._move(label, flat, copies, lambda via: via.sum_scatter(flat, label))  # noqa: SLF001
 
 
+def gather_in_place(group: Group, flat: Tensor, length: int, name: str) -> Pending:
+    """Fill `flat`, of which each rank in turn has the next `length` entries, or the last few.
+
+    It is a broadcast from each, since on a CPU vendors' all-gathers copy the result once more.
+    """
+    label, transport, parts = _label("all_gather", name), _transport_of(group), flat.split(length)
+    assert transport is not None
+
+    def start() -> Transfer:
+        moving = [
+            (part, transport.broadcast(part, rank, f"{label}, part {rank}"))
+            for rank, part in enumerate(parts)
+        ]
+
+        def wait(seconds: float) -> bool:
+            while moving and moving[-1][1].wait(seconds):
+                part, transfer = moving.pop()
+                if transfer.output is not part:
+                    part.copy_(transfer.output)
+            return not moving
+
+        return Transfer(flat, wait)
+
+    sent = (group.world_size - 1) * length * flat.element_size()
+    return group._start(label, sent, start)  # noqa: SLF001
+
+
 def has_all_to_all(group: Group) -> bool:
     """Whether the vendor of a group of several ranks has it."""
     return getattr(type(_transport_of(group)), "all_to_all", None) not in (
@@ -237,13 +264,13 @@ def has_all_to_all(group: Group) -> bool:
 
 def all_to_all(
     group: Group, flat: Tensor, sent: Sequence[int], received: Sequence[int], name: str
-) -> Tensor:
+) -> Pending:
     """See `Transport.all_to_all`."""
     label, transport = _label("all_to_all", name), _transport_of(group)
     assert transport is not None
     leaving = sum(sent) - sent[group.rank]
     start = functools.partial(transport.all_to_all, flat, sent, received, label)
-    return group._start(label, leaving, start).wait()  # noqa: SLF001
+    return group._start(label, leaving, start)  # noqa: SLF001
 
 
 def _transport_of(group: Group) -> Transport | None:

@@ -66,7 +66,7 @@ class Target:
 
 @contextlib.contextmanager
 def left_in_parts() -> Iterator[None]:
-    """Has `state_dict()` give sharded state as an eager rank holds it, with no collective."""
+    """Has `state_dict()` give sharded state as this rank holds it, with no collective."""
     token = _gathers.set(False)
     try:
         yield
@@ -98,7 +98,7 @@ def export(target: Target) -> dict[str, Any]:
     packed |= {_SHARED: target.shared} if target.shared else {}
     if not backend.capabilities.numbers:
         return packed
-    if target.store.division is not None and not _gathers.get() and backend.capabilities.eager:
+    if target.store.division is not None and not _gathers.get():
         for param, key in keys.items():
             for name, held in state.get(key, {}).items():
                 state[key][name] = as_piece(target.store, param, name, held)
@@ -151,8 +151,7 @@ class Restoration:
                     del state[name]
                 for name, slot in (slots | self.declared[param]).items():
                     value = saved[name] if name in saved else first_value(slot, param, backend)
-                    in_pieces = isinstance(value, pieces.Stored | pieces.Piece)
-                    if in_pieces and backend.capabilities.eager:
+                    if isinstance(value, pieces.Stored | pieces.Piece):
                         pieces.fill(backend, as_piece(store, param, name, state[name]), value)
                     else:
                         pieces.fill(backend, state[name], store.held(param, name, value))

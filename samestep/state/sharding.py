@@ -48,8 +48,9 @@ class Division:
     def shard(self, shape: Sequence[int]) -> Shard:
         """Which entries this rank holds."""
         entries = math.prod(shape)
-        start, stop = (min(n * self.length(entries), entries) for n in (self.rank, self.rank + 1))
-        return Shard(tuple(shape), start, stop)
+        length = self.length(entries)
+        start = min(self.rank * length, entries)
+        return Shard(tuple(shape), start, min(start + length, entries))
 
     def rows(self, whole: Tensor) -> Tensor:
         """Every rank's part, padded with zeros. It may share memory with `whole`."""
@@ -80,5 +81,5 @@ def joined(parts: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _padded(flat: Tensor, length: int, value: float = 0) -> Tensor:
-    spare = length - len(flat)
+    spare = length - flat.numel()
     return torch.cat([flat, flat.new_full((spare,), value)]) if spare else flat

@@ -47,6 +47,33 @@ def test_bfloat16_weights_and_masks(backend, name):
     assert int((backend.to_host(pair.params[5]) == 0).sum()) == 12
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on_ranks
+def test_large_weights_in_any_layout(backend, dtype):
+    """On a CPU they have messages of their own, and are updated where they lie."""
+    shapes = [(768, 384), (521, 509), (5,), (513, 516), (7, 3)]
+    pair = Pair(backend, OPTIMIZERS["adamw"], shapes, dtype, fused=False).step()
+    pair.params[0].data = pair.params[0].data.clone()
+    if backend.rank == 1:
+        pair.params[3].data = pair.params[3].data.T.contiguous().T
+    pair.step(2).check()
+
+
+@on_ranks
+def test_a_weight_larger_than_a_bucket(backend):
+    Pair(backend, partial(ss.SGD, lr=0.1), [(2561, 2563)], fused=False).step().check()
+
+
+@on_ranks
+def test_autograd_notices_that_a_step_changed_the_weights(backend):
+    pair = Pair(backend, OPTIMIZERS["sgd"], [(768, 384), (521, 509), (12, 4), (1,)], fused=False)
+    stale = [param.square().sum() for param in pair.params]
+    pair.step()
+    for loss in stale:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 @pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.Rprop], ids=lambda it: it.__name__)
 @on_ranks
 def test_a_port_follows_its_original(backend, kind):

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import samestep as ss
+from tests.checkpoints.test_shard_state import (  # noqa: F401 (pytest collects it)
+    test_state_goes_from_parts_to_whole_and_back,
+)
 from tests.ranks.bodies import on_ranks
 from tests.sharding.runs import Adafactor, Pair, Prying
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from samestep.distributed.buckets import into_buckets
-from samestep.distributed.collectives import Pending, sum_scatter
+from samestep.distributed.collectives import Pending, all_to_all, has_all_to_all, sum_scatter
 from samestep.distributed.fingerprints import checksum, uncounted
+from samestep.distributed.transport import as_bytes
 from samestep.engine.averaging import GradientAverager
 from samestep.engine.config import StepConfig, reads_freely, shows_values
 from samestep.engine.gradients import (
@@ -183,16 +184,26 @@ class _ScatteredBuckets(GradientBuckets):
         columns = [*self._columns(params), row.expand(self._division.ranks, -1)]
         lengths = [it.shape[1] for it in columns]
         targets = total.split(lengths)
-        for index, spans in enumerate(messages(backend, lengths, [None] * len(lengths))):
+        for index, spans in enumerate(messages(backend, lengths)):
             pieces = [columns[place][:, entries] for place, entries in spans]
-            pending = self._scatter(pieces, total.dtype, f"{name}, message {index}")
-            self._in_flight.add(pending, partial(_spread, [targets[p][it] for p, it in spans]))
+            self._send_one(pieces, [targets[p][it] for p, it in spans], f"{name}, message {index}")
 
         def finish() -> Tensor:
             self._in_flight.finish()
             return total
 
         return Pending(finish)
+
+    def _send_one(self, pieces: list[Tensor], targets: list[Tensor], name: str) -> None:
+        backend, rows, target = self._backend, pieces[0], targets[0]
+        alone_on_cpu = len(pieces) == 1 and rows.is_cpu and target.dtype != torch.float16
+        if alone_on_cpu and has_all_to_all(backend):  # which, unlike a sum, needs no copy
+            flat, shares = as_bytes(rows.to(target.dtype).ravel()), [target.nbytes] * len(rows)
+            pending = all_to_all(backend, flat, shares, shares, name)
+            self._in_flight.add(pending, partial(_average, target))
+        else:
+            pending = self._scatter(pieces, target.dtype, name)
+            self._in_flight.add(pending, partial(_spread, targets))
 
     def _keep(self, params: list[Tensor], total: Tensor, flags: list[float]) -> None:
         parts = total.split([self._division.length(param.numel()) for param in params])
@@ -201,6 +212,10 @@ class _ScatteredBuckets(GradientBuckets):
                 self._parts[param] = part.to(param.dtype)  # as it would be rounded in `.grad`
                 if param.grad is None:
                     param.grad = torch.zeros_like(param)
+
+
+def _average(target: Tensor, received: Tensor) -> None:
+    torch.mean(received.view(target.dtype).view(-1, len(target)), dim=0, out=target)
 
 
 def _spread(targets: list[Tensor], sums: Tensor) -> None:

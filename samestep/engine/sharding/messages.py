@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,8 +12,10 @@ from samestep.backends.base import Backend
 from samestep.distributed.buckets import BUCKET_BYTES, into_buckets
 from samestep.distributed.collectives import Pending
 
-# On a CPU, larger ones leave the cache, and malloc takes fresh pages for each.
-_CPU_BYTES = 4 << 20
+#: On a CPU, copying a tensor of so many entries costs more than messages of its own.
+LARGE = 1 << 18
+# On a CPU, a copy of more entries would leave the cache, and malloc would take fresh pages for it.
+_CACHED = 1 << 20
 _IN_FLIGHT = 3
 
 
@@ -29,19 +30,20 @@ class Span(NamedTuple):
         return int(self.entries.stop - self.entries.start)
 
 
-def messages(
-    backend: Backend, lengths: Sequence[int], kinds: Sequence[Hashable]
-) -> list[list[Span]]:
-    """The spans of each message, for parts of these lengths. Only those of one kind share one."""
-    size = _CPU_BYTES if backend.device.type == "cpu" else BUCKET_BYTES
-    limit = max(size // (4 * backend.world_size), 1)
-    longest = limit if backend.capabilities.eager else sys.maxsize
+def messages(backend: Backend, lengths: Sequence[int]) -> list[list[Span]]:
+    """The spans of each message, for parts of these lengths."""
+    bucket, on_cpu = BUCKET_BYTES // 4, backend.device.type == "cpu"
+    uncut, cut, joined = (
+        max(entries // backend.world_size, 1)
+        for entries in ((bucket, _CACHED, LARGE) if on_cpu else (bucket,) * 3)
+    )
     spans = [
-        Span(place, slice(start, min(start + longest, length)))
+        Span(place, slice(start, min(start + stride, length)))
         for place, length in enumerate(lengths)
-        for start in range(0, length, longest)
+        for stride in [uncut if length <= uncut else cut]
+        for start in range(0, length, stride)
     ]
-    return into_buckets(spans, lambda span: span.length, lambda span: kinds[span.place], limit)
+    return into_buckets(spans, lambda span: span.length, lambda _: None, joined)
 
 
 class InFlight:

@@ -42,7 +42,7 @@ def to_owners(splitter: Splitter, hands: Sequence[Sequence[Tensor]]) -> list[Ten
     parts = [[splitter.part(it) for it in hand if isinstance(it, Split)] for hand in hands]
     sent = [sum(map(_bytes, hand)) for hand in parts]
     flat = torch.cat([as_bytes(part) for hand in parts for part in hand])
-    rows = all_to_all(group, flat, sent, [sent[group.rank]] * len(hands), "to owners")
+    rows = all_to_all(group, flat, sent, [sent[group.rank]] * len(hands), "to owners").wait()
     widths = [_bytes(part) for part in parts[group.rank]]
     columns = iter(rows.view(len(hands), sent[group.rank]).split(widths, dim=1) if widths else ())
 
@@ -68,7 +68,7 @@ def from_owners(
     ]
     empty = torch.empty(0, dtype=torch.uint8, device=group.device)
     flat = torch.cat(rows, dim=1).view(-1) if rows else empty
-    flat = all_to_all(group, flat, [received[group.rank]] * ranks, received, "from owners")
+    flat = all_to_all(group, flat, [received[group.rank]] * ranks, received, "from owners").wait()
     targets = [target for hand in held for target in hand]
     for target, piece in zip(targets, flat.split(list(map(_bytes, targets))), strict=True):
         as_bytes(target.view(-1)).copy_(piece)

@@ -19,7 +19,7 @@ _KEPT = (STEP.name, MASK.name)  # which no rule writes
 
 
 class ShardedParamSet(ParamSet):
-    """Gives `ParamSet`'s results. The weights change at the next `Shards.publish`.
+    """Gives `ParamSet`'s results. The weights are whole again at the next `Shards.publish`.
 
     Args:
         rule: what `rule_for` gave. Any other may close over tensors that all ranks must gather.
@@ -40,10 +40,9 @@ class ShardedParamSet(ParamSet):
         overlapping: bool,
         make: Callable[[list[Tensor]], ParamSet],
     ) -> None:
-        super().__init__(params, states, sparse_names)
         self._shards, self._rule, self._alike, self._overlapping = shards, rule, alike, overlapping
-        lengths = (shards.division.length(param.numel()) for param in params)
-        self._weights = [params[0].new_zeros(length) for length in lengths]
+        super().__init__(params, states, sparse_names)
+        self._weights = list(map(self._working_part, params))
         self._on_parts = make(self._weights)
 
     def is_current(self) -> bool:
@@ -63,7 +62,7 @@ class ShardedParamSet(ParamSet):
             run = self._by_splits
         for batch in [dict([it]) for it in present.items()] if self._overlapping else [present]:
             shards.settle()
-            for place in batch:
+            for place in batch:  # torch skips the copy of a view to itself
                 self._weights[place].copy_(shards.latest_part(self.params[place]))
             run(rule, batch, options, decision)
             for place in batch:
@@ -73,6 +72,20 @@ class ShardedParamSet(ParamSet):
 
     def count(self, grads: Grads, decision: StepDecision) -> None:
         self._on_parts.count(grads, decision)
+
+    def _working_part(self, param: Tensor) -> Tensor:
+        """This rank's part where it lies, if kernels can update it there, or room for a copy."""
+        division = self._shards.division
+        shard, length = division.shard(param.shape), division.length(param.numel())
+        if self._shards.is_addressable(param) and param.is_contiguous() and not self._overlapping:
+            part = param.detach().view(-1)[shard.start : shard.stop]
+            if len(part) == length and part.data_ptr() % 16 == 0:
+                return part
+        return param.new_zeros(length)
+
+    def _placement(self) -> list[object]:
+        viewed = filter(self._shards.is_addressable, self.params)
+        return [*super()._placement(), *((it.data_ptr(), it.stride()) for it in viewed)]
 
     def _by_parts(
         self, rule: Rule, grads: dict[int, Tensor], options: DeviceOptions, decision: StepDecision

@@ -9,15 +9,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep._errors import CollectiveError
 from samestep.backends.base import Backend
 from samestep.distributed import notices
-from samestep.distributed.buckets import join
+from samestep.distributed.buckets import into_buckets, join
+from samestep.distributed.collectives import gather_in_place
 from samestep.engine.config import StepConfig
 from samestep.engine.param_sets import SetInputs
-from samestep.engine.sharding.messages import InFlight, Span, messages
+from samestep.engine.sharding.messages import LARGE, InFlight
 from samestep.engine.sharding.tensors import Split, Splitter, whole
 from samestep.state.sharding import Division, joined
 from samestep.state.store import States, StateStore
@@ -84,6 +85,10 @@ class Shards(Splitter):
                     elif isinstance(now, Split):  # it is cut again as the state is next laid out
                         states[param][name] = whole(now)
 
+    def is_addressable(self, param: Tensor) -> bool:
+        """Whether `param` is memory of which a view can be kept and written."""
+        return self._backend.capabilities.eager and type(param) in (Tensor, nn.Parameter)
+
     def updated(self, param: Tensor, part: Tensor) -> None:
         """Note that `part` is this rank's part of `param` from now on."""
         self._updated[param] = part
@@ -99,45 +104,41 @@ class Shards(Splitter):
     def publish(self) -> None:
         """Give every rank the updated weights."""
         self.settle()
-        params, parts, self._updated = list(self._updated), list(self._updated.values()), {}
-        backend, in_flight = self._backend, InFlight()
-        arrivals = [_Arrival(param, self.division, backend) for param in params]
+        updated, self._updated = self._updated, {}
+        large = {
+            param: updated.pop(param)
+            for param in list(updated)
+            if self.is_addressable(param) and param.is_cpu and param.numel() >= LARGE
+        }
+        self._gather(updated)
+        self._gather_in_place(large)
 
-        def write(spans: list[Span], gathered: Tensor) -> None:
-            pieces = gathered.split([span.length for span in spans], dim=1)
-            for span, piece in zip(spans, pieces, strict=True):
-                arrivals[span.place].write(span.entries, piece)
+    def _gather(self, parts: Mapping[Tensor, Tensor]) -> None:
+        def write(params: list[Tensor], gathered: Tensor) -> None:
+            pieces = gathered.split([len(parts[param]) for param in params], dim=1)
+            for param, rows in zip(params, pieces, strict=True):
+                param.copy_(joined(rows, param.shape))
 
-        for index, spans in enumerate(
-            messages(backend, list(map(len, parts)), [it.dtype for it in parts])
-        ):
-            flat = join([parts[place][entries] for place, entries in spans])
-            pending = backend.all_gather_async(flat, name=f"weights, message {index}")
-            in_flight.add(pending, partial(write, spans))
+        in_flight = InFlight()
+        buckets = into_buckets(parts, lambda p: p.numel() * p.element_size(), lambda p: p.dtype)
+        for index, params in enumerate(buckets):
+            flat = join([parts[param] for param in params])
+            pending = self.group.all_gather_async(flat, name=f"weights, bucket {index}")
+            in_flight.add(pending, partial(write, params))
+        in_flight.finish()
+
+    def _gather_in_place(self, parts: Mapping[Tensor, Tensor]) -> None:
+        in_flight = InFlight()
+        for index, (param, part) in enumerate(parts.items()):
+            flat, shard = param.detach().ravel(), self.division.shard(param.shape)
+            flat[shard.start : shard.stop] = part[: shard.stop - shard.start]
+            pending = gather_in_place(self.group, flat, len(part), f"weight {index}")
+            in_flight.add(pending, partial(_assign, param))
         in_flight.finish()
 
 
-class _Arrival:
-    """A weight that comes in pieces: some columns of its `Division.rows` at a time."""
-
-    def __init__(self, param: Tensor, division: Division, backend: Backend) -> None:
-        self._param, self._ranks = param, division.ranks
-        self._length = self._missing = division.length(param.numel())
-        in_place = backend.capabilities.eager and param.is_contiguous()
-        self._in_place = in_place and param.numel() % division.ranks == 0
-        self._rows = param.detach().view(division.ranks, -1) if self._in_place else None
-
-    def write(self, columns: slice, piece: Tensor) -> None:
-        self._missing -= piece.shape[1]
-        if self._rows is None and self._missing:
-            self._rows = piece.new_empty(self._ranks, self._length)
-        if self._rows is not None:
-            self._rows[:, columns].copy_(piece)
-        if not (self._in_place or self._missing):
-            self._param.copy_(
-                joined(piece if self._rows is None else self._rows, self._param.shape)
-            )
-            self._rows = None
+def _assign(param: Tensor, flat: Tensor) -> None:
+    param.copy_(flat.view(param.shape))  # free if it is the same memory, but autograd hears of it
 
 
 def require_every_rank(backend: Backend) -> None:
