@@ -27,6 +27,15 @@ class OptionLayout:
     numbers: tuple[tuple[str, int | None], ...]  # with the length of those that are tuples
     zeros: frozenset[str]
 
+    @property
+    def is_frozen(self) -> bool:
+        """False if an option is a dict or the like, which could change unnoticed."""
+        try:
+            hash(self.static)
+        except TypeError:
+            return False
+        return True
+
 
 class Options:
     """A parameter group's hyperparameters, as a rule sees them.

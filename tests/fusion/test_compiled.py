@@ -118,6 +118,25 @@ def test_a_rule_that_branches_on_size_is_not_compiled_wrongly():
         take_steps(BySize(parameters(), {}, fused=True), [0])
 
 
+class ByTable(ss.Optimizer):
+    elementwise = True
+
+    @staticmethod
+    def rule(weight, grad, state, options):
+        return weight - options.table["rate"] * grad, {}
+
+
+def test_an_option_that_can_change_in_place_is_not_compiled_in(compilations):
+    weight, table = nn.Parameter(torch.zeros(2)), {"rate": 1}
+    weight.grad = torch.ones(2)
+    optimizer = ByTable([weight], {"table": table}, fused=True)
+    with pytest.warns(UserWarning, match="is a dict.*runs eagerly"):
+        optimizer.step()
+    table["rate"] = 10
+    optimizer.step()
+    assert weight.tolist() == [-11, -11]
+
+
 def test_a_rule_that_needs_shapes_says_that_it_runs_unfused():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -1,11 +1,13 @@
 """With shard_state the step is that of one rank."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 import samestep as ss
+from samestep.engine.sharding.param_set import ShardedParamSet
 from samestep.engine.sharding.tensors import Split
 from tests.ranks.bodies import on_ranks
 from tests.sharding.runs import SHAPES, Adafactor, Pair, Prying, entries_held
@@ -45,6 +47,20 @@ def test_bfloat16_weights_and_masks(backend, name):
             optimizer.prune(sparsity)
         pair.step().check()
     assert int((backend.to_host(pair.params[5]) == 0).sum()) == 12
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("lars", torch.float32), ("lamb", torch.bfloat16)])
+@on_ranks
+def test_a_kernel_takes_norms_of_whole_tensors(backend, name, dtype):
+    pair = Pair(backend, OPTIMIZERS[name], [*SHAPES, (1, 1), (521, 131)], dtype, fused=True)
+    with mock.patch.object(ShardedParamSet, "_by_splits", side_effect=AssertionError):
+        pair.step(2).step(skip=lambda place, rank: place == 0).check()
+
+
+@on_ranks
+def test_a_rank_without_a_kernel_keeps_the_others_from_theirs(backend):
+    pair = Pair(backend, OPTIMIZERS["lamb"], fused=backend.rank != 1)
+    pair.step(2).check()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from samestep.engine.decision import StepDecision
 from samestep.engine.fusion.eager import EagerParamSet
 from samestep.engine.fusion.kernels import Columns, Parts, kernel_for, run_fused
+from samestep.engine.fusion.native import give_up
 from samestep.engine.fusion.survey import fingerprint
 from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.param_sets import Grads
@@ -72,20 +73,31 @@ class FusedParamSet(EagerParamSet):
         update, columns, shared = self._call(rule, grads, options, decision)
         if not columns[0]:
             return
-        if self._flat and (rule.elementwise or rule.any_shape):
+        if not options.layout.is_frozen:
+            give_up(f"{update} has an option that is a dict, a set or a nested list.", False)
+        elif self._flat and (rule.elementwise or rule.any_shape):
             if run_fused(update, self._vectors, columns, shared, self._required) is not None:
                 return
         elif self._required:
             warnings.warn(f"{update} depends on shapes, so it runs unfused.", stacklevel=2)
         super().apply(rule, grads, options, decision)
 
-    def apply_to_parts(
-        self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision, parts: Parts
-    ) -> bool:
-        """The same for a rule that takes any shape, on all ranks together. False if it cannot."""
+    def on_parts(
+        self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
+    ) -> Callable[[Parts], None] | None:
+        """What does `apply` on all ranks together, with norms of the wholes, if a kernel can."""
         update, columns, shared = self._call(rule, grads, options, decision)
-        kernel = kernel_for(update, self._vectors, columns, shared, self._required)
-        return kernel is not None and not kernel(columns, shared, parts)[1]
+        if (kernel := kernel_for(update, self._vectors, columns, shared, self._required)) is None:
+            return None
+
+        def run(parts: Parts) -> None:
+            if kernel(columns, shared, parts)[1]:
+                raise RuntimeError(
+                    "A part of the sharded state has gaps or another dtype. Put in its place a "
+                    "contiguous tensor like the one that was there."
+                )
+
+        return run
 
     def _call(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision

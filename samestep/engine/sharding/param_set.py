@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
 from samestep.distributed.collectives import has_all_to_all
 from samestep.engine.decision import StepDecision
+from samestep.engine.fusion.kernels import Parts
+from samestep.engine.fusion.param_set import FusedParamSet
 from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.param_sets import Grads, ParamSet
 from samestep.engine.rules import Rule, State, run_rule
@@ -58,6 +61,8 @@ class ShardedParamSet(ParamSet):
             run = self._by_parts
         elif needs_shapes and rule == self._rule and has_all_to_all(shards.group):
             run = self._by_owners
+        elif rule == self._rule and rule.any_shape and self._alike and options.layout.is_frozen:
+            run = self._by_kernel
         else:
             run = self._by_splits
         for batch in [dict([it]) for it in present.items()] if self._overlapping else [present]:
@@ -93,6 +98,25 @@ class ShardedParamSet(ParamSet):
         parts = {place: self._shards.part(grad) for place, grad in grads.items()}
         spread = list(map(parts.get, range(len(self.params))))
         self._on_parts.apply(rule, spread, options, decision)
+
+    def _by_kernel(
+        self, rule: Rule, grads: dict[int, Tensor], options: DeviceOptions, decision: StepDecision
+    ) -> None:
+        """One exchange serves the norms of all parameters, where splits need one for each norm."""
+        shards, first, run = self._shards, self.params[0], None
+        if grads and isinstance(self._on_parts, FusedParamSet):
+            parts = {n: shards.part(it).contiguous().resolve_neg() for n, it in grads.items()}
+            spread = list(map(parts.get, range(len(self.params))))
+            run = self._on_parts.on_parts(rule, spread, options, decision)
+        case = rule, options.layout, first.dtype, *self.states[0], *(it is None for it in decision)
+        if not (grads and shards.holds_everywhere(case, run is not None)):
+            self._by_splits(rule, grads, options, decision)
+            return
+        assert run is not None
+        spans = [shards.division.shard(self.params[place].shape) for place in grads]
+        counts = [self.params[place].numel() for place in grads]
+        gather = partial(shards.group.all_gather, name="the parts' sums")
+        run(Parts([it.stop - it.start for it in spans], counts, gather))
 
     def _by_splits(
         self, rule: Rule, grads: dict[int, Tensor], options: DeviceOptions, decision: StepDecision

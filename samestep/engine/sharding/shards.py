@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from samestep.backends.base import Backend
 from samestep.distributed import notices
 from samestep.distributed.buckets import into_buckets, join
 from samestep.distributed.collectives import gather_in_place
+from samestep.distributed.fingerprints import uncounted
 from samestep.engine.config import StepConfig
 from samestep.engine.param_sets import SetInputs
 from samestep.engine.sharding.messages import LARGE, InFlight
@@ -45,6 +46,7 @@ class Shards(Splitter):
         super().__init__(backend, store.division)
         self._backend, self._store, self.watched = backend, store, watched
         self._updated: dict[Tensor, Tensor] = {}
+        self._agreed: dict[Hashable, bool] = {}
 
     def whole_state(self, param: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
         """`state`, with a `Split` for each part."""
@@ -88,6 +90,15 @@ class Shards(Splitter):
     def is_addressable(self, param: Tensor) -> bool:
         """Whether `param` is memory of which a view can be kept and written."""
         return self._backend.capabilities.eager and type(param) in (Tensor, nn.Parameter)
+
+    def holds_everywhere(self, case: Hashable, holds_here: bool) -> bool:
+        """Whether all ranks have a kernel, say. They are asked once for each `case`."""
+        backend = self._backend
+        if backend.capabilities.eager and case not in self._agreed:
+            with uncounted(backend):
+                lacking = backend.all_reduce(backend.tensor([not holds_here]).int(), name="kernels")
+            self._agreed[case] = not backend.to_host(lacking)
+        return self._agreed.get(case, False)
 
     def updated(self, param: Tensor, part: Tensor) -> None:
         """Note that `part` is this rank's part of `param` from now on."""
