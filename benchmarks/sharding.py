@@ -7,6 +7,7 @@ The traffic is that of the loopback interface, so run it where nothing else uses
 from __future__ import annotations
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -105,38 +106,44 @@ def _race(
     return found
 
 
-def measure(backend: ss.Backend, name: str, rounds: int) -> dict[str, Figures]:
+def measure(backend: ss.Backend, name: str, rounds: int) -> list[dict[str, Figures]]:
     ours, inner = OPTIMIZERS[name]
 
     def with_ours(model: Weights, **common: Any) -> Any:
         return model, ours(model.parameters(), backend=backend, **common)
 
-    def with_zero(model: Weights) -> Any:
-        wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    def with_zero(model: Weights, **options: Any) -> Any:
+        wrapped = nn.parallel.DistributedDataParallel(model, **options)
         return wrapped, ZeroRedundancyOptimizer(model.parameters(), inner, fused=True)
 
-    contenders = {"sharded": partial(with_ours, shard_state=True), "torch's ZeRO": with_zero}
     # Three at once would not fit, and the dense run is there for its bytes.
-    return _race(backend, contenders, rounds) | _race(backend, {"dense": with_ours}, 1)
+    sharded, found = partial(with_ours, shard_state=True), []
+    for label, view in {"ZeRO": False, "ZeRO with bucket views": True}.items():
+        rival = partial(with_zero, gradient_as_bucket_view=view)
+        found.append(_race(backend, {"sharded": sharded, label: rival}, rounds))
+        gc.collect()
+    return [*found, _race(backend, {"dense": with_ours}, 1)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=sized(7, 1))
+    parser.add_argument("--rounds", type=int, default=sized(9, 1))
     rounds = parser.parse_args().rounds
     entries = sum(torch.Size(shape).numel() for shape in shapes.gpt2_small())
     for name in OPTIMIZERS:
-        found = ss.launch(partial(measure, name=name, rounds=rounds), backend="cpu", ranks=RANKS)[0]
-        ours, zero, dense = found.values()
-        for label, it in found.items():
-            print(
-                f"{name}, {label:12} state {it.state / dense.state:.3f} of dense, "
-                f"traffic {it.sent / dense.sent:.3f} of dense, {it.seconds * 1e3:.0f} ms"
-            )
+        *races, last = ss.launch(partial(measure, name=name, rounds=rounds), "cpu", RANKS)[0]
+        dense = last["dense"]
+        for race in races:
+            for label, it in race.items():
+                print(
+                    f"{name}, {label:22} state {it.state / dense.state:.3f} of dense, "
+                    f"traffic {it.sent / dense.sent:.3f} of dense, {it.seconds * 1e3:.0f} ms"
+                )
+            (_, ours), (label, rival) = race.items()
+            print(f"{name}: {ours.seconds / rival.seconds:.2f} of {label}, in time")
         print(
-            f"{name}: {ours.seconds / zero.seconds:.2f} of ZeRO's time; over the formula, state "
-            f"{ours.state / state_bytes(entries, RANKS, 2):.4f} and traffic "
-            f"{ours.sent / traffic_bytes(entries, RANKS, 4):.4f}"
+            f"{name} over the formula: state {ours.state / state_bytes(entries, RANKS, 2):.4f}, "
+            f"traffic {ours.sent / traffic_bytes(entries, RANKS, 4):.4f}"
         )
     print(computed_table())
 

@@ -139,17 +139,13 @@ class Shards(Splitter):
         in_flight.finish()
 
     def _gather_in_place(self, parts: Mapping[Tensor, Tensor]) -> None:
-        in_flight = InFlight()
+        moving = []  # all at once, since they need no memory
         for index, (param, part) in enumerate(parts.items()):
             flat, shard = param.detach().ravel(), self.division.shard(param.shape)
             flat[shard.start : shard.stop] = part[: shard.stop - shard.start]
-            pending = gather_in_place(self.group, flat, len(part), f"weight {index}")
-            in_flight.add(pending, partial(_assign, param))
-        in_flight.finish()
-
-
-def _assign(param: Tensor, flat: Tensor) -> None:
-    param.copy_(flat.view(param.shape))  # free if it is the same memory, but autograd hears of it
+            moving.append(gather_in_place(self.group, flat, len(part), f"weight {index}"))
+        for param, pending in zip(parts, moving, strict=True):
+            param.copy_(pending.wait().view(param.shape))  # free in place, but autograd hears of it
 
 
 def require_every_rank(backend: Backend) -> None:
