@@ -10,7 +10,7 @@ $(JOBS) test-core: export OMP_NUM_THREADS := 1
 # Or each of their processes would compile samestep anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo envs test quick bench test-core $(JOBS)
+.PHONY: demo envs test quick bench sanitize test-core $(JOBS)
 
 demo:  ## train side by side on the backends available
 	@$(PYTHON) tools/envs.py demo
@@ -32,6 +32,11 @@ bench: envs  ## speed and memory beside torch's; for another device, ARGS="--bac
 ifndef ARGS
 	.envs/xla/bin/python -m benchmarks.speed --backend xla
 endif
+
+sanitize:  ## the native code under AddressSanitizer and UBSan, with more fuzzing
+	CXX="gcc -fsanitize=address,undefined -fno-sanitize-recover=all" WARM_STARTS= FUZZ_SEEDS=60 \
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(MAIN)/pytest -s tests/fusion --ignore tests/fusion/test_conform.py
 
 lint:
 	$(MAIN)/ruff check .

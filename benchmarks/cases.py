@@ -55,7 +55,7 @@ def _contender(label: str, kind: Any, **options: object) -> Contender:
 _ours = partial(_contender, "{}", fused=True)
 _eager = partial(_contender, "{}(fused=False)", fused=False)
 _default = partial(_contender, "torch's default {}")
-_SGD = _contender("torch's fused {}", torch.optim.SGD, fused=True)
+FUSED_SGD = _contender("torch's fused {}", torch.optim.SGD, fused=True)
 FUSED_ADAMW = _contender("torch's fused {}", torch.optim.AdamW, fused=True)
 
 # A float32 gradient is read, and the weight and each slot are read and written.
@@ -64,18 +64,18 @@ _BF16 = _ours(ss.AdamW)._replace(name="AdamW on bf16", dtype=torch.bfloat16)
 
 CASES = {
     "fused": [
-        Case(_ours(ss.SGD), _SGD, RESNET, _ONE_SLOT, 0.95),
+        Case(_ours(ss.SGD), FUSED_SGD, RESNET, _ONE_SLOT, 0.95),
         Case(_ours(ss.AdamW), FUSED_ADAMW, RESNET, _TWO_SLOTS, 0.9),
-        Case(_ours(ss.SGD), _SGD, GPT2, _ONE_SLOT, None),
+        Case(_ours(ss.SGD), FUSED_SGD, GPT2, _ONE_SLOT, None),
         Case(_ours(ss.AdamW), FUSED_ADAMW, GPT2, _TWO_SLOTS, None),
-        Case(_ours(ss.SGD), _SGD, SMALL, _ONE_SLOT, 0.45),
+        Case(_ours(ss.SGD), FUSED_SGD, SMALL, _ONE_SLOT, 0.45),
         Case(_ours(ss.AdamW), FUSED_ADAMW, SMALL, _TWO_SLOTS, 0.3),
     ],
     "others": [
-        Case(_ours(ss.SignSGD), _SGD, RESNET, _ONE_SLOT, 1.1),
-        Case(_ours(ss.LARS), _SGD, RESNET, _ONE_SLOT, 1.35),
+        Case(_ours(ss.SignSGD), FUSED_SGD, RESNET, _ONE_SLOT, 1.1),
+        Case(_ours(ss.LARS), FUSED_SGD, RESNET, _ONE_SLOT, 1.35),
         # Its momentum and velocity, and then the weight and the momentum of its decay.
-        Case(_ours(ss.DGCSGD), _SGD, RESNET, 4 + 4 * 8, 3.5),
+        Case(_ours(ss.DGCSGD), FUSED_SGD, RESNET, 4 + 4 * 8, 3.5),
         # The weight and the gradient are half as wide, and there is a remainder.
         Case(_BF16, FUSED_ADAMW, RESNET, 2 + 4 + 3 * 8, 1.0),
     ],

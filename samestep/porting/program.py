@@ -35,6 +35,7 @@ from samestep.porting.slots import SlotTable, constant_in, step_key
 from samestep.state.slots import STEP
 
 _ENTRY_BY_ENTRY = ("where", "rsub", "masked_fill", "floor_divide")  # not tagged so in every torch
+_REDUCTIONS = ("linalg_vector_norm", "sum", "mean", "max", "min", "std", "var", "any", "all")
 
 
 class PortedRule:
@@ -209,15 +210,13 @@ class Program:
 
     def _part(self, place: int, outputs: dict[Key, Node], boundary: _Boundary) -> Part:
         shape, nodes = self._machine.kinds[place].shape, in_order(outputs.values(), boundary)
-        elementwise = bool(shape) and all(
-            (
-                it.is_scalar
-                if it in boundary and it.param != place
-                else _keeps_entries_apart(it, shape)
-            )
-            for it in nodes
-        )
-        routine = Routine(list(outputs.values()), boundary, self.float64, any_shape=elementwise)
+        others = [it for it in nodes if it in boundary and it.param != place]
+        own = [it for it in nodes if not (it in boundary and it.param != place)]
+        mixing = [it for it in own if not _keeps_entries_apart(it, shape)]
+        any_shape = bool(shape) and all(it.is_scalar for it in others)
+        any_shape = any_shape and all(_reduces_all(it, shape) for it in mixing)
+        kind = any_shape and not mixing, any_shape and bool(mixing)  # as a `Rule` takes them
+        routine = Routine(list(outputs.values()), boundary, self.float64, any_shape)
         takes = [it for it in routine.inputs if it.op != "input" or it.param != place]
         reads = tuple(
             takes.index(it) if it in takes else self.name(it.args[0]) for it in routine.inputs
@@ -227,12 +226,12 @@ class Program:
             routine.form,
             reads,
             writes,
-            elementwise,
+            kind,
             tuple(dtype_of(it.kind, True) for it in takes),
         )
         if form not in self._rules:
             name = self._machine.recipe.kind.__name__
-            self._rules[form] = Rule(PortedRule(routine, reads, writes, name), elementwise)
+            self._rules[form] = Rule(PortedRule(routine, reads, writes, name), *kind)
         return Part(self._rules[form], tuple(takes))
 
 
@@ -298,3 +297,11 @@ def _keeps_entries_apart(node: Node, shape: tuple[int, ...]) -> bool:
         or name_of(node.op) in _ENTRY_BY_ENTRY
         or torch.Tag.pointwise in node.op.tags
     )
+
+
+def _reduces_all(node: Node, shape: tuple[int, ...]) -> bool:
+    """Whether it makes one number of all entries, without naming their dimensions."""
+    if name_of(node.op) not in _REDUCTIONS or not node.is_scalar or len(node.inputs) != 1:
+        return False
+    arguments = (*node.args, *(value for _, value in node.kwargs))
+    return node.inputs[0].kind.shape == shape and not any(type(it) is tuple for it in arguments)
