@@ -158,7 +158,8 @@ class WithZeroGradient:
     function: RuleFunction
 
     def __post_init__(self) -> None:
-        vars(self)["__qualname__"] = getattr(self.function, "__qualname__", "The rule")
+        name = getattr(self.function, "__qualname__", "The rule")
+        vars(self).update(__qualname__=name, __wrapped__=self.function)
 
     def __call__(self, weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
         return self.function(weight, torch.zeros_like(weight), state, options)

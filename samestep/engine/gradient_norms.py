@@ -11,7 +11,8 @@ from torch import Tensor
 
 from samestep.backends.devices import is_accelerator
 from samestep.distributed.buckets import into_buckets
-from samestep.engine.fusion.kernels import has_kernels, is_plain, run_fused
+from samestep.engine.fusion.kernel import is_plain
+from samestep.engine.fusion.kernels import Kernels, has_kernels
 from samestep.engine.norms import norm
 from samestep.state.slots import is_dtensor, working_dtype
 
@@ -58,7 +59,7 @@ def _norms(grads: Gradients, measure: _Norm) -> Iterator[Tensor]:
     first, required = grads.tensors[0], grads.fused is True
     columns = [list(it) for it in (grads.tensors, grads.masks) if it]
     if grads.fused is not False and is_plain(first) and has_kernels(first.device, required):
-        results = run_fused(measure, (True,) * len(columns), columns, [], required)
+        results = Kernels((True,) * len(columns), required).run(measure, columns, [])
         if results is not None:
             yield from results
             return

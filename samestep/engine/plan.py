@@ -15,7 +15,8 @@ from samestep.backends.base import local_backend
 from samestep.distributed.buckets import into_buckets
 from samestep.engine.config import StepConfig
 from samestep.engine.fusion.eager import EagerParamSet
-from samestep.engine.fusion.kernels import has_kernels, is_plain
+from samestep.engine.fusion.kernel import is_plain
+from samestep.engine.fusion.kernels import has_kernels
 from samestep.engine.fusion.param_set import FusedParamSet
 from samestep.engine.hyperparameters import HostOptions, OptionUploader
 from samestep.engine.param_sets import ParamSet, PartlyFrozenSet, SetInputs

@@ -4,7 +4,7 @@
 #include <pthread.h>
 
 #define __global__
-#define __shared__ static
+#define __shared__
 #define __launch_bounds__(threads)
 #define __syncthreads() pthread_barrier_wait(&barrier)
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.engine.fusion import kernels, survey
+from samestep.engine.fusion import survey
+from samestep.engine.fusion.kernel import Kernel
 from samestep.engine.fusion.source import CHUNK, LANES
 from samestep.engine.fusion.tracing import Signature, trace
 
@@ -26,7 +27,7 @@ def compiled(function, operands):
     survey.is_available(required=True)
     vectors, dtypes = zip(*((it.ndim > 0, it.dtype) for it in operands), strict=True)
     signature = Signature(function, operands[0].device, vectors, dtypes)
-    return kernels.Kernel(signature, trace(signature))
+    return Kernel(signature, trace(signature))
 
 
 class Scatter:

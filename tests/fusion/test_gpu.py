@@ -20,7 +20,7 @@ GUARDED = {"skip_nonfinite": True, "max_grad_norm": 5}
 def launcher(monkeypatch):
     """Sets what runs the kernels of CPU tensors."""
     monkeypatch.setattr(kernels, "_kernels", {})
-    return lambda kind: monkeypatch.setitem(kernels._LAUNCHERS, "cpu", kind)
+    return lambda kind: monkeypatch.setitem(kernels.LAUNCHERS, "cpu", kind)
 
 
 class OnThreads:

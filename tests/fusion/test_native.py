@@ -95,7 +95,9 @@ def test_another_processor_gets_another_build(folder, monkeypatch):
     assert len(list(folder.iterdir())) == 2
 
 
-@pytest.mark.parametrize(("compiler", "said"), [("absent", "Install one"), ("false", "Set CXX")])
+@pytest.mark.parametrize(
+    ("compiler", "said"), [("absent", "absent, from CXX or CC, is not there"), ("false", "Set CXX")]
+)
 def test_without_a_working_compiler_it_says_so_once_or_raises(compiler, said, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setattr(native, "_libraries", {})

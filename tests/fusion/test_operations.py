@@ -47,12 +47,14 @@ ON_FLOATS = {
 }
 ON_INTEGERS = {
     **named("abs bitwise_not neg sign sqrt", 1),
-    **named("add bitwise_and bitwise_or bitwise_xor div fmod floor_divide ge maximum remainder", 2),
+    **named("add bitwise_and bitwise_or bitwise_xor floor_divide fmax fmod ge remainder", 2),
+    **named("div" if torch.__version__ >= "2.9" else "", 2),
     "floored": lambda a, b: a.div(b, rounding_mode="floor"),
     "truncated": lambda a, b: a.div(b, rounding_mode="trunc"),
     "beside a float": lambda a, b: a * 0.5 < b,
     "narrowed": lambda a, b: (a * 100).to(torch.int8),
-    "power": lambda a, b: a ** b.abs(),
+    "power": lambda a, b: a**b,
+    "a large power": lambda a, b: a**33,
 }
 REDUCTIONS = {
     **named("sum mean max min amax amin var std count_nonzero", 1),
@@ -87,7 +89,7 @@ def test_floats(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_integers(dtype):
-    first, second = torch.tensor([-7, -1, 0, 2, 12]), torch.tensor([-3, -1, 1, 2, 5])
+    first, second = torch.tensor([-7, -1, 0, 1, 2, 12, 3**39]), torch.tensor([-3, -1, 1, 2, 5])
     check(ON_INTEGERS, *torch.cartesian_prod(first, second).T.contiguous().to(dtype))
 
 

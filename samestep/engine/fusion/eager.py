@@ -84,7 +84,10 @@ class EagerParamSet(ParamSet):
                 yield steps[place], row
         for places in small.values():
             for run in into_buckets(places, sizes.__getitem__, type, _SLICE[on_cpu]):
-                yield from self._joined(*([it[n] for n in run] for it in (steps, *columns)))
+                if len(run) > 1:
+                    yield from self._joined(*([it[n] for n in run] for it in (steps, *columns)))
+                else:
+                    yield steps[run[0]], [column[run[0]] for column in columns]
 
     def _joined(
         self, steps: list[Tensor], *columns: list[Tensor]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,15 +38,25 @@ def launches(code: Code, job: Job, phases: Sequence[int]) -> Iterator[tuple[np.n
                 yield table, phase, blocks
 
 
-def compiled(code: Code, architecture: str) -> bytes:
-    """The machine code for an `architecture` such as sm_90. It needs no GPU."""
+@functools.cache
+def _nvrtc() -> ctypes.CDLL:
+    """A wheel of torch has it in a folder beside its own, which the loader does not search."""
+    name = f"libnvrtc.so.{str(torch.version.cuda).partition('.')[0]}"
+    path = next(Path(torch.__file__).parents[1].glob(f"nvidia/*/lib/{name}"), None)
     try:
-        nvrtc = ctypes.CDLL(f"libnvrtc.so.{str(torch.version.cuda).partition('.')[0]}")
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*") if path else ():
+            ctypes.CDLL(str(builtins))
+        return ctypes.CDLL(str(path or name))
     except OSError as error:
         raise SetupError(f"NVRTC is missing ({error}). Install a CUDA build of torch.") from error
+
+
+def compiled(code: Code, architecture: str) -> bytes:
+    """The machine code for an `architecture` such as sm_90. It needs no GPU."""
+    nvrtc = _nvrtc()
     nvrtc.nvrtcGetErrorString.restype = c_char_p
     text, program = code.whole("gpu.cu", rows_at_once(code)).encode(), c_void_p()
-    options = [f"--gpu-architecture={architecture}".encode(), b"--fmad=false"]
+    options = [f"--gpu-architecture={architecture}".encode(), b"--fmad=false", b"-w"]
 
     def fetch(what: str) -> bytes:
         size = c_size_t()

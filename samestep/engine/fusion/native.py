@@ -108,7 +108,8 @@ def compiler() -> list[str]:
         program, *options = [choice] if shutil.which(choice) else shlex.split(choice) or [""]
         if path := shutil.which(program):
             return [path, *options]
-    raise SetupError("Fusing a step needs a C or C++ compiler. Install one, or name it in CXX.")
+    remedy = f"{named}, from CXX or CC, is not there" if named else "Install one, or name it in CXX"
+    raise SetupError(f"Fusing a step needs a C or C++ compiler. {remedy}.")
 
 
 def _compiled(command: list[str], source: str) -> bytes:
@@ -116,7 +117,7 @@ def _compiled(command: list[str], source: str) -> bytes:
         output = Path(folder, "kernel.so")
         arguments = [*command, "-x", "c", "-", "-o", str(output), "-lm"]
         done = subprocess.run(arguments, input=source.encode(), capture_output=True)
-        if done.returncode:
+        if done.returncode or not output.exists():
             said = done.stderr.decode(errors="replace").replace(folder, "").splitlines()
             first = next((line for line in said if "error" in line), " ".join(said))[:200]
             raise SetupError(f"{command[0]} could not compile a kernel ({first}). Set CXX.")

@@ -60,6 +60,10 @@ ON_INTEGERS = {
     "bitwise_or": "{0} | {1}",
     "bitwise_xor": "{0} ^ {1}",
     "div trunc": "quotient({0}, {1})",
+    "fmax": ARITHMETIC["maximum"],
+    "fmin": ARITHMETIC["minimum"],
+    "fmod": "{0} - quotient({0}, {1}) * {1}",
+    "pow": "power({0}, {1})",
 }
 #: Their arguments are promoted among themselves.
 TESTS = {

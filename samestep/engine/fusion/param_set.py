@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -11,13 +12,17 @@ from torch import Tensor
 
 from samestep.engine.decision import StepDecision
 from samestep.engine.fusion.eager import EagerParamSet
-from samestep.engine.fusion.kernels import Columns, Parts, kernel_for, run_fused
+from samestep.engine.fusion.kernel import Columns, Parts
+from samestep.engine.fusion.kernels import Kernels
 from samestep.engine.fusion.native import give_up
+from samestep.engine.fusion.outside import outside_values
 from samestep.engine.fusion.survey import fingerprint
 from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.param_sets import Grads
 from samestep.engine.rules import OptionLayout, Options, Rule, State, run_rule
 from samestep.state.slots import Slot
+
+_MOST_VERSIONS = 8  # of one rule's code. More would spend the run on compiling
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class _Update:
     slot_names: tuple[str, ...]
     sparse_names: frozenset[str]
     decided: tuple[bool, ...]
+    outside: tuple[Hashable, ...]
 
     def __call__(self, weight: Tensor, grad: Tensor, *others: Tensor) -> None:
         state = dict(zip(self.slot_names, others, strict=False))
@@ -60,7 +66,9 @@ class FusedParamSet(EagerParamSet):
         self._required, self._device = required, params[0].device
         self.fused = required or None
         shapes = [declared[name].shape for name in self.slots]
-        self._vectors = (True, True, *(shape != () for shape in shapes))
+        vectors = (True, True, *(shape != () for shape in shapes))
+        self._common, self._own = Kernels(vectors, required), Kernels(vectors, required, True)
+        self._versions: dict[str, set[Hashable]] = defaultdict(set)
         self._flat = all(
             declared[name].shape in (None, ())
             or all(it.shape == param.shape for it, param in zip(column, params, strict=True))
@@ -73,10 +81,9 @@ class FusedParamSet(EagerParamSet):
         update, columns, shared = self._call(rule, grads, options, decision)
         if not columns[0]:
             return
-        if not options.layout.is_frozen:
-            give_up(f"{update} has an option that is a dict, a set or a nested list.", False)
-        elif self._flat and (rule.elementwise or rule.any_shape):
-            if run_fused(update, self._vectors, columns, shared, self._required) is not None:
+        if self._flat and (rule.elementwise or rule.any_shape):
+            kernels = self._kernels_for(update)
+            if kernels and kernels.run(update, columns, shared) is not None:
                 return
         elif self._required:
             warnings.warn(f"{update} depends on shapes, so it runs unfused.", stacklevel=2)
@@ -87,7 +94,8 @@ class FusedParamSet(EagerParamSet):
     ) -> Callable[[Parts], None] | None:
         """What does `apply` on all ranks together, with norms of the wholes, if a kernel can."""
         update, columns, shared = self._call(rule, grads, options, decision)
-        if (kernel := kernel_for(update, self._vectors, columns, shared, self._required)) is None:
+        kernels = self._kernels_for(update)
+        if (kernel := kernels and kernels.get(update, columns, shared)) is None:
             return None
 
         def run(parts: Parts) -> None:
@@ -99,11 +107,26 @@ class FusedParamSet(EagerParamSet):
 
         return run
 
+    def _kernels_for(self, update: _Update) -> Kernels | None:
+        if not update.layout.is_frozen:
+            give_up(f"{update} has an option that is a dict, a set or a nested list.", False)
+            return None
+        if not update.outside:
+            return self._common
+        versions = self._versions[str(update)]
+        if len(versions) <= _MOST_VERSIONS:
+            versions.add((update.rule, update.outside))
+            return self._own
+        cause = "is made anew for each step, or reads a Python value that keeps changing"
+        give_up(f"{update} {cause}. Make that value an option.", required=False)
+        return None
+
     def _call(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> tuple[_Update, Columns, list[Tensor]]:
         decided = tuple(part is not None for part in decision)
-        update = _Update(rule, options.layout, tuple(self.slots), self.sparse_names, decided)
+        names, outside = tuple(self.slots), outside_values(rule.function)
+        update = _Update(rule, options.layout, names, self.sparse_names, decided, outside)
         present = [grad for grad in grads if grad is not None]
         columns = [list(self.params), *self.slots.values()]
         if len(present) < len(grads):

@@ -142,7 +142,10 @@ def _reducing(
         lanes, combine = f"lanes{place}", value.code
         before.append(f"NEW_LANES({kind}, {lanes}, {_FIRST[combine]});")
         inside.append(f"{lanes}[lane] = {combine}({lanes}[lane], {entries[value]});")
-        after += [f"FOLD({lanes}, {combine});", f"ONCE {target.format(place)} = {lanes}[0];"]
+        after += [
+            f"FOLD({kind}, {lanes}, {combine});",
+            f"ONCE {target.format(place)} = {lanes}[0];",
+        ]
     return [*before, f"FOR_EACH({span}) {{", *inside, "}", *after]
 
 

@@ -22,6 +22,10 @@ class Lacking(Exception):
     """The function does something that no kernel can."""
 
 
+class BySize(Exception):
+    """What the function does depends on the length of its tensors."""
+
+
 class Signature(NamedTuple):
     """All that one kernel is specific to. Lengths and the values of scalars are not.
 
@@ -86,7 +90,7 @@ def trace(signature: Signature) -> Trace:
     for node in nodes[len(inputs) : -1]:
         reader.read(node)
     if not isinstance(length, torch.SymInt) or length.node.shape_env.guards:
-        raise ValueError("it branches on the size of a tensor")
+        raise BySize
     finals = (reader.value(node) for node in nodes[: len(inputs)])
     writes = {place: it for place, it in enumerate(finals) if it is not inputs[place]}
     if any(place >= len(signature.vectors) for place in writes):
@@ -160,6 +164,8 @@ class _Reader:
             code = operations.POWERS.get(args[1], code)
         if name == "bitwise_not" and dtype == torch.bool:
             code = "!{0}"
+        if name == "div" and not dtype.is_floating_point:  # torch 2.4's tracer has the wrong dtype
+            raise Lacking("a true division of integers")
         if not code or given.get("decimals"):
             raise Lacking(name)
         if dtype in NARROW and any(sign in code for sign in "+-*/("):
@@ -176,6 +182,8 @@ class _Reader:
     def _reduction(self, name: str, given: dict[str, Any], dtype: torch.dtype) -> Value:
         if self._entries(given["self"]) == 1:
             raise Lacking(f"{name} of one number")
+        if self.value(given["self"]).dtype in (torch.int32, torch.int64):  # totals are doubles
+            raise Lacking(f"{name} of wide integers")
         wide = _computed_in(dtype)
         self.coarsest = dtype if dtype in NARROW else self.coarsest
         entries = self.value(given["self"])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samestep.distributed.collectives import has_all_to_all
 from samestep.engine.decision import StepDecision
-from samestep.engine.fusion.kernels import Parts
+from samestep.engine.fusion.kernel import Parts
 from samestep.engine.fusion.param_set import FusedParamSet
 from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.param_sets import Grads, ParamSet

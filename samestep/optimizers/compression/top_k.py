@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.fusion import native
-from samestep.engine.fusion.kernels import require_memory
+from samestep.engine.fusion.kernel import require_memory
 
 _ROW_WIDTHS = (128, 32)  # wide rows are quicker to scan, but more of their entries are kept
 _AS_INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
@@ -72,8 +72,8 @@ def _select_natively(
 
 def _in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """It as a contiguous tensor whose memory is all there, and its dimensions if they moved."""
+    require_memory(tensor)
     if tensor.is_contiguous():
-        require_memory(tensor)
         return (tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor), []
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     if (permuted := tensor.permute(order)).is_contiguous():

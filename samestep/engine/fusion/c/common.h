@@ -51,6 +51,12 @@ FUNCTION Index quotient(Index a, Index b) { return b == 0 || b == -1 ? a * b : a
 FUNCTION Index floored(Index a, Index b) {
     return quotient(a, b) - (quotient(a, b) * b != a && (a < 0) != (b < 0));
 }
+FUNCTION Index power(Index base, Index exponent) {
+    unsigned long long result = exponent >= 0 || base == 1 || base == -1, factor = base;
+    for (Index left = exponent < 0 ? exponent & 1 : exponent; left; left /= 2, factor *= factor)
+        if (left & 1) result *= factor;
+    return result;
+}
 
 // 16-bit numbers are held in floats. These have no branches, so that loops over them vectorize.
 typedef union { float number; unsigned bits; } Word;

@@ -18,7 +18,7 @@
 #define NEW_LANES(type, name, first) \
     type name[LANES];                \
     for (int lane = 0; lane < LANES; lane++) name[lane] = first
-#define FOLD(name, COMBINE)                       \
+#define FOLD(type, name, COMBINE)                 \
     for (int half = LANES / 2; half; half /= 2)   \
         INDEPENDENT for (int lane = 0; lane < half; lane++) \
             name[lane] = COMBINE(name[lane], name[lane + half])

@@ -11,15 +11,18 @@
 #define IN_PLACE
 #endif
 
+static __shared__ double folded[LANES];
+
+// A thread's one lane is in a register.
 #define ONCE if (threadIdx.x == 0)
-#define FOR_EACH(start, end) for (Index lane = threadIdx.x, i = start + lane; i < end; i += LANES)
-#define NEW_LANES(type, name, first) \
-    __shared__ type name[LANES];     \
-    name[threadIdx.x] = first
-#define FOLD(name, COMBINE)                                                    \
-    for (int lane = threadIdx.x, half = LANES / 2; half; half /= 2) {          \
-        __syncthreads();                                                       \
-        if (lane < half) name[lane] = COMBINE(name[lane], name[lane + half]);  \
+#define FOR_EACH(start, end) for (Index lane = 0, i = start + threadIdx.x; i < end; i += LANES)
+#define NEW_LANES(type, name, first) type name[1] = {first}
+#define FOLD(type, name, COMBINE)                                                       \
+    for (unsigned half = LANES / 2; half; half /= 2) {                                  \
+        folded[threadIdx.x] = name[0];                                                  \
+        __syncthreads();                                                                \
+        if (threadIdx.x < half) name[0] = COMBINE(name[0], (type)folded[threadIdx.x + half]); \
+        __syncthreads();                                                                \
     }
 
 // The table is an argument, so nothing is uploaded and a CUDA graph can capture the launch.
