@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from samestep.engine.config import StepConfig, reads_freely
-from samestep.engine.gradient_norms import Gradients, total_norm
 from samestep.engine.norms import norm
 from samestep.state.slots import LAST_COUNT, working_dtype
 
@@ -36,7 +35,8 @@ class StepDecision(NamedTuple):
 
 
 def decide(
-    grads: Sequence[Gradients],
+    total_norm: Callable[[bool], Tensor],
+    on_cpu: bool,
     device: torch.device,
     config: StepConfig,
     found_inf: Tensor | None,
@@ -45,18 +45,18 @@ def decide(
 ) -> StepDecision:
     """Combine a `GradScaler`'s findings, clipping and the check for non-finite gradients.
 
-    If they are `sharded`, `grads` are only this rank's parts.
+    `total_norm` measures the gradients, shrunk or not. If `sharded`, it sees this rank's parts.
     """
 
     def measured(shrunk: bool) -> Any:
-        size = total_norm(grads, device, shrunk)
+        size = total_norm(shrunk)
         if not sharded:
             return size
         sizes = config.backend.all_gather(size, name="gradient norm")
         return sizes.sum() if shrunk else norm(sizes)
 
     guarded, max_norm = config.skip_nonfinite or found_inf is not None, config.max_grad_norm
-    free = reads_freely(config.backend) and all(it.tensors[0].is_cpu for it in grads if it.tensors)
+    free = reads_freely(config.backend) and on_cpu
     size: Any = None
     proceed = None
     if max_norm is not None or (guarded and free):

@@ -7,6 +7,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -18,7 +19,7 @@ from samestep.engine import exchange, sparsity, torch_internals, validation
 from samestep.engine.averaging import GradientAverager, stop_averaging
 from samestep.engine.config import StepConfig, chosen_backend
 from samestep.engine.decision import StepDecision, decide
-from samestep.engine.gradient_norms import Gradients
+from samestep.engine.gradient_norms import Gradients, total_norm
 from samestep.engine.gradients import SPARSE_GRADIENT
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.ownership import Owner
@@ -204,7 +205,9 @@ class Optimizer(ManagedOptimizer):
             exchange.agree_on_gradients(backend, work)
         grads, sharded = list(map(self._gradients, work)), self._shards is not None
         found_inf, loss_scale = torch_internals.scaler_findings(self)
-        decision = decide(grads, store.counter.device, config, found_inf, loss_scale, sharded)
+        device, on_cpu = store.counter.device, all(it.device.type == "cpu" for it in work)
+        size = partial(total_norm, grads, device)
+        decision = decide(size, on_cpu, device, config, found_inf, loss_scale, sharded)
         if own_exchange and not self._has_stepped:
             exchange.warn_if_already_averaged(config, store.slots, type(self).__name__)
         if own_exchange and backend.world_size > 1:

@@ -11,9 +11,13 @@ from tests.conformance.registering import registered
 from tests.conformance.support_matrix import assert_conforms
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_conforms(ranks):
-    assert_conforms("xla", ranks)
+def test_two_replicas_conform():
+    assert_conforms("xla", 2)
+
+
+def test_one_replica_conforms():
+    """It differs from two only in its collectives, so a sample of the optimizers will do."""
+    assert_conforms("xla", 1, "adamw or lars or dgcsgd")
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,15 @@ def test_masks_remainders_and_a_state_dict(backend):
 
 
 @on_ranks
+def test_an_overflow_does_not_spread_to_later_collectives(backend):
+    with backend.graph():
+        spoiled = backend.all_gather(backend.tensor([torch.inf, 1.0]))
+        later = backend.all_reduce(backend.ones((2,))), backend.all_gather(backend.ones((2,)))
+    assert backend.to_host(spoiled).tolist() == [[torch.inf, 1]] * 2
+    assert [backend.to_host(it).tolist() for it in later] == [[2, 2], [[1, 1], [1, 1]]]
+
+
+@on_ranks
 def test_a_clip_is_right_or_refused(backend):
     def clip(params, optimizer):
         torch.nn.utils.clip_grad_norm_(params, 1.0)

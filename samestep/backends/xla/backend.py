@@ -48,11 +48,10 @@ class XLATransport(Transport):
         self.while_no_note: Callable[[], None] = lambda: None
 
     def sum(self, tensor: Tensor, name: str) -> Transfer:
-        total = xm.all_reduce(xm.REDUCE_SUM, tensor, groups=self._partition, pin_layout=False)
-        return self._record(total, name)
+        return self._record(name, xm.all_reduce, xm.REDUCE_SUM, tensor)
 
     def gather(self, tensor: Tensor, name: str) -> Transfer:
-        return self._record(xm.all_gather(tensor, groups=self._partition, pin_layout=False), name)
+        return self._record(name, xm.all_gather, tensor)
 
     def broadcast(self, tensor: Tensor, source: int, name: str) -> Transfer:
         # XLA's own broadcast multiplies by zero, so a receiver's NaN would reach everyone.
@@ -63,10 +62,7 @@ class XLATransport(Transport):
         return Transfer(total.to(tensor.dtype))
 
     def sum_scatter(self, tensor: Tensor, name: str) -> Transfer:
-        share = xm.reduce_scatter(
-            xm.REDUCE_SUM, tensor, 1.0, 0, self.size, groups=self._partition, pin_layout=False
-        )
-        return self._record(share, name)
+        return self._record(name, xm.reduce_scatter, xm.REDUCE_SUM, tensor, 1.0, 0, self.size)
 
     def subgroup(self, partition: Sequence[Sequence[int]]) -> Transport:
         return XLATransport(self._recorded, [list(part) for part in partition])
@@ -84,7 +80,13 @@ class XLATransport(Transport):
             self.while_no_note()
         return path.read_text() if path.exists() else None
 
-    def _record(self, output: Tensor, name: str) -> Transfer:
+    def _record(self, name: str, collective: Callable[..., Tensor], *arguments: object) -> Transfer:
+        # torch_xla orders collectives by adding zero times one's result to the next one's input,
+        # so a single infinity would fill all that follow with NaN. Equal graphs need no such help.
+        device = torch_xla._XLAC._xla_get_default_device()  # noqa: SLF001
+        torch_xla._XLAC._set_all_reduce_token(device, None)  # noqa: SLF001
+        output = collective(*arguments, groups=self._partition, pin_layout=False)
+        torch_xla._XLAC._set_all_reduce_token(device, None)  # noqa: SLF001
         self._recorded.append(f"{name} of {output.numel()} entries")
         return Transfer(output)
 

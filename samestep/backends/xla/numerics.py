@@ -18,7 +18,7 @@ import torch
 import torch_xla
 import torch_xla.core.xla_builder as xb
 import torch_xla.core.xla_model as xm
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -85,6 +85,8 @@ def _exact(function: Any, args: Any, kwargs: Any) -> Tensor | None:
     kinds = {(tensor.device.type, tensor.dtype) for tensor in tensors}
     if kinds != {("xla", torch.float32)} or torch.is_grad_enabled():
         return None
+    # `record` goes round the dispatcher, through which a sharded tensor would gather itself.
+    tensors = [it if type(it) in (Tensor, nn.Parameter) else torch.stack([it])[0] for it in tensors]
     forms = tuple(_Operand(it.shape) if isinstance(it, Tensor) else it for it in leaves)
     with _switch:
         record = _lowered(_Call(function, forms, str(tree), tree), tensors[0].device)

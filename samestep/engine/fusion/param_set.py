@@ -95,7 +95,7 @@ class FusedParamSet(EagerParamSet):
         """What does `apply` on all ranks together, with norms of the wholes, if a kernel can."""
         update, columns, shared = self._call(rule, grads, options, decision)
         kernels = self._kernels_for(update)
-        if (kernel := kernels and kernels.get(update, columns, shared)) is None:
+        if kernels is None or (kernel := kernels.get(update, columns, shared)) is None:
             return None
 
         def run(parts: Parts) -> None:

@@ -164,7 +164,7 @@ class _Reader:
             code = operations.POWERS.get(args[1], code)
         if name == "bitwise_not" and dtype == torch.bool:
             code = "!{0}"
-        if name == "div" and not dtype.is_floating_point:  # torch 2.4's tracer has the wrong dtype
+        if name == "div" and not dtype.is_floating_point:  # older tracers mistake its dtype
             raise Lacking("a true division of integers")
         if not code or given.get("decimals"):
             raise Lacking(name)
