@@ -111,4 +111,5 @@ def _each_in_turn(parts: Sequence[Part | None], shared: Mapping[Node, Tensor]) -
         function: Any = part.rule.function
         return function.given(lambda place: shared[part.takes[place]], weight, grad, state)
 
+    ported_step.__qualname__ = "A port whose parameters take different shared values"
     return Rule(ported_step)

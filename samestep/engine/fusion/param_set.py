@@ -86,7 +86,7 @@ class FusedParamSet(EagerParamSet):
             if kernels and kernels.run(update, columns, shared) is not None:
                 return
         elif self._required:
-            warnings.warn(f"{update} depends on shapes, so it runs unfused.", stacklevel=2)
+            warnings.warn(f"{update} needs each tensor as it is, so it runs unfused.", stacklevel=2)
         super().apply(rule, grads, options, decision)
 
     def on_parts(
