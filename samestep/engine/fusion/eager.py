@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import chain
-from typing import Any
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from samestep.state.slots import MASK, STEP
 # In entries, for a CPU and for an accelerator. A CPU wants its temporaries to stay in cache.
 _SMALL = {True: 1 << 14, False: 1 << 18}  # copying so few costs less than a call
 _SLICE = {True: 1 << 18, False: 1 << 24}  # the most that a rule sees at once
+_Member = tuple[int, Tensor, Tensor, list[Tensor]]  # a size, and what `_pieces` gives
 
 
 class EagerParamSet(ParamSet):
@@ -38,10 +40,6 @@ class EagerParamSet(ParamSet):
         self.slots = {name: [state[name] for state in states] for name in sorted(states[0])}
         self.tensors = [*chain.from_iterable(self.slots.values()), *params]
         self._names = [name for name in self.slots if name != STEP.name]
-        self._alike = [
-            all(state[name].shape == param.shape for name in self._names)
-            for param, state in zip(params, states, strict=True)
-        ]
         super().__init__(params, states, sparse_names)
 
     def apply(
@@ -50,7 +48,7 @@ class EagerParamSet(ParamSet):
         if not rule.elementwise:
             super().apply(rule, grads, options, decision)
             return
-        for step, (weight, grad, *slots) in self._pieces(grads):
+        for step, grad, (weight, *slots) in self._pieces(grads):
             state = dict(zip(self._names, slots, strict=True), step=step)
             run_rule(rule, weight, grad, state, options.named, decision, self.sparse_names)
 
@@ -61,42 +59,47 @@ class EagerParamSet(ParamSet):
             decision.advance(self._steps)
 
     def _placement(self) -> list[object]:
-        return [*super()._placement(), *map(Tensor.data_ptr, self.tensors)]
+        layouts = map(Tensor.is_contiguous, self.tensors)
+        return [*super()._placement(), *map(Tensor.data_ptr, self.tensors), *layouts]
 
-    def _pieces(self, grads: Grads) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
-        """The count of steps, and the weight, gradient and slots, for each call of the rule."""
-        on_cpu, steps = self._steps.is_cpu, self.slots[STEP.name]
+    @cached_property
+    def _flat_rows(self) -> list[list[Tensor] | None]:
+        """Flat views of each weight and its slots, if they are contiguous and of one shape."""
+        return [
+            [it.detach().view(-1) for it in row]
+            if all(it.shape == row[0].shape and it.is_contiguous() for it in row)
+            else None
+            for row in zip(self.params, *map(self.slots.__getitem__, self._names), strict=True)
+        ]
+
+    def _pieces(self, grads: Grads) -> Iterator[tuple[Tensor, Tensor, Sequence[Tensor]]]:
+        """The count of steps, the gradient, and the weight and slots, for each call of the rule."""
+        on_cpu = self._steps.is_cpu
         counts = self._steps.tolist() if on_cpu else [None] * len(grads)
-        columns: list[Any] = [self.params, grads, *map(self.slots.__getitem__, self._names)]
-        small, sizes = defaultdict(list), list(map(Tensor.numel, self.params))
-        for place, grad in enumerate(grads):
+        small: dict[int | None, list[_Member]] = defaultdict(list)
+        members = zip(self.params, self.states, counts, grads, self._flat_rows, strict=True)
+        for param, state, count, grad, row in members:
             if grad is None:
                 continue
-            alike = self._alike[place] and grad.shape == self.params[place].shape
-            if alike and sizes[place] <= _SMALL[on_cpu]:
-                small[counts[place]].append(place)
-                continue
-            row = [column[place] for column in columns]
-            if alike and all(map(Tensor.is_contiguous, row)):
-                slices = (it.view(-1).split(_SLICE[on_cpu]) for it in row)
-                yield from ((steps[place], piece) for piece in zip(*slices, strict=True))
+            step = state[STEP.name]
+            if row is None or grad.shape != param.shape:
+                yield step, grad, [param, *map(state.__getitem__, self._names)]
+            elif (size := param.numel()) <= _SMALL[on_cpu]:
+                small[count].append((size, step, grad, row))
             else:
-                yield steps[place], row
-        for places in small.values():
-            for run in into_buckets(places, sizes.__getitem__, type, _SLICE[on_cpu]):
-                if len(run) > 1:
-                    yield from self._joined(*([it[n] for n in run] for it in (steps, *columns)))
-                else:
-                    yield steps[run[0]], [column[run[0]] for column in columns]
+                slices = (it.split(_SLICE[on_cpu]) for it in (grad.ravel(), *row))
+                yield from ((step, first, rest) for first, *rest in zip(*slices, strict=True))
+        for alike in small.values():
+            for run in into_buckets(alike, itemgetter(0), len, _SLICE[on_cpu]):
+                yield from self._joined(run)
 
-    def _joined(
-        self, steps: list[Tensor], *columns: list[Tensor]
-    ) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
-        weights, step = columns[0], steps[0]
+    def _joined(self, members: list[_Member]) -> Iterator[tuple[Tensor, Tensor, Sequence[Tensor]]]:
+        sizes, steps, grads, rows = zip(*members, strict=True)
+        step, columns = steps[0], list(zip(*rows, strict=True))
         if not step.is_cpu:  # the host cannot see whether the counts are equal
-            step = torch.cat([n.expand(w.numel()) for n, w in zip(steps, weights, strict=True)])
-        joined = [torch._utils._flatten_dense_tensors(column) for column in columns]  # noqa: SLF001
-        yield step, joined
-        for name, column, flat in zip(["", None, *self._names], columns, joined, strict=True):
-            if name not in (None, MASK.name):
-                torch._foreach_copy_(column, torch._utils._unflatten_dense_tensors(flat, column))  # noqa: SLF001
+            step = torch.cat(list(map(Tensor.expand, steps, sizes)))
+        joined = list(map(torch.cat, columns))
+        yield step, torch._utils._flatten_dense_tensors(grads), joined  # noqa: SLF001
+        for name, column, flat in zip(["", *self._names], columns, joined, strict=True):
+            if name != MASK.name:
+                torch._foreach_copy_(column, flat.split_with_sizes(sizes))

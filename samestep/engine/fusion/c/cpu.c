@@ -68,8 +68,8 @@ static void run_alone(void *context, int64_t turn) {
     const Row *row = work->first + turn % work->job->rows;
     int is_due = (row->length > work->longest / 8) == (turn < work->job->rows);
     if (is_due && row->length <= work->longest) FOR_PHASES(work->phases)
-        for (Index chunk = 0; chunk < (phase % 2 ? 1 : CHUNKS(row)); chunk++)
-            run_one(phase, work->job, row, row->first_chunk + chunk);
+        for (Index at = 0, count = phase % 2 ? 1 : CHUNKS(row); at < count; at++)  // to and fro
+            run_one(phase, work->job, row, row->first_chunk + (phase & 2 ? count - 1 - at : at));
 }
 
 void run(const Job *job, uint64_t phases, int threads) {
