@@ -1,5 +1,6 @@
 """The GPU's kernels without a GPU: compiled for real ones, and run on a CPU's threads."""
 
+import locale
 from pathlib import Path
 
 import pytest
@@ -106,3 +107,16 @@ def test_nvrtc_compiles_every_operation(table, dtype):
 
     signature = Signature(all_of_them, torch.device("cpu"), (True, True), (dtype, dtype))
     assert gpu.compiled(source.generate(signature, trace(signature)), "sm_90")[:4] == b"\x7fELF"
+
+
+@needs_nvrtc
+def test_nvrtc_leaves_the_locale_as_it_was(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    signature = Signature(lambda it: it.sum(), torch.device("cpu"), (True,), (torch.float32,))
+    before = locale.setlocale(locale.LC_ALL)
+    try:
+        chosen = locale.setlocale(locale.LC_ALL, "C.UTF-8")
+        gpu.compiled(source.generate(signature, trace(signature)), "sm_90")
+        assert locale.setlocale(locale.LC_ALL) == chosen
+    finally:
+        locale.setlocale(locale.LC_ALL, before)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import locale
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
@@ -66,6 +67,7 @@ def compiled(code: Code, architecture: str) -> bytes:
         return buffer.raw
 
     def build() -> bytes:
+        users_locale = locale.setlocale(locale.LC_ALL)
         status = nvrtc.nvrtcCreateProgram(byref(program), text, b"kernel.cu", 0, None, None)
         try:
             listed = (c_char_p * len(options))(*options)
@@ -76,6 +78,7 @@ def compiled(code: Code, architecture: str) -> bytes:
             return fetch("CUBIN")
         finally:
             nvrtc.nvrtcDestroyProgram(byref(program))
+            locale.setlocale(locale.LC_ALL, users_locale)  # or `open` would now read ASCII
 
     return cache.cached((text, options, torch.version.cuda), build)
 
