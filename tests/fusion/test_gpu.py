@@ -118,5 +118,6 @@ def test_nvrtc_leaves_the_locale_as_it_was(monkeypatch, tmp_path):
         chosen = locale.setlocale(locale.LC_ALL, "C.UTF-8")
         gpu.compiled(source.generate(signature, trace(signature)), "sm_90")
         assert locale.setlocale(locale.LC_ALL) == chosen
+        assert locale.nl_langinfo(locale.CODESET) == "UTF-8"
     finally:
         locale.setlocale(locale.LC_ALL, before)

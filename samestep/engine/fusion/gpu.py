@@ -6,7 +6,8 @@ import contextlib
 import ctypes
 import functools
 import locale
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,6 @@ def compiled(code: Code, architecture: str) -> bytes:
         return buffer.raw
 
     def build() -> bytes:
-        users_locale = locale.setlocale(locale.LC_ALL)
         status = nvrtc.nvrtcCreateProgram(byref(program), text, b"kernel.cu", 0, None, None)
         try:
             listed = (c_char_p * len(options))(*options)
@@ -78,9 +78,18 @@ def compiled(code: Code, architecture: str) -> bytes:
             return fetch("CUBIN")
         finally:
             nvrtc.nvrtcDestroyProgram(byref(program))
-            locale.setlocale(locale.LC_ALL, users_locale)  # or `open` would now read ASCII
 
-    return cache.cached((text, options, torch.version.cuda), build)
+    return cache.cached((text, options, torch.version.cuda), lambda: _keeping_locale(build))
+
+
+def _keeping_locale(build: Callable[[], bytes]) -> bytes:
+    """NVRTC 12.1 changes the process's locale and its thread's, after which `open` reads ASCII."""
+    before = locale.setlocale(locale.LC_ALL)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(build).result()
+    finally:
+        locale.setlocale(locale.LC_ALL, before)
 
 
 class GpuLauncher:
