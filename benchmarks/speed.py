@@ -20,17 +20,14 @@ from benchmarks import footprint, shapes, training_step
 from benchmarks.cases import (
     CASES,
     FUSED_ADAMW,
-    FUSED_SGD,
     MODELS,
     RESNET,
     SGD,
-    SMALL,
     Case,
     Contender,
 )
 from benchmarks.sizes import sized
 from benchmarks.timing import race
-from samestep.engine.torch_internals import advance_versions
 
 _MEMORY_TARGET = 0.1
 
@@ -67,24 +64,6 @@ def steps(cases: list[Case], backend: ss.Backend) -> Iterator[Row]:
         ours, theirs, limit = race(calls, MODELS[case.model][1]).values()
         note = f"{ours * 1e3:.2f} ms"
         yield Row(case.name, case.theirs.name, ours / theirs, case.target, note, limit / theirs)
-
-
-class Bookkeeping(torch.optim.SGD):
-    """What any step must ask of torch from Python, before it checks or computes anything."""
-
-    def step(self, closure: None = None) -> list[object]:  # type: ignore[override]
-        params = self.param_groups[0]["params"]
-        for _ in ("the weights", "one slot"):
-            advance_versions(params)
-        return [param.grad for param in params]
-
-
-def bookkeeping(backend: ss.Backend) -> Iterator[Row]:
-    idle, theirs = (it.on(SMALL, backend.device) for it in (Contender("", Bookkeeping), FUSED_SGD))
-    times = race({"idle": idle.step, "torch": theirs.step}, MODELS[SMALL][1])
-    yield Row(
-        f"gradients and versions alone, {SMALL}", FUSED_SGD.name, times["idle"] / times["torch"]
-    )
 
 
 def scaling(backend: ss.Backend) -> Iterator[Row]:
@@ -147,7 +126,7 @@ def heavyball(backend: ss.Backend) -> Iterator[Row]:
 SECTIONS: dict[str, Callable[[ss.Backend], Iterator[Row]]] = {
     **{name: partial(steps, cases) for name, cases in CASES.items()},
     # HeavyBall comes last, since it changes torch's global settings.
-    **{it.__name__: it for it in (bookkeeping, scaling, first_step, training, heavyball)},
+    **{it.__name__: it for it in (scaling, first_step, training, heavyball)},
 }
 
 

@@ -14,6 +14,8 @@ from torch import Tensor
 from samestep.backends.base import Backend
 from samestep.engine.rules import OptionLayout, Options
 
+_NUMBERS, _SEQUENCES = (float, int, Tensor, Real), (list, tuple)
+
 
 @dataclass(frozen=True)
 class HostOptions:
@@ -31,8 +33,9 @@ class HostOptions:
         values: list[float | Tensor] = []
         zeros = set()
         for name, value in hyperparameters.items():
-            is_sequence = isinstance(value, list | tuple)
-            if name in static_names or not all(map(_is_number, value if is_sequence else [value])):
+            is_sequence = isinstance(value, _SEQUENCES)
+            is_numeric = all(map(_is_number, value)) if is_sequence else _is_number(value)
+            if name in static_names or not is_numeric:
                 static.append((name, tuple(value) if is_sequence else value))
                 continue
             numbers.append((name, len(value) if is_sequence else None))
@@ -98,4 +101,4 @@ class OptionUploader:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, float | Tensor | Real) and not isinstance(value, bool)
+    return type(value) is not bool and isinstance(value, _NUMBERS)

@@ -8,10 +8,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend, parameters_may_be_replaced
@@ -20,10 +18,10 @@ from samestep.engine.averaging import GradientAverager, stop_averaging
 from samestep.engine.config import StepConfig, chosen_backend
 from samestep.engine.decision import StepDecision, decide
 from samestep.engine.gradient_norms import Gradients, total_norm
-from samestep.engine.gradients import SPARSE_GRADIENT
+from samestep.engine.gradients import SPARSE_GRADIENT, is_sparse
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.ownership import Owner
-from samestep.engine.param_sets import ParamSetStep, SetInputs
+from samestep.engine.param_sets import DenseGrads, ParamSetStep, SetInputs, those_present
 from samestep.engine.plan import Plan
 from samestep.engine.rules import Options, Rule, State, Update
 from samestep.engine.schedules import ParamGroup
@@ -218,8 +216,8 @@ class Optimizer(ManagedOptimizer):
         return decision
 
     def _gradients(self, inputs: SetInputs) -> Gradients:
-        grads, masks = [grad for grad in inputs.grads if grad is not None], []
-        if set(map(attrgetter("layout"), grads)) - {torch.strided}:
+        grads, masks = those_present(inputs.grads), []
+        if not isinstance(grads, DenseGrads) and any(map(is_sparse, grads)):
             raise RuntimeError(SPARSE_GRADIENT)
         if MASK.name in inputs.states[0] and self.step_config.max_grad_norm is not None:
             pairs = zip(inputs.grads, inputs.states, strict=True)  # pruned entries have no say

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,16 @@ from samestep.state.slots import MASK, REMAINDER, STEP
 from samestep.state.store import is_frozen
 
 Grads = Sequence[Tensor | None]
+_gradient = attrgetter("grad")
+
+
+class DenseGrads(list[Any]):
+    """Gradients of which none is absent or sparse. Knowing that spares passes over them."""
+
+
+def those_present(grads: Grads) -> list[Tensor]:
+    """The gradients that are not None."""
+    return grads if isinstance(grads, DenseGrads) else [it for it in grads if it is not None]
 
 
 class ParamSet:
@@ -51,6 +62,10 @@ class ParamSet:
     def is_current(self) -> bool:
         """Whether its tensors are still as and where they were."""
         return self._placement() == self._known
+
+    def gradients(self) -> list[Tensor | None]:
+        """Each parameter's, as it is now."""
+        return list(map(_gradient, self.params))
 
     def apply(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
@@ -161,7 +176,7 @@ class ParamSetStep:
 
     def gradients(self) -> list[Tensor]:
         """Each parameter's gradient in working precision, unscaled and clipped. Modify none."""
-        return [self._decision.scaled(grad) for grad in self._inputs.grads if grad is not None]
+        return [self._decision.scaled(grad) for grad in those_present(self._inputs.grads)]
 
     def run(
         self, rule: Rule, grads: Sequence[Tensor] | Entries | None = None, **numbers: Tensor
@@ -196,7 +211,7 @@ class ParamSetStep:
         """
         inputs, rule = self._inputs, Rule(function)
         arguments = self.options, self._decision, inputs.members.sparse_names
-        grads = (grad for grad in inputs.grads if grad is not None)
+        grads = those_present(inputs.grads)
         for param, grad, state in zip(self.params, grads, self.states, strict=True):
             result, writes = evaluate(rule, param, grad, state, *arguments)
             if result is None:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from itertools import chain
-from operator import attrgetter, is_
 
 from torch import Tensor
 
@@ -20,6 +18,7 @@ from samestep.engine.fusion.kernels import has_kernels
 from samestep.engine.fusion.param_set import FusedParamSet
 from samestep.engine.hyperparameters import HostOptions, OptionUploader
 from samestep.engine.param_sets import ParamSet, PartlyFrozenSet, SetInputs
+from samestep.engine.roster import Roster
 from samestep.engine.rules import Rule, State
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.param_set import ShardedParamSet
@@ -33,8 +32,6 @@ _WORTH_COMPILING = 1 << 20
 _WORK_PER_TENSOR = 1 << 14
 # An exchange gives a whole set's updates at once, so this bounds its extra memory.
 _EXCHANGED_AT_ONCE = 1 << 21
-_END = object()  # so that no list of objects is the start of a longer one
-_gradient = attrgetter("grad")
 
 
 class Plan:
@@ -74,9 +71,8 @@ class Plan:
                 param_set = self._set(members, held, store.slots[first], rule, first in apart)
                 self._entries.append((param_set, rule, self._uploader_key(index, first)))
         self._empty = [param for param in store.slots if not param.numel()]
-        self._holders = [states[param] for param, slots in declared.items() for _ in slots]
-        self._names = list(chain.from_iterable(declared.values()))
-        self._known = list(self._objects(groups, states))
+        natively = any(it.fused is not False for it, _, _ in self._entries)
+        self._roster = Roster(groups, states, store.slots, natively)
 
     def is_current(
         self, groups: Sequence[ParamGroup], states: States, host_options: Sequence[HostOptions]
@@ -84,7 +80,7 @@ class Plan:
         """Whether the options, the parameters and the state are still those that were planned."""
         return (
             [options.layout for options in host_options] == self._layouts
-            and all(map(is_, self._objects(groups, states), self._known))
+            and self._roster.is_current(groups, states)
             and all(param_set.is_current() for param_set, _, _ in self._entries)
             and not any(map(Tensor.numel, self._empty))
         )
@@ -96,7 +92,7 @@ class Plan:
             for key, (index, uploader) in self._uploaders.items()
         }
         return [
-            SetInputs(it, rule, options[key], list(map(_gradient, it.params)), it.states)
+            SetInputs(it, rule, options[key], it.gradients(), it.states)
             for it, rule, key in self._entries
         ]
 
@@ -146,11 +142,6 @@ class Plan:
             backend = config.backend if config.communicates else local_backend(param.device)
             self._uploaders[key] = index, OptionUploader(backend, key[2])
         return key
-
-    def _objects(self, groups: Sequence[ParamGroup], states: States) -> Iterator[object]:
-        slots = map(dict.get, self._holders, self._names)
-        members = (chain([group], group["params"]) for group in groups)
-        return chain(states, states.values(), slots, *members, [_END])
 
 
 def _sparse_names(slots: Mapping[str, Slot]) -> frozenset[str]:

@@ -16,7 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
-_ADVANCES_MANY = torch.__version__ >= "2.5"
 
 
 def hidden_from_dynamo(function: F) -> F:
@@ -27,16 +26,6 @@ def hidden_from_dynamo(function: F) -> F:
 def version_of(tensor: Tensor) -> int:
     """A count that rises with each in-place operation."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def advance_versions(tensors: list[Tensor]) -> None:
-    """Tell autograd of writes that went round it."""
-    if _ADVANCES_MANY:
-        torch.autograd.graph.increment_version(tensors)
-        return
-    for tensor in tensors:
-        if not tensor.is_inference():
-            torch._C._increment_version(tensor)
 
 
 def implementation_of(tensor: Tensor) -> int:

@@ -86,6 +86,42 @@ def test_autograd_notices_each_write():
     untouched.backward()
 
 
+def test_a_weight_that_has_no_version_counter_is_updated():
+    with torch.inference_mode():
+        param = nn.Parameter(torch.zeros(SHAPE))
+    param.data = torch.ones(SHAPE)  # an ordinary tensor now, but for its counter
+    param.grad = torch.ones(SHAPE)
+    ss.SGD([param], lr=0.25, fused=True).step()
+    assert param.eq(0.75).all()
+
+
+def test_a_sparse_gradient_is_refused_before_any_update(capfd):
+    optimizer, params = stepped(fused=True)
+    before, params[1].grad = params[0].detach().clone(), params[1].grad.to_sparse()
+    with pytest.raises(RuntimeError, match="sparse"):
+        optimizer.step()
+    assert params[0].equal(before) and not capfd.readouterr().err
+
+
+REPLACEMENTS = {
+    "a slot": lambda it, param: it.state[param].update(momentum_buffer=torch.ones(SHAPE)),
+    "a state": lambda it, param: it.state.update({param: {"momentum_buffer": torch.ones(SHAPE)}}),
+    "all state": lambda it, param: setattr(it, "state", type(it.state)(dict)),
+    "the members": lambda it, param: it.param_groups[0]["params"].pop(),
+}
+
+
+@pytest.mark.parametrize("replacement", REPLACEMENTS)
+def test_an_object_replaced_after_quiet_steps_is_followed(replacement):
+    runs = stepped(fused=True), stepped(torch.optim.SGD)
+    for optimizer, params in runs:
+        for step in range(5):
+            if step == 3:
+                REPLACEMENTS[replacement](optimizer, params[1])
+            optimizer.step()
+    torch.testing.assert_close(runs[0][1], runs[1][1])
+
+
 def test_a_lazy_copy_of_a_weight_keeps_its_values():
     optimizer, (param, _) = stepped(fused=True)
     copy, before = param.detach()._lazy_clone(), param.detach().clone()

@@ -14,7 +14,7 @@ from torch import Tensor
 from samestep.distributed.buckets import into_buckets, join, split_like
 from samestep.engine.decision import StepDecision
 from samestep.engine.hyperparameters import DeviceOptions
-from samestep.engine.param_sets import Grads, ParamSet
+from samestep.engine.param_sets import Grads, ParamSet, those_present
 from samestep.engine.rules import Rule, State, run_rule
 from samestep.state.slots import MASK, STEP
 
@@ -53,7 +53,7 @@ class EagerParamSet(ParamSet):
             run_rule(rule, weight, grad, state, options.named, decision, self.sparse_names)
 
     def count(self, grads: Grads, decision: StepDecision) -> None:
-        if [grad for grad in grads if grad is None]:
+        if len(those_present(grads)) < len(grads):
             super().count(grads, decision)
         else:
             decision.advance(self._steps)

@@ -16,7 +16,6 @@ from samestep.engine.fusion.gpu import GpuLauncher
 from samestep.engine.fusion.source import generate
 from samestep.engine.fusion.survey import CHUNK, Job
 from samestep.engine.fusion.tracing import Signature, Trace
-from samestep.engine.torch_internals import advance_versions
 
 Columns = list[list[Tensor]]  # for each operand, its tensor for each parameter
 
@@ -43,7 +42,9 @@ class Kernel:
         self._device, self.written = signature.device, list(traced.writes)
         self._code, self._result = generate(signature, traced), traced.result
         self._launch = LAUNCHERS[signature.device.type](self._code, signature.device)
-        self._wanted = survey.wanting(signature.dtypes, signature.device, signature.vectors)
+        self._wanted = survey.wanting(
+            signature.dtypes, signature.device, signature.vectors, self._code.touched
+        )
 
     def __call__(
         self, columns: Columns, shared: list[Tensor], parts: Parts | None = None
@@ -65,7 +66,7 @@ class Kernel:
         if not job or (misfits and parts is not None):
             return [], misfits
         for place in self.written:
-            advance_versions(columns[place])
+            survey.advance_versions(columns[place])
         return self._run(job, parts), misfits
 
     def _run(self, job: Job, parts: Parts | None) -> list[Tensor]:

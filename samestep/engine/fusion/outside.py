@@ -24,6 +24,8 @@ _CONTAINERS = list | tuple | set | frozenset
 
 def outside_values(function: object) -> tuple[Hashable, ...]:
     """All that its code might reach by the names in it. Empty if it holds on to nothing."""
+    if _is_ours(function):
+        return ()
     names: dict[str, None] = {}
     while True:  # each function that is found brings names, which may lead to more
         values: list[Hashable] = []
@@ -42,11 +44,16 @@ def outside_values(function: object) -> tuple[Hashable, ...]:
             return tuple(values)
 
 
+def _is_ours(it: Any) -> bool:
+    """Whether it is one of samestep's functions, which read only their arguments."""
+    is_plain = isinstance(it, FunctionType) and not it.__closure__
+    return is_plain and str(it.__module__).startswith("samestep.")
+
+
 def _mark(it: Any) -> list[Hashable]:
     """Tells one helper or object from another in its place."""
     if isinstance(it, FunctionType):
-        is_plain = str(it.__module__).startswith("samestep.") and not it.__closure__
-        return [] if is_plain else [it.__code__]
+        return [] if _is_ours(it) else [it.__code__]
     if isinstance(it, ModuleType) or type(it).__module__.startswith("samestep."):
         return []
     return [getattr(it, "__qualname__", type(it).__qualname__)]

@@ -16,9 +16,9 @@ from samestep.engine.fusion.kernel import Columns, Parts
 from samestep.engine.fusion.kernels import Kernels
 from samestep.engine.fusion.native import give_up
 from samestep.engine.fusion.outside import outside_values
-from samestep.engine.fusion.survey import fingerprint
+from samestep.engine.fusion.survey import are_strided, fingerprint
 from samestep.engine.hyperparameters import DeviceOptions
-from samestep.engine.param_sets import Grads
+from samestep.engine.param_sets import DenseGrads, Grads, those_present
 from samestep.engine.rules import OptionLayout, Options, Rule, State, run_rule
 from samestep.state.slots import Slot
 
@@ -75,6 +75,10 @@ class FusedParamSet(EagerParamSet):
             for name, column in self.slots.items()
         )
 
+    def gradients(self) -> list[Tensor | None]:
+        grads = super().gradients()
+        return DenseGrads(grads) if are_strided(grads) else grads
+
     def apply(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> None:
@@ -127,7 +131,7 @@ class FusedParamSet(EagerParamSet):
         decided = tuple(part is not None for part in decision)
         names, outside = tuple(self.slots), outside_values(rule.function)
         update = _Update(rule, options.layout, names, self.sparse_names, decided, outside)
-        present = [grad for grad in grads if grad is not None]
+        present = those_present(grads)
         columns = [list(self.params), *self.slots.values()]
         if len(present) < len(grads):
             chosen = [grad is not None for grad in grads]

@@ -30,6 +30,7 @@ class Code(NamedTuple):
     operands: int
     shared: int
     totals: int  # with the function's result last, if it has one
+    touched: set[int]  # the arguments that it reads or writes
 
     def whole(self, driver: str, rows: int) -> str:
         """With what runs it on one kind of device, whose table has room for so many `rows`."""
@@ -42,7 +43,8 @@ class Code(NamedTuple):
 def generate(signature: Signature, trace: Trace) -> Code:
     """The phases that do what `trace` says."""
     finals = [*trace.writes.values(), *filter(None, [trace.result])]
-    reductions = [value for value in _in_order(finals, through_reductions=True) if value.reduces]
+    values = _in_order(finals, through_reductions=True)
+    reductions = [value for value in values if value.reduces]
     writer = _Writer(signature, {value: place for place, value in enumerate(reductions)})
     last = max((value.stage for value in finals), default=0)
     phases, combines = {}, {}
@@ -67,7 +69,9 @@ def generate(signature: Signature, trace: Trace) -> Code:
         lines += [f"if (phase == {number}) {{", *body, "}"]
     operands, totals = len(signature.vectors), len(reductions) + (trace.result is not None)
     shared = len(signature.dtypes) - operands
-    return Code("\n".join([*lines, "}\n"]), list(phases), combines, operands, shared, totals)
+    touched = {*trace.writes, *(value.source for value in values if value.source is not None)}
+    text = "\n".join([*lines, "}\n"])
+    return Code(text, list(phases), combines, operands, shared, totals, touched)
 
 
 class _Writer:

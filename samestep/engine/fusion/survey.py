@@ -18,10 +18,21 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError
 from samestep.engine.fusion import native
-from samestep.engine.torch_internals import implementation_of
+from samestep.engine.torch_internals import implementation_of, version_of
 
 CHUNK = 1 << 14  # entries. Sums go by chunks, so they do not depend on the number of threads
 HEAD, ROW_HEAD = 3, 4  # the numbers before the addresses, in `Job` and `Row` of c/common.h
+SCALAR, VECTOR, UNUSED = range(3)  # what an operand is to a kernel
+_FROM_CPP = {  # what torch's C interface lacks
+    "is_negated": "_ZN2at6native6is_negERKNS_6TensorE",
+    "version_counter": "_ZN5torch8autograd4impl15version_counterERKN2at6TensorE",
+    "bump_version": "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
+}
+_FROM_PYTHON = {
+    "list_item": "PyList_GetItem",
+    "list_size": "PyList_Size",
+    "dict_next": "PyDict_Next",
+}
 
 
 class Place(NamedTuple):
@@ -63,12 +74,15 @@ class Job:
         return rows[: len(self)]
 
 
-def wanting(dtypes: Sequence[torch.dtype], device: torch.device, vectors: Sequence[bool]) -> bytes:
+def wanting(
+    dtypes: Sequence[torch.dtype], device: torch.device, vectors: Sequence[bool], touched: set[int]
+) -> bytes:
     """What a `Job` holds a kernel's arguments to. Those beyond `vectors` are scalars."""
-    kinds = [locate(torch.empty(1, dtype=it, device=device)).kind for it in dtypes]
-    return np.array(
-        list(zip(kinds, [*vectors, *[0] * len(kinds)], strict=False)), np.int64
-    ).tobytes()
+    wanted = np.zeros((len(dtypes), 2), np.int64)
+    wanted[:, 0] = [locate(torch.empty(1, dtype=it, device=device)).kind for it in dtypes]
+    for place, is_vector in enumerate(vectors):
+        wanted[place, 1] = VECTOR if is_vector else SCALAR if place in touched else UNUSED
+    return wanted.tobytes()
 
 
 def locate(tensor: Tensor) -> Place:
@@ -81,6 +95,21 @@ def locate(tensor: Tensor) -> Place:
 def fingerprint(tensors: list[Tensor]) -> int:
     """A number that changes if any of them is moved, cast or reshaped."""
     return int(_library().fingerprint(tensors))
+
+
+def identities(objects: list[Any], dicts: list[Any]) -> int:
+    """A number that changes if any of `objects` is another, or any key or value in `dicts`."""
+    return int(_library().identities(objects, dicts))
+
+
+def are_strided(tensors: list[Any]) -> bool:
+    """True only if none of them is None, sparse or of a subclass."""
+    return bool(_library().are_strided(tensors))
+
+
+def advance_versions(tensors: list[Tensor]) -> None:
+    """Tell autograd of writes that went round it."""
+    _library().advance_versions(tensors)
 
 
 def is_available(required: bool) -> bool:
@@ -97,7 +126,7 @@ def is_available(required: bool) -> bool:
 
 @functools.cache
 def _source() -> str:
-    sizes = f"enum {{ {CHUNK = }, {HEAD = }, {ROW_HEAD = } }};\n"
+    sizes = f"enum {{ {CHUNK = }, {HEAD = }, {ROW_HEAD = }, {UNUSED = } }};\n"
     return sizes + native.source("survey.c")
 
 
@@ -107,13 +136,16 @@ def _library() -> Any:
         raise SetupError("There is no compiler.")
     # This kind of library keeps the interpreter's lock.
     library = ctypes.PyDLL(loaded._name, handle=loaded._handle)  # noqa: SLF001
-    probe = torch.empty(4, 3, device="cpu")[1:]
+    with torch.inference_mode(False):
+        probe = torch.empty(4, 3, device="cpu")[1:]
     words = list((ctypes.c_size_t * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
-    asked = set(re.findall(r"\bget_\w+", _source()))
-    values = {name: native.torchs_function(f"aoti_torch_{name}") for name in asked} | {
-        "is_negated": native.torchs_function("_ZN2at6native6is_negERKNS_6TensorE"),
-        "list_item": ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value,
-        "list_size": ctypes.cast(ctypes.pythonapi.PyList_Size, ctypes.c_void_p).value,
+    asked = {it: f"aoti_torch_{it}" for it in re.findall(r"\bget_\w+", _source())} | _FROM_CPP
+    if torch.__version__ < "2.9":
+        del asked["get_layout"]
+    values = {name: native.torchs_function(symbol) for name, symbol in asked.items()}
+    for name, symbol in _FROM_PYTHON.items():
+        values[name] = ctypes.cast(getattr(ctypes.pythonapi, symbol), ctypes.c_void_p).value
+    values |= {
         "tensor_class": id(Tensor),
         "parameter_class": id(nn.Parameter),
         "class_at": 8 * words.index(id(Tensor)),
@@ -122,10 +154,18 @@ def _library() -> Any:
     for name, value in values.items():
         ctypes.c_void_p.in_dll(library, name).value = value
     thing, address, number = ctypes.py_object, ctypes.c_void_p, ctypes.c_int64
-    library.locate.argtypes, library.fingerprint.argtypes = (thing, address), (thing,)
-    library.tabulate.argtypes = thing, thing, address, number, address, address
-    library.tabulate.restype = library.fingerprint.restype = number
+    for name, (result, *arguments) in {
+        "locate": (None, thing, address),
+        "fingerprint": (number, thing),
+        "identities": (number, thing, thing),
+        "are_strided": (number, thing),
+        "advance_versions": (None, thing),
+        "tabulate": (number, thing, thing, address, number, address, address),
+    }.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
     library.locate(probe, place := (number * 4)())
-    if place[:2] != [probe.data_ptr(), probe.numel()]:
+    library.advance_versions([probe])
+    if place[:2] != [probe.data_ptr(), probe.numel()] or version_of(probe) != 1:
         raise ValueError("a known tensor was misread")
     return library

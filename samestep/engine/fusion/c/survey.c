@@ -2,10 +2,12 @@
 
 typedef int (*Ask)(void *tensor, void *answer);
 Ask get_data_ptr, get_device_index, get_device_type, get_dim, get_dtype;
-Ask get_sizes, get_storage_offset, get_storage_size, get_strides;
+Ask get_layout, get_sizes, get_storage_offset, get_storage_size, get_strides;
 _Bool (*is_negated)(void *tensor);
+void **(*version_counter)(void *tensor), (*bump_version)(void *tensor);
 char *(*list_item)(void *list, intptr_t place);
 intptr_t (*list_size)(void *list);
+int (*dict_next)(void *dict, intptr_t *place, void **key, void **value);
 // The plain classes, and where an object keeps its class and its C++ tensor.
 void *tensor_class, *parameter_class;
 intptr_t class_at, tensor_at;
@@ -17,7 +19,7 @@ typedef struct {
     uint64_t layout; // a hash of its shape and strides
 } Place;
 
-enum { AHEAD = 32 };
+enum { AHEAD = 32, CPU = 0 };
 static const int64_t item_sizes[] = {1, 1, 2, 4, 8, 2, 4, 8, 0, 0, 0, 1, 0, 0, 0, 2};  // by dtype
 
 // Whether its entries fill a range without gaps or repeats, in any order of its dimensions.
@@ -38,21 +40,26 @@ static int is_plain(char *object) {
     return class == tensor_class || class == parameter_class;
 }
 
+static uint64_t layout_of(int64_t dims, const int64_t *sizes, const int64_t *strides) {
+    uint64_t hash = 0;
+    for (int64_t dim = 0; dim < dims; dim++)
+        hash = mixed(mixed(hash, sizes[dim]), sizes[dim] > 1 ? strides[dim] : 0);
+    return hash;
+}
+
 static Place place_of(char *object) {
     Place place = {0, -1, 0, 0};
     void *tensor = object + tensor_at;
-    int32_t dtype, device, index;
+    int32_t dtype, device, index = -1;
     int64_t dims, offset, bytes, length = 1, *sizes, *strides;
     if (!is_plain(object) || get_dtype(tensor, &dtype) ||
-        get_device_type(tensor, &device) || get_device_index(tensor, &index) ||
+        get_device_type(tensor, &device) || (device != CPU && get_device_index(tensor, &index)) ||
         get_storage_size(tensor, &bytes) || get_storage_offset(tensor, &offset) ||
         get_dim(tensor, &dims) || get_sizes(tensor, &sizes) || get_strides(tensor, &strides))
         return place;
     place.kind = dtype | device << 8 | (index + 1) << 16;
-    for (int64_t dim = 0; dim < dims; dim++) {
-        place.layout = mixed(mixed(place.layout, sizes[dim]), sizes[dim] > 1 ? strides[dim] : 0);
-        length *= sizes[dim];
-    }
+    place.layout = layout_of(dims, sizes, strides);
+    for (int64_t dim = 0; dim < dims; dim++) length *= sizes[dim];
     int64_t size = dtype < 16 ? item_sizes[dtype] : 0;
     if (size && (offset + length) * size <= bytes && !get_data_ptr(tensor, &place.address) &&
         place.address && !(place.address & (size - 1)) && !is_negated(tensor) &&
@@ -80,20 +87,63 @@ static void fetch_ahead(void *list, intptr_t start) {
 
 void locate(char *object, Place *place) { *place = place_of(object); }
 
-// A hash of all the tensors' places.
+// The C++ tensor at one place of a list that is being gone through, if it is a plain one.
+static void *next_tensor(void *list, intptr_t at) {
+    if (at % AHEAD == 0) fetch_ahead(list, at);
+    char *object = list_item(list, at);
+    return is_plain(object) ? object + tensor_at : 0;
+}
+
+// A hash of the tensors' addresses, dtypes, shapes and strides.
 uint64_t fingerprint(void *list) {
     uint64_t hash = 0;
     for (intptr_t at = 0, count = list_size(list); at < count; at++) {
-        if (at % AHEAD == 0) fetch_ahead(list, at);
-        Place it = place_of(list_item(list, at));
-        hash = mixed(hash, mixed(mixed(it.layout, it.address), it.kind));
+        void *tensor = next_tensor(list, at);
+        int32_t dtype;
+        int64_t address, dims, *sizes, *strides;
+        int is_read = tensor && !get_data_ptr(tensor, &address) && !get_dtype(tensor, &dtype) &&
+            !get_dim(tensor, &dims) && !get_sizes(tensor, &sizes) && !get_strides(tensor, &strides);
+        hash = mixed(hash, is_read ? mixed(mixed(layout_of(dims, sizes, strides), address), dtype) : 1);
     }
     return hash;
 }
 
+// A hash of which objects the first list holds, and which the dicts in the second do.
+uint64_t identities(void *objects, void *dicts) {
+    uint64_t hash = 0;
+    for (intptr_t at = 0, count = list_size(objects); at < count; at++)
+        hash = mixed(hash, (intptr_t)list_item(objects, at));
+    for (intptr_t at = 0, count = list_size(dicts); at < count; at++) {
+        if (at + AHEAD < count) __builtin_prefetch(list_item(dicts, at + AHEAD));
+        void *dict = list_item(dicts, at), *key, *value;
+        for (intptr_t place = 0; dict_next(dict, &place, &key, &value);)
+            hash = mixed(mixed(hash, (intptr_t)key), (intptr_t)value);
+        hash = mixed(hash, (intptr_t)dict);
+    }
+    return hash;
+}
+
+// Whether it is known that the list has only plain, strided tensors. An older torch cannot say.
+int64_t are_strided(void *list) {
+    int32_t layout = !get_layout;
+    for (intptr_t at = 0, count = list_size(list); !layout && at < count; at++) {
+        void *tensor = next_tensor(list, at);
+        if (!tensor || get_layout(tensor, &layout)) return 0;
+    }
+    return !layout;
+}
+
+// A tensor that was made in inference mode has no counter.
+void advance_versions(void *list) {
+    for (intptr_t at = 0, count = list_size(list); at < count; at++) {
+        void *tensor = next_tensor(list, at);
+        if (tensor && *version_counter(tensor)) bump_version(tensor);
+    }
+}
+
 // Fills a `Job` of common.h with a row for each parameter whose operands are all as `wanted`, and
-// flags the other operands. `wanted` has each argument's kind, and whether it is a vector.
-// Returns the number of chunks.
+// flags the other operands. `wanted` has each argument's kind, and whether it is a vector, a scalar
+// or unused. Returns the number of chunks.
 int64_t tabulate(void *columns, void *shared, const int64_t (*wanted)[2], int64_t count,
                  int64_t *job, uint8_t *misfits) {
     intptr_t operands = list_size(columns), scalars = list_size(shared);
@@ -108,6 +158,7 @@ int64_t tabulate(void *columns, void *shared, const int64_t (*wanted)[2], int64_
         Place first = {0};
         int all_fit = usable;
         for (intptr_t at = 0; at < operands; at++) {
+            if (at && wanted[at][1] == UNUSED) continue;
             if (param % AHEAD == 0) fetch_ahead(list_item(columns, at), param);
             Place it = usable ? place_of(list_item(list_item(columns, at), param)) : first;
             if (!at) first = it;
