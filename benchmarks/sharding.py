@@ -1,7 +1,7 @@
 """State, traffic and time of `shard_state` on four ranks, with GPT-2's shapes.
 
 The traffic is that of the loopback interface, so run it where nothing else uses that:
-`python tools/loopback_only.py python -m benchmarks.sharding`. It needs about 14 GB.
+`python tools/loopback_only.py python -m benchmarks.sharding`. It needs about 16 GB.
 """
 
 from __future__ import annotations

@@ -215,7 +215,11 @@ class _ScatteredBuckets(GradientBuckets):
 
 
 def _average(target: Tensor, received: Tensor) -> None:
-    torch.mean(received.view(target.dtype).view(-1, len(target)), dim=0, out=target)
+    # On a CPU, `mean` over so few rows takes nearly three times as long.
+    rows = received.view(target.dtype).split(len(target))
+    torch.div(rows[0], len(rows), out=target)
+    for row in rows[1:]:
+        target.add_(row, alpha=1 / len(rows))
 
 
 def _spread(targets: list[Tensor], sums: Tensor) -> None:
