@@ -68,6 +68,43 @@ def test_a_clip_between_passes_or_before_averaging_is_refused(backend):
             getattr(pair.sharded, then)()
 
 
+HIDDEN_CLIPS = {
+    "norm": lambda grads: [it.mul_(0.1 / torch.nn.utils.get_total_norm(grads)) for it in grads],
+    "value": lambda grads: [it.clamp_(-0.1, 0.1) for it in grads],
+    "one rank's": lambda grads: [it.mul_(1 - torch.distributed.get_rank() / 100) for it in grads],
+}
+
+
+@pytest.mark.parametrize("steps_before", [0, 6])
+@pytest.mark.parametrize("averages", [False, True])
+@pytest.mark.parametrize("clip", HIDDEN_CLIPS)
+@on_ranks
+def test_a_clip_through_data_cannot_hide_behind_a_scaler(backend, clip, averages, steps_before):
+    pair, scaler = Pair(backend, SGD).step(steps_before), torch.amp.GradScaler("cpu")
+    terms = ((it * pair.gradient(n, backend.rank)).sum() for n, it in enumerate(pair.params))
+    scaler.scale(sum(terms)).backward()
+    scaler.unscale_(pair.sharded)
+    HIDDEN_CLIPS[clip]([param.grad.data for param in pair.params])
+    finish = pair.sharded.average_gradients if averages else partial(scaler.step, pair.sharded)
+    with pytest.raises(RuntimeError, match="max_grad_norm"):
+        finish()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [1e-42, 1e-3, 1e20])
+@on_ranks
+def test_unscaling_by_any_factor_is_no_edit(backend, size, dtype):
+    params = [nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape in [(900, 700), (3,), (0,)]]
+    optimizer = ss.SGD(params, lr=1.0, backend=backend, shard_state=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=3e9)
+    terms = ((it * draw(it.shape, backend.rank)).sum() for it in params)
+    (scaler.scale(sum(terms)) * size).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    mean = sum(draw((3,), rank) for rank in range(3)) / 3
+    torch.testing.assert_close(params[1].float(), -mean * size, rtol=0, atol=size / 50 + 1e-41)
+
+
 @pytest.mark.parametrize("edit", EDITS)
 @on_ranks
 def test_a_clip_after_average_gradients_is_right(backend, edit):
@@ -189,11 +226,41 @@ def test_weights_groups_and_state_may_change_between_steps(backend, make):
     pair.step(2).check()
 
 
+@pytest.mark.parametrize("name", ["NAdam", "Rprop"])
 @on_ranks
-def test_parameters_that_share_memory(backend):
-    pair = Pair(backend, SGD, shapes=[(7, 5), (3, 5)])
+def test_a_ports_count_may_be_set_back(backend, name):
+    kind = getattr(torch.optim, name)
+    pair = Pair(backend, ss.port(kind), plain=kind).step(2)
+    for _, optimizer in pair.both():
+        for state in optimizer.state.values():
+            state["step"].zero_()
+    pair.step(2).check()
+
+
+@pytest.mark.filterwarnings("ignore:.*(unfused|eagerly)")
+@on_ranks
+def test_a_rule_may_lose_its_kernel_in_mid_run(backend):
+    class Drifting(ss.Optimizer):
+        any_shape, rate = True, 0.1
+
+        def rule(self, weight, grad, state, options):
+            return weight - self.rate * grad / (1 + grad.norm()), {}
+
+    def drift(params, optimizer):
+        optimizer.rate *= 0.9
+
+    make = partial(Drifting, defaults={})
+    pair = Pair(backend, make, [(7, 5)], plain=make, fused=True)
+    pair.step(11, drift).check()
+
+
+@pytest.mark.filterwarnings("ignore:.*unfused")
+@pytest.mark.parametrize("make", [SGD, partial(ss.LAMB, fused=True)], ids=["sgd", "lamb"])
+@on_ranks
+def test_parameters_that_share_memory(backend, make):
+    pair = Pair(backend, make, shapes=[(4, 4), (7, 5), (3, 5)])
     for params, _ in pair.both():
-        params[1].data = params[0].data[2:5]
+        params[2].data = params[1].data[2:5]
     pair.step(2).check()
 
 

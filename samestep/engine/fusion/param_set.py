@@ -20,6 +20,7 @@ from samestep.engine.fusion.survey import are_strided, fingerprint
 from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.param_sets import DenseGrads, Grads, those_present
 from samestep.engine.rules import OptionLayout, Options, Rule, State, run_rule
+from samestep.state.errors import some
 from samestep.state.slots import Slot
 
 _MOST_VERSIONS = 8  # of one rule's code. More would spend the run on compiling
@@ -90,7 +91,9 @@ class FusedParamSet(EagerParamSet):
             if kernels and kernels.run(update, columns, shared) is not None:
                 return
         elif self._required:
-            warnings.warn(f"{update} needs each tensor as it is, so it runs unfused.", stacklevel=2)
+            shapes = some(dict.fromkeys(tuple(param.shape) for param in self.params))
+            message = f"{update} needs each tensor as it is, so it runs unfused on shapes {shapes}."
+            warnings.warn(message, stacklevel=2)
         super().apply(rule, grads, options, decision)
 
     def on_parts(

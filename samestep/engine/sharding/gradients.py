@@ -22,6 +22,7 @@ from samestep.engine.gradients import (
     is_sparse,
     presence,
 )
+from samestep.engine.sharding.edits import Values, common_factor
 from samestep.engine.sharding.messages import InFlight, messages
 from samestep.state.sharding import Division
 from samestep.state.slots import working_dtype
@@ -54,12 +55,12 @@ class GradientScatterer(GradientAverager):
     def reset(self) -> None:
         super().reset()
         self._edited = False
-        self._values: dict[Tensor, int] = {}
+        self._values: dict[Tensor, Values] = {}
 
     def ensure_averaged(self) -> None:
         self._asked = True
         if self._buckets is self._scattering:
-            self._refuse_edits(by_value=False)  # there is no telling a GradScaler's from others
+            self._refuse_edits(maybe_unscaled=True)
             self._scattering.begin(())
             self._buckets, self._averaged = self._averaging, False
         super().ensure_averaged()
@@ -77,7 +78,7 @@ class GradientScatterer(GradientAverager):
                 self._buckets = self._scattering
             self._asked = False
             return {}
-        dropped = self._refuse_edits(by_value=not unscaled)
+        dropped = self._refuse_edits(maybe_unscaled=unscaled)
         if self._follow_params() or dropped or unscaled or not self._averaged:
             self._warn_of_early_edits()
             self._buckets.begin(self._params)
@@ -97,16 +98,19 @@ class GradientScatterer(GradientAverager):
     def _end_pass(self) -> None:
         super()._end_pass()
         if self._buckets is self._scattering:
-            self._values = {param: checksum(grad, True) for param, grad in self._sample()}
+            self._values = {param: Values.of(grad) for param, grad in self._sample()}
 
     def _sample(self) -> list[tuple[Tensor, Tensor]]:
-        backend = self._backend
         dense = [(p, p.grad) for p in self._params if p.grad is not None and not is_sparse(p.grad)]
-        if self._steps < _FULL_COMPARISONS and shows_values(backend):
+        if self._steps < _FULL_COMPARISONS and self._compares:
             return dense
-        return (
-            sorted(dense, key=lambda it: it[0].numel())[:_SAMPLED] if reads_freely(backend) else []
-        )
+        return sorted(dense, key=lambda it: it[0].numel())[:_SAMPLED] if self._compares else []
+
+    @property
+    def _compares(self) -> bool:
+        """Whether this step reads values on the host."""
+        backend = self._backend
+        return reads_freely(backend) or (self._steps < _FULL_COMPARISONS and shows_values(backend))
 
     def _changed(self) -> list[Tensor]:
         if self._buckets is self._averaging or not self._passes:
@@ -114,18 +118,22 @@ class GradientScatterer(GradientAverager):
         stamps = ((param, self._stamps.get(id(param))) for param in self._params)
         return [param for param, stamp in stamps if stamp and not stamp.holds_for(param)]
 
-    def _refuse_edits(self, by_value: bool) -> bool:
+    def _refuse_edits(self, maybe_unscaled: bool) -> bool:
         """Returns whether a gradient has been dropped or added, which is no local decision."""
         backend, changed = self._backend, self._changed()
         held = [p for p in changed if p.grad is not None and self._stamps[id(p)].grad is not None]
-        values = self._values.items() if by_value else ()
+        sampled = () if held else self._values.items()
+        values = [(param.grad, it) for param, it in sampled if param.grad is not None]
         edited = self._edited or bool(held)
-        edited |= any(p.grad is not None and checksum(p.grad, True) != it for p, it in values)
-        found = torch.tensor([edited, bool(changed)], device="cpu")
-        if reads_freely(backend):  # elsewhere, a rank that raises ends the job
+        edited |= not maybe_unscaled and any(checksum(g, True) != it.checksum for g, it in values)
+        # Multiplying every rank's gradients by one factor does the same to their mean.
+        least, most = common_factor(values if maybe_unscaled else ())
+        found = [edited, bool(changed), least, -most]
+        if self._compares:  # elsewhere, a rank that raises ends the job
             with uncounted(backend):
-                found = backend.all_gather(found, name="gradient edits").any(dim=0)
-        if found[0]:
+                own = backend.tensor(found, dtype=torch.float32)
+                found = backend.all_gather(own, name="gradient edits").cpu().amax(dim=0).tolist()
+        if found[0] or found[2] > -found[3]:
             self._scattering.begin(())
             self.reset()
             raise RuntimeError(LOCAL_EDIT)

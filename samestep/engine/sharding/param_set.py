@@ -108,11 +108,12 @@ class ShardedParamSet(ParamSet):
             parts = {n: shards.part(it).contiguous().resolve_neg() for n, it in grads.items()}
             spread = list(map(parts.get, range(len(self.params))))
             run = self._on_parts.on_parts(rule, spread, options, decision)
-        case = rule, options.layout, first.dtype, *self.states[0], *(it is None for it in decision)
-        if not (grads and shards.holds_everywhere(case, run is not None)):
+        kind = type(first), first.dtype, self._overlapping, *self.states[0]
+        case = rule, options.layout, kind, *(it is None for it in decision)
+        # A rule that reads a changing value loses its kernel later, on all ranks at once.
+        if not (grads and shards.holds_everywhere(case, run is not None)) or run is None:
             self._by_splits(rule, grads, options, decision)
             return
-        assert run is not None
         spans = [shards.division.shard(self.params[place].shape) for place in grads]
         counts = [self.params[place].numel() for place in grads]
         gather = partial(shards.group.all_gather, name="the parts' sums")
