@@ -24,7 +24,8 @@ from samestep.engine.param_sets import ParamSetStep, SetInputs
 from samestep.engine.rules import Rule
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.tensors import whole
-from samestep.porting import mentions, running, state_dicts
+from samestep.engine.torch_internals import hidden_from_dynamo
+from samestep.porting import counts, mentions, running, state_dicts
 from samestep.porting.graph import Key, Node, Owner, TensorKind, evaluate
 from samestep.porting.groups import OwnedOptions, first_groups, plain_options
 from samestep.porting.instances import Recipe, followed_options
@@ -115,6 +116,7 @@ class Ported(Optimizer):
         groups, defaults = first_groups(self._pipeline.machine)
         self._first_defaults = dict(defaults)
         super().__init__(groups, defaults, **common)
+        self._counts = counts.Counts(self, self._recipe.params)
         self._ours = {*vars(self), "step"}
 
     # What it declares
@@ -203,7 +205,7 @@ class Ported(Optimizer):
         self._places = {param: place for place, param in enumerate(self._recipe.params)}
         self._group_places: dict[int, int] = {}
 
-    def _follow_groups(self) -> None:
+    def _follow_groups(self, anew: bool = False) -> None:
         """Start again from the original's constructor, if more than options has changed."""
         old, groups = vars(self).get("_pipeline"), self.param_groups
         self._group_places = {id(group["params"]): place for place, group in enumerate(groups)}
@@ -215,7 +217,7 @@ class Ported(Optimizer):
         attributes = self._attributes()
         with reported(self._original):
             marks = mentions.marks_on(self._original, params)
-        if old is not None and old.is_for(params, members, attributes, marks):
+        if old is not None and not anew and old.is_for(params, members, attributes, marks):
             return
         added = {n: self._options_of(n, it) for n, it in enumerate(groups)} | self._recipe.added
         recipe = replace(
@@ -241,6 +243,20 @@ class Ported(Optimizer):
             is_own = owner.level == "param"
             held = self.state[params[owner.number]] if is_own else self.state_store.shared
             held.pop(name, None)
+
+    def _follow_counts(self, places: Sequence[int] | None = None) -> None:
+        """Give a phase of their own to those of `places`, or of all, whose count was set back."""
+        if places is None:
+            places = range(len(self._recipe.params))
+        elif not self.step_config.backend.capabilities.retrace:  # no edit can reach a replayed step
+            return
+        if self._is_readable and (rewound := counts.rewound(self, self._pipeline, places)):
+            self._habits.irregular.update(rewound)
+            self._follow_groups(anew=True)
+            for key in map(counts.phase_key, rewound):
+                name = self._pipeline.table.names[key.owner][key]
+                self.state[self._recipe.params[key.owner.number]][name] = 1
+            self.preinitialize()
 
     def _refuse_outside_state(self) -> None:
         names = mentions.names_in(self._original)
@@ -327,6 +343,10 @@ class Ported(Optimizer):
         return wide or (can.float64 and devices.computes_in_float64(self._device))
 
     @property
+    def _is_readable(self) -> bool:
+        return self.step_config.backend.capabilities.numbers and self._device.type != "meta"
+
+    @property
     def _device(self) -> torch.device:
         first = self._first_param()
         return self.step_config.backend.device if first is None else first.device
@@ -339,6 +359,12 @@ class Ported(Optimizer):
             with reported(self._original):
                 raise refusal
         return super().step(closure)
+
+    @hidden_from_dynamo
+    def _take_step(self) -> None:
+        self._follow_counts(self._counts.touched(self))
+        super()._take_step()
+        self._counts = counts.Counts(self, self._recipe.params)
 
     @property
     def _looks_for_itself(self) -> bool:
@@ -408,8 +434,7 @@ class Ported(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         self._follow_groups()
         self._take_owned_options()
-        readable = self.step_config.backend.capabilities.numbers and self._device.type != "meta"
-        self._owned.show(self, self._pipeline, readable)
+        self._owned.show(self, self._pipeline, self._is_readable)
         return super().state_dict()
 
     def check_state_dict(self, state_dict: dict[str, Any], labels: Sequence[str] = ()) -> None:
@@ -422,11 +447,15 @@ class Ported(Optimizer):
         states = self.state.items() if shows_values(self.step_config.backend) else ()
         started = frozenset(self._places[p] for p, it in states if p in self._places and it["step"])
         self._first_present = started or None
+        self._follow_counts()
+        self._counts = counts.Counts(self, self._recipe.params)
         self._owned.show(self, self._pipeline, readable=False)
 
     def _in_our_form(self, saved: dict[str, Any]) -> dict[str, Any]:
-        if "shared_state" in saved or not {"state", "param_groups"} <= saved.keys():
+        if not {"state", "param_groups"} <= saved.keys():
             return saved
+        if "shared_state" in saved:
+            return counts.with_phases(saved, self._pipeline.table)
 
         more = sorted(saved.keys() - {"state", "param_groups", "samestep"})
         if more and mentions.overrides(self._original, "load_state_dict"):
@@ -449,7 +478,9 @@ class Ported(Optimizer):
         return _blank, (self._original,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._follow_counts(self._counts.touched(self))
         remade = (
+            "_counts",
             "_pipeline",
             "_program",
             "_latest",
@@ -464,6 +495,7 @@ class Ported(Optimizer):
         self._recipe = state["_recipe"]
         self._forget()
         super().__setstate__(state)
+        self._counts = counts.Counts(self, self._recipe.params)
         self._owned.show(self, self._pipeline, readable=False)
 
 

@@ -1,5 +1,7 @@
 """What a user changes from outside reaches a port as it reaches the original, or is refused."""
 
+import copy
+
 import pytest
 import torch
 
@@ -87,3 +89,43 @@ def test_its_own_versions_of_torchs_methods_are_not_passed_over():
         pair.port.zero_grad()
     with pytest.raises(ValueError, match=r"\['count'\], which only the original's own"):
         pair.port.load_state_dict(pair.original.state_dict() | {"count": 3})
+
+
+REWINDS = {
+    "in place": lambda state: state["step"].zero_(),
+    "through data": lambda state: state["step"].data.zero_(),
+    "replaced": lambda state: state.update(step=torch.tensor(0.0)),
+    "cleared": dict.clear,
+}
+
+
+@pytest.mark.parametrize("rewind", REWINDS.values(), ids=REWINDS)
+@pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.Rprop])
+def test_a_count_can_be_set_back(kind, rewind):
+    pair = Pair(kind)
+    for start in (0, 2):
+        pair.take(range(start, start + 2))
+        for optimizer in pair:
+            rewind(optimizer.state[params_of(optimizer)[1]])
+    pair.take(range(4, 6))
+
+
+@pytest.mark.parametrize("steps_since", [0, 1])
+@pytest.mark.parametrize("source", ["original", "port"])
+def test_a_count_that_was_set_back_is_saved_and_loaded(source, steps_since):
+    def load(pair, saved):
+        for optimizer, name in zip(pair, ["original", source], strict=True):
+            optimizer.load_state_dict(copy.deepcopy(saved[name]))
+
+    def save(pair):
+        return copy.deepcopy({it: getattr(pair, it).state_dict() for it in ("original", "port")})
+
+    pair, fresh = Pair(torch.optim.NAdam), Pair(torch.optim.NAdam)
+    pair.take(range(2))
+    before = save(pair)
+    for optimizer in pair:
+        optimizer.state[params_of(optimizer)[1]]["step"].zero_()
+    pair.take(range(2, 2 + steps_since))
+    for saved in (save(pair), before, save(pair)):
+        load(fresh, saved)
+        fresh.take(range(3, 5))
