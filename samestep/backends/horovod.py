@@ -29,7 +29,7 @@ from samestep.backends.launchers.jobs import TORCHRUN, Job, bound_index, current
 from samestep.backends.launchers.meeting import from_first_rank
 from samestep.backends.torch_native import pin_gpu, require_gpus
 from samestep.distributed.deadline import resolve_timeout
-from samestep.distributed.transport import Transfer, Transport, as_bytes
+from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_scatter_by_all_to_all
 from samestep.state.trees import tensors_in
 
 # Without its extension, Horovod prints why and imports anyway.
@@ -61,7 +61,11 @@ class HorovodTransport(Transport):
         return self._start(hvd.broadcast_async_, as_bytes(tensor), tensor, name, root_rank=root)
 
     def sum_scatter(self, tensor: Tensor, name: str) -> Transfer:
-        if tensor.device.type != "cpu" and not hvd.nccl_built():
+        if tensor.is_cpu:
+            # gloo's own fixes the sockets' send buffers at its message's size. After a small one,
+            # every large collective waits for acknowledgements.
+            return sum_scatter_by_all_to_all(self, tensor, name)
+        if not hvd.nccl_built():
             # Horovod would copy it to the host, and start summing before the copy has ended.
             return super().sum_scatter(tensor, name)
         output = tensor.new_empty(len(tensor) // self.size)

@@ -21,7 +21,7 @@ from samestep.backends.base import Backend, Capabilities
 from samestep.backends.launchers.jobs import HOROVODRUN, Job, current_job, device_index
 from samestep.backends.launchers.meeting import open_store
 from samestep.distributed.deadline import resolve_timeout
-from samestep.distributed.transport import Transfer, Transport, as_bytes
+from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_scatter_by_all_to_all
 
 _HOST_LIBRARIES = ("gloo", "mpi", "ucc")
 
@@ -51,22 +51,11 @@ class TorchTransport(Transport):
         return self._transfer(tensor, dist.broadcast(as_bytes(tensor), source, self._group, True))
 
     def sum_scatter(self, tensor: Tensor, name: str) -> Transfer:
-        output = tensor.new_empty(len(tensor) // self.size)
-        if self._nccl:
-            work = dist.reduce_scatter(
-                output, list(tensor.chunk(self.size)), group=self._group, async_op=True
-            )
-            return self._transfer(output, work)
-        # gloo's own is an all-reduce, which sends twice as much.
-        shares = [output.nbytes] * self.size
-        moved = self.all_to_all(as_bytes(tensor), shares, shares, name)
-
-        def wait(seconds: float) -> bool:
-            if done := moved.wait(seconds):
-                torch.sum(moved.output.view(tensor.dtype).view(self.size, -1), 0, out=output)
-            return done
-
-        return Transfer(output, wait)
+        if not self._nccl:  # gloo's own is an all-reduce, which sends twice as much
+            return sum_scatter_by_all_to_all(self, tensor, name)
+        output, rows = tensor.new_empty(len(tensor) // self.size), list(tensor.chunk(self.size))
+        work = dist.reduce_scatter(output, rows, group=self._group, async_op=True)
+        return self._transfer(output, work)
 
     def all_to_all(
         self, tensor: Tensor, sent: Sequence[int], received: Sequence[int], name: str

@@ -84,6 +84,20 @@ class Transport(ABC):
         return None
 
 
+def sum_scatter_by_all_to_all(transport: Transport, tensor: Tensor, name: str) -> Transfer:
+    """`Transport.sum_scatter`, with each rank adding up its own share."""
+    output = tensor.new_empty(len(tensor) // transport.size)
+    shares = [output.nbytes] * transport.size
+    moved = transport.all_to_all(as_bytes(tensor), shares, shares, name)
+
+    def wait(seconds: float) -> bool:
+        if done := moved.wait(seconds):
+            torch.sum(moved.output.view(tensor.dtype).view(transport.size, -1), 0, out=output)
+        return done
+
+    return Transfer(output, wait)
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """A flat tensor's memory, for vendors that move only a few dtypes."""
     return tensor.view(torch.uint8)

@@ -1,8 +1,10 @@
 """`samestep.launch`, and the runner on several ranks."""
 
 import os
+import socket
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,3 +101,22 @@ def scatter_off_the_cpu(backend):
 
 def test_without_nccl_horovod_scatters_a_devices_tensor_by_a_sum(pools):
     assert pools("horovod", 2).run(scatter_off_the_cpu) == [[0, 2], [4, 6]]
+
+
+def send_buffers_around_a_small_scatter(backend):
+    def smallest():
+        sizes = []
+        for link in Path("/proc/self/fd").iterdir():
+            if link.is_socket():
+                with socket.socket(fileno=os.dup(int(link.name))) as ours:
+                    sizes.append(ours.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF))
+        return min(sizes)
+
+    before = smallest()
+    backend.reduce_scatter(torch.ones(2))
+    return before, smallest()
+
+
+def test_a_small_scatter_does_not_throttle_horovods_later_collectives():
+    for before, after in ss.launch(send_buffers_around_a_small_scatter, "horovod", 2):
+        assert after >= before
