@@ -101,10 +101,12 @@ class GradientScatterer(GradientAverager):
             self._values = {param: Values.of(grad) for param, grad in self._sample()}
 
     def _sample(self) -> list[tuple[Tensor, Tensor]]:
+        if not self._compares:
+            return []
         dense = [(p, p.grad) for p in self._params if p.grad is not None and not is_sparse(p.grad)]
-        if self._steps < _FULL_COMPARISONS and self._compares:
+        if self._steps < _FULL_COMPARISONS:
             return dense
-        return sorted(dense, key=lambda it: it[0].numel())[:_SAMPLED] if self._compares else []
+        return sorted(dense, key=lambda it: it[0].numel())[:_SAMPLED]
 
     @property
     def _compares(self) -> bool:
@@ -128,16 +130,18 @@ class GradientScatterer(GradientAverager):
         edited |= not maybe_unscaled and any(checksum(g, True) != it.checksum for g, it in values)
         # Multiplying every rank's gradients by one factor does the same to their mean.
         least, most = common_factor(values if maybe_unscaled else ())
-        found = [edited, bool(changed), least, -most]
+        dropped = bool(changed)
         if self._compares:  # elsewhere, a rank that raises ends the job
             with uncounted(backend):
-                own = backend.tensor(found, dtype=torch.float32)
-                found = backend.all_gather(own, name="gradient edits").cpu().amax(dim=0).tolist()
-        if found[0] or found[2] > -found[3]:
+                own = backend.tensor([edited, dropped, least, most], dtype=torch.float32)
+                found = backend.all_gather(own, name="gradient edits").cpu()
+            edits, drops, leasts, mosts = found.T.tolist()
+            edited, dropped, least, most = any(edits), any(drops), max(leasts), min(mosts)
+        if edited or least > most:
             self._scattering.begin(())
             self.reset()
             raise RuntimeError(LOCAL_EDIT)
-        return bool(found[1])
+        return dropped
 
 
 class _ScatteredBuckets(GradientBuckets):
