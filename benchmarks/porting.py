@@ -35,7 +35,7 @@ from torch import Tensor, nn
 
 import samestep as ss
 from samestep.backends.processes import child
-from samestep.porting.optimizer import summary
+from samestep.porting.summary import summary
 
 ROOT = Path(__file__).resolve().parent.parent
 #: Each column's environment, and its backend.

@@ -6,7 +6,6 @@ A port takes a count of 0 for the original's empty state, so such a parameter ne
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,15 +14,10 @@ from samestep.distributed.fingerprints import uncounted
 from samestep.engine.config import reads_freely
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.torch_internals import version_of
-from samestep.porting.graph import Key, Owner
-from samestep.porting.layouts import PHASE
+from samestep.porting.graph import Owner
+from samestep.porting.layouts import phase_key
 from samestep.porting.pipeline import Pipeline
-from samestep.porting.slots import SlotTable
 from samestep.state.slots import STEP
-
-
-def phase_key(place: int) -> Key:
-    return Key(Owner("param", place), PHASE, int)
 
 
 class Counts:
@@ -53,7 +47,8 @@ def rewound(optimizer: Optimizer, pipeline: Pipeline, places: Sequence[int]) -> 
 
     in_use = {}
     for place in places:
-        key, state = phase_key(place), optimizer.state.get(pipeline.recipe.params[place], {})
+        key = phase_key(Owner("param", place))
+        state = optimizer.state.get(pipeline.recipe.params[place], {})
         layouts, names = machine.layouts.get(key.owner, ()), table.names.get(key.owner, {})
         if len(layouts) == 2 and STEP.name in state and is_zero(state[STEP.name]):
             if key in names and not is_zero(state.get(names[key])):
@@ -67,14 +62,3 @@ def rewound(optimizer: Optimizer, pipeline: Pipeline, places: Sequence[int]) -> 
             total = backend.all_reduce(backend.tensor(flags, dtype=torch.int32), name="counts")
         flags = backend.to_host(total).tolist()
     return [place for place, flag in zip(in_use, flags, strict=True) if flag]
-
-
-def with_phases(saved: dict[str, Any], table: SlotTable) -> dict[str, Any]:
-    """A port's state dict, which may be from before its parameters had phase slots."""
-    own = (names for owner, names in table.names.items() if owner.level == "param")
-    phases = {name: 1 for names in own for key, name in names.items() if key.path == PHASE}
-    states = {
-        key: phases | it if isinstance(it, dict) and it.get(STEP.name) else it
-        for key, it in saved["state"].items()
-    }
-    return saved | {"state": states}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from samestep.backends.findings import NOWHERE, Site
 from samestep.porting import masking, objects
 from samestep.porting.graph import VARYING, Key, Node, Owner, evaluate, in_order
-from samestep.porting.layouts import PHASE
+from samestep.porting.layouts import phase_key
 from samestep.porting.machine import Call, Machine, Settings, Widened
 from samestep.porting.merging import Conditions, Entangled, Merger, agrees
 from samestep.porting.recording import Fork, ReadsLoss
@@ -139,7 +139,7 @@ class _Explorer:
         return merged
 
     def _is_in(self, owner: Owner, phase: int) -> Node:
-        return self._graph.number("eq", self._graph.leaf(Key(owner, PHASE, int)), phase)
+        return self._graph.number("eq", self._graph.leaf(phase_key(owner)), phase)
 
     # Branches
 

@@ -13,7 +13,7 @@ from samestep.engine.optimizer import Optimizer
 from samestep.engine.schedules import ParamGroup
 from samestep.porting import objects
 from samestep.porting.graph import Key, Owner, TensorKind
-from samestep.porting.layouts import PHASE
+from samestep.porting.layouts import phase_key
 from samestep.porting.machine import Machine
 from samestep.porting.numbers import is_followed
 from samestep.porting.pipeline import Pipeline
@@ -114,7 +114,7 @@ def _values(optimizer: Optimizer, pipeline: Pipeline, owner: Owner) -> ParamGrou
         slot = optimizer.state_store.shared[names[key]]
         return key.kind(optimizer.step_config.backend.to_host(slot).item())
 
-    phase = Key(owner, PHASE, int)
+    phase = phase_key(owner)
     layout = machine.layouts[owner][read(phase) if phase in names else 0]
     slots, values = machine.slots_in(owner, layout), {}
     for name, value in layout.tree.children.items():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from samestep.porting import objects, watching
-from samestep.porting.graph import Owner, TensorKind
+from samestep.porting.graph import Key, Owner, TensorKind
 from samestep.porting.instances import Instance
 from samestep.porting.refusal import Refusal
 from samestep.porting.tensors import Traced
@@ -14,6 +14,11 @@ from samestep.porting.tensors import Traced
 WEIGHT, GRAD, PHASE, COUNT = ("weight",), ("grad",), ("phase",), ("state", "step")
 Place = tuple[Owner, objects.Path]
 _MOST_LAYOUTS = 16
+
+
+def phase_key(owner: Owner) -> Key:
+    """That of the number of the layout in which `owner` is."""
+    return Key(owner, PHASE, int)
 
 
 class Layout(NamedTuple):

@@ -31,12 +31,12 @@ from samestep.porting.instances import NUMBER, Instance, Recipe, followed_option
 from samestep.porting.layouts import (
     COUNT,
     GRAD,
-    PHASE,
     WEIGHT,
     Layout,
     Place,
     layouts_of,
     overlapping,
+    phase_key,
     require_bounded,
 )
 from samestep.porting.numbers import Number, is_followed, plain
@@ -250,7 +250,7 @@ class Machine:
                 outputs[key] = zero(graph, key)
             outputs |= {key: self.node_of(end.leaves[path]) for path, key in after.items()}
             if reached[owner] != phases[owner]:
-                outputs[Key(owner, PHASE, int)] = graph.const(reached[owner])
+                outputs[phase_key(owner)] = graph.const(reached[owner])
             if owner.level == "param":
                 place, stepped = (
                     owner.number,

@@ -8,13 +8,13 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, get_type_hints
+from typing import Any, ClassVar, get_type_hints
 
 import torch
 from torch import Tensor
 
 from samestep.backends import devices
-from samestep.backends.findings import CEREBRAS, XLA, Finding, PortabilityError, Site, distinct
+from samestep.backends.findings import CEREBRAS, XLA, PortabilityError, distinct
 from samestep.engine.config import Common, reads_freely, shows_values
 from samestep.engine.hyperparameters import HostOptions
 from samestep.engine.lifecycle import ManagedOptimizer
@@ -29,6 +29,7 @@ from samestep.porting import counts, mentions, running, state_dicts
 from samestep.porting.graph import Key, Node, Owner, TensorKind, evaluate
 from samestep.porting.groups import OwnedOptions, first_groups, plain_options
 from samestep.porting.instances import Recipe, followed_options
+from samestep.porting.layouts import phase_key
 from samestep.porting.machine import Call, Habits, Settings
 from samestep.porting.pipeline import MODES, Pipeline, apart
 from samestep.porting.program import Program
@@ -244,18 +245,19 @@ class Ported(Optimizer):
             held = self.state[params[owner.number]] if is_own else self.state_store.shared
             held.pop(name, None)
 
-    def _follow_counts(self, places: Sequence[int] | None = None) -> None:
-        """Give a phase of their own to those of `places`, or of all, whose count was set back."""
-        if places is None:
-            places = range(len(self._recipe.params))
-        elif not self.step_config.backend.capabilities.retrace:  # no edit can reach a replayed step
-            return
+    def _follow_edited_counts(self) -> None:
+        if self.step_config.backend.capabilities.retrace:  # no edit can reach a replayed step
+            self._follow_counts(self._counts.touched(self))
+
+    def _follow_counts(self, places: Sequence[int]) -> None:
+        """Give a phase of their own to those of `places` whose count was set back."""
         if self._is_readable and (rewound := counts.rewound(self, self._pipeline, places)):
             self._habits.irregular.update(rewound)
             self._follow_groups(anew=True)
-            for key in map(counts.phase_key, rewound):
-                name = self._pipeline.table.names[key.owner][key]
-                self.state[self._recipe.params[key.owner.number]][name] = 1
+            for place in rewound:
+                owner = Owner("param", place)
+                name = self._pipeline.table.names[owner][phase_key(owner)]
+                self.state[self._recipe.params[place]][name] = 1
             self.preinitialize()
 
     def _refuse_outside_state(self) -> None:
@@ -362,7 +364,7 @@ class Ported(Optimizer):
 
     @hidden_from_dynamo
     def _take_step(self) -> None:
-        self._follow_counts(self._counts.touched(self))
+        self._follow_edited_counts()
         super()._take_step()
         self._counts = counts.Counts(self, self._recipe.params)
 
@@ -447,30 +449,16 @@ class Ported(Optimizer):
         states = self.state.items() if shows_values(self.step_config.backend) else ()
         started = frozenset(self._places[p] for p, it in states if p in self._places and it["step"])
         self._first_present = started or None
-        self._follow_counts()
+        self._follow_counts(range(len(self._recipe.params)))
         self._counts = counts.Counts(self, self._recipe.params)
         self._owned.show(self, self._pipeline, readable=False)
 
     def _in_our_form(self, saved: dict[str, Any]) -> dict[str, Any]:
-        if not {"state", "param_groups"} <= saved.keys():
-            return saved
-        if "shared_state" in saved:
-            return counts.with_phases(saved, self._pipeline.table)
-
-        more = sorted(saved.keys() - {"state", "param_groups", "samestep"})
-        if more and mentions.overrides(self._original, "load_state_dict"):
-            raise ValueError(
-                f"The state has {more}, which only the original's own `load_state_dict` can "
-                "place. Take them out, and set them on the port before its first step."
-            )
-
         def first_value(key: Key) -> Any:
             node = self._pipeline.table.initial[key]
             return self._computed(node) if constant_in(node) is None else constant_in(node)
 
-        saved = state_dicts.translated(saved, self._pipeline, first_value)
-        groups = [plain_options(it) | {"params": it["params"]} for it in saved["param_groups"]]
-        return saved | {"param_groups": groups}
+        return state_dicts.in_our_form(saved, self._pipeline, first_value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if type(self) is not port(self._original):  # a subclass, which has a name of its own
@@ -478,7 +466,7 @@ class Ported(Optimizer):
         return _blank, (self._original,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._follow_counts(self._counts.touched(self))
+        self._follow_edited_counts()
         remade = (
             "_counts",
             "_pipeline",
@@ -497,24 +485,6 @@ class Ported(Optimizer):
         super().__setstate__(state)
         self._counts = counts.Counts(self, self._recipe.params)
         self._owned.show(self, self._pipeline, readable=False)
-
-
-class Summary(NamedTuple):
-    """What a port's step is made of."""
-
-    rewrites: list[str]
-    branches: list[Site]
-    troubles: list[Finding]
-    gap: float
-    written: set[str]  # the slots that it changes
-
-
-def summary(optimizer: Ported) -> Summary:
-    """Describe the step that a port took last, or would take first."""
-    program, pipeline = optimizer._program, optimizer._pipeline  # noqa: SLF001
-    troubles = distinct(finding for _, finding in program.troubles())
-    branches = sorted(program.capture.branches)
-    return Summary(program.rewrites, branches, troubles, pipeline.gap, program.written)
 
 
 class _Leaves:

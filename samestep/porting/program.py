@@ -27,7 +27,7 @@ from samestep.porting.graph import (
     in_order,
     joined,
 )
-from samestep.porting.layouts import GRAD, PHASE, WEIGHT
+from samestep.porting.layouts import GRAD, PHASE, WEIGHT, phase_key
 from samestep.porting.machine import Machine
 from samestep.porting.rewrites import REWRITES
 from samestep.porting.routines import Routine, dtype_of, name_of
@@ -182,7 +182,7 @@ class Program:
         if node.op != "select" or node.args[2].op != "input" or node.args[0].op != "eq":
             return node
         (phase, number), key = node.args[0].args, node.args[2].args[0]
-        if phase.args != (Key(key.owner, PHASE, int),) or constant_in(node.args[1]) != 0:
+        if phase.args != (phase_key(key.owner),) or constant_in(node.args[1]) != 0:
             return node
         layout = self._machine.layouts[key.owner][number.args[0]]
         held = self._machine.slots_in(key.owner, layout).values()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from samestep.porting.graph import CONSTANT, SELF, Key, Node, Owner, TensorKind, evaluate
-from samestep.porting.layouts import COUNT, PHASE
+from samestep.porting.layouts import COUNT, PHASE, phase_key
 from samestep.porting.machine import Machine, zero
 from samestep.state.slots import MASK, REMAINDER, STEP
 
@@ -36,7 +36,7 @@ class SlotTable:
         for owner, layouts in machine.layouts.items():
             keys = {key: None for it in layouts for key in machine.slots_in(owner, it).values()}
             if len(layouts) > 1 or owner == SELF:  # which also marks a state dict as a port's
-                keys[Key(owner, PHASE, int)] = None
+                keys[phase_key(owner)] = None
             first = machine.slots_in(owner, layouts[0])
             taken = {STEP.name, REMAINDER.name, MASK.name}
             self.names[owner] = {}
@@ -76,7 +76,7 @@ class SlotTable:
         """An owner's slots, derived ones too, from the original's `leaves` in `phase`."""
         machine = self._machine
         held = machine.slots_in(owner, machine.layouts[owner][phase])
-        return {key: leaves[path] for path, key in held.items()} | {Key(owner, PHASE, int): phase}
+        return {key: leaves[path] for path, key in held.items()} | {phase_key(owner): phase}
 
 
 def constant_in(node: Node) -> Any:

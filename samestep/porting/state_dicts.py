@@ -1,4 +1,4 @@
-"""Reads the original's state dicts."""
+"""Reads the original's state dicts, and those that its port saved with fewer slots."""
 
 from __future__ import annotations
 
@@ -8,17 +8,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.porting import objects
+from samestep.porting import mentions, objects
 from samestep.porting.graph import SELF, Key, Owner, TensorKind
+from samestep.porting.groups import plain_options
 from samestep.porting.instances import NUMBER
-from samestep.porting.layouts import COUNT, PHASE, Layout
+from samestep.porting.layouts import COUNT, PHASE, Layout, phase_key
 from samestep.porting.pipeline import Pipeline
+from samestep.porting.slots import SlotTable
 from samestep.state.slots import MASK, REMAINDER, STEP
 
 _OURS = {COUNT, ("state", REMAINDER.name), ("state", MASK.name)}  # which ours save beside it
 
 
-def translated(
+def in_our_form(
+    saved: dict[str, Any], pipeline: Pipeline, first_value: Callable[[Key], Any]
+) -> dict[str, Any]:
+    """A state dict of the original's or of its port's, with the slots that the port has now."""
+    if not {"state", "param_groups"} <= saved.keys():
+        return saved
+    if "shared_state" in saved:
+        return _with_phases(saved, pipeline.table)
+    more = sorted(saved.keys() - {"state", "param_groups", "samestep"})
+    if more and mentions.overrides(pipeline.recipe.kind, "load_state_dict"):
+        raise ValueError(
+            f"The state has {more}, which only the original's own `load_state_dict` can "
+            "place. Take them out, and set them on the port before its first step."
+        )
+    saved = _translated(saved, pipeline, first_value)
+    groups = [plain_options(it) | {"params": it["params"]} for it in saved["param_groups"]]
+    return saved | {"param_groups": groups}
+
+
+def _with_phases(saved: dict[str, Any], table: SlotTable) -> dict[str, Any]:
+    """A port's state dict, which may be from before its parameters had phase slots."""
+    own = (names for owner, names in table.names.items() if owner.level == "param")
+    phases = {name: 1 for names in own for key, name in names.items() if key.path == PHASE}
+    states = {
+        key: phases | it if isinstance(it, dict) and it.get(STEP.name) else it
+        for key, it in saved["state"].items()
+    }
+    return saved | {"state": states}
+
+
+def _translated(
     saved: Mapping[str, Any], pipeline: Pipeline, first_value: Callable[[Key], Any]
 ) -> dict[str, Any]:
     """The original's state dict, as its port would have saved it."""
@@ -62,7 +94,7 @@ def _slots(
         raise ValueError(
             f"This is not {kind}'s state with these options and parameters: it differs in {names}."
         )
-    values = {Key(owner, PHASE, int): phase}
+    values = {phase_key(owner): phase}
     values |= {
         key: given.leaves[key.path]
         for key in machine.slots_in(owner, machine.layouts[owner][phase]).values()

@@ -15,7 +15,8 @@ from samestep.backends.findings import CEREBRAS, XLA, Finding, PortabilityError,
 from samestep.backends.registry import create_backend
 from samestep.compat_tests import targets
 from samestep.compat_tests.checking.report import finding_as_json
-from samestep.porting.optimizer import port, summary
+from samestep.porting.optimizer import port
+from samestep.porting.summary import summary
 
 _SHAPES = {"kernel": (4, 2, 3, 3), "matrix": (6, 16), "bias": (6,)}
 

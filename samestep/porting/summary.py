@@ -1,0 +1,26 @@
+"""Describes a port's step, for reports."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from samestep.backends.findings import Finding, Site, distinct
+from samestep.porting.optimizer import Ported
+
+
+class Summary(NamedTuple):
+    """What a port's step is made of."""
+
+    rewrites: list[str]
+    branches: list[Site]
+    troubles: list[Finding]
+    gap: float
+    written: set[str]  # the slots that it changes
+
+
+def summary(optimizer: Ported) -> Summary:
+    """Describe the step that a port took last, or would take first."""
+    program, pipeline = optimizer._program, optimizer._pipeline  # noqa: SLF001
+    troubles = distinct(finding for _, finding in program.troubles())
+    branches = sorted(program.capture.branches)
+    return Summary(program.rewrites, branches, troubles, pipeline.gap, program.written)
