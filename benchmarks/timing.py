@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.sizes import sized
 from samestep.backends import devices
+from samestep.state.recording import RECORDING
 
 
 def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -28,5 +29,5 @@ def _await_the_device() -> None:
     """Without this, only the launches would be timed."""
     if torch.cuda.is_initialized():  # torch 2.4 has no torch.accelerator
         torch.cuda.synchronize()
-    elif devices.accelerator_kind() not in (None, *devices.RECORDING):
+    elif devices.accelerator_kind() not in (None, *RECORDING):
         torch.accelerator.synchronize()

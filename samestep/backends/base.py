@@ -32,6 +32,7 @@ from samestep.backends.loop import evaluation, means, randomness, runner
 from samestep.distributed import replicas
 from samestep.distributed.collectives import Group
 from samestep.distributed.transport import Transport
+from samestep.state.recording import RECORDING
 from samestep.state.slots import Slot, is_dtensor
 from samestep.state.trees import map_tensors
 
@@ -157,6 +158,11 @@ class Backend(Group):
         if slot.shape is None:  # keeps the parameter's layout and sharding
             return torch.full_like(param.detach(), slot.initial, dtype=dtype)
         return torch.full(slot.shape, slot.initial, dtype=dtype, device=param.device)
+
+    @property
+    def _allows_dormant_state(self) -> bool:
+        """Whether it can do without the tensors of state that no step touches."""
+        return self.capabilities.eager and type(self).allocate is Backend.allocate
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         """Fill a weight or a slot from any device, in place, so that no graph changes."""
@@ -404,7 +410,7 @@ def running(backend: Backend, *, last: bool) -> contextlib.AbstractContextManage
 def local_backend(device: torch.device) -> Backend:
     """The backend of an optimizer that was given none: one device, and no communication."""
     backend = Backend(device)
-    if device.type in devices.RECORDING:
+    if device.type in RECORDING:
         backend.capabilities = Capabilities(eager=False)
     return backend
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-#: The kinds of device that record operations and run them later.
-RECORDING = ("xla", "lazy")
+from samestep.state.recording import RECORDING
 
 
 def accelerator_kind() -> str | None:

@@ -15,6 +15,7 @@ from samestep._errors import SetupError, UsageError
 from samestep.backends import devices
 from samestep.backends.base import Backend
 from samestep.backends.launchers.jobs import current_job
+from samestep.state.recording import RECORDING
 
 _ENTRY_POINTS = "samestep.backends"
 _BUILT_IN = {
@@ -66,7 +67,7 @@ def _default_name() -> str:
     if torch.cuda.is_available():
         return "cuda"
     kind = devices.accelerator_kind()
-    if kind not in (None, *devices.RECORDING, *_passed_over):
+    if kind not in (None, *RECORDING, *_passed_over):
         _passed_over.add(kind)
         warnings.warn(
             f"No backend was named, so this runs on the CPU, although torch has a device of the "

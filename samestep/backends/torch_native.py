@@ -22,6 +22,7 @@ from samestep.backends.launchers.jobs import HOROVODRUN, Job, current_job, devic
 from samestep.backends.launchers.meeting import open_store
 from samestep.distributed.deadline import resolve_timeout
 from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_scatter_by_all_to_all
+from samestep.state.recording import RECORDING
 
 _HOST_LIBRARIES = ("gloo", "mpi", "ucc")
 
@@ -262,7 +263,7 @@ def _require_accelerator() -> str:
             "the plug-in for your device, and import a plug-in first. Otherwise select the cpu "
             f"backend, or set {simulated.VARIABLE}=1 for a simulated device."
         )
-    if kind in devices.RECORDING:
+    if kind in RECORDING:
         raise SetupError(f"The accelerator here is {kind}, which is not eager. Select its backend.")
     return kind
 

@@ -57,11 +57,3 @@ def chosen_backend(backend: Backend | str) -> Backend:
     if not isinstance(backend, Backend | str):
         raise ValueError(f"backend must come from samestep.get_backend, not be {backend!r}.")
     return get_backend(backend) if isinstance(backend, str) else backend
-
-
-def allows_dormant_state(config: StepConfig) -> bool:
-    """Whether the backend can do without the tensors of state that no step touches."""
-    backend, kind = config.backend, type(config.backend)
-    if backend.device.type == "xla":  # neither we nor the user can mark a stand-in for a mesh
-        return config.communicates and kind.place_state is Backend.place_state
-    return backend.capabilities.eager and kind.allocate is Backend.allocate

@@ -13,7 +13,7 @@ from torch import Tensor
 from samestep.backends.base import Backend, local_backend
 from samestep.engine import released, state_dicts, validation
 from samestep.engine.averaging import GradientAverager
-from samestep.engine.config import StepConfig, allows_dormant_state, chosen_backend, shows_values
+from samestep.engine.config import StepConfig, chosen_backend, shows_values
 from samestep.engine.divergence import ReplicaCheck
 from samestep.engine.hyperparameters import HostOptions
 from samestep.engine.modes import full_precision, lasting_tensors
@@ -116,7 +116,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         if not config.communicates and first is not None and first.device != config.backend.device:
             config = self.step_config = replace(config, backend=local_backend(first.device))
         backend, readable = config.backend, shows_values(config.backend)
-        may_sleep = allows_dormant_state(config)
+        may_sleep = backend._allows_dormant_state  # noqa: SLF001
         with lasting_tensors(first), backend.initializing(), torch.no_grad():
             declared = self._declarations(self._joining or self.param_groups)
             store.lay_out(self.state, declared, backend, readable, may_sleep)

@@ -24,6 +24,7 @@ from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.param_set import ShardedParamSet
 from samestep.engine.sharding.shards import Shards
 from samestep.state.dormant import is_dormant
+from samestep.state.recording import is_recorded
 from samestep.state.slots import STEP, Slot, working_dtype
 from samestep.state.store import States, StateStore
 
@@ -149,7 +150,7 @@ def _sparse_names(slots: Mapping[str, Slot]) -> frozenset[str]:
 
 
 def _is_plain(param: Tensor) -> bool:
-    return is_plain(param) and param.device.type not in ("xla", "lazy")
+    return is_plain(param) and not is_recorded(param)
 
 
 def _kept_apart(groups: Sequence[ParamGroup], states: Mapping[Tensor, State]) -> set[Tensor]:

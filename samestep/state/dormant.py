@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samestep.state.recording import is_recorded
 from samestep.state.slots import Slot, is_dtensor
 from samestep.state.trees import map_tensors, tensors_in
 
@@ -77,7 +78,7 @@ class Dormant(Tensor):
             if self.find is None and self.memory is None:
                 self.memory = self._filled(self.entry).to(self.device)
             real = self.memory if self.find is None else self.find()
-            if not _records(self):  # C++ extensions go straight to the memory
+            if not is_recorded(self):  # C++ extensions go straight to the memory
                 Tensor.data.__set__(self, real)  # type: ignore[attr-defined]
         return real
 
@@ -189,7 +190,7 @@ def first_value(slot: Slot, param: Tensor) -> Dormant | None:
             shape, sorted(range(param.ndim), key=param.stride, reverse=True), device="meta"
         )
     entry = torch.full(
-        (), slot.initial, dtype=dtype, device="cpu" if _records(param) else param.device
+        (), slot.initial, dtype=dtype, device="cpu" if is_recorded(param) else param.device
     )
     return Dormant(entry, shape, outline.stride(), 0, param.device)
 
@@ -221,7 +222,7 @@ def put_to_sleep(state: MutableMapping[str, Any], name: str) -> None:
         return
     wake(state, name)
     tensor = _local(state[name])
-    if tensor.numel() < 2 or tensor.requires_grad or vars(tensor) or _records(tensor):
+    if tensor.numel() < 2 or tensor.requires_grad or vars(tensor) or is_recorded(tensor):
         return
     if (entry := _only_entry(tensor)) is None or _has_views(tensor):
         return
@@ -230,10 +231,6 @@ def put_to_sleep(state: MutableMapping[str, Any], name: str) -> None:
     del tensor
     if (kept := old()) is not None:  # whoever has it expects it to be the state
         _replace(state, name, kept)
-
-
-def _records(tensor: Tensor) -> bool:
-    return tensor.device.type == "xla"
 
 
 def _local(value: Any) -> Any:
@@ -257,7 +254,7 @@ def _only_entry(tensor: Tensor) -> Tensor | None:
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
     if not plain or not tensor.numel() or tensor.element_size() not in _BITS:
         return None
-    least, most = _bits(tensor.cpu() if _records(tensor) else tensor).aminmax()
+    least, most = _bits(tensor.cpu() if is_recorded(tensor) else tensor).aminmax()
     return least.view(tensor.dtype) if least == most else None
 
 

@@ -236,6 +236,11 @@ class XLABackend(Backend):
         # Uploaded as it is, a 0-dim tensor's value would become part of the next graph.
         return super().tensor(host.reshape(1)).sum(dtype=host.dtype)
 
+    @property
+    def _allows_dormant_state(self) -> bool:
+        # A stand-in cannot be marked for a mesh.
+        return type(self).place_state is Backend.place_state
+
     def allocate(self, slot: Slot, param: Tensor) -> Tensor:
         if isinstance(slot.initial, str):
             return super().allocate(slot, param)
