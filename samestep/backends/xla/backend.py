@@ -119,6 +119,7 @@ class _Seeds:
 
 
 _turns_lock = threading.Lock()
+_autograd_lock = threading.Lock()
 _kinds_here: set[bool] = set()  # whether the backends of this process partition their graphs
 
 
@@ -166,7 +167,8 @@ _avoid_stale_weights()  # as the backend is selected, since launching starts the
 def _let_autograd_reach(device: torch.device) -> None:
     """Autograd counts devices at its first use, so one that came before XLA started knows none."""
     try:
-        with torch.enable_grad():
+        # In a forked process, torch rebuilds its engine at that use. Two threads at once can hang.
+        with _autograd_lock, torch.enable_grad():
             torch.zeros(1).to(device).requires_grad_().sum().backward()
     except RuntimeError:
         torch.autograd.set_multithreading_enabled(False)  # this thread then needs no device queue
