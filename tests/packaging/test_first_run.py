@@ -42,6 +42,15 @@ def test_it_passes_with_only_the_dependencies_and_no_network(tmp_path):
     assert report["software"]["torch"] == report["parts"]["machine"]["versions"]["torch"]
 
 
+def test_an_emulated_device_runs_the_benchmark_in_time_and_gives_no_figures(tmp_path):
+    path = tmp_path / "report.json"
+    flags = ["--backend", "accelerator", "--only", "speed-unfused", "--report", path]
+    simulated = {"SAMESTEP_SIMULATED_DEVICE": "1"}
+    run(sys.executable, "-m", "tools.first_run", *flags, cwd=ROOT, env=simulated)
+    part = json.loads(path.read_text())["parts"]["speed-unfused"]
+    assert part["status"] == "passed" and "rows" not in part
+
+
 def test_it_goes_on_past_a_failure_and_names_no_path(tmp_path):
     flags = ["--backend", "abacus", "--only", "machine", "relay"]
     report, statuses = first_run(tmp_path, *flags, status=1)

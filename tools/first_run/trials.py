@@ -127,9 +127,13 @@ def speed(name: str, section: str) -> Found:
         raise NotRun("The backend computes nothing.")
     if section == "fused":
         _require_compiler(name)
+    if emulated := ss.get_backend(name).evidence == "emulated":
+        os.environ["BENCHMARK_SMOKE"] = "1"  # in full, it outlasts the whole run
     sys.argv[1:] = ["--backend", name, "--only", section, "--no-memory", "--json", "rows.json"]
     runpy.run_module("benchmarks.speed", run_name="__main__")
     rows = json.loads(Path("rows.json").read_text())
+    if emulated:
+        return {"summary": f"{len(rows)} tiny cases ran. An emulation's times mean nothing."}
     return {"rows": rows, "summary": f"{len(rows)} figures"}
 
 
