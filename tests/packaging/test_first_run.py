@@ -51,6 +51,11 @@ def test_an_emulated_device_runs_the_benchmark_in_time_and_gives_no_figures(tmp_
     assert part["status"] == "passed" and "rows" not in part
 
 
+def test_speed_is_not_run_where_its_baseline_cannot(tmp_path):
+    _, statuses = first_run(tmp_path, "--backend", "strict", "--only", "speed-unfused")
+    assert statuses == {"speed-unfused": "not run"}
+
+
 def test_it_goes_on_past_a_failure_and_names_no_path(tmp_path):
     flags = ["--backend", "abacus", "--only", "machine", "relay"]
     report, statuses = first_run(tmp_path, *flags, status=1)

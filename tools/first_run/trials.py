@@ -123,8 +123,11 @@ def relay(name: str) -> Found:
 
 def speed(name: str, section: str) -> Found:
     """Figures for the report. A missed target is no failure."""
-    if not backend_class(name).capabilities.numbers:
+    capabilities = backend_class(name).capabilities
+    if not capabilities.numbers:
         raise NotRun("The backend computes nothing.")
+    if not capabilities.retrace:
+        raise NotRun("The baseline, torch.optim, cannot run in a step that is traced once.")
     if section == "fused":
         _require_compiler(name)
     if emulated := ss.get_backend(name).evidence == "emulated":
