@@ -3,6 +3,7 @@
 from samestep import _moved  # noqa: F401
 from samestep._errors import CollectiveError, DivergenceError, SetupError
 from samestep._version import __version__
+from samestep._warnings import SamestepWarning
 from samestep.backends import Backend
 from samestep.backends.findings import Finding, PortabilityError
 from samestep.backends.processes.launch import launch
@@ -60,6 +61,7 @@ __all__ = [
     "Optimizer",
     "PortabilityError",
     "RMSprop",
+    "SamestepWarning",
     "SetupError",
     "SignSGD",
     "Slot",

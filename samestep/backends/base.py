@@ -26,7 +26,6 @@ from samestep.backends.batches import (
     stream,
     to_device,
 )
-from samestep.backends.drift import DriftWatch
 from samestep.backends.inspector import Inspector
 from samestep.backends.loop import evaluation, means, randomness, runner
 from samestep.distributed import replicas
@@ -82,7 +81,6 @@ class Backend(Group):
     capabilities = Capabilities()
     inspector: Inspector | None = None
     mends_used: Set[str] = frozenset()
-    _drift_watch: DriftWatch | None = None
     _home_thread: int | None = None
     _upload_early: Any = None  # or a method that starts to move a batch, and does not wait
 
@@ -95,7 +93,6 @@ class Backend(Group):
     ) -> None:
         super().__init__(torch.device(device), transport, timeout)
         if transport is not None and self.world_size > 1:
-            self._drift_watch = DriftWatch(transport)
             self._home_thread = threading.get_ident()
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -181,10 +178,17 @@ class Backend(Group):
 
     # The runner
 
-    def prepare(self, model: M, *, sync_batch_norm: bool = False) -> M:
+    def prepare(
+        self, model: M, *, sync_batch_norm: bool = False, average_gradients: bool = True
+    ) -> M:
         """Move `model` to the device, keeping tied weights tied, and give it rank 0's values.
 
-        With `sync_batch_norm`, its batch norms train on the statistics of all ranks.
+        Its replicas then stay equal, whoever steps it: gradients are averaged, and buffers
+        follow rank 0's.
+
+        Args:
+            sync_batch_norm: its batch norms train on the statistics of all ranks.
+            average_gradients: False is for replicas that are meant to differ.
         """
         with self.mend_model(model):
             self.move_model(model)
@@ -194,8 +198,6 @@ class Backend(Group):
             replicas.require_same(self, "model", facts)
             with self.graph():
                 replicas.copy_from_first(self, list(tensors.values()), "model")
-        if self._drift_watch is not None:
-            self._drift_watch.add_model(model)
         return model
 
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
@@ -225,8 +227,6 @@ class Backend(Group):
         sharing = None if sharded else self._sharing()
         shares = stream(make_loader, steps, sharing, position, self._upload_early)
         batches: Iterator[Any] = (to_device(batch, self.device) for batch in shares)
-        if self._drift_watch is not None:
-            batches = self._drift_watch.over(batches, self.to_host, self.timeout)
         return Batches(self, position, batches)
 
     def _sharing(self) -> Sharing | None:
@@ -368,8 +368,6 @@ class Backend(Group):
         Its tensors are in `optimizer.state` and `optimizer.state_store.shared`. An override
         calls this one, and keeps only weak references.
         """
-        if self._drift_watch is not None:
-            self._drift_watch.add_optimizer(optimizer)
 
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
         """Call `update`, which is the device's part of `optimizer.step()`, in one graph."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._warnings import warn
 from samestep.state.recording import RECORDING
 
 
@@ -59,10 +60,9 @@ def let_autograd_reach(device: torch.device) -> None:
             torch.zeros(1).to(device).requires_grad_().sum().backward()
     except RuntimeError:
         torch.autograd.set_multithreading_enabled(False)  # this thread then needs no device queue
-        warnings.warn(
+        warn(
             f"backward() ran before the {device.type} device started, so from now on it runs on "
-            "the calling thread.",
-            stacklevel=2,
+            "the calling thread."
         )
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 import os
 import threading
-import warnings
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import torch
 
 from samestep._errors import SetupError, UsageError
+from samestep._warnings import warn
 from samestep.backends import devices
 from samestep.backends.base import Backend
 from samestep.backends.launchers.jobs import current_job
@@ -69,10 +69,9 @@ def _default_name() -> str:
     kind = devices.accelerator_kind()
     if kind not in (None, *RECORDING, *_passed_over):
         _passed_over.add(kind)
-        warnings.warn(
+        warn(
             f"No backend was named, so this runs on the CPU, although torch has a device of the "
-            f"kind {kind}. Select the accelerator backend to use it, or cpu to silence this.",
-            stacklevel=4,
+            f"kind {kind}. Select the accelerator backend to use it, or cpu to silence this."
         )
     return "cpu"
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep._errors import SetupError
+from samestep._warnings import warn
 from samestep.backends import cells, devices, simulated
 from samestep.backends.base import Backend, Capabilities
 from samestep.backends.launchers.jobs import HOROVODRUN, Job, current_job, device_index
@@ -230,10 +230,9 @@ class AcceleratorBackend(Backend):
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         if not self._casts:
-            warnings.warn(
+            warn(
                 f"torch's autocast gives no bfloat16 on {self.device_name}, so the model keeps "
-                "its own precision under backend.autocast().",
-                stacklevel=2,
+                "its own precision under backend.autocast()."
             )
         return super().autocast() if self._has_autocast else contextlib.nullcontext()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterable
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep._errors import DivergenceError
+from samestep._warnings import warn
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine import torch_internals
 from samestep.engine.config import StepConfig, reads_freely, shows_values
@@ -119,10 +119,9 @@ class GradientAverager:
         wrapped = torch_internals.ids_under_ddp()  # only now, as a model may be wrapped last of all
         self._params = [param for key, param in given.items() if key not in wrapped]
         if len(self._params) < len(given) and not self._sharded:  # which needs its backend
-            warnings.warn(
+            warn(
                 "DistributedDataParallel already averages these gradients, so the optimizer "
-                "does not. Leave out `backend=`, or the wrapper.",
-                stacklevel=2,
+                "does not. Leave out `backend=`, or the wrapper."
             )
         return bool(joined)
 
@@ -179,12 +178,11 @@ class GradientAverager:
             edited = bool(ours) and all(Stamp.of(param).version for param in ours)
         if edited and not (self._averaged or self._warned):
             self._warned = True
-            warnings.warn(
+            warn(
                 "`.grad` was changed while each rank still had its own, since the optimizer had "
                 f"seen {self._passes} of accumulation_steps={self._window} backward passes. If "
                 "that was clipping, call `optimizer.average_gradients()` first, or use "
-                "`max_grad_norm=`.",
-                stacklevel=2,
+                "`max_grad_norm=`."
             )
 
 

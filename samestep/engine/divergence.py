@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 import zlib
 from collections.abc import Collection, Iterable, Sequence
 
 from torch import Tensor
 
 from samestep._errors import DivergenceError
+from samestep._warnings import warn
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine.config import StepConfig
@@ -98,10 +98,9 @@ class ReplicaCheck:
         ]
         if frozen and not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"The ranks differ in the frozen {some(frozen, 3)}. Unless that is meant, call "
-                "`backend.prepare(model)` to copy rank 0's values. If it is, use a buffer.",
-                stacklevel=2,
+                "`backend.prepare(model)` to copy rank 0's values. If it is, use a buffer."
             )
 
     def _compare(self, params: list[tuple[str, Tensor]], facts: dict[str, str]) -> dict[int, int]:

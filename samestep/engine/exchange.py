@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed.buckets import send
 from samestep.distributed.collectives import Group, Pending
@@ -127,9 +127,8 @@ def warn_if_already_averaged(config: StepConfig, params: Iterable[Tensor], name:
     else:
         averaged = in_process_group()
     if averaged:
-        warnings.warn(
+        warn(
             f"{name} saves nothing here: the ranks' gradients are averaged in full before it sees "
             "them, as under DDP, Trainer, Lightning or Accelerate. Leave the model unwrapped, and "
-            "pass `backend=`.",
-            stacklevel=2,
+            "pass `backend=`."
         )

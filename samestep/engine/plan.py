@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
 
+from samestep._warnings import warn
 from samestep.backends.base import local_backend
 from samestep.distributed.buckets import into_buckets
 from samestep.engine.config import StepConfig
@@ -133,7 +133,7 @@ class Plan:
         if required:
             kind = type(params[0]).__name__
             cause = "Parameters that share memory" if _is_plain(params[0]) else f"{kind} parameters"
-            warnings.warn(f"{cause} run unfused.", stacklevel=2)
+            warn(f"{cause} run unfused.")
         return ParamSet(params, states, sparse)
 
     def _uploader_key(self, index: int, param: Tensor) -> Hashable:

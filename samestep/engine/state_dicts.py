@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.shards import require_every_rank, whole_on_host
@@ -193,10 +193,9 @@ def check(target: Target, saved: Mapping[str, Any], labels: Sequence[str] = ()) 
                     found.extras[param] = extra
     if found.extras and header.get("optimizer") is None:
         unused = sorted({str(key) for extra in found.extras.values() for key in extra})
-        warnings.warn(
+        warn(
             f"The state has {some(unused)}, which {target.kind.__name__} keeps but has no use "
-            "for with these options.",
-            stacklevel=3,
+            "for with these options."
         )
     found.extras |= {key: value for key, value in unclaimed.items() if not isinstance(key, int)}
     steps = [int(state[STEP.name]) for state in found.slots.values() if STEP.name in state]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
@@ -13,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+
+from samestep._warnings import warn
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
@@ -92,10 +93,9 @@ def tell_scaler(proceed: Tensor) -> None:
             record["found_inf_per_device"] = {proceed.device: (~proceed).float()}
             return
         frame = frame.f_back
-    warnings.warn(
+    warn(
         "This loss scaler is no torch.amp.GradScaler, so it cannot be told when another rank "
-        "overflows. The ranks still skip together, but their scales may drift apart.",
-        stacklevel=2,
+        "overflows. The ranks still skip together, but their scales may drift apart."
     )
 
 

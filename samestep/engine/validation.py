@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import warnings
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._warnings import warn
 from samestep.backends.devices import is_accelerator
 from samestep.engine.config import StepConfig
 from samestep.engine.schedules import ParamGroup, rate_at
@@ -126,10 +126,9 @@ def check_sharding(config: StepConfig, name: str, dense: bool) -> None:
             "the state of its whole gradient. Leave out shard_state, or use a dense optimizer."
         )
     if config.shard_state and not config.communicates and in_process_group():
-        warnings.warn(
+        warn(
             "shard_state does nothing without `backend=`, so every rank keeps all the state. "
-            "Pass `backend=samestep.get_backend()`, under DistributedDataParallel too.",
-            stacklevel=2,
+            "Pass `backend=samestep.get_backend()`, under DistributedDataParallel too."
         )
 
 
@@ -168,11 +167,10 @@ def warn_if_flattened(groups: Sequence[ParamGroup], before: Collection[Tensor], 
     lone = [group["params"][0] for group in groups if len(group["params"]) == 1]
     vectors = len(lone) == len(groups) and all(p.ndim == 1 and p not in before for p in lone)
     if vectors and any(param.ndim > 1 for param in before):
-        warnings.warn(
+        warn(
             f"Each of {kind.__name__}'s groups has been replaced by one vector. If a wrapper such "
             "as DeepSpeed's ZeRO has flattened the weights, its steps are wrong, because it needs "
-            "whole tensors. Shard with `fully_shard` instead.",
-            stacklevel=2,
+            "whole tensors. Shard with `fully_shard` instead."
         )
 
 

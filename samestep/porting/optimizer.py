@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from typing import Any, ClassVar, get_type_hints
 import torch
 from torch import Tensor
 
+from samestep._warnings import warn
 from samestep.backends import devices
 from samestep.backends.findings import CEREBRAS, XLA, PortabilityError, distinct
 from samestep.engine.config import Common, reads_freely, shows_values
@@ -336,7 +336,7 @@ class Ported(Optimizer):
         if fatal:
             raise PortabilityError(distinct(fatal))
         for finding in distinct(it for _, it in troubles if XLA in it.vendors):
-            warnings.warn(str(finding), stacklevel=2)
+            warn(str(finding))
 
     @property
     def _float64(self) -> bool:

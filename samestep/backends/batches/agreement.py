@@ -6,7 +6,6 @@ Ranks may augment the same rows differently, so unequal batches alone prove noth
 from __future__ import annotations
 
 import itertools
-import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from samestep._errors import UsageError
+from samestep._warnings import warn
 from samestep.backends.batches.messages import from_all
 from samestep.backends.batches.parts import Part, take_apart
 from samestep.backends.batches.splitting import Splitter
@@ -62,11 +62,10 @@ def checked(group: Group, splitter: Splitter, batches: Iterator[Any]) -> tuple[l
                 "so an epoch would repeat some and miss others. It was shuffled beforehand, or by "
                 "a generator that cannot be reached. Seed that shuffle alike on all ranks."
             )
-    warnings.warn(
+    warn(
         "The loader gives each rank other batches, of which that rank keeps only its share. "
         "Unless they are the same rows, augmented differently, seed the data alike on all ranks, "
-        "or pass sharded=True.",
-        stacklevel=2,
+        "or pass sharded=True."
     )
     return read, False
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import warnings
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from samestep._errors import UsageError
+from samestep._warnings import warn
 from samestep.backends.batches.agreement import is_dense
 from samestep.backends.batches.generators import (
     GLOBAL,
@@ -196,10 +196,9 @@ def _skip(batches: Iterator[Any], count: int) -> None:
 
 
 def _warn(trouble: str) -> None:
-    warnings.warn(
+    warn(
         f"The loader could not be resumed exactly. {trouble} Keep its data and its batch size, "
-        "and shuffle it by a seeded generator of its own.",
-        stacklevel=2,
+        "and shuffle it by a seeded generator of its own."
     )
 
 

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import gc
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -25,6 +24,7 @@ from cerebras.pytorch.utils.step_closures import StepClosureContext
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
+from samestep._warnings import warn
 from samestep.backends import reads, replay
 from samestep.backends.base import Backend, Capabilities
 from samestep.backends.batches import Batches, LoaderSource, Position, check_steps
@@ -392,8 +392,7 @@ class CerebrasValidateBackend(_CerebrasMode):
     def _executed(self, artifacts: Path) -> None:
         lowering = self.inspector.lowering = read_lowering(artifacts / "cirh.mlir")
         if lowering.frozen:
-            warnings.warn(
+            warn(
                 f"The step captured {lowering.frozen} tensor(s) from the host, which a wafer "
-                "would never update. Make them buffers of the model, or slots of the optimizer.",
-                stacklevel=3,
+                "would never update. Make them buffers of the model, or slots of the optimizer."
             )

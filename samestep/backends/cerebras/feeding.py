@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from cerebras.pytorch.utils.nest import visit_torch_tensors
 from torch import Tensor
 
 from samestep._errors import SetupError
+from samestep._warnings import warn
 from samestep.backends.batches import LoaderSource, Position, open_loader, stream
 from samestep.backends.cerebras.shipping import WithPackage
 
@@ -53,11 +53,10 @@ def check_own_shards(cluster: Any, position: Position) -> None:
             "Leave it out, or set `num_workers_per_csx=1`."
         )
     if (workers := cluster.num_csx * cluster.num_workers_per_csx) > 1:
-        warnings.warn(
+        warn(
             f"With sharded=True, each of the cluster's {workers} workers streams all that its "
             "loader gives. Rows will repeat unless the loader shards itself by "
-            "cerebras.pytorch.distributed. If it does not, leave sharded=True out.",
-            stacklevel=4,
+            "cerebras.pytorch.distributed. If it does not, leave sharded=True out."
         )
 
 

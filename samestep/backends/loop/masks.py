@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from samestep._errors import SetupError
+from samestep._warnings import warn
 from samestep.backends.loop.records import Carried
 from samestep.backends.loop.rows import LOST, Rows, unseen
 
@@ -97,12 +97,11 @@ class Masks:
         if rows and rows is not LOST and math.prod(shape) % (rows.outer * len(rows.examples)) == 0:
             return rows
         if self._ranks > 1:
-            warnings.warn(
+            warn(
                 f"Portable dropout cannot tell where the examples are in a tensor of shape "
                 f"{tuple(shape)}. Unless they come first in it, and in order, its masks differ "
                 "from those on another number of ranks. They are followed from the tensors among "
-                "the step's arguments.",
-                stacklevel=2,
+                "the step's arguments."
             )
         return LOST
 

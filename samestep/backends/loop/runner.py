@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from samestep.backends.batches import Batches, Position
+from samestep.backends.batches.outside import resumable_batches
 from samestep.backends.loop import batch_norm
 from samestep.backends.loop.dropout import dropout_set_aside, portable_dropout
 from samestep.backends.loop.records import Runner, add_model, record_of
@@ -22,9 +22,13 @@ Method = Callable[..., Any]
 
 def serve(kind: type) -> None:
     """Wrap the methods that the backend class `kind` has, unless that has been done."""
-    services: list[Method] = [_prepare, _step, _run_update, _batches]
-    for service in services:
-        name = service.__name__.removeprefix("_")
+    services: dict[str, Method] = {
+        "prepare": _prepare,
+        "step": _step,
+        "run_update": _run_update,
+        "batches": resumable_batches,
+    }
+    for name, service in services.items():
         method = inspect.getattr_static(kind, name)
         if inspect.isfunction(method) and getattr(method, "served", None) is not method:
             setattr(kind, name, _served(name, method, service))
@@ -79,12 +83,3 @@ def _step(backend: Runner, own: Method, function: Method, *args: Any, **kwargs: 
 def _run_update(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
     with dropout_set_aside():  # an optimizer drops nothing, and need not pay for the watch
         return own(*args, **kwargs)
-
-
-def _batches(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Batches:
-    batches = own(*args, **kwargs)
-    if isinstance(batches, Batches):
-        return batches
-    given = dict(zip(("make_loader", "steps"), args, strict=False)) | kwargs
-    position = Position(given.get("make_loader"), backend.world_size, given.get("sharded", False))
-    return Batches(backend, position, position.over(iter(batches), given.get("steps")))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import UsageError
+from samestep._warnings import SamestepWarning
 from samestep.backends import reads, replay
 from samestep.backends.base import Capabilities
 from samestep.backends.batches import Batches, LoaderSource
@@ -147,7 +148,7 @@ class StrictBackend(CPUBackend):
         if self._applies(finding) and finding.reason not in self._warned:
             self._warned.add(finding.reason)
             message = f"{finding.reason} {finding.fix} For XLA's rules alone, pass vendors=['xla']."
-            warnings.warn_explicit(message, UserWarning, finding.file, finding.line)
+            warnings.warn_explicit(message, SamestepWarning, finding.file, finding.line)
 
     def _as_one_run(self, batches: Iterator[Any]) -> Iterator[Any]:
         run = self._run = replay.Run()

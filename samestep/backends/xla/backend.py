@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -19,6 +18,7 @@ import torch_xla.runtime as xr
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
+from samestep._warnings import warn
 from samestep.backends.base import Backend, Capabilities
 from samestep.backends.batches import Sharing, to_device
 from samestep.backends.findings import XLA
@@ -154,10 +154,9 @@ def _avoid_stale_weights() -> None:
         return
     os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_xnnpack=false"
     if torch_xla._XLAC._xla_runtime_is_initialized():  # noqa: SLF001
-        warnings.warn(
+        warn(
             "XLA's CPU runtime has already started, and may multiply by outdated weights. Select "
-            "the backend before using XLA, or set XLA_FLAGS=--xla_cpu_use_xnnpack=false.",
-            stacklevel=2,
+            "the backend before using XLA, or set XLA_FLAGS=--xla_cpu_use_xnnpack=false."
         )
 
 
@@ -172,10 +171,7 @@ def _let_autograd_reach(device: torch.device) -> None:
             torch.zeros(1).to(device).requires_grad_().sum().backward()
     except RuntimeError:
         torch.autograd.set_multithreading_enabled(False)  # this thread then needs no device queue
-        warnings.warn(
-            "backward() ran before XLA started, so from now on it runs on the calling thread.",
-            stacklevel=2,
-        )
+        warn("backward() ran before XLA started, so from now on it runs on the calling thread.")
 
 
 def _serve_replica(serve: Callable[[], None], index: int) -> None:
@@ -363,11 +359,10 @@ class XLABackend(Backend):
 
     def _sharing(self) -> Sharing | None:
         if self._turns is None and self._shares_its_process():
-            warnings.warn(
+            warn(
                 "These replicas are threads that share the global random generators, so their "
                 "shuffles can differ. Start them with samestep.launch, under which they take "
-                "turns, or give each its own rows and pass sharded=True.",
-                stacklevel=2,
+                "turns, or give each its own rows and pass sharded=True."
             )
         return super()._sharing()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch_xla.runtime as xr
 from torch import Tensor
 
 from samestep._errors import SetupError
+from samestep._warnings import warn
 from samestep.backends.base import Capabilities
 from samestep.backends.batches import Batches, LoaderSource
 from samestep.backends.batches.parts import take_apart
@@ -29,11 +29,10 @@ def _split_by_rows(batch: Any) -> Any:
     for tensor in filter(layouts.is_new, tensors):
         layouts.by_rows(tensor.shape).mark(tensor)
     if tensors and len(tensors[0]) % (devices := layouts.device_count()):
-        warnings.warn(
+        warn(
             f"A batch's size is no multiple of {devices}, so some of the {devices} devices repeat "
             "each other's rows. The result is the same. To spare the work and the memory, choose "
-            "such a size, and drop a shorter last batch.",
-            stacklevel=2,
+            "such a size, and drop a shorter last batch."
         )
     return batch
 

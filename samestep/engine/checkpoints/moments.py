@@ -85,12 +85,6 @@ class ChangeWatch:
         return any(is_updating(_stack(frame), self._optimizers) for frame in threads.values())
 
 
-def depth_of_the_caller() -> int:
-    """The `stacklevel` at which a warning names the first line outside the library."""
-    modules = [it.f_globals.get("__name__", "") for it in _stack(inspect.currentframe())]
-    return len(list(itertools.takewhile(lambda name: name.startswith("samestep."), modules)))
-
-
 def _stack(frame: FrameType | None) -> list[FrameType]:
     return [] if frame is None else [it for it, _ in traceback.walk_stack(frame)]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from samestep._warnings import warn
 from samestep.backends.base import Backend, local_backend
 from samestep.engine.checkpoints import moments, teams
 from samestep.engine.checkpoints.checkpointable import Checkpointable, Loading
@@ -64,7 +64,7 @@ def save(
     _require_some(objects)
     backend = backend or _backend_of(objects)
     if not backend.capabilities.numbers:
-        warnings.warn(f"{backend.name} computes nothing, so {path} was not saved.", stacklevel=2)
+        warn(f"{backend.name} computes nothing, so {path} was not saved.")
         return
     pending = [partial(_write, path, objects, backend)]
     backend.when_state_is_readable(lambda: pending.pop()() if pending else None)
@@ -219,7 +219,7 @@ def _try_strangers(path: Path, loadings: Mapping[str, Loading], ranks: Participa
 def _warn(path: Path, objects: Mapping[str, Checkpointable], caveats: list[str]) -> None:
     texts = [text for it in objects.values() for text in it.warnings]
     for text in [*texts, *(f"{path}: {caveat}" for caveat in caveats)]:
-        warnings.warn(text, stacklevel=moments.depth_of_the_caller())
+        warn(text)
 
 
 def _misfit(path: Path, name: str, reason: str) -> CheckpointError:

@@ -17,12 +17,12 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-import warnings
 from pathlib import Path
 
 import torch
 
 from samestep._errors import SetupError
+from samestep._warnings import warn
 from samestep.engine.fusion import cache
 
 # Without contraction, an entry's result is the same in a vector, in a tail and on any processor.
@@ -76,7 +76,7 @@ def give_up(reason: str, required: bool) -> None:
         raise SetupError(f"{reason} Or leave out fused=True.")
     if reason not in _said:
         _said.add(reason)
-        warnings.warn(f"{reason} It runs eagerly instead, which is slower.", stacklevel=3)
+        warn(f"{reason} It runs eagerly instead, which is slower.")
 
 
 def threads() -> int:

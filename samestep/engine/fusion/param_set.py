@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from itertools import compress
 
 from torch import Tensor
 
+from samestep._warnings import warn
 from samestep.engine.decision import StepDecision
 from samestep.engine.fusion.eager import EagerParamSet
 from samestep.engine.fusion.kernel import Columns, Parts
@@ -93,7 +93,7 @@ class FusedParamSet(EagerParamSet):
         elif self._required:
             shapes = some(dict.fromkeys(tuple(param.shape) for param in self.params))
             message = f"{update} needs each tensor as it is, so it runs unfused on shapes {shapes}."
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         super().apply(rule, grads, options, decision)
 
     def on_parts(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from samestep._errors import UsageError
+from samestep._warnings import warn
 from samestep.backends import devices
 from samestep.backends.base import Backend
 from samestep.engine.config import StepConfig
@@ -44,10 +44,9 @@ def check_model_and_scaler(model: Any, scaler: Any) -> None:
 def check_placement(blocks: Sequence[Block], config: StepConfig) -> None:
     """Refuse layers on several devices, and warn of ranks that would not share their factors."""
     if not config.communicates and in_process_group():
-        warnings.warn(
+        warn(
             "Without `backend=`, each rank keeps factors of its own, and replicas of a model "
-            "drift apart even under DDP. Pass `backend=samestep.get_backend()`.",
-            stacklevel=3,
+            "drift apart even under DDP. Pass `backend=samestep.get_backend()`."
         )
     for block in blocks:
         if not is_on(block.weight, config.backend.device):
@@ -76,11 +75,10 @@ def warn_of_replicated_layers(curvature: Curvature, grid: Grid) -> None:
     """Say so where ranks hold more decompositions than the strategy promises."""
     crowded = sum(len(workers) > grid.workers for workers in curvature.workers)
     if crowded:
-        warnings.warn(
+        warn(
             f"Every rank of the {curvature.backend.name} backend runs the same graph, so K-FAC "
             f"can share out only layers of equal shape. {crowded} of {len(curvature.workers)} "
-            f"layers are held by more than {grid.workers} rank(s): see `report()`.",
-            stacklevel=3,
+            f"layers are held by more than {grid.workers} rank(s): see `report()`."
         )
 
 

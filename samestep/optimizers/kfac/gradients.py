@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samestep._warnings import warn
 from samestep.engine.gradients import SPARSE_GRADIENT, is_sparse
 from samestep.engine.torch_internals import has_unscaled
 from samestep.optimizers.kfac.curvature import Curvature
@@ -20,9 +20,7 @@ def warn_if_still_scaled(scaler: Any) -> None:
         and scaler.is_enabled()
         and not has_unscaled(scaler)
     ):
-        warnings.warn(
-            "K-FAC needs unscaled gradients. Call `scaler.unscale_(optimizer)` first.", stacklevel=2
-        )
+        warn("K-FAC needs unscaled gradients. Call `scaler.unscale_(optimizer)` first.")
 
 
 def rewrite(curvature: Curvature, lr: Tensor, kl_clip: Tensor | None) -> Tensor:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from samestep._warnings import NumericalWarning, warn
 from samestep.state.slots import Slot
 
 
@@ -59,4 +59,4 @@ class Incidents:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warn(message, NumericalWarning)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
 from samestep.engine.config import reads_freely
@@ -125,10 +125,9 @@ class KFAC(Preconditioner):
             check_replicas=check_replicas,
         )
         if inv_update_freq % factor_update_freq:
-            warnings.warn(
+            warn(
                 f"factor_update_freq={factor_update_freq} does not divide inv_update_freq="
-                f"{inv_update_freq}, so some decompositions will be of stale factors.",
-                stacklevel=2,
+                f"{inv_update_freq}, so some decompositions will be of stale factors."
             )
         checks.check_placement(blocks, self.step_config)
         backend = self.step_config.backend
@@ -220,10 +219,9 @@ class KFAC(Preconditioner):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Check `state_dict`, then copy it into the existing tensors. The ranks may differ."""
         if undecomposed := self._undecomposed(state_dict):
-            warnings.warn(
+            warn(
                 f"{len(undecomposed)} of K-FAC's saved layers have no decomposition by this "
-                "method. It is made anew from their factors, so the run will not resume exactly.",
-                stacklevel=2,
+                "method. It is made anew from their factors, so the run will not resume exactly."
             )
         options, blocks = (
             self._hyperparameters() | _hyperparameters_in(state_dict),

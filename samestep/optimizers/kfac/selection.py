@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from samestep._warnings import warn
 from samestep.optimizers.kfac.layers import Layer, layer_for
 from samestep.state.slots import is_dtensor
 
@@ -100,10 +100,9 @@ def select(model: nn.Module, skip_layers: Iterable[str], max_size: int) -> list[
             "It needs a trainable Linear or Conv2d, or a class given to `register_layer`."
         )
     if too_large:
-        warnings.warn(
+        warn(
             f"K-FAC skips {_some(too_large)}. Raise max_factor_size from {max_size}, or name "
-            "such layers in skip_layers to silence this.",
-            stacklevel=3,
+            "such layers in skip_layers to silence this."
         )
     return verdicts
 
