@@ -1,6 +1,6 @@
 """Write a PyTorch optimizer once, and take the same step on every accelerator."""
 
-from samestep import _moved  # noqa: F401
+from samestep import _migrations
 from samestep._errors import CollectiveError, DivergenceError, SetupError
 from samestep._version import __version__
 from samestep._warnings import SamestepWarning
@@ -36,6 +36,8 @@ from samestep.porting.optimizer import port
 from samestep.porting.scheduler import port_scheduler
 from samestep.state import Slot
 from samestep.state.errors import CheckpointError
+
+_migrations.install()
 
 __all__ = [
     "DGCSGD",

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from samestep._migrations import upgraded
 from samestep.backends.base import Backend, local_backend
-from samestep.engine import released, state_dicts, validation
+from samestep.engine import state_dicts, validation
 from samestep.engine.averaging import GradientAverager
 from samestep.engine.config import StepConfig, chosen_backend, shows_values
 from samestep.engine.divergence import ReplicaCheck
@@ -217,7 +218,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         return {k: v for k, v in vars(self).items() if k not in (*_TRANSIENT, *hooks)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = released.upgraded(state, self._restarted_by)
+        state = upgraded(self, state)
         super().__setstate__(state | {"defaults": {}})  # it would add an option of torch's own
         self.defaults = state["defaults"]
         self._connect()

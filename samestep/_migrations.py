@@ -1,0 +1,115 @@
+"""Keeps what a release pickled opening: names that have moved, and attributes that have changed.
+
+Everything here is named by a string, so nothing is imported until a pickle asks for it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+Attributes = dict[str, Any]
+
+#: Old `module:name` to new, where `*` is any name. An old module that still exists is imported
+#: with samestep, so it must import no vendor.
+MOVED = {
+    # 0.1.0
+    "samestep.backends.cerebras:_announce_model": "samestep.backends.cerebras.backend:*",
+    "samestep.backends.collectives:*": "samestep.distributed.collectives:*",
+    "samestep.backends.rules:*": "samestep.engine.rules:*",
+    "samestep.backends.xla:XLABackend": "samestep.backends.xla.backend:*",
+    "samestep.optimizers.base:*": "samestep.engine.optimizer:*",
+    "samestep.optimizers.rates:Rates": "samestep._migrations:Retired",
+    # 0.2.0
+    "samestep.backends.drift:DriftWatch": "samestep._migrations:nothing",
+}
+
+
+class Retired:
+    """Stands for a deleted class, and holds its attributes until an upgrade takes them."""
+
+
+def nothing(*args: object) -> None:
+    """Stands for a deleted class that was pickled as a call."""
+
+
+def install() -> None:
+    """Let the old modules give the names in `MOVED`."""
+    for old in {path.partition(":")[0] for path in MOVED}:
+        if old not in sys.modules and importlib.util.find_spec(old) is None:
+            sys.modules[old] = ModuleType(old)
+        vars(importlib.import_module(old))["__getattr__"] = partial(_moved, old)
+
+
+def _moved(module: str, name: str) -> Any:
+    new = MOVED.get(f"{module}:{name}", MOVED.get(f"{module}:*"))
+    if new is None or name.startswith("__"):
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return resolve_name(new.replace("*", name))
+
+
+def upgraded(obj: object, attributes: Attributes) -> Attributes:
+    """For a `__setstate__`: the pickled `attributes`, as `obj` has them today."""
+    attributes = dict(attributes)
+    for cls in reversed(type(obj).__mro__):
+        if upgrade := _UPGRADES.get(f"{cls.__module__}:{cls.__qualname__}"):
+            upgrade(obj, attributes)
+    return attributes
+
+
+def _optimizer(optimizer: Any, attributes: Attributes) -> None:
+    if not isinstance(attributes.get("_rates"), Retired):  # only 0.1.0 has that
+        return
+    keywords = ("max_grad_norm", "skip_nonfinite", "fp16_exchange", "fused")
+    config = resolve_name("samestep.engine.config:StepConfig")(
+        *(attributes.pop(name) for name in ("_backend", "_communicates", "_window")),
+        **{name: attributes.pop(f"_{name}") for name in keywords},
+    )
+    rates, groups = vars(attributes.pop("_rates")), attributes["param_groups"]
+    schedules = resolve_name("samestep.engine.schedules")
+    attributes["_schedules"] = schedules.Schedules(
+        schedules.Scheduled(groups[index], schedule, rates["_shown"][index])
+        for index, schedule in rates["_schedules"].items()
+    )
+    store = resolve_name("samestep.state.store:StateStore")("updates", optimizer._restarted_by)  # noqa: SLF001
+    store.slots, store.masked = attributes.pop("_slots"), attributes.pop("_masked")
+    store.shared = attributes.pop("_shared_state")
+    store.updates = int(store.counter)
+    del attributes["_constructed"]
+    attributes.update(step_config=config, state_store=store, _joining=None, _claimed=set())
+
+
+def _muon(optimizer: object, attributes: Attributes) -> None:
+    for group in (attributes["defaults"], *attributes["param_groups"]):
+        group.setdefault("batch_dims", 0)  # 0.1.0
+
+
+def _backend(backend: object, attributes: Attributes) -> None:
+    attributes.pop("_drift_watch", None)  # 0.2.0
+
+
+def _accelerator(backend: object, attributes: Attributes) -> None:
+    for name in ("_has_autocast", "_casts"):
+        attributes.setdefault(name, True)  # 0.1.0, which had only CUDA
+
+
+def _xla(backend: object, attributes: Attributes) -> None:
+    if "_mender" not in attributes:  # 0.1.0
+        vendor = resolve_name("samestep.backends.findings:XLA")
+        attributes["_mender"] = resolve_name("samestep.backends.mends:Mender")(vendor)
+
+
+#: By today's name of the class. Each edits the attributes in place, and leaves today's alone.
+_UPGRADES: dict[str, Callable[[Any, Attributes], None]] = {
+    "samestep.backends.base:Backend": _backend,
+    "samestep.backends.torch_native:AcceleratorBackend": _accelerator,
+    "samestep.backends.xla.backend:XLABackend": _xla,
+    "samestep.engine.lifecycle:ManagedOptimizer": _optimizer,
+    "samestep.optimizers.muon:Muon": _muon,
+}
