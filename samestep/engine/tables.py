@@ -18,13 +18,22 @@ Split = Callable[[ParamGroup], HostOptions]
 class OptionTable:
     """What some groups' options will be. Past its end, the last row holds.
 
+    Once its scheduler has been stepped, every update must agree with where that is.
+
     Args:
         rows: for each group, the options that change, each with its value in every update.
         first_update: the count of updates at which the first row applies.
 
     Attributes:
         values: the numbers that a step gets, derived from those in the host's precision.
+        scheduler_at: the scheduler's row and the options that it has set, once it is stepped.
+        steps: how many steps the optimizer has taken since it was loaded, skipped ones too.
     """
+
+    scheduler_at: tuple[int, list[ParamGroup]] | None = None
+    steps = 0
+    _next = 0  # the next update's row, which may be past the end
+    _start = 0  # and what that was when the scheduler was first stepped, less `steps`
 
     def __init__(self, rows: list[dict[str, list[Any]]], length: int, first_update: int) -> None:
         self.rows, self.length, self.first_update = rows, length, first_update
@@ -74,20 +83,65 @@ class OptionTable:
             options[place] = HostOptions(layout, tuple(values))
         return options
 
+    def row(self, index: int) -> list[ParamGroup]:
+        """Each group's scheduled options in one update."""
+        return [_row(rows, min(max(index, 0), self.length - 1)) for rows in self.rows]
+
     def show(self, groups: Sequence[ParamGroup], updates: int) -> None:
         """Write the next update's options where loggers look for them."""
-        self._shown = min(max(updates - self.first_update, 0), self.length - 1)
-        for group, rows in zip(groups, self.rows, strict=False):
-            group.update(_row(rows, self._shown))
+        self._next = updates - self.first_update
+        self._shown = min(max(self._next, 0), self.length - 1)
+        for group, options in zip(groups, self.row(self._shown), strict=False):
+            group.update(options)
+
+    def count_step(self) -> None:
+        self.steps += 1
+
+    def restart(self) -> None:
+        """A load has moved the count of updates, and the scheduler is yet to catch up."""
+        self.scheduler_at, self.steps = None, 0
+
+    def meet_scheduler(self) -> int:
+        """The row at which the scheduler is as it is first stepped, where no update has left it."""
+        self._start = max(self._next - self.steps, 0)
+        rows = range(self._start, min(self._next, self.length))
+        if any(self.row(index) != self.row(self._start) for index in rows):
+            raise self._out_of_step(self._start)
+        return self._start
 
     def require_untouched(self, groups: Sequence[ParamGroup]) -> None:
-        for index, (group, rows) in enumerate(zip(groups, self.rows, strict=False)):
-            for name, value in _row(rows, self._shown).items():
-                if group.get(name) != value:
-                    raise RuntimeError(
-                        f"Group {index} follows a ported scheduler, but something has set its "
-                        f"{name} too. Step only the scheduler that `port_scheduler` returned."
-                    )
+        """Raise a `RuntimeError` unless the next update's options are the scheduler's."""
+        shown = self.row(self._shown)
+        for index, (group, options) in enumerate(zip(groups, shown, strict=False)):
+            if name := next((name for name in options if group.get(name) != options[name]), None):
+                raise RuntimeError(
+                    f"Group {index} follows a ported scheduler, but something has set its "
+                    f"{name} too. Step only the scheduler that `port_scheduler` returned."
+                )
+        position, wanted = self.scheduler_at or (0, shown)
+        ahead_by_skips = self._next < position <= self._start + self.steps
+        if wanted == shown or (ahead_by_skips and position >= self.length):
+            return
+        if position >= self.length:
+            raise RuntimeError(
+                f"The scheduler has been stepped past the {self.length} updates that it was "
+                "ported for. Give `port_scheduler` the length of the whole run as `steps`."
+            )
+        if wanted != self.row(position):
+            raise RuntimeError(
+                f"The scheduler has set {wanted}, where it set {self.row(position)} as it was "
+                "ported, so it reads something that has changed. Make it a function of the step "
+                "alone, or use it without `port_scheduler`."
+            )
+        if not ahead_by_skips:
+            raise self._out_of_step(position)
+
+    def _out_of_step(self, position: int) -> RuntimeError:
+        return RuntimeError(
+            f"A ported scheduler moves once in each update, but after {self._next} updates this "
+            f"one has been stepped {position} times. Step it once after each update, and give "
+            "its lengths in updates, not in epochs. Or use it without `port_scheduler`."
+        )
 
 
 def _row(rows: dict[str, list[Any]], row: int) -> ParamGroup:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import inspect
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,8 +23,8 @@ def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:
     """Give a scheduler's optimizer all that the scheduler would set in the next `steps` updates.
 
     The device looks each option up by its count of updates, so it works on a wafer, and resumes
-    with the optimizer. After `steps` updates, the last values hold. Use what this returns in
-    the scheduler's place.
+    with the optimizer. Use what this returns in the scheduler's place: an update that would
+    leave the scheduler's curve then raises a `RuntimeError`.
 
     Raises:
         PortabilityError: the scheduler reads a metric.
@@ -37,7 +38,9 @@ def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:
         )
     store, groups = optimizer.state_store, optimizer.param_groups
     if store.table is not None:
-        raise ValueError("It has a ported scheduler already. Join both in a ChainedScheduler.")
+        raise ValueError(
+            "The optimizer has a ported scheduler already. Join both in a ChainedScheduler."
+        )
     with reported(type(scheduler)):
         _require_no_metric(scheduler)
     series = _run_ahead(scheduler, steps)
@@ -67,7 +70,10 @@ def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:
 
 
 class PortedScheduler:
-    """Has a scheduler's methods, so that a loop need not change. Its `step()` does nothing."""
+    """Has a scheduler's methods, so that a loop need not change."""
+
+    _position = 0  # the row at which the original is
+    _first_state: Any = None
 
     def __init__(self, scheduler: Any, table: OptionTable) -> None:
         self.optimizer = scheduler.optimizer
@@ -85,9 +91,38 @@ class PortedScheduler:
         )
 
     def step(self, epoch: None = None) -> None:
-        """Does nothing: each update of the optimizer moves the schedule on."""
+        """Step the original, with which the next update's options must then agree."""
         if epoch is not None:
             raise ValueError("A ported scheduler follows the optimizer's updates, and no epoch.")
+        self.optimizer.step_config.backend.after_step(self._advance)  # in a replayed step too
+
+    def _advance(self) -> None:
+        table, optimizer = self._table, self.optimizer
+        groups = optimizer.param_groups
+        position, options = table.scheduler_at or (table.meet_scheduler(), None)
+        if self._first_state is None:
+            self._first_state = copy.deepcopy(getattr(self._scheduler, "state_dict", dict)())
+        if position < self._position:  # an earlier checkpoint has been loaded
+            self._scheduler.load_state_dict(copy.deepcopy(self._first_state))
+            self._position = 0
+        # Many schedulers go on from the options that they set last.
+        for group, last in zip(groups, options or table.row(self._position), strict=False):
+            group.update(last)
+        before = _options(groups)
+        try:
+            with _stepped_apart(optimizer):
+                while self._position <= position:
+                    self._scheduler.step()
+                    self._position += 1
+            reached = [
+                {k: v for k, v in now.items() if k in rows or (v is not was[k] and v != was[k])}
+                for now, was, rows in zip(_options(groups), before, table.rows, strict=False)
+            ]
+            table.scheduler_at = self._position, reached
+        finally:
+            for group, was in zip(groups, before, strict=True):
+                group.update({k: v for k, v in was.items() if not torch.is_tensor(group[k])})
+            table.show(groups, optimizer.state_store.updates)
 
     def get_last_lr(self) -> list[float]:
         """Each group's rate in the next update."""
@@ -106,12 +141,38 @@ class PortedScheduler:
             raise ValueError(f"This is no scheduler's state: it has {list(state_dict)[:6]}.")
         offset = state_dict.get("epoch_at_first_update", state_dict.get("last_epoch", 0) - updates)
         self._table.first_update = self._first_epoch - offset
+        self._table.restart()
         self._table.show(self.optimizer.param_groups, updates)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._scheduler, name)
+
+
+@contextlib.contextmanager
+def _stepped_apart(optimizer: Any) -> Iterator[None]:
+    """Keeps torch's schedulers from warning that they have not seen the optimizer step."""
+    marked: Any = functools.partial(optimizer.step)
+    marked._wrapped_by_lr_sched = optimizer._opt_called = True  # noqa: SLF001
+    own, optimizer.step = vars(optimizer).get("step"), marked
+    try:
+        yield
+    finally:
+        del optimizer.step
+        vars(optimizer).update({"step": own} if own else {})
+
+
+def _options(groups: list[ParamGroup]) -> list[ParamGroup]:
+    """Each group's, as they are now."""
+    return [
+        {
+            name: value.cpu().tolist() if torch.is_tensor(value) else value
+            for name, value in group.items()
+            if name not in ("params", "param_names")
+        }
+        for group in groups
+    ]
 
 
 def _require_no_metric(scheduler: Any) -> None:
@@ -139,16 +200,9 @@ def _run_ahead(scheduler: Any, steps: int) -> list[list[ParamGroup]]:
     empty.param_groups, empty.defaults = groups, optimizer.defaults
     ahead = copy.deepcopy(scheduler, {id(optimizer): empty})
 
-    def now() -> list[ParamGroup]:
-        return [
-            {k: v.cpu().tolist() if torch.is_tensor(v) else copy.copy(v) for k, v in it.items()}
-            for it in groups
-        ]
-
-    series = [now()]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*optimizer.step()")  # which it never sees
+    series = [_options(groups)]
+    with _stepped_apart(empty):
         for _ in range(steps - 1):
             ahead.step()
-            series.append(now())
+            series.append(_options(groups))
     return series
