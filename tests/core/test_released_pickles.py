@@ -5,8 +5,9 @@ import pickle
 import pytest
 import torch
 
-from tests.core.released_optimizers import AFTER, DATA, build, contents
-from tests.support import assert_agree, assert_identical, take_steps
+import samestep as ss
+from tests.core.released_optimizers import AFTER, BEFORE, BUILDERS, DATA, advance, contents
+from tests.support import assert_agree, assert_identical
 
 CASES = {
     f"{file.stem}-{name}": case | {"name": name}
@@ -20,22 +21,31 @@ def test_a_pickled_optimizer_goes_on(case):
     optimizer = pickle.loads(case["pickle"])
     assert_identical(contents(optimizer), case["then"])
     optimizer = pickle.loads(pickle.dumps(optimizer))
-    take_steps(optimizer, AFTER)
+    advance(optimizer, AFTER)
     assert_agree(contents(optimizer), case["later"])
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_a_state_dict_goes_on(case):
-    optimizer = build()[case["name"]]
+    optimizer = BUILDERS[case["name"]]()
     params = (param for group in optimizer.param_groups for param in group["params"])
     with torch.no_grad():
         for param, then in zip(params, case["then"], strict=True):
             param.copy_(then["weight"])
     optimizer.load_state_dict(pickle.loads(case["state_dict"]))
-    take_steps(optimizer, AFTER)
+    advance(optimizer, AFTER)
     assert_agree(contents(optimizer), case["later"])
 
 
 def test_a_subclass_keeps_its_own_attributes():
     optimizer = pickle.loads(CASES["pickles-0.1.0-subclass"]["pickle"])
     assert (optimizer.backend, optimizer.config, optimizer.store) == ("mine", {"mine": 1}, ["mine"])
+
+
+def test_a_port_keeps_its_class_and_its_attributes():
+    edited, subclass, nadam = (
+        pickle.loads(CASES[f"pickles-0.2.0-port-{name}"]["pickle"])
+        for name in ("edited", "subclass", "nadam")
+    )
+    assert (edited.gain, edited.calls, subclass.log) == (0.25, len(BEFORE), ["built"])
+    assert type(nadam) is ss.port(torch.optim.NAdam)

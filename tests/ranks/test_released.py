@@ -1,0 +1,34 @@
+"""What a release stored on two ranks goes on, on two ranks."""
+
+import pytest
+
+from tests.core import released_runs
+from tests.core.released_runs import folders, runs_on
+
+
+@pytest.mark.parametrize("run", runs_on(2))
+def test_a_checkpoint_goes_on(pool, run):
+    for folder in folders("cpu", 2, run):
+        pool.run(released_runs.check_checkpoint, folder, run)
+
+
+@pytest.mark.parametrize("run", ["later-pass", "own-generator", "iterable", "own-shards"])
+def test_a_position_goes_on(pools, run):
+    for folder in folders("cpu", 2, run):
+        pools("cpu", 2).run(released_runs.check_position, folder, run)
+
+
+@pytest.mark.parametrize("run", ["later-pass", "iterable", "portable"])
+def test_a_checkpoint_of_one_rank_goes_on(pools, run):
+    for folder in folders("cpu", 1, run):
+        pools("cpu", 2).run(released_runs.check_checkpoint_on_other_ranks, folder, run)
+
+
+def test_a_pickled_model_goes_on_alone_and_with_its_run(pool):
+    for folder in folders(pool.backend, 2):
+        pool.run(released_runs.check_pickled_model, folder)
+        pool.run(released_runs.check_pickled_run, folder)
+
+
+def test_a_new_pickle_names_only_what_is_listed(pool):
+    pool.run(released_runs.check_names_in_a_run)
