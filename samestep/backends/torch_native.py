@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dis
+import inspect
 import os
+import traceback
 from collections.abc import Sequence
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -25,6 +29,7 @@ from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_sc
 from samestep.state.recording import RECORDING
 
 _HOST_LIBRARIES = ("gloo", "mpi", "ucc")
+_SCRIPT = ("<module>", "__main__")
 
 
 class TorchTransport(Transport):
@@ -135,14 +140,17 @@ def join_process_group(device: torch.device, timeout: float | None) -> Transport
         if job.launcher is HOROVODRUN:
             remedy = "Select the horovod backend, or start them with torchrun."
             raise job.refusal("this backend", remedy)
+        library = _library_for(device.type)
         dist.init_process_group(
-            _library_for(device.type),
+            library,
             rank=job.rank,
             world_size=job.size,
             timeout=_vendor_timeout(timeout),
+            # NCCL would choose by LOCAL_RANK, which srun and mpirun do not set.
+            device_id=device if library == "nccl" else None,
             **_meeting_place(job, timeout),
         )
-        atexit.register(_leave_process_group)
+        atexit.register(_leave_process_group, library, _script_frame())
     return TorchTransport(None, device, timeout)
 
 
@@ -159,8 +167,18 @@ def _meeting_place(job: Job, timeout: float) -> dict[str, Any]:
     return {"store": store}
 
 
-def _leave_process_group() -> None:
-    if dist.is_initialized():
+def _script_frame() -> FrameType | None:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(
+        (f for f in frames if (f.f_code.co_name, f.f_globals.get("__name__")) == _SCRIPT), None
+    )
+
+
+def _leave_process_group(library: str, script: FrameType | None) -> None:
+    # A device's library waits here for all ranks, so a launcher would never see this one fail.
+    # Python shows exit handlers no status, but a script that ran to its end cannot have failed.
+    ended = script and dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN")
+    if dist.is_initialized() and (ended or library in _HOST_LIBRARIES):
         dist.destroy_process_group()
 
 
