@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from samestep._errors import UsageError
 from samestep.backends.loop.means import sum_over_ranks
+from samestep.distributed import notices
 from samestep.distributed.collectives import Group
 from samestep.state.slots import working_dtype
 
@@ -33,10 +35,20 @@ class _Synchronized:
     """A layer's own `forward`, which in a subclass may do more than normalize."""
 
     def __init__(self, group: Group, forward: Callable[..., Any]) -> None:
-        self._group, self._forward = group, forward
+        self._group: Group | None = group
+        self._forward = forward
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_forward": self._forward}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._group, self._forward = None, state["_forward"]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _OverRanks(self._group):
+        if self._group is None:  # a copy joins the ranks that it finds itself among, if any
+            here = (world for world, board in notices.boards.items() if board.knows_this_thread())
+            self._group = next((world for world in here if isinstance(world, Group)), None)
+        with contextlib.nullcontext() if self._group is None else _OverRanks(self._group):
             return self._forward(*args, **kwargs)
 
 
@@ -69,7 +81,7 @@ class _OverRanks(TorchFunctionMode):
         dims, channels = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
         own_count = x.new_full([1], x.numel() // x.shape[1])
         sums = sum_over_ranks(self._group, torch.cat([x.sum(dims), own_count]), "batch norm mean")
-        count = sums[-1].detach()
+        any_rows, count = sums[-1].detach() > 0, sums[-1].detach().clamp(min=1)
         mean = sums[:-1] / count
         centered = x - mean.view(channels)  # a sum of squares would lose a small variance
         squares = sum_over_ranks(
@@ -78,8 +90,9 @@ class _OverRanks(TorchFunctionMode):
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
                 unbiased = squares / (count - 1).clamp(min=1)
-                running_mean.copy_((1 - momentum) * running_mean + momentum * mean)
-                running_var.copy_((1 - momentum) * running_var + momentum * unbiased)
+                for running, new in ((running_mean, mean), (running_var, unbiased)):
+                    blend = (1 - momentum) * running + momentum * new
+                    running.copy_(torch.where(any_rows, blend, running))
         scale = (squares / count + eps).rsqrt()
         result = centered * (scale if weight is None else scale * weight).view(channels)
         return (result if bias is None else result + bias.view(channels)).to(input.dtype)
