@@ -86,6 +86,8 @@ class Optimizer(ManagedOptimizer):
 
     def preinitialize(self) -> None:
         self._plan = None
+        if self._needs_whole_tensors and not self._joining:
+            validation.refuse_joined(self.param_groups, self.state_store.slots, type(self))
         super().preinitialize()
         if self._shards is not None:
             self._shards.forget()
@@ -190,8 +192,6 @@ class Optimizer(ManagedOptimizer):
         """Catch up with whatever has been done to the groups, the state and the parameters."""
         params = self._params()
         validation.check_flattened(params, self.step_config, self._needs_whole_tensors)
-        if self._needs_whole_tensors:
-            validation.warn_if_flattened(self.param_groups, self.state_store.slots, type(self))
         self.preinitialize()
         if self._replicas is not None:
             self._replicas.notice(params)

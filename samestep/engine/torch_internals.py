@@ -100,8 +100,8 @@ def tell_scaler(proceed: Tensor) -> None:
 
 
 def has_unscaled(scaler: torch.amp.GradScaler) -> bool:
-    """Whether it has unscaled any optimizer's gradients since its last update."""
-    return any(it["stage"].name != "READY" for it in scaler._per_optimizer_states.values())
+    """Whether it has unscaled the gradients of an optimizer that has yet to step."""
+    return any(own["stage"].name == "UNSCALED" for own in scaler._per_optimizer_states.values())
 
 
 def is_flattened(param: Tensor) -> bool:

@@ -162,15 +162,15 @@ def check_flattened(params: Sequence[Tensor], config: StepConfig, needs_whole: b
         )
 
 
-def warn_if_flattened(groups: Sequence[ParamGroup], before: Collection[Tensor], kind: type) -> None:
-    """ZeRO's wrappers leave no mark, but give each group one new vector for all that it had."""
-    lone = [group["params"][0] for group in groups if len(group["params"]) == 1]
-    vectors = len(lone) == len(groups) and all(p.ndim == 1 and p not in before for p in lone)
-    if vectors and any(param.ndim > 1 for param in before):
-        warn(
-            f"Each of {kind.__name__}'s groups has been replaced by one vector. If a wrapper such "
-            "as DeepSpeed's ZeRO has flattened the weights, its steps are wrong, because it needs "
-            "whole tensors. Shard with `fully_shard` instead."
+def refuse_joined(groups: Sequence[ParamGroup], before: Collection[Tensor], kind: type) -> None:
+    """ZeRO's wrappers leave no mark, but give a group new vectors in place of its matrices."""
+    params = {param for group in groups for param in group["params"]}
+    arrived, departed = params.difference(before), set(before) - params
+    if arrived and all(p.ndim == 1 for p in arrived) and any(p.ndim > 1 for p in departed):
+        raise ValueError(
+            f"{kind.__name__} needs whole tensors, and its matrices have been replaced by flat "
+            "vectors, as by DeepSpeed's ZeRO. Shard with `fully_shard` instead, or use an "
+            "`elementwise` optimizer such as AdamW. For other parameters, build a new optimizer."
         )
 
 

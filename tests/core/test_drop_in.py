@@ -112,8 +112,11 @@ def test_muon_takes_a_step_for_each_matrix_of_a_stack(shape):
 
 
 @pytest.mark.parametrize("kind", [ss.LARS, ss.LAMB, ss.Muon])
-def test_weights_flattened_behind_its_back_are_warned_of(kind):
-    optimizer = kind(parameters(), lr=0.1)
-    optimizer.param_groups[0]["params"] = [nn.Parameter(torch.ones(49))]
-    with pytest.warns(UserWarning, match="replaced by one vector.*fully_shard"):
-        take_steps(optimizer, [0])
+@pytest.mark.parametrize("pieces", [range(1), range(2)])
+def test_weights_flattened_behind_its_back_are_refused(kind, pieces):
+    optimizer = kind([{"params": parameters()}, {"params": parameters(1)}], lr=0.1)
+    flat = optimizer.param_groups[0]["params"] = [nn.Parameter(torch.ones(7)) for _ in pieces]
+    for attempt in (optimizer.state_dict, *[lambda: take_steps(optimizer, [0])] * 2):
+        with pytest.raises(ValueError, match=r"replaced by flat vectors.*fully_shard"):
+            attempt()
+    assert flat[0].tolist() == [1] * 7

@@ -129,8 +129,8 @@ def test_only_calls_that_backward_reaches_in_training_count_and_count_equally():
     assert_close([saved["A"], saved["G"]], expected)
 
 
-@pytest.mark.parametrize("as_function", [False, True])
-def test_a_loss_scale_changes_nothing(as_function):
+@pytest.mark.parametrize(("as_function", "unscales"), [(False, True), (True, True), (False, False)])
+def test_a_loss_scale_changes_nothing(as_function, unscales):
     plain, scaled = mlp(), mlp()
     scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=1)
     kfac = ss.KFAC(
@@ -139,7 +139,8 @@ def test_a_loss_scale_changes_nothing(as_function):
     sgd = torch.optim.SGD(scaled.parameters(), lr=0.1)
     for x, y in map(reference.batch, range(3)):
         scaler.scale(F.cross_entropy(scaled(x), y)).backward()
-        scaler.unscale_(sgd)
+        if unscales:
+            scaler.unscale_(sgd)
         kfac.step()
         scaler.step(sgd)
         scaler.update()
@@ -148,14 +149,6 @@ def test_a_loss_scale_changes_nothing(as_function):
     reference.take_steps(plain, steppers, range(3))
     assert scaler.get_scale() == 8192
     assert_close(reference.weights(scaled), reference.weights(plain))
-
-
-def test_a_forgotten_unscale_is_pointed_out():
-    model, scaler = mlp(), torch.amp.GradScaler("cpu")
-    kfac = ss.KFAC(model, grad_scaler=scaler)
-    scaler.scale(model(torch.ones(2, 4)).sum()).backward()
-    with pytest.warns(UserWarning, match="unscale_"):
-        kfac.step()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["autocast", "weights"])

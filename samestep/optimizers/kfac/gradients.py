@@ -1,4 +1,4 @@
-"""The gradients that K-FAC rewrites: it needs them unscaled, and clips the result."""
+"""The gradients that K-FAC rewrites: it clips the result, and keeps any loss scale."""
 
 from __future__ import annotations
 
@@ -7,23 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._warnings import warn
 from samestep.engine.gradients import SPARSE_GRADIENT, is_sparse
 from samestep.engine.torch_internals import has_unscaled
 from samestep.optimizers.kfac.curvature import Curvature
 
 
-def warn_if_still_scaled(scaler: Any) -> None:
-    """Scaled gradients would be clipped as if they were thousands of times larger."""
-    if (
-        isinstance(scaler, torch.amp.GradScaler)
-        and scaler.is_enabled()
-        and not has_unscaled(scaler)
-    ):
-        warn("K-FAC needs unscaled gradients. Call `scaler.unscale_(optimizer)` first.")
-
-
-def rewrite(curvature: Curvature, lr: Tensor, kl_clip: Tensor | None) -> Tensor:
+def rewrite(curvature: Curvature, lr: Tensor, kl_clip: Tensor | None, scaler: Any) -> Tensor:
     """Replace each layer's D with νP. Returns False, and changes none, if any is not finite."""
     blocks = curvature.blocks
     if any(is_sparse(param.grad) for block in blocks for param in block.params):
@@ -35,7 +24,11 @@ def rewrite(curvature: Curvature, lr: Tensor, kl_clip: Tensor | None) -> Tensor:
         for block, gradient in zip(blocks, found, strict=True)
     ]
     results = curvature.precondition(gradients)
-    inner = torch.stack([(p * d).sum() for p, d in zip(results, gradients, strict=True)]).sum()
+    pairs = list(zip(results, gradients, strict=True))
+    if isinstance(scaler, torch.amp.GradScaler) and not has_unscaled(scaler):
+        loss_scale = scaler.scale(lr.new_ones(()))  # P is linear in D, and only ν is not
+        pairs = [(p / loss_scale, d / loss_scale) for p, d in pairs]
+    inner = torch.stack([(p * d).sum() for p, d in pairs]).sum()
     finite = torch.isfinite(inner)
     scale = None if kl_clip is None else (kl_clip / (lr * lr * inner).abs()).sqrt().clamp(max=1)
     for block, gradient, result in zip(blocks, found, results, strict=True):

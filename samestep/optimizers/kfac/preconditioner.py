@@ -169,8 +169,6 @@ class KFAC(Preconditioner):
         curvature, counts = self._curvature, self._incidents.counts_in(self.state_store.shared)
         checks.check_hyperparameters(self.param_groups[0])
         checks.check_unmoved(curvature)
-        if options.kl_clip is not None:
-            gradients.warn_if_still_scaled(self._grad_scaler)
         tallies = self._collector.take()
         factors, inverses = self._every("factor_update_freq"), self._every("inv_update_freq")
         if factors.possible:
@@ -178,7 +176,7 @@ class KFAC(Preconditioner):
             counts["dropped"].add_(dropped.to(torch.int32))
         if inverses.possible:
             counts["failed"].add_(curvature.refresh(options.damping, inverses.due).to(torch.int32))
-        finite = gradients.rewrite(curvature, options.lr, options.kl_clip)
+        finite = gradients.rewrite(curvature, options.lr, options.kl_clip, self._grad_scaler)
         counts["unchanged"].add_((~finite).to(torch.int32))
 
         backend = curvature.backend
