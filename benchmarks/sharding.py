@@ -87,7 +87,7 @@ def _race(
     torch.manual_seed(0)
     runs = {name: build(Weights()) for name, build in builders.items()}
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in runs}
-    for _ in range(5 + rounds):  # in its first four steps, ours compares all gradients
+    for _ in range(5 + rounds):  # the first few warm up
         for name, (model, optimizer) in runs.items():
             backend.barrier()
             start, before = time.perf_counter(), _loopback_bytes()

@@ -181,3 +181,14 @@ def hear(world: object, transport: Transport, call: Call) -> None:
     if world not in boards:
         boards[world] = Board(transport, call.caller)
     boards[world].hear(call)
+
+
+def require_every_rank(world: Any, subject: str, remedy: str) -> None:
+    """Raise a `CollectiveError` unless all ranks come here, before collectives that would cross."""
+    if (board := boards.get(world)) is None or not board.exists():
+        return
+    try:
+        with board.meeting(subject, world.world_size, world.timeout, urgent=False):
+            pass
+    except NoMeeting as reason:
+        raise CollectiveError(f"{subject}, but {reason}. {remedy}") from None

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep._errors import SetupError
 from samestep.distributed.buckets import send_in_turn
 from samestep.distributed.collectives import Group
+from samestep.distributed.fingerprints import uncounted
+
+_SHARES_BETWEEN_AGREEMENTS = 100
 
 
 def gather_json(group: Group, value: Any, name: str) -> list[Any]:
@@ -61,3 +65,49 @@ def copy_from_first(group: Group, tensors: Sequence[Tensor], name: str) -> None:
     )
     for place, copy in copies:
         tensors[place].copy_(copy)
+
+
+class SharedBuffers:
+    """Copies rank 0's buffers to the others, again and again.
+
+    A rank may regrow a cache by itself. So the ranks agree now and then on the buffers that have
+    one shape, and where one has lost that shape, its last tensor that had it stands in.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._count = group, 0
+        self._places: list[tuple[dict[str, Any], str]] = []
+        self._tensors: list[Tensor] = []
+
+    def share(self, modules: Callable[[], Sequence[nn.Module]], anew: bool) -> None:
+        """Copy those of `modules`, which it asks for `anew` or when it is time to agree."""
+        if anew or self._count % _SHARES_BETWEEN_AGREEMENTS == 0:
+            self._agree([module._buffers for module in modules()])  # noqa: SLF001
+        self._count += 1
+        for place, (buffers, name) in enumerate(self._places):
+            now = buffers[name] if name in buffers else None  # noqa: SIM401 (scripts have no `get`)
+            if self._can_send(now) and now.shape == self._tensors[place].shape:
+                self._tensors[place] = now.detach()
+        with contextlib.ExitStack() as stack:
+            for tensor in self._tensors:  # a graph that has saved one may still be needed
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))  # noqa: SLF001
+            copy_from_first(self._group, self._tensors, "buffers")
+
+    def _agree(self, modules: list[Any]) -> None:
+        found = {
+            f"{index} {name} {describe(buffers[name])}": (buffers, name)
+            for index, buffers in enumerate(modules)
+            for name, tensor in buffers.items()
+            if self._can_send(tensor)
+        }
+        everyone = [list(found)]
+        if self._group.capabilities.eager:  # else all ranks run one graph
+            with uncounted(self._group):
+                everyone = gather_json(self._group, everyone[0], "buffers")
+        self._places = [found[key] for key in sorted(set(found).intersection(*everyone))]
+        self._tensors = [buffers[name].detach() for buffers, name in self._places]
+
+    def _can_send(self, tensor: Any) -> bool:
+        if type(tensor) is not Tensor or tensor.device.type != self._group.device.type:
+            return False
+        return tensor.layout is torch.strided and not (tensor.is_complex() or tensor.is_inference())

@@ -1,31 +1,38 @@
-"""Averages dense gradients across ranks, once a step, and before `backward()` returns."""
+"""Averages dense gradients across ranks, once a step, and before anything uses them."""
 
 from __future__ import annotations
 
-import math
+import contextlib
 import weakref
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import DivergenceError
 from samestep._warnings import warn
+from samestep.distributed import notices
 from samestep.distributed.fingerprints import checksum, differing, uncounted
-from samestep.engine import torch_internals
+from samestep.engine import guards, reducers, torch_internals
 from samestep.engine.config import StepConfig, reads_freely, shows_values
 from samestep.engine.gradients import SPARSE_GRADIENT, GradientBuckets, Stamp, is_sparse
 
-# An edit through `.data` leaves no trace, so at first all gradients are compared between the ranks.
-# A loop repeats itself: if they differ then, they are compared for good.
-_FULL_COMPARISONS = 4
+_EARLY_EDIT = (
+    "`.grad` was changed in place while each rank had its own, after it was set by hand or "
+    "through another view of its memory. A clip would not be that of the mean, so call "
+    "`optimizer.average_gradients()` before it, or pass `max_grad_norm=`. To build a rank's own "
+    "gradient, assign a finished tensor: `param.grad = grad.clone()`. No weight has changed."
+)
+_clones = WeakIdKeyDictionary()
 
 
 class GradientAverager:
     """Leaves the mean over ranks in `.grad` as each window's last `backward()` returns.
 
-    Averaging a mean again changes nothing, so where in doubt it exchanges once more.
+    Until then `.grad` is guarded, and a use of it has it averaged first. Averaging a mean again
+    changes nothing, so where in doubt it exchanges once more.
 
     Args:
         source: gives the parameters as they are now, or None once their optimizer is gone.
@@ -33,190 +40,262 @@ class GradientAverager:
 
     def __init__(self, config: StepConfig, source: Callable[[], list[Tensor] | None]) -> None:
         self._backend, self._window = config.backend, config.accumulation_steps
-        self._source, self._sharded = source, config.shard_state
+        self._source, self._warns_of_ddp = source, not config.shard_state  # which needs a backend
         self._buckets = GradientBuckets(config.backend, config.fp16_exchange)
         self._hooked: dict[int, Tensor] = {}
         self._given: dict[int, Tensor] = {}  # by `source`, when it was last asked
-        self._params: list[Tensor] = []  # those, less the ones that DDP averages
+        self._elsewhere: set[int] = set()  # those that a wrapper averaged in the last pass
+        self._params: list[Tensor] = []  # the others
         self._running: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        self._warned = False
-        self._full_comparisons: float = _FULL_COMPARISONS
+        self._guard = type("LocalGradient", (guards.Guarded,), {"on_use": self._on_use})
+        self._local = False  # whether `.grad` is this rank's own
+        reducers.watch_ddp()
         self.reset()
 
     def take_over(self, params: Iterable[Tensor]) -> None:
         """Have `backward()` call this for `params`, in place of any averager that it called."""
-        for param in params:
-            if param.is_floating_point() and param.is_leaf and not param.is_inference():
-                _hook_of(param).averager, self._hooked[id(param)] = self, param
+        taken = {id(param): param for param in filter(can_have_gradient, params)}
+        for param in taken.values():
+            hook_of(param).owner = self
+        self._hooked |= taken
+        reducers.end_claims(taken.keys())  # no hook of ours has seen whether these are spent
 
     def reset(self) -> None:
         """Begin a new window."""
-        self._passes = 0
-        self._averaged, self._dense = False, True
+        if self._local:
+            guards.guard(self._grads(), self._guard)
+        self._passes, self._averaged, self._local = 0, False, False
+        self._sparse: list[Tensor] = []
         self._stamps: dict[int, Stamp] = {}
         self._running.clear()
         torch_internals.restore_gradient_hooks(self._hooked.values())
 
     def ensure_averaged(self) -> None:
         """Exchange now, if the window was short or the gradients have been set by hand."""
-        if self._follow_params() or not self._averaged:
-            self._warn_of_early_edits()
-            self._buckets.begin(self._params)
-            self._exchange()
-        # Even then, since another rank may have exchanged in `backward()` and edited afterwards.
-        if self._dense and self._params and self._edited_apart():
-            self._buckets.begin(self._params)
-            self._exchange()
-        self.accept_edits()
-        if not self._dense:
-            self.reset()
-            raise RuntimeError(SPARSE_GRADIENT)
+        self._settle()
 
     def accept_edits(self) -> None:
         """Take the gradients as they are now for the ones that it left."""
+        guards.release(self._grads())
         self._stamps = {id(param): Stamp.of(param) for param in self._params}
+        if self._local or reads_freely(self._backend):
+            guards.guard(self._grads(), self._guard if self._local else guards.UntouchedMean)
 
-    def on_gradient(self, param: Tensor) -> None:
-        """Hears that `backward()` has added to `param.grad`."""
+    def on_gradient(self, param: Tensor, final: bool) -> None:
+        """Hears that `backward()` has added to `param.grad`. Unless `final`, hooks will follow."""
         if (backward := torch_internals.current_backward()) not in self._running:
             if not self._running:  # else it is nested in one that is under way
                 self._begin_pass(param)
             self._running[backward] = torch_internals.AfterBackward(self._end_pass)
-        if self._passes + 1 >= self._window:
+        self._reached.add(id(param))
+        guards.release([param.grad])
+        if final and self._passes + 1 >= self._window:
             self._buckets.arrive(param)
 
     def _begin_pass(self, first: Tensor) -> None:
-        self._follow_params()
-        if self._passes and self._window > 1:
-            self._follow_clearing(first)
-        self._averaged = False
+        self._follow_params(self._averaged_elsewhere(first))
+        if not self._is_guarding():  # the gradients were averaged, or cleared in some way
+            self._passes = 0
+        self._averaged, self._reached = False, set[int]()
         self._buckets.begin(self._params)
 
     def _end_pass(self) -> None:
         if self._running:
             self._running.clear()
-            self._passes += 1
+            reducers.end_claims(self._reached)
+            self._passes, self._local = self._passes + 1, True
+            self._take_in_new_gradients()
             if self._passes >= self._window:
                 self._exchange()
             self.accept_edits()
 
-    def _exchange(self) -> None:
-        self._dense, self._averaged = self._buckets.finish(), True
+    def _settle(self) -> None:
+        """Have the last exchange hold for the gradients as they are, and leave those unguarded."""
+        joined, in_hook = self._follow_params(self._elsewhere), torch_internals.in_backward()
+        edited_early = not in_hook and self._was_edited_early()
+        if joined or in_hook or not self._averaged:
+            self._exchange_again()
+        # Even then, since another rank may have exchanged in `backward()` and edited afterwards.
+        if not self._sparse and self._params and self._is_outdated(edited_early):
+            self._exchange_again()
+        guards.release(self._grads())
+        if self._sparse:
+            self.reset()
+            raise RuntimeError(SPARSE_GRADIENT)
+
+    def _exchange_again(self) -> None:
+        self._take_in_new_gradients()
+        self._buckets.begin(self._params)
+        self._exchange()
         self.accept_edits()
 
-    def _follow_params(self) -> bool:
-        """Catch up with the optimizer's groups. Returns whether a parameter has joined them."""
-        if (params := self._source()) is None:
-            params = list((self._given | self._hooked).values())
-        given, before = {id(param): param for param in params}, self._given
-        if list(given) == list(before):
-            return False
-        departed = [self._hooked.pop(key) for key in self._hooked.keys() - given.keys()]
-        stop_averaging(param for param in departed if averager_of(param) is self)
-        joined = [param for key, param in given.items() if key not in before]
-        self.take_over(param for param in joined if averager_of(param) is None)
-        self._given = given
-        wrapped = torch_internals.ids_under_ddp()  # only now, as a model may be wrapped last of all
-        self._params = [param for key, param in given.items() if key not in wrapped]
-        if len(self._params) < len(given) and not self._sharded:  # which needs its backend
+    def _exchange(self) -> None:
+        self._sparse, self._averaged, self._local = self._buckets.finish(), True, False
+        share_buffers(self._params)
+
+    def _take_in_new_gradients(self) -> None:
+        for param in () if self._backend.capabilities.eager else self._params:
+            # XLA keeps an expanded gradient as it comes, and writing into one goes wrong.
+            if type(grad := param.grad) is Tensor and grad not in _clones and not is_sparse(grad):
+                param.grad = grad.clone()
+                _clones[param.grad] = True
+        guards.release(self._grads())
+
+    @contextlib.contextmanager
+    def _on_use(self, name: str, used: list[Tensor], args: Any) -> Iterator[None]:
+        if name in ("zero_", "_foreach_zero_"):
+            guards.release(used)
+        elif not torch_internals.in_backward():  # as under DDP, hooks see what this rank has
+            self._average_for_use(used)
+        yield
+
+    def _average_for_use(self, used: list[Tensor]) -> None:
+        if self._backend.capabilities.eager:  # else all ranks run one graph
+            notices.require_every_rank(
+                self._backend,
+                f"`.grad` of {len(self._params)} parameters holds only this rank's gradient, under "
+                "shard_state or within a window of accumulation. Using it fetches the mean",
+                "Use it on every rank, or call `optimizer.average_gradients()` on all first.",
+            )
+        if not set(map(id, used)).isdisjoint(map(id, self._grads())):
+            self.ensure_averaged()
+        for grad in used:
+            if type(grad) is self._guard:  # it has been taken out of `.grad`
+                guards.release([grad])
+                grad.detach().copy_(self._backend.all_reduce(grad, "mean", name="a kept gradient"))
+
+    def _grads(self) -> list[Tensor | None]:
+        return [param.grad for param in self._params]
+
+    def _is_guarding(self) -> bool:
+        return any(type(param.grad) is self._guard for param in self._params)
+
+    def _averaged_elsewhere(self, first: Tensor) -> set[int]:
+        claimed = reducers.claimed_by_ddp()
+        if self._warns_of_ddp and id(first) in claimed:
+            self._warns_of_ddp = False
             warn(
                 "DistributedDataParallel already averages these gradients, so the optimizer "
                 "does not. Leave out `backend=`, or the wrapper."
             )
+        return claimed
+
+    def _follow_params(self, elsewhere: set[int]) -> bool:
+        """Catch up with the optimizer's groups. Returns whether a parameter has joined them."""
+        if (params := self._source()) is None:
+            params = list((self._given | self._hooked).values())
+        given, before = {id(param): param for param in params}, self._given
+        if list(given) == list(before) and elsewhere == self._elsewhere:
+            return False
+        departed = [self._hooked.pop(key) for key in self._hooked.keys() - given.keys()]
+        for param in departed:
+            if averager_of(param) is self:
+                hook_of(param).owner = None
+        joined = [param for key, param in given.items() if key not in before]
+        self.take_over(param for param in joined if averager_of(param) is None)
+        self._given, self._elsewhere = given, elsewhere
+        self._params = [param for key, param in given.items() if key not in elsewhere]
         return bool(joined)
 
-    def _follow_clearing(self, first: Tensor) -> None:
-        """Begin a new window if `model.zero_grad()` or the like has cleared the gradients."""
-        had = [
-            (p, s) for p in self._params if (s := self._stamps.get(id(p))) and s.grad is not None
-        ]
-        others = [(param, stamp) for param, stamp in had if param is not first]
-        if any(stamp.holds_for(param) for param, stamp in others):
-            return
-        left = [param.grad for param, _ in others if param.grad is not None]
-        if others and (not left or shows_values(self._backend)):
-            if not any(is_sparse(grad) or grad.any() for grad in left):
-                self._passes = 0
-        elif others or (had and not had[0][1].holds_for(first, additions=1)):
-            self._passes = self._window  # there is no telling, so every pass now exchanges
+    def _was_edited_early(self) -> bool:
+        """Whether this rank's own gradients were changed where no guard could see it."""
+        backend, stamps = self._backend, self._stamps.values()
+        if self._passes or self._averaged or self._is_guarding():
+            guarded = (stamp for stamp in stamps if type(stamp.grad) is self._guard)
+            with torch_internals.without_subclasses():
+                return any(stamp.is_outdated() for stamp in guarded)
+        guards.release(grads := [g for g in self._grads() if g is not None and not is_sparse(g)])
+        if not (grads and all(map(torch_internals.version_of, grads))):  # a clip changes them all
+            return False
+        if not shows_values(backend):
+            return True
+        return any(grad.any() for grad in grads) and self._differ()
 
-    def _edited_apart(self) -> bool:
-        """Whether `.grad` may have come to differ between the ranks since it was averaged.
+    def _is_outdated(self, edited_early: bool) -> bool:
+        """Whether `.grad` may have changed apart on the ranks since the last exchange.
 
-        In-place edits are examined only where that costs no stall. Elsewhere they are taken
-        for clipping, and if they were not, the replica check finds out.
+        In-place edits of the mean are examined only where that costs no stall. Elsewhere they are
+        taken for clipping, and if they were not, the replica check finds out.
         """
-        backend, stamps = self._backend, [self._stamps[id(param)] for param in self._params]
-        pairs = list(zip(self._params, stamps, strict=True))
-        if reads_freely(backend):
-            in_full = self._full_comparisons > 0
-            edits = [
-                (place, None if (g := param.grad) is None else is_sparse(g) or checksum(g, True))
-                for place, (param, stamp) in enumerate(pairs)
-                if in_full or not stamp.holds_for(param)
-            ]
-            apart = bool(differing(backend, [zlib.crc32(repr(edits).encode())], "gradient edits"))
-            self._full_comparisons = math.inf if in_full and apart else self._full_comparisons - 1
-            return apart
-        replaced = any(param.grad is not stamp.grad for param, stamp in pairs)
-        if not backend.capabilities.eager:  # then all ranks run the same code
-            return replaced
-        with uncounted(backend):
-            everyone = backend.all_gather(backend.full((1,), replaced), name="gradient edits")
-        if replaced and not everyone.all():
+        backend, free = self._backend, reads_freely(self._backend)
+        pairs = [(param, self._stamps[id(param)]) for param in self._params]
+        with torch_internals.without_subclasses():
+            if self._local or free:
+                changed = any(type(p.grad) is Tensor or not s.holds_for(p) for p, s in pairs)
+            else:
+                changed = any(param.grad is not stamp.grad for param, stamp in pairs)
+        news = [2 if edited_early else int(changed)]
+        if backend.capabilities.eager:  # else all ranks run the same code
+            with uncounted(backend):
+                everyone = backend.all_gather(backend.full((), news[0]), name="gradient edits")
+            news = everyone.tolist() if free or news[0] else news
+        if 2 in news:
+            self.reset()
+            raise RuntimeError(_EARLY_EDIT)
+        if any(news) and not (free or all(news)):
             raise DivergenceError(
                 "Only some ranks replaced `.grad` after `backward()`, so the others have gone on "
                 "with the old mean. Do so on every rank, or add to the loss instead."
             )
-        return replaced
+        return any(news) and (self._local or not free or self._differ())
 
-    def _warn_of_early_edits(self) -> None:
-        stamps = ((param, self._stamps.get(id(param))) for param in self._params)
-        edited = any(s and p.grad is s.grad and not s.holds_for(p) for p, s in stamps)
-        if not self._passes:  # set by hand, or by a pass that no hook of ours saw
-            ours = [p for p in self._params if p.grad is not None and averager_of(p) is self]
-            edited = bool(ours) and all(Stamp.of(param).version for param in ours)
-        if edited and not (self._averaged or self._warned):
-            self._warned = True
-            warn(
-                "`.grad` was changed while each rank still had its own, since the optimizer had "
-                f"seen {self._passes} of accumulation_steps={self._window} backward passes. If "
-                "that was clipping, call `optimizer.average_gradients()` first, or use "
-                "`max_grad_norm=`."
-            )
+    def _differ(self) -> bool:
+        guards.release(grads := self._grads())
+        sums = [-1 if g is None else -2 if is_sparse(g) else checksum(g, True) for g in grads]
+        return bool(differing(self._backend, sums, "gradient checksums"))
 
 
-class _Hook:
-    """A parameter's one hook. It keeps its averager alive, or ranks would lose it at odd times."""
+class Hook:
+    """A parameter's one hook. It keeps its averager alive, or ranks would lose it at odd times.
 
-    averager: GradientAverager | None = None
+    Attributes:
+        owner: the averager of its optimizer, or weakly an optimizer that has its own exchange.
+        home: the averager of its prepared model, which stands in where there is no owner.
+    """
+
+    owner: GradientAverager | weakref.ref[torch.optim.Optimizer] | None = None
+    home: Any = None
 
     def __call__(self, param: Tensor) -> None:
-        if self.averager is not None:
-            self.averager.on_gradient(param)
+        if isinstance(averager := self.owner or self.home, GradientAverager):
+            averager.on_gradient(param, final=torch_internals.keep_last(param, self))
 
 
-def _hook_of(param: Tensor) -> _Hook:
-    if (hook := _existing_hook(param)) is None:
-        hook, trained = _Hook(), param.requires_grad
+def can_have_gradient(param: Tensor) -> bool:
+    """Whether autograd could ever accumulate into it."""
+    return param.is_floating_point() and param.is_leaf and not param.is_inference()
+
+
+def hook_of(param: Tensor) -> Hook:
+    """Its hook, which is registered the first time."""
+    if (hook := existing_hook(param)) is None:
+        hook, trained = Hook(), param.requires_grad
         with torch.inference_mode(False):  # a frozen one takes no hook, but keeps one for later
             param.requires_grad_().register_post_accumulate_grad_hook(hook)
         param.requires_grad_(trained)
     return hook
 
 
-def _existing_hook(param: Tensor) -> _Hook | None:
-    return next((h for h in torch_internals.gradient_hooks(param) if isinstance(h, _Hook)), None)
+def existing_hook(param: Tensor) -> Hook | None:
+    """Its hook, if it has one."""
+    return next((h for h in torch_internals.gradient_hooks(param) if isinstance(h, Hook)), None)
 
 
 def averager_of(param: Tensor) -> GradientAverager | None:
-    """The averager that `backward()` calls for `param`, if any."""
-    hook = _existing_hook(param)
-    return hook.averager if hook else None
+    """The averager of the optimizer or preconditioner that has `param`, if any."""
+    hook = existing_hook(param)
+    return hook.owner if hook and isinstance(hook.owner, GradientAverager) else None
 
 
-def stop_averaging(params: Iterable[Tensor]) -> None:
-    """Leave these parameters' gradients as each rank computes them."""
-    for param in params:
-        if hook := _existing_hook(param):
-            hook.averager = None
+def stop_averaging(params: Iterable[Tensor], exchanger: torch.optim.Optimizer | None) -> None:
+    """Leave these parameters' gradients to an optimizer's own exchange, or else to their model."""
+    for param in filter(can_have_gradient, params):
+        if exchanger is not None or existing_hook(param):
+            hook_of(param).owner = exchanger and weakref.ref(exchanger)
+
+
+def share_buffers(params: Iterable[Tensor]) -> None:
+    """Give rank 0's buffers to the prepared models that have these parameters."""
+    for home in dict.fromkeys(hook.home for hook in map(existing_hook, params) if hook):
+        if home:
+            home.share_buffers()

@@ -32,8 +32,8 @@ _WEIGHT_CAUSES = (
 class ReplicaCheck:
     """One optimizer's comparisons with its replicas. Each is a collective."""
 
-    def __init__(self, config: StepConfig) -> None:
-        self._config, self._backend = config, config.backend
+    def __init__(self, config: StepConfig, opt_out: str = "`check_replicas=False`") -> None:
+        self._config, self._backend, self._opt_out = config, config.backend, opt_out
         self._has_values = self._backend.capabilities.numbers
         self._has_values &= self._backend.device.type != "meta"
         self._known: set[int] = set()
@@ -86,7 +86,7 @@ class ReplicaCheck:
         raise DivergenceError(
             f"The replicas have parted by this optimizer's step {self._steps}: "
             f"{'; '.join(filter(None, findings))}. {causes} If they are meant to differ, pass "
-            "`check_replicas=False`."
+            f"{self._opt_out}."
         )
 
     def _set_frozen_aside(self, params: list[tuple[str, Tensor]], unequal: dict[int, int]) -> None:

@@ -20,7 +20,8 @@ from samestep.engine.decision import StepDecision
 from samestep.engine.entries import Entries
 from samestep.engine.gradients import SPARSE_GRADIENT, presence
 from samestep.engine.param_sets import ParamSetStep, SetInputs
-from samestep.engine.torch_internals import ids_under_ddp, in_process_group
+from samestep.engine.reducers import claimed_by_ddp
+from samestep.engine.torch_internals import in_process_group
 from samestep.state.slots import working_dtype
 
 
@@ -123,7 +124,7 @@ def agree_on_skipping(backend: Backend, decision: StepDecision) -> StepDecision:
 def warn_if_already_averaged(config: StepConfig, params: Iterable[Tensor], name: str) -> None:
     """Say so where a wrapper sends the whole gradients anyway."""
     if config.communicates:
-        averaged = not ids_under_ddp().isdisjoint(map(id, params))
+        averaged = not claimed_by_ddp().isdisjoint(map(id, params))
     else:
         averaged = in_process_group()
     if averaged:

@@ -42,10 +42,25 @@ class Stamp(NamedTuple):
         grad = param.grad
         return cls(grad, 0 if grad is None else version_of(grad))
 
-    def holds_for(self, param: Tensor, additions: int = 0) -> bool:
-        """Whether nothing has touched the gradient since, but for so many backward passes."""
-        grad = param.grad
-        return grad is self.grad and (grad is None or version_of(grad) == self.version + additions)
+    def is_outdated(self) -> bool:
+        """Whether that tensor has been changed in place since."""
+        return self.grad is not None and version_of(self.grad) != self.version
+
+    def holds_for(self, param: Tensor) -> bool:
+        """Whether nothing has touched the gradient since."""
+        return param.grad is self.grad and not self.is_outdated()
+
+
+def average_sparse(backend: Backend, params: Sequence[Tensor]) -> None:
+    """Average gradients that are sparse on some rank. The mean has the rows that any rank has."""
+    for param in params:
+        grad, used = param.grad, backend.zeros(param.shape[:1])
+        if grad is not None:
+            used[grad.to_sparse().coalesce().indices()[0]] = 1
+        rows = backend.all_reduce(used, name="rows of a sparse gradient").nonzero().T
+        own = torch.zeros_like(param) if grad is None else grad.to_dense()
+        mean = backend.all_reduce(own[rows[0]], "mean", name="a sparse gradient")
+        param.grad = torch.sparse_coo_tensor(rows, mean, param.shape, check_invariants=False)
 
 
 class GradientBuckets:
@@ -89,31 +104,29 @@ class GradientBuckets:
             self._started += 1
 
     @torch.no_grad()
-    def finish(self) -> bool:
-        """Leave the means in `.grad`. Returns whether all gradients were dense on all ranks."""
+    def finish(self) -> list[Tensor]:
+        """Leave the means in `.grad`. Returns the parameters that have none, being sparse."""
         if not self._backend.capabilities.eager:
-            return self._record()
+            if not (sparse := [param for param in self._params if is_sparse(param.grad)]):
+                self._record()
+            return sparse
         # Reentrant checkpointing can add to a gradient after its bucket has left.
         outdated = [bucket for bucket in self._buckets[: self._started] if bucket.is_outdated()]
         for bucket in self._buckets[self._started :] + outdated:
             bucket.start()
-        dense = [bucket.finish() for bucket in self._buckets]
-        return all(dense)
+        return [param for bucket in self._buckets for param in bucket.finish()]
 
     def _bucket(self, params: list[Tensor], name: str) -> Bucket:
         return _AveragedBucket(params, self._backend, self._wire_dtype(params[0]), name)
 
-    def _record(self) -> bool:
+    def _record(self) -> None:
         """The same in a recorded graph, where all ranks have gradients for the same parameters."""
         backend, grads = self._backend, [p.grad for p in self._params if p.grad is not None]
-        if any(map(is_sparse, grads)):
-            return False
         with backend.graph(run=False):
             shares = [_share(grad, backend).to(self._wire_dtype(grad)) for grad in grads]
             means = send(shares, lambda flat, _, name: backend.sum_in_place(flat, name), self._name)
             for grad, mean in zip(grads, means, strict=True):
                 grad.copy_(mean)
-        return True
 
     @property
     def _name(self) -> str:
@@ -153,8 +166,8 @@ class Bucket:
         if pending is not None:
             pending.wait()
 
-    def finish(self) -> bool:
-        """Deliver the averages. Returns whether all gradients were dense on all ranks."""
+    def finish(self) -> list[Tensor]:
+        """Deliver the averages. Returns the parameters whose gradient is sparse on any rank."""
         assert self._pending is not None
         pending, self._pending, self._stamps = self._pending, None, []
         total, count = pending.wait(), len(self.params)
@@ -162,7 +175,7 @@ class Bucket:
         unread = self._complete and total.device.type != "cpu"
         flags = [1.0] * count if unread else total[-count:].cpu().tolist()
         self._deliver(total, flags)
-        return not any(map(math.isnan, flags))
+        return [param for param, flag in zip(self.params, flags, strict=True) if math.isnan(flag)]
 
     def _launch(self, flags: list[float]) -> Pending:
         raise NotImplementedError

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from samestep.backends.base import Backend, parameters_may_be_replaced
-from samestep.engine import exchange, sparsity, torch_internals, validation
-from samestep.engine.averaging import GradientAverager, stop_averaging
+from samestep.engine import exchange, reducers, sparsity, torch_internals, validation
+from samestep.engine.averaging import GradientAverager, share_buffers, stop_averaging
 from samestep.engine.config import StepConfig, chosen_backend
 from samestep.engine.decision import StepDecision, decide
 from samestep.engine.gradient_norms import Gradients, total_norm
@@ -48,7 +48,7 @@ class Optimizer(ManagedOptimizer):
         shard_state: each rank keeps and updates only its part of the state. The step is the same.
     """
 
-    #: The rule treats all entries alike, so a backend may join tensors or slice them.
+    #: This class's rule treats all entries alike, so it may run on tensors joined or sliced.
     elementwise: ClassVar[bool] = False
     #: None to average dense gradients, or a method that takes a `ParamSetStep` and is an
     #: `Exchange`. The rule then gets what that returns, and each rank clips its own gradients.
@@ -58,6 +58,12 @@ class Optimizer(ManagedOptimizer):
     _proceeded: Tensor | None  # the last step's verdict on its gradients
     _shards: Shards | None
     _has_stepped = False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        declarer = next(kind for kind in cls.__mro__ if "elementwise" in vars(kind))
+        if getattr(declarer, "rule", cls.rule) not in (cls.rule, Optimizer.rule):
+            cls.elementwise = False  # it was said of another rule
 
     # What a subclass declares
 
@@ -127,8 +133,8 @@ class Optimizer(ManagedOptimizer):
     def average_gradients(self) -> None:
         """Average `.grad` over the ranks now, unless `backward()` already has.
 
-        `step()` does this itself. Call it, on every rank, to clip by hand after a short window,
-        or with `shard_state`.
+        `step()` does this itself. So does any use of `.grad` on every rank. Call it, on every
+        rank, before only some of them use `.grad`, or to clip gradients that were set by hand.
         """
         if self._averager is not None:
             self._averager.ensure_averaged()
@@ -140,9 +146,9 @@ class Optimizer(ManagedOptimizer):
         work = self._inputs()
         if self._shards is not None:
             work = [self._shards.whole_inputs(inputs, parts) for inputs in work]
-        self._compare_replicas()
         if self._averager is not None:
             self._averager.reset()
+        self._compare_replicas()
         decision = self._decide(work)
         work = [inputs for inputs in work if any(grad is not None for grad in inputs.grads)]
         if not work:
@@ -160,8 +166,7 @@ class Optimizer(ManagedOptimizer):
         if not isinstance(self._averager, GradientScatterer):
             self.average_gradients()
             return {}
-        found_inf, loss_scale = torch_internals.scaler_findings(self)
-        return self._averager.parts(unscaled=found_inf is not None and loss_scale is None)
+        return self._averager.parts()
 
     def _whole_state(self, params: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
         """While it lasts, `state` seems to hold whole tensors. It ends by sharing the weights."""
@@ -210,8 +215,10 @@ class Optimizer(ManagedOptimizer):
             exchange.warn_if_already_averaged(config, store.slots, type(self).__name__)
         if own_exchange and backend.world_size > 1:
             decision = exchange.agree_on_skipping(backend, decision)
+            stop_averaging(store.slots, self)  # another optimizer may have stepped in between
+            share_buffers(store.slots)
         if found_inf is not None and decision.proceed is not None and backend.world_size > 1:
-            torch_internals.tell_scaler(decision.proceed)
+            torch_internals.tell_scaler(found_inf, decision.proceed)
         self._proceeded = decision.proceed
         return decision
 
@@ -251,6 +258,8 @@ class Optimizer(ManagedOptimizer):
             raise ValueError(
                 "fp16_exchange is for dense gradients, which this optimizer never sends."
             )
+        if config.backend.world_size > 1:
+            reducers.watch_ddp()
         validation.check_sharding(config, type(self).__name__, dense)
         self._plan = self._proceeded = self._shards = None
         role: Any = "dense" if dense else "own exchange"
@@ -275,9 +284,10 @@ class Optimizer(ManagedOptimizer):
         )
 
     def _take_over(self, params: list[Tensor]) -> None:
-        stop_averaging(params)  # an earlier optimizer's exchange is no longer wanted
         if self._averager is not None:
             self._averager.take_over(params)
+        else:  # an earlier optimizer's exchange is no longer wanted
+            stop_averaging(params, self if self.step_config.backend.world_size > 1 else None)
 
     def _check_params(self, params: list[Tensor], config: StepConfig) -> None:
         validation.check_params(params, config, own_exchange=self.gradient_exchange is not None)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
+from samestep.engine import prepared
 from samestep.engine.averaging import GradientAverager, averager_of
 from samestep.engine.decision import StepDecision
 from samestep.engine.hyperparameters import OptionUploader
@@ -41,6 +42,8 @@ class Preconditioner(ManagedOptimizer):
         check_replicas: bool = True,
     ) -> None:
         self._all_params: list[Tensor] = list(model.parameters())
+        if backend is None:  # its statistics must be those of all replicas
+            backend = prepared.backend_of(self._all_params)
         super().__init__(
             params,
             defaults,

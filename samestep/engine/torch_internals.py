@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -11,9 +10,6 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
-
-from samestep._warnings import warn
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
@@ -39,6 +35,26 @@ def gradient_hooks(param: Tensor) -> list[Any]:
     return list((param._post_accumulate_grad_hooks or {}).values())
 
 
+def keep_last(param: Tensor, hook: object) -> bool:
+    """Whether `hook` is the last of those. If it is not, it will be in the next pass."""
+    hooks: Any = param._post_accumulate_grad_hooks
+    if next(reversed(hooks.values())) is hook:
+        return True
+    key = next(key for key, other in hooks.items() if other is hook)
+    hooks[key] = hooks.pop(key)
+    return False
+
+
+def has_accumulator_hook(param: Tensor) -> bool:
+    """Whether Python code has hooked the node of autograd that adds to `param.grad`."""
+    if not param.requires_grad:
+        return False
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(param).node
+    with node.register_hook(lambda *_: None) as handle:
+        return len(cast(Any, handle.hooks_dict_ref())) > 1
+
+
 def restore_gradient_hooks(params: Iterable[Tensor]) -> None:
     """If casts are set to swap tensors, one leaves a parameter's hooks listed but never called."""
     if torch.__future__.get_swap_module_params_on_conversion():
@@ -50,6 +66,11 @@ def restore_gradient_hooks(params: Iterable[Tensor]) -> None:
 def current_backward() -> int:
     """Tells one running `backward()` from another, such as one that a checkpoint nests in it."""
     return torch._C._current_graph_task_id()
+
+
+def in_backward() -> bool:
+    """Whether a `backward()` has called this, as through a hook."""
+    return current_backward() != -1
 
 
 class AfterBackward:
@@ -82,9 +103,11 @@ def scaler_findings(optimizer: object) -> tuple[Tensor | None, Tensor | None]:
     return vars(optimizer).get("found_inf"), vars(optimizer).get("grad_scale")
 
 
-def tell_scaler(proceed: Tensor) -> None:
-    """Give the calling `GradScaler` the verdict of all ranks, so that their scales stay equal."""
-    # The scaler hands over a copy of its verdict and no way back, so look for it among the callers.
+def tell_scaler(found_inf: Tensor, proceed: Tensor) -> None:
+    """Give the calling scaler the verdict of all ranks, so that their scales stay equal."""
+    if isinstance(found_inf, Tensor):
+        found_inf.copy_(~proceed)
+    # A GradScaler hands over only a copy of that flag, so look for it among the callers.
     frame = inspect.currentframe()
     while frame is not None:
         caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
@@ -93,10 +116,6 @@ def tell_scaler(proceed: Tensor) -> None:
             record["found_inf_per_device"] = {proceed.device: (~proceed).float()}
             return
         frame = frame.f_back
-    warn(
-        "This loss scaler is no torch.amp.GradScaler, so it cannot be told when another rank "
-        "overflows. The ranks still skip together, but their scales may drift apart."
-    )
 
 
 def has_unscaled(scaler: torch.amp.GradScaler) -> bool:
@@ -130,14 +149,14 @@ def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def ids_under_ddp() -> set[int]:
-    """The ids of all parameters that DDP wraps. It leaves no mark on them, so this is slow."""
-    if not in_process_group():
-        return set()
-    # Not a global forward hook, of which torch.compile warns. Not isinstance, which would wake
-    # every lazy proxy in the process.
-    wrappers = [o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel)]
-    return {id(param) for wrapper in wrappers for param in wrapper.parameters()}
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    """Whether either FSDP shards its parameters. In a pass they look like any others."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def without_subclasses() -> AbstractContextManager[object]:
+    """Turns off the `__torch_function__` of tensor subclasses."""
+    return cast(Any, torch._C.DisableTorchFunctionSubclass())
 
 
 def wrapper_tensor(kind: type[T], shape: Sequence[int], like: Tensor) -> T:

@@ -114,7 +114,7 @@ def refusals(backend):
     with pytest.raises(ss.SetupError, match="ranks differ in their optimizer: damping"):
         ss.KFAC(mlp(), backend=backend, damping=1 + backend.rank)
     if backend.name == "cpu":
-        with pytest.warns(UserWarning, match="replicas of a model drift apart"):
+        with pytest.raises(ValueError, match=r"replicas would part.*backend="):
             ss.KFAC(mlp())
 
 

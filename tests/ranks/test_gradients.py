@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 
 import pytest
 import torch
@@ -108,7 +107,7 @@ def test_gradients_that_every_rank_replaces_after_backward(backend):
 @pytest.mark.parametrize("how", ["replaced", "in place", "through data"])
 @on_ranks
 def test_any_edit_on_a_cpu(backend, who, how):
-    assert_edits_are_averaged(backend, who, how, steps=6, quiet_steps=0 if "data" in how else 5)
+    assert_edits_are_averaged(backend, who, how, steps=6, quiet_steps=5)
 
 
 @on_ranks
@@ -159,7 +158,7 @@ def test_a_window_that_the_model_clears(backend, set_to_none):
     twins.backward()
     twins.backward()
     twins.clip_and_step()
-    twins.assert_agree(exchanges=1 if set_to_none or backend.capabilities.eager else 2)
+    twins.assert_agree(exchanges=1)
 
 
 @on_ranks
@@ -197,23 +196,79 @@ def test_reentrant_checkpointing(backend, forward, window):
     twins.assert_agree(exchanges=2)
 
 
+@pytest.mark.parametrize("clip_between", [False, True])
 @on_ranks
-def test_clipping_in_a_short_window_is_warned_of_and_a_scaler_is_not(backend):
-    twins, scaler = Twins(backend, accumulation_steps=2), torch.amp.GradScaler("cpu", 1.0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        twins.backward(lambda model, x: scaler.scale(model(x)))
-        scaler.step(twins.ours)
-        twins.ours.zero_grad()
-    twins.backward()
-    with pytest.warns(UserWarning, match=r"1 of accumulation_steps=2.*average_gradients"):
+def test_a_use_inside_a_window_gets_the_mean(backend, clip_between):
+    twins = Twins(backend, accumulation_steps=3)
+    for passes in (3, 2, 1):
+        for _ in range(passes):
+            twins.backward()
+            for model in twins.models if clip_between else ():
+                for param in model.parameters():
+                    param.grad.data.clamp_(-0.02, 0.02)
         twins.clip_and_step()
+    twins.assert_agree(exchanges=6 if clip_between else 3)
 
 
 @on_ranks
-def test_clipping_gradients_that_were_set_by_hand_is_warned_of(backend):
+def test_a_gradient_that_is_kept_and_used_later_is_the_mean(backend):
+    twins = Twins(backend, accumulation_steps=2)
+    twins.backward()
+    kept = [[param.grad for param in model.parameters()] for model in twins.models]
+    for model in twins.models:
+        model.zero_grad()
+    assert_agree(copy.deepcopy(kept[0]), kept[1])
+
+
+@on_ranks
+def test_clipping_gradients_that_were_set_by_hand_is_refused(backend):
     twins = Twins(backend)
     for param in twins.mine.parameters():
-        param.grad = torch.ones_like(param)
-    with pytest.warns(UserWarning, match=r"0 of accumulation_steps=1.*average_gradients"):
+        param.grad = backend.tensor(torch.full(param.shape, 1.0 - 3 * backend.rank))
+    with pytest.raises(RuntimeError, match=r"set by hand.*average_gradients"):
         twins.clip_and_step()
+    twins.assert_agree()
+
+
+@on_ranks
+def test_clipping_through_another_view_is_refused_on_every_rank(backend):
+    twins, flat = Twins(backend, accumulation_steps=2), torch.zeros(4, 4)
+    twins.mine[0].weight.grad = flat[:]
+    twins.backward()
+    if backend.rank == 1:
+        flat.clamp_(-0.01, 0.01)
+    with pytest.raises(RuntimeError, match=r"another view.*average_gradients"):
+        twins.ours.step()
+    twins.assert_agree()
+
+
+@pytest.mark.parametrize("shard_state", [False, True])
+@pytest.mark.parametrize("window", [1, 2])
+@on_ranks
+def test_a_hook_that_zeroes_rows_through_data(backend, window, shard_state):
+    def zero_rows(param):
+        param.grad.data[:2] = 0
+
+    twins = Twins(backend, accumulation_steps=window, shard_state=shard_state)
+    for step in range(3):
+        for model in twins.models:  # the last one to get its gradient sends the bucket off
+            for param in model[2 - step].parameters():
+                param.register_post_accumulate_grad_hook(zero_rows)
+        for _ in range(window):
+            twins.backward()
+        twins.clip_and_step()
+    twins.assert_agree()
+
+
+@pytest.mark.parametrize("shard_state", [False, True])
+@on_ranks
+def test_a_weight_that_is_used_only_as_a_sum(backend, shard_state):
+    def by_sums(model, x):
+        return x * sum(param.sum() for param in model.parameters()) / 10
+
+    twins = Twins(backend, accumulation_steps=2, shard_state=shard_state)
+    for forwards in ([by_sums], [by_sums, lambda model, x: model(x)], [by_sums] * 2):
+        for forward in forwards:
+            twins.backward(forward)
+        twins.clip_and_step()
+    twins.assert_agree()

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import samestep as ss
+from samestep.distributed import notices
 from tests.ranks.bodies import on_ranks
 from tests.sharding.runs import Pair, draw, entries_held
+from tests.support import assert_agree
 
 ADAMW = partial(ss.AdamW, lr=0.1)
 SGD = partial(ss.SGD, lr=0.1, momentum=0.9)
@@ -32,62 +35,82 @@ def _replace(params):
     params[0].grad = params[0].grad.clamp(-0.1, 0.1)
 
 
+def _zero_rows(params):
+    params[-1].grad.data[:2] = 0
+
+
+def _through_numpy(params):
+    params[0].grad.numpy().clip(-0.1, 0.1, out=params[0].grad.numpy())
+
+
+@torch.no_grad()
+def _ascend(params):
+    """As SAM does, which only reads."""
+    size = torch.stack([param.grad.norm() for param in params]).norm()
+    torch._foreach_add_(params, torch._foreach_div([param.grad for param in params], size))
+
+
 EDITS = {
     "norm": partial(clip_grad_norm_, max_norm=1.0),
     "loose norm": partial(clip_grad_norm_, max_norm=1e9),
     "value": partial(clip_grad_value_, clip_value=0.1),
     "data": _through_data,
+    "rows": _zero_rows,
+    "numpy": _through_numpy,
     "replaced": _replace,
+    "read": _ascend,
+    "zeroed": lambda params: params[0].grad.zero_(),
 }
 
 
-@pytest.mark.parametrize("steps_before", [0, 6])
 @pytest.mark.parametrize("edit", EDITS)
 @on_ranks
-def test_a_local_clip_is_refused_on_every_rank(backend, edit, steps_before):
-    pair = Pair(backend, SGD).step(steps_before)
+def test_any_use_gets_the_mean(backend, edit):
+    pair = Pair(backend, SGD).step(6)
+    pair.step(2, lambda params, _: EDITS[edit](params)).step().check()
+
+
+@on_ranks
+def test_a_read_between_passes_or_after_the_step_gets_the_mean(backend):
+    pair = Pair(backend, SGD, accumulation_steps=2)
+    for steps in (False, True, True):
+        pair.backward()
+        for _, optimizer in pair.both() if steps else ():
+            optimizer.step()
+        assert_agree(*([param.grad + 0 for param in params] for params, _ in pair.both()))
+    pair.check()
+
+
+@on_ranks
+def test_a_read_on_one_rank_is_refused_unless_all_have_averaged(backend):
+    pair = Pair(backend, SGD)
     pair.backward()
     if backend.rank == 1:
-        EDITS[edit](pair.params)
-    with pytest.raises(RuntimeError, match=r"max_grad_norm.*average_gradients\(\)"):
-        pair.sharded.step()
-    for _, optimizer in pair.both():
-        optimizer.zero_grad()
+        with (
+            mock.patch.object(notices, "PATIENCE", 0.1),
+            pytest.raises(ss.CollectiveError, match=r"only this rank's.*average_gradients\(\)"),
+        ):
+            pair.params[0].grad.norm()
+    pair.sharded.average_gradients()
+    if backend.rank == 1:
+        assert_agree(pair.params[0].grad, pair.expected[0].grad)
     pair.step().check()
 
 
+@pytest.mark.parametrize("edit", ["norm", "rows"])
 @on_ranks
-def test_a_clip_between_passes_or_before_averaging_is_refused(backend):
-    for window, then in [(1, "step"), (2, "step"), (2, "average_gradients")]:
-        pair = Pair(backend, SGD, accumulation_steps=window)
-        pair.backward()
-        clip_grad_norm_(pair.params, 1.0)
-        if then == "step":
-            pair.backward()
-        with pytest.raises(RuntimeError, match="max_grad_norm"):
-            getattr(pair.sharded, then)()
-
-
-HIDDEN_CLIPS = {
-    "norm": lambda grads: [it.mul_(0.1 / torch.nn.utils.get_total_norm(grads)) for it in grads],
-    "value": lambda grads: [it.clamp_(-0.1, 0.1) for it in grads],
-    "one rank's": lambda grads: [it.mul_(1 - torch.distributed.get_rank() / 100) for it in grads],
-}
-
-
-@pytest.mark.parametrize("steps_before", [0, 6])
-@pytest.mark.parametrize("averages", [False, True])
-@pytest.mark.parametrize("clip", HIDDEN_CLIPS)
-@on_ranks
-def test_a_clip_through_data_cannot_hide_behind_a_scaler(backend, clip, averages, steps_before):
-    pair, scaler = Pair(backend, SGD).step(steps_before), torch.amp.GradScaler("cpu")
+def test_a_clip_after_unscaling_gets_the_mean(backend, edit):
+    pair, scaler = Pair(backend, SGD).step(6), torch.amp.GradScaler("cpu")
     terms = ((it * pair.gradient(n, backend.rank)).sum() for n, it in enumerate(pair.params))
     scaler.scale(sum(terms)).backward()
     scaler.unscale_(pair.sharded)
-    HIDDEN_CLIPS[clip]([param.grad.data for param in pair.params])
-    finish = pair.sharded.average_gradients if averages else partial(scaler.step, pair.sharded)
-    with pytest.raises(RuntimeError, match="max_grad_norm"):
-        finish()
+    for place, param in enumerate(pair.expected):
+        param.grad = sum(pair.gradient(place, rank) for rank in range(3)) / 3
+    for params, _ in pair.both():
+        EDITS[edit](params)
+    scaler.step(pair.sharded)
+    pair.whole.step()
+    pair.check()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -117,17 +140,23 @@ def test_a_clip_after_average_gradients_is_right(backend, edit):
 
 @on_ranks
 def test_the_traffic_is_that_of_dense_averaging(backend):
-    def sent(make, **common):
+    def sent(make, scaling=False, use=lambda params: None, **common):
         params = [nn.Parameter(torch.ones(shape)) for shape in [(3001, 30), (300, 31), (31,)]]
         optimizer = make(params, backend=backend, **common)
         before = backend.bytes_sent
-        sum((param * param).sum() for param in params).backward()
-        optimizer.step()
+        scaler = torch.amp.GradScaler("cpu", enabled=scaling)
+        scaler.scale(sum((param * param).sum() for param in params)).backward()
+        use(params)
+        scaler.step(optimizer)
+        optimizer.zero_grad(set_to_none=False)
         return backend.bytes_sent - before
 
     for make in (ADAMW, ss.LAMB, ss.port(torch.optim.Adamax)):
         assert sent(make, shard_state=True) == pytest.approx(sent(make), rel=0.01)
     assert sent(ADAMW, shard_state=True, fp16_exchange=True) < 0.76 * sent(ADAMW)
+    assert sent(ADAMW, True, shard_state=True) == pytest.approx(sent(ADAMW), rel=0.01)
+    clipped = sent(ADAMW, use=EDITS["norm"], shard_state=True)
+    assert clipped == pytest.approx(1.5 * sent(ADAMW), rel=0.01)
 
 
 @on_ranks

@@ -9,7 +9,11 @@ import samestep as ss
 from tests.ranks.bodies import on_ranks
 from tests.ranks.test_gradients import (
     test_a_backward_that_fails_midway,
+    test_a_hook_that_zeroes_rows_through_data,
+    test_a_use_inside_a_window_gets_the_mean,
+    test_a_weight_that_is_used_only_as_a_sum,
     test_a_window_that_the_model_clears,
+    test_clipping_gradients_that_were_set_by_hand_is_refused,
     test_gradients_that_every_rank_replaces_after_backward,
     test_layers_that_are_unfrozen_later,
     test_more_passes_than_the_window_has,

@@ -1,5 +1,7 @@
 """shard_state on two replicas, where the rank is data and a rule sees tensors that look whole."""
 
+import functools
+
 import pytest
 import torch
 
@@ -43,14 +45,13 @@ def test_an_overflow_does_not_spread_to_later_collectives(backend):
 
 
 @on_ranks
-def test_a_clip_is_right_or_refused(backend):
+def test_any_use_gets_the_mean(backend):
     def clip(params, optimizer):
         torch.nn.utils.clip_grad_norm_(params, 1.0)
 
-    def average_and_clip(params, optimizer):
-        optimizer.average_gradients()
-        clip(params, optimizer)
+    def clamp(params, optimizer):
+        for param in params:
+            param.grad.data.clamp_(-0.1, 0.1)
 
-    Pair(backend, ss.AdamW, SHAPES).step(2, average_and_clip).check()
-    with pytest.raises(RuntimeError, match="max_grad_norm"):
-        Pair(backend, ss.AdamW, SHAPES).step(1, clip)
+    sgd = functools.partial(ss.SGD, lr=1.0)
+    Pair(backend, sgd, SHAPES).step().step(1, clip).step(1, clamp).check()

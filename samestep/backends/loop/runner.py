@@ -18,6 +18,9 @@ from samestep.backends.loop.dropout import dropout_set_aside, portable_dropout
 from samestep.backends.loop.records import Runner, add_model, record_of
 
 Method = Callable[..., Any]
+#: Where the engine, which lies above the backends, joins in on several ranks.
+after_prepare: list[Callable[[Runner, nn.Module, bool], None]] = []
+before_evaluation: list[Callable[[Runner], None]] = []
 
 
 def serve(kind: type) -> None:
@@ -26,6 +29,7 @@ def serve(kind: type) -> None:
         "prepare": _prepare,
         "step": _step,
         "run_update": _run_update,
+        "evaluate": _evaluate,
         "batches": resumable_batches,
     }
     for name, service in services.items():
@@ -51,14 +55,24 @@ def _prepare(
     backend: Runner, own: Method, model: nn.Module, *args: Any, **kwargs: Any
 ) -> nn.Module:
     synchronized = kwargs.get("sync_batch_norm", False)
-    if "sync_batch_norm" not in inspect.signature(own).parameters:
-        kwargs.pop("sync_batch_norm", None)
+    averaged = kwargs.get("average_gradients", True)
+    for unknown in {"sync_batch_norm", "average_gradients"} - {*inspect.signature(own).parameters}:
+        kwargs.pop(unknown, None)
     prepared: nn.Module = own(model, *args, **kwargs)
     module = prepared if isinstance(prepared, nn.Module) else model
     if synchronized:
         batch_norm.synchronize(backend, module)
     add_model(backend, module)
+    for service in after_prepare if backend.world_size > 1 else ():
+        service(backend, module, averaged)
     return prepared
+
+
+def _evaluate(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
+    if backend.world_size > 1 and not record_of(backend).in_step:  # where it is refused
+        for service in before_evaluation:
+            service(backend)
+    return own(*args, **kwargs)
 
 
 def _step(backend: Runner, own: Method, function: Method, *args: Any, **kwargs: Any) -> Any:

@@ -42,11 +42,12 @@ def check_model_and_scaler(model: Any, scaler: Any) -> None:
 
 
 def check_placement(blocks: Sequence[Block], config: StepConfig) -> None:
-    """Refuse layers on several devices, and warn of ranks that would not share their factors."""
+    """Refuse layers on several devices, and ranks that would not share their factors."""
     if not config.communicates and in_process_group():
-        warn(
-            "Without `backend=`, each rank keeps factors of its own, and replicas of a model "
-            "drift apart even under DDP. Pass `backend=samestep.get_backend()`."
+        raise UsageError(
+            "K-FAC without `backend=` would keep each rank's own factors, and replicas would part "
+            "even under DDP. Pass `backend=samestep.get_backend()`, or `samestep.Backend()` "
+            "for a model that this rank trains alone."
         )
     for block in blocks:
         if not is_on(block.weight, config.backend.device):

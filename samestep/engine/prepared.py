@@ -1,0 +1,215 @@
+"""Keeps the replicas of a prepared model equal, whoever steps it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samestep.backends.base import Backend
+from samestep.backends.loop import runner
+from samestep.backends.loop.records import models_of
+from samestep.distributed import replicas
+from samestep.engine import reducers, torch_internals
+from samestep.engine.averaging import GradientAverager, can_have_gradient, existing_hook, hook_of
+from samestep.engine.config import StepConfig
+from samestep.engine.divergence import ReplicaCheck
+from samestep.engine.gradients import GradientBuckets, average_sparse
+from samestep.state.slots import is_dtensor
+
+#: For each module, the averager of the latest `prepare`, or False if its replicas are to differ.
+_homes = WeakIdKeyDictionary()
+_averagers: weakref.WeakSet[ModelAverager] = weakref.WeakSet()
+_counts: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)  # ranks may be threads
+
+
+class ModelAverager(GradientAverager):
+    """Averages the gradients that no optimizer of ours does, and shares rank 0's buffers."""
+
+    def __init__(self, backend: Backend, model: nn.Module) -> None:
+        self.config = StepConfig(backend, communicates=True)
+        super().__init__(self.config, self._unowned)
+        self._warns_of_ddp = False
+        self.number = next(_counts[backend.rank])
+        self._parts = list(map(weakref.ref, model.modules()))
+        self._survivors: list[weakref.ref[Tensor]] = []
+        self._buffers = replicas.SharedBuffers(backend)
+        self._check = ReplicaCheck(self.config, "`average_gradients=False` to `prepare`")
+        self._stepped: set[int] = set()  # the optimizers, since the last exchange
+        self._unspent: dict[Tensor, Tensor | None] = {}  # its results that none of them has used
+        weakref.finalize(model, self._outlive_model).atexit = False
+
+    def take_over(self, params: Iterable[Tensor]) -> None:
+        self._hooked |= {id(param): param for param in params}
+
+    def share_buffers(self, anew: bool = False) -> None:
+        """Give every rank the buffers of rank 0."""
+        with self._backend.graph(run=anew), torch_internals.without_subclasses():
+            self._buffers.share(self._modules, anew)
+
+    def before_step(self, optimizer: object, params: list[Tensor]) -> None:
+        """An optimizer that does not communicate is about to step `params`."""
+        if torch_internals.in_backward():  # from a hook, where only these are complete
+            buckets, ours = (
+                GradientBuckets(self._backend, fp16=False),
+                set(self._params or self._unowned()),
+            )
+            buckets.begin([param for param in params if param in ours])
+            average_sparse(self._backend, buckets.finish())
+            return
+        replaced = [p for p in params if self._unspent.pop(p, p.grad) is not p.grad]
+        if replaced or not self._stepped or id(optimizer) in self._stepped:
+            with self._backend.graph():
+                self.ensure_averaged()
+                self._stepped = set()
+                self._unspent = {param: param.grad for param in set(self._params) - set(params)}
+                self.reset()
+                if (
+                    trained := [p for p in self._params if p.requires_grad]
+                ) and self._check.count_step():
+                    compare = functools.partial(
+                        self._check.require_equal, [{"params": trained}], ()
+                    )
+                    self._backend.on_host(compare)
+        self._stepped.add(id(optimizer))
+
+    def adopt_new_parameters(self) -> list[Tensor]:
+        """All its parameters, with any that have joined the model since `prepare`."""
+        own = (p for module in self._modules() for p in module._parameters.values())  # noqa: SLF001
+        params = [p for p in (*own, *(ref() for ref in self._survivors)) if _is_replicated(p)]
+        for hook in map(hook_of, params):
+            hook.home = self if hook.home is None else hook.home
+        return params
+
+    def _unowned(self) -> list[Tensor]:
+        hooked = ((param, hook_of(param)) for param in self.adopt_new_parameters())
+        return [param for param, hook in hooked if hook.home is self and hook.owner is None]
+
+    def _modules(self) -> list[nn.Module]:
+        root = self._parts[0]()
+        modules = (ref() for ref in self._parts) if root is None else root.modules()
+        return [
+            module
+            for module in modules
+            if module is not None and _homes.setdefault(module, self) is self
+            if not torch_internals.is_under_fsdp(module)
+        ]
+
+    def _begin_pass(self, first: Tensor) -> None:
+        self._stepped, self._unspent = set(), {}
+        super()._begin_pass(first)
+
+    def _averaged_elsewhere(self, first: Tensor) -> set[int]:
+        claimed = super()._averaged_elsewhere(first)
+        if torch_internals.has_accumulator_hook(first):  # as Horovod's DistributedOptimizer has
+            claimed |= set(map(id, filter(torch_internals.has_accumulator_hook, self._unowned())))
+        return claimed
+
+    def _exchange(self) -> None:
+        super()._exchange()
+        average_sparse(self._backend, self._sparse)
+        self._sparse = []
+
+    def _outlive_model(self) -> None:
+        """Let the parameters go too, since Python cannot collect a cycle through their hooks."""
+        if not self._running:
+            self._survivors = list(map(weakref.ref, self._hooked.values()))
+            self._hooked, self._given, self._unspent, self._params = {}, {}, {}, []
+            self._buckets = GradientBuckets(self._backend, fp16=False)
+
+
+def backend_of(params: list[Tensor]) -> Backend | None:
+    """The backend that keeps the replicas of these parameters equal, if one has prepared them."""
+    homes = (hook.home for hook in map(existing_hook, params) if hook and hook.home)
+    return next((home.config.backend for home in homes), None)
+
+
+def _is_replicated(param: Any) -> bool:
+    plain = param is not None and not (is_dtensor(param) or nn.parameter.is_lazy(param))
+    return plain and can_have_gradient(param)
+
+
+def _prepare(backend: Backend, model: nn.Module, average_gradients: bool) -> None:
+    home = average_gradients and ModelAverager(backend, model)
+    for module in model.modules():
+        _homes[module] = home
+    params = list(filter(_is_replicated, model.parameters()))
+    for param in params:
+        hook_of(param).home = home
+    if home:
+        home.take_over(params)
+        reducers.end_claims(set(map(id, params)))
+        _averagers.add(home)
+        _watch_optimizers()
+
+
+def _before_evaluation(backend: Backend) -> None:
+    """A forward pass with no backward may have changed buffers since the last exchange."""
+    homes = {home.number: home for home in map(_homes.get, models_of(backend)) if home}
+    first, *others = replicas.gather_json(backend, list(homes), "prepared models")
+    for number in sorted(set(first).intersection(*others)):  # a rank may have dropped one
+        homes[number].share_buffers(anew=True)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_any_step)
+
+
+@torch_internals.hidden_from_dynamo
+def _before_any_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    """Sees to what no `backward()` has, such as gradients that were set or edited by hand."""
+    if (config := getattr(optimizer, "step_config", None)) and config.backend.world_size > 1:
+        return None
+    if not (homes := _homes_for(optimizer)):
+        return None
+
+    def settle() -> None:
+        for home, params in homes.items():
+            home.before_step(optimizer, params)
+
+    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return settle()
+    declared = inspect.signature(optimizer.step).parameters.get("closure")
+
+    def settled_closure() -> Any:
+        loss = closure()
+        settle()
+        if loss is None or declared is None or declared.default is not declared.empty:
+            return loss
+        backend = next(iter(homes)).config.backend  # the step decides by it, as in a line search
+        return backend.all_reduce(torch.as_tensor(loss, device=backend.device), "mean", name="loss")
+
+    if len(args) > 1:
+        return (args[0], settled_closure, *args[2:]), kwargs
+    return args, kwargs | {"closure": settled_closure}
+
+
+def _homes_for(optimizer: Any) -> dict[ModelAverager, list[Tensor]]:
+    groups, homes = optimizer.param_groups, dict[ModelAverager, list[Tensor]]()
+    params = [param for group in groups for param in group["params"]] if _averagers else []
+    if not all(map(existing_hook, filter(_is_replicated, params))):
+        for averager in list(_averagers):
+            averager.adopt_new_parameters()
+    for param, hook in zip(params, map(existing_hook, params), strict=True):
+        if hook and hook.home and isinstance(hook.owner, weakref.ref):
+            exchanger = hook.owner()  # a wrapper shares its groups, and a successor does not
+            if exchanger is None or exchanger.param_groups[0] is not groups[0]:
+                hook.owner = None
+        if hook and hook.home and hook.owner is None:
+            homes.setdefault(hook.home, []).append(param)
+    return homes
+
+
+runner.after_prepare.append(_prepare)
+runner.before_evaluation.append(_before_evaluation)
