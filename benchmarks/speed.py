@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -79,6 +80,30 @@ def scaling(backend: ss.Backend) -> Iterator[Row]:
         yield Row(f"SGD, ten times the {case}", "a tenth", times["many"] / times["few"], 11)
 
 
+def _of_a_user(kind: type[ss.Optimizer]) -> type[ss.Optimizer]:
+    """The same rule, from outside the library, so that each step audits it."""
+
+    def rule(*arguments: Any) -> Any:
+        return kind.rule(*arguments)
+
+    return type(kind.__name__, (kind,), {"rule": staticmethod(rule), "elementwise": True})
+
+
+def audit(backend: ss.Backend) -> Iterator[Row]:
+    sizes, rounds = MODELS[RESNET]
+    for kind, options in [(ss.SGD, SGD), (ss.AdamW, {})]:
+        params = shapes.make_parameters(sizes, backend.device)
+        ours, users = (make(params, fused=True, **options) for make in (kind, _of_a_user(kind)))
+        for param in params:  # where tensors lie in memory would outweigh the audit
+            users.state[param].update({k: v for k, v in ours.state[param].items() if k != "step"})
+        times = race({"audited": users.step, "ours": ours.step}, 3 * rounds)
+        case, note = (
+            f"{kind.__name__} as a user's rule, {RESNET}",
+            f"{times['audited'] * 1e3:.2f} ms",
+        )
+        yield Row(case, "ours, with no audit", times["audited"] / times["ours"], 1.05, note)
+
+
 def first_step(backend: ss.Backend) -> Iterator[Row]:
     times = [footprint.first_step(backend.name) for _ in range(sized(5, 1))]
     ours, importing = map(statistics.median, zip(*times, strict=True))
@@ -126,7 +151,7 @@ def heavyball(backend: ss.Backend) -> Iterator[Row]:
 SECTIONS: dict[str, Callable[[ss.Backend], Iterator[Row]]] = {
     **{name: partial(steps, cases) for name, cases in CASES.items()},
     # HeavyBall comes last, since it changes torch's global settings.
-    **{it.__name__: it for it in (scaling, first_step, training, heavyball)},
+    **{it.__name__: it for it in (audit, scaling, first_step, training, heavyball)},
 }
 
 

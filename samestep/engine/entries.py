@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep.distributed.buckets import join, split_like
-from samestep.engine.rules import Options, RuleFunction, State, Update
+from samestep.engine.rules import Options, RuleFunction, State, Update, name_of_rule
 from samestep.state.slots import MASK, STEP, working_dtype
 
 # Beyond one entry in so many, it is quicker to fill a dense tensor than to visit each.
@@ -158,8 +158,7 @@ class WithZeroGradient:
     function: RuleFunction
 
     def __post_init__(self) -> None:
-        name = getattr(self.function, "__qualname__", "The rule")
-        vars(self).update(__qualname__=name, __wrapped__=self.function)
+        vars(self).update(__qualname__=name_of_rule(self.function), __wrapped__=self.function)
 
     def __call__(self, weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
         return self.function(weight, torch.zeros_like(weight), state, options)

@@ -24,6 +24,7 @@ from samestep.engine.rules import (
     commit,
     evaluate,
     masked_writes,
+    name_of_rule,
     run_rule,
 )
 from samestep.state.dormant import is_dormant
@@ -52,6 +53,7 @@ class ParamSet:
 
     fused: bool | None = False  # True to compile or fail, and None to compile if possible
     may_overlap = True  # its tensors may share memory
+    is_cut = False  # its parameters are the first FSDP's flat shards
 
     def __init__(
         self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
@@ -67,10 +69,19 @@ class ParamSet:
         """Each parameter's, as it is now."""
         return list(map(_gradient, self.params))
 
+    def tried(self, rule: Rule, options: DeviceOptions) -> Rule:
+        """`rule`, declared `elementwise` or `any_shape` only if it is so in this step."""
+        return Rule(rule.function)
+
     def apply(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> None:
         """Update the weights and the state."""
+        if self.is_cut and not self.tried(rule, options).elementwise:
+            raise ValueError(
+                f"{name_of_rule(rule.function)} is not `elementwise`, and "
+                "FullyShardedDataParallel gives it flat shards. Shard with `fully_shard` instead."
+            )
         for param, grad, state in zip(self.params, grads, self.states, strict=True):
             if grad is not None:
                 run_rule(rule, param, grad, state, options.named, decision, self.sparse_names)
@@ -111,6 +122,9 @@ class PartlyFrozenSet(ParamSet):
     def is_current(self) -> bool:
         still_frozen = all(map(is_frozen, self._frozen.params))
         return still_frozen and all(part.is_current() for part, _ in self._parts)
+
+    def tried(self, rule: Rule, options: DeviceOptions) -> Rule:
+        return self._parts[-1][0].tried(rule, options)
 
     def apply(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
@@ -188,9 +202,10 @@ class ParamSetStep:
             numbers: 0-dim tensors that it gets as further options.
         """
         inputs, decision, spread = self._inputs, self._decision, self._inputs.grads
+        options = inputs.options.extended(numbers)
         if isinstance(grads, Entries):
-            if grads.are_few(self.params) and self._can_run_on_entries(rule):
-                self._run_on_entries(rule, grads, inputs.options.extended(numbers))
+            if grads.are_few(self.params) and self._can_run_on_entries(rule, options):
+                self._run_on_entries(rule, grads, options)
                 return
             grads = grads.dense(self.params)
         if grads is not None:
@@ -202,7 +217,7 @@ class ParamSetStep:
                 )
             remaining, decision = iter(grads), StepDecision(proceed=self.proceed)
             spread = [next(remaining) if present else None for present in self._present]
-        inputs.members.apply(rule, spread, inputs.options.extended(numbers), decision)
+        inputs.members.apply(rule, spread, options, decision)
 
     def evaluate(self, function: RuleFunction) -> Iterator[Tensor]:
         """Call `function` as a rule for one parameter at a time, and give its first result.
@@ -226,10 +241,11 @@ class ParamSetStep:
         sparse_names = self._inputs.members.sparse_names
         commit(masked_writes("A step", state, changes, sparse_names), self.proceed)
 
-    def _can_run_on_entries(self, rule: Rule) -> bool:
-        if not (rule.elementwise and self.backend.capabilities.eager):
+    def _can_run_on_entries(self, rule: Rule, options: DeviceOptions) -> bool:
+        members = self._inputs.members
+        if not self.backend.capabilities.eager or members.may_overlap:
             return False
-        return not self._inputs.members.may_overlap and all(
+        return members.tried(rule, options).elementwise and all(
             name == STEP.name or slot.shape == param.shape
             for param, state in zip(self.params, self.states, strict=True)
             for name, slot in state.items()

@@ -12,6 +12,7 @@ from samestep._warnings import warn
 from samestep.backends.base import local_backend
 from samestep.distributed.buckets import into_buckets
 from samestep.engine.config import StepConfig
+from samestep.engine.fusion.audit import AuditedParamSet
 from samestep.engine.fusion.eager import EagerParamSet
 from samestep.engine.fusion.kernel import is_plain
 from samestep.engine.fusion.kernels import has_kernels
@@ -23,6 +24,7 @@ from samestep.engine.rules import Rule, State
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.param_set import ShardedParamSet
 from samestep.engine.sharding.shards import Shards
+from samestep.engine.torch_internals import is_flattened
 from samestep.state.dormant import is_dormant
 from samestep.state.recording import is_recorded
 from samestep.state.slots import STEP, Slot, working_dtype
@@ -54,6 +56,7 @@ class Plan:
         tiny = config.fused is None and work < _WORTH_COMPILING
         self.fused = False if tiny or not config.backend.capabilities.eager else config.fused
         self._shards = shards
+        self._is_cut = {p.ndim for p in store.slots if is_flattened(p)} == {1}  # not by NO_SHARD
         # A rule sees only what is declared, whatever a wrapper keeps beside that.
         declared = {p: {name: states[p][name] for name in it} for p, it in store.slots.items()}
         apart = _kept_apart(groups, declared) if config.backend.capabilities.eager else declared
@@ -110,7 +113,9 @@ class Plan:
             awake = partial(self._set, slots=slots, rule=rule, apart=apart)
             return PartlyFrozenSet(params, states, sparse, awake)
         if self._shards is None:
-            return self._local_set(params, states, slots, apart)
+            local = self._local_set(params, states, slots, apart)
+            local.is_cut = self._is_cut
+            return local
         return ShardedParamSet(
             params,
             states,
@@ -134,7 +139,7 @@ class Plan:
             kind = type(params[0]).__name__
             cause = "Parameters that share memory" if _is_plain(params[0]) else f"{kind} parameters"
             warn(f"{cause} run unfused.")
-        return ParamSet(params, states, sparse)
+        return (AuditedParamSet if self._is_cut else ParamSet)(params, states, sparse)
 
     def _uploader_key(self, index: int, param: Tensor) -> Hashable:
         key = (index, param.device, working_dtype(param.dtype))

@@ -82,6 +82,11 @@ class Rule:
     any_shape: bool = False
 
 
+def name_of_rule(function: object) -> str:
+    """What messages call a rule's function."""
+    return getattr(function, "__qualname__", "A rule")
+
+
 def exact_weight(weight: Tensor, state: State) -> Tensor:
     """`weight` in working precision, with whatever rounding has taken from it."""
     wide = weight.to(working_dtype(weight.dtype))
@@ -121,7 +126,7 @@ def evaluate(
         result, new_state = _on_whole_tensors(rule.function, *arguments, options)
     else:
         result, new_state = rule.function(*arguments, options)
-    who = getattr(rule.function, "__qualname__", "The rule")
+    who = name_of_rule(rule.function)
     writes = masked_writes(who, state, new_state, sparse_names)
     if result is not None and result.shape != weight.shape:
         raise RuntimeError(

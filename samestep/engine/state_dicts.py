@@ -177,8 +177,10 @@ def check(target: Target, saved: Mapping[str, Any], labels: Sequence[str] = ()) 
     header, unclaimed = saved.get("samestep", {}), dict(saved["state"])
     _check_kind(target, header.get("optimizer"), saved["param_groups"])
     found, given = Restoration([], {}, {}, {}, _check_shared(target, saved), 0), iter(labels)
-    for group, saved_group, keys in _match_groups(target.groups, saved["param_groups"]):
+    for group, saved_group, keys in match_groups(target.groups, saved["param_groups"]):
         options = {k: copy.copy(v) for k, v in saved_group.items() if k not in NOT_OPTIONS}
+        if "param_names" not in group and (saved_names := _names_of(saved_group)):
+            options["param_names"] = list(saved_names)  # as in torch
         found.options.append(options)
         _check_options(target, group | options)
         names = list(itertools.islice(given, len(keys))) or _names_of(group)
@@ -249,7 +251,7 @@ def _names_of(group: ParamGroup) -> list[str] | None:
     return names if names is not None and len(names) == len(group["params"]) else None
 
 
-def _match_groups(
+def match_groups(
     groups: list[ParamGroup], saved_groups: list[ParamGroup]
 ) -> Iterator[tuple[ParamGroup, ParamGroup, list[Any]]]:
     """Each of our groups, the saved one for it, and the key of each of our parameters' state."""

@@ -56,6 +56,7 @@ class DGCSGD(Optimizer):
         warmup_coeff: c, by default r^(1/(warmup_epochs+1)), or a list of each epoch's ratio.
     """
 
+    elementwise = True
     static_options = ("ratio",)
 
     def __init__(
@@ -130,7 +131,7 @@ class DGCSGD(Optimizer):
 
     def rule_for(self, param: Tensor, group: ParamGroup) -> Rule:
         compressed = param.ndim >= 2 and _ratio(group) < 1
-        return Rule(self.rule if compressed else _dense_rule, elementwise=True)
+        return super().rule_for(param, group) if compressed else Rule(_dense_rule, elementwise=True)
 
     @staticmethod
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:

@@ -67,7 +67,7 @@ class LAMB(Optimizer):
     def rule_for(self, param: Tensor, group: ParamGroup) -> Rule:
         if group["exclude_bias_and_norm"] and param.ndim < 2:
             return Rule(_plain_adam, elementwise=True)
-        return Rule(self.rule, any_shape=True)
+        return Rule(self.rule, any_shape=self.rule is LAMB.rule)
 
     @staticmethod
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:

@@ -68,7 +68,7 @@ class LARS(Optimizer):
     def rule_for(self, param: Tensor, group: ParamGroup) -> Rule:
         if group["exclude_bias_and_norm"] and param.ndim < 2:
             return Rule(_plain_momentum, elementwise=True)
-        return Rule(self.rule, any_shape=True)
+        return Rule(self.rule, any_shape=self.rule is LARS.rule)
 
     @staticmethod
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:

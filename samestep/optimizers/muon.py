@@ -72,11 +72,6 @@ class Muon(Optimizer):
         }
         super().__init__(params, defaults, **common)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        for group in (state["defaults"], *state["param_groups"]):
-            group.setdefault("batch_dims", 0)  # version 0.1.0 had none
-        super().__setstate__(state)
-
     def check_options(self, group: ParamGroup) -> None:
         require_non_negative(group, "weight_decay", "momentum", "eps")
         require_integer("ns_steps", group["ns_steps"], at_least=0)

@@ -80,7 +80,7 @@ class SignSGD(Optimizer):
 
     def rule_for(self, param: Tensor, group: ParamGroup) -> Rule:
         votes = self._compresses and self.step_config.backend.world_size > 1
-        return Rule(_follow_sign if votes else self.rule, elementwise=True)
+        return Rule(_follow_sign, elementwise=True) if votes else super().rule_for(param, group)
 
     @staticmethod
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:

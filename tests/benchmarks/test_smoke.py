@@ -24,7 +24,7 @@ SMOKE = {
     "porting": ("--column strict --only torch.optim:Adadelta", r"torch.optim \| 1 of 1"),
     "replica_check": ("", r"small tensors: a step"),
     "sharding": ("", r"LAMB: [\d.]+ of ZeRO"),
-    "speed": ("--backend cpu --only unfused --chart chart.png", r"AdamW\(fused=False\)"),
+    "speed": ("--backend cpu --only unfused audit --chart chart.png", r"AdamW\(fused=False\)"),
 }
 
 

@@ -137,12 +137,9 @@ class CompressesUnsharded(ss.SparsifiedSGD):
 class TakesTheNormOfAPart(WithoutReference):
     """As the sharded optimizers of some libraries do for LAMB."""
 
-    def rule_for(self, param, group):
-        return ss.optimizers.Rule(self.rule, elementwise=self.step_config.shard_state)
-
-    @staticmethod
-    def rule(weight, grad, state, options):
-        return Momentum.rule(weight, grad / (1 + grad.norm()), state, options)
+    def rule(self, weight, grad, state, options):
+        part = grad.ravel().chunk(2 if self.step_config.shard_state else 1)[0]
+        return Momentum.rule(weight, grad / (1 + part.norm()), state, options)
 
 
 class NeverFuses(Momentum):

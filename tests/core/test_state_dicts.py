@@ -58,3 +58,12 @@ def test_a_refused_state_changes_nothing(saved, message):
         optimizer.load_state_dict(saved())
     assert_identical(state_of(optimizer), before[0])
     assert optimizer.state_dict()["param_groups"] == before[1]
+
+
+def test_an_optimizer_without_names_keeps_those_that_it_loads():
+    model = torch.nn.Linear(2, 2)
+    saved = ss.SGD(model.named_parameters(), lr=0.1).state_dict()
+    optimizer = ss.SGD(model.parameters(), lr=0.1)
+    optimizer.load_state_dict(saved)
+    assert optimizer.state_dict()["param_groups"][0]["param_names"] == ["weight", "bias"]
+    assert optimizer.param_groups[0]["param_names"] is not saved["param_groups"][0]["param_names"]

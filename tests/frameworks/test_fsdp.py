@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 import samestep as ss
 from samestep.cli import main
 from tests.frameworks import workload
+from tests.rules import Around
 from tests.support import assert_agree, assert_identical
 
 
@@ -178,6 +179,10 @@ def with_flat_shards(backend, original_parameters):
             kind(model.parameters(), lr=0.1)
     with pytest.raises(ValueError, match=r"each rank has another shard.*clip_grad_norm_"):
         ss.AdamW(model.parameters(), max_grad_norm=1.0)
+    normalized = Around(model.parameters(), lambda weight, grad: grad / grad.norm())
+    with pytest.raises(ValueError, match=r"is not `elementwise`.*fully_shard"):
+        workload.take_steps(model, normalized, workload.make_batches(backend.rank, 2))
+    model.zero_grad()
     optimizer = workload.ours("adamw", model.parameters())
     workload.take_steps(model, optimizer, workload.make_batches(backend.rank, 2))
     with FullyShardedDataParallel.summon_full_params(model):

@@ -10,7 +10,7 @@ import samestep as ss
 from samestep.engine.fusion import survey
 from samestep.engine.fusion.kernel import Kernel
 from samestep.engine.fusion.source import CHUNK, LANES
-from samestep.engine.fusion.tracing import Signature, trace
+from samestep.engine.fusion.tracing import Signature, tape_of, trace
 
 OPTIMIZERS = {
     "adamw": lambda params, **more: ss.AdamW(params, amsgrad=True, **more),
@@ -27,7 +27,7 @@ def compiled(function, operands):
     survey.is_available(required=True)
     vectors, dtypes = zip(*((it.ndim > 0, it.dtype) for it in operands), strict=True)
     signature = Signature(function, operands[0].device, vectors, dtypes)
-    return Kernel(signature, trace(signature))
+    return Kernel(signature, trace(signature, tape_of(signature)))
 
 
 class Scatter:

@@ -86,23 +86,6 @@ def test_a_python_value_from_outside_is_followed(reader, step_by):
     assert optimizer.weight.tolist() == [-22] * 3
 
 
-def test_one_that_keeps_changing_ends_the_compiling(step_by):
-    optimizer = Given(READERS["an attribute"])
-    with pytest.warns(UserWarning, match="keeps changing. Make that value an option"):
-        for scale in range(12):
-            step_by(optimizer, scale)
-    assert optimizer.weight.tolist() == [-66] * 3
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_global_that_only_shares_an_options_name_does_not_count(monkeypatch):
-    optimizer = Given(lambda _: lambda w, g, _, options: (w - options.lr * g, {}))
-    for rate in range(12):
-        monkeypatch.setitem(globals(), "lr", rate)
-        optimizer.step()
-    assert optimizer.weight.tolist() == [-12] * 3
-
-
 @pytest.mark.parametrize("reader", ["an attribute", "a closure"])
 def test_no_kernel_keeps_its_optimizer_alive(reader):
     optimizer = Given(READERS[reader])

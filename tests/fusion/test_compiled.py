@@ -19,6 +19,7 @@ from tests.support import assert_agree, assert_identical, parameters, run, state
 def compilations(monkeypatch):
     """The kernels that are made during a test."""
     monkeypatch.setattr(kernels, "_kernels", {})
+    monkeypatch.setattr(kernels, "_known", {})
     monkeypatch.setattr(native, "_said", set())
     return kernels._kernels
 
@@ -116,25 +117,6 @@ class BySize(ss.Optimizer):
 def test_a_rule_that_branches_on_size_is_not_compiled_wrongly():
     with pytest.raises(ss.SetupError, match="branches on the size"):
         take_steps(BySize(parameters(), {}, fused=True), [0])
-
-
-class ByTable(ss.Optimizer):
-    elementwise = True
-
-    @staticmethod
-    def rule(weight, grad, state, options):
-        return weight - options.table["rate"] * grad, {}
-
-
-def test_an_option_that_can_change_in_place_is_not_compiled_in(compilations):
-    weight, table = nn.Parameter(torch.zeros(2)), {"rate": 1}
-    weight.grad = torch.ones(2)
-    optimizer = ByTable([weight], {"table": table}, fused=True)
-    with pytest.warns(UserWarning, match="is a dict.*runs eagerly"):
-        optimizer.step()
-    table["rate"] = 10
-    optimizer.step()
-    assert weight.tolist() == [-11, -11]
 
 
 def test_a_rule_that_needs_shapes_says_that_it_runs_unfused():

@@ -10,7 +10,7 @@ from torch import nn
 from benchmarks import shapes
 from samestep.engine.fusion import gpu, kernels, native, source
 from samestep.engine.fusion.cpu import CpuLauncher
-from samestep.engine.fusion.tracing import Signature, trace
+from samestep.engine.fusion.tracing import Signature, tape_of, trace
 from tests.fusion import test_operations
 from tests.fusion.harness import OPTIMIZERS, awkward_run
 
@@ -21,6 +21,7 @@ GUARDED = {"skip_nonfinite": True, "max_grad_norm": 5}
 def launcher(monkeypatch):
     """Sets what runs the kernels of CPU tensors."""
     monkeypatch.setattr(kernels, "_kernels", {})
+    monkeypatch.setattr(kernels, "_known", {})
     return lambda kind: monkeypatch.setitem(kernels.LAUNCHERS, "cpu", kind)
 
 
@@ -106,7 +107,10 @@ def test_nvrtc_compiles_every_operation(table, dtype):
         a.copy_(sum(operation(a, b).to(dtype) for operation in table.values()))
 
     signature = Signature(all_of_them, torch.device("cpu"), (True, True), (dtype, dtype))
-    assert gpu.compiled(source.generate(signature, trace(signature)), "sm_90")[:4] == b"\x7fELF"
+    assert (
+        gpu.compiled(source.generate(signature, trace(signature, tape_of(signature))), "sm_90")[:4]
+        == b"\x7fELF"
+    )
 
 
 @needs_nvrtc
@@ -116,7 +120,7 @@ def test_nvrtc_leaves_the_locale_as_it_was(monkeypatch, tmp_path):
     before = locale.setlocale(locale.LC_ALL)
     try:
         chosen = locale.setlocale(locale.LC_ALL, "C.UTF-8")
-        gpu.compiled(source.generate(signature, trace(signature)), "sm_90")
+        gpu.compiled(source.generate(signature, trace(signature, tape_of(signature))), "sm_90")
         assert locale.setlocale(locale.LC_ALL) == chosen
         assert locale.nl_langinfo(locale.CODESET) == "UTF-8"
     finally:

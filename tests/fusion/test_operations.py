@@ -48,7 +48,7 @@ ON_FLOATS = {
 ON_INTEGERS = {
     **named("abs bitwise_not neg sign sqrt", 1),
     **named("add bitwise_and bitwise_or bitwise_xor floor_divide fmax fmod ge remainder", 2),
-    **named("div" if torch.__version__ >= "2.13" else "", 2),  # older tracers mistake its dtype
+    **named("div", 2),
     "floored": lambda a, b: a.div(b, rounding_mode="floor"),
     "truncated": lambda a, b: a.div(b, rounding_mode="trunc"),
     "beside a float": lambda a, b: a * 0.5 < b,

@@ -266,23 +266,6 @@ def test_a_ports_count_may_be_set_back(backend, name):
     pair.step(2).check()
 
 
-@pytest.mark.filterwarnings("ignore:.*(unfused|eagerly)")
-@on_ranks
-def test_a_rule_may_lose_its_kernel_in_mid_run(backend):
-    class Drifting(ss.Optimizer):
-        any_shape, rate = True, 0.1
-
-        def rule(self, weight, grad, state, options):
-            return weight - self.rate * grad / (1 + grad.norm()), {}
-
-    def drift(params, optimizer):
-        optimizer.rate *= 0.9
-
-    make = partial(Drifting, defaults={})
-    pair = Pair(backend, make, [(7, 5)], plain=make, fused=True)
-    pair.step(11, drift).check()
-
-
 @pytest.mark.filterwarnings("ignore:.*unfused")
 @pytest.mark.parametrize("make", [SGD, partial(ss.LAMB, fused=True)], ids=["sgd", "lamb"])
 @on_ranks

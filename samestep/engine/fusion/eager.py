@@ -13,8 +13,9 @@ from torch import Tensor
 
 from samestep.distributed.buckets import into_buckets, join, split_like
 from samestep.engine.decision import StepDecision
+from samestep.engine.fusion.audit import AuditedParamSet
 from samestep.engine.hyperparameters import DeviceOptions
-from samestep.engine.param_sets import Grads, ParamSet, those_present
+from samestep.engine.param_sets import Grads, those_present
 from samestep.engine.rules import Rule, State, run_rule
 from samestep.state.slots import MASK, STEP
 
@@ -24,7 +25,7 @@ _SLICE = {True: 1 << 18, False: 1 << 24}  # the most that a rule sees at once
 _Member = tuple[int, Tensor, Tensor, list[Tensor]]  # a size, and what `_pieces` gives
 
 
-class EagerParamSet(ParamSet):
+class EagerParamSet(AuditedParamSet):
     """Gives `ParamSet`'s results, with an elementwise rule called on pieces of a good size."""
 
     may_overlap = False
@@ -45,7 +46,7 @@ class EagerParamSet(ParamSet):
     def apply(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> None:
-        if not rule.elementwise:
+        if not (rule := self.tried(rule, options)).elementwise:
             super().apply(rule, grads, options, decision)
             return
         for step, grad, (weight, *slots) in self._pieces(grads):

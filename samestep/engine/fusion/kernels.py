@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-import traceback
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,20 +12,16 @@ from torch import Tensor
 from samestep._errors import SetupError
 from samestep.engine.fusion import native, survey, trial
 from samestep.engine.fusion.kernel import LAUNCHERS, Columns, Kernel, is_plain
-from samestep.engine.fusion.tracing import BySize, Lacking, Signature, trace
+from samestep.engine.fusion.recording import Constants, Tape, Unfit
+from samestep.engine.fusion.tracing import Lacking, Signature, tape_of, trace
 
 Function = Callable[..., Tensor | None]
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
+_MOST_GRAPHS = 32  # for one set of parameters. More would spend the run on compiling
 
-
-class _Failure(NamedTuple):
-    reason: str
-    is_error: bool = True  # under fused=True
-
-
-_kernels: dict[Signature, Kernel | _Failure] = {}
-_building = threading.RLock()  # torch's tracer is not for two threads at once
+_kernels: dict[Hashable, Kernel | Unfit] = {}  # by graph, so that it holds nothing of a user's
+_known: dict[Signature, tuple[Kernel | Unfit, Constants]] = {}
+_building = threading.RLock()
 
 
 def has_kernels(device: torch.device, required: bool) -> bool:
@@ -43,23 +37,32 @@ class Kernels:
 
     Args:
         required: what could be compiled but is not raises an error, and no mere warning.
-        private: they, and so their functions, last only as long as this does.
+        private: the functions are remembered only as long as this lasts.
     """
 
     def __init__(self, vectors: tuple[bool, ...], required: bool, private: bool = False) -> None:
         self._vectors, self._required = vectors, required
-        self._built = {} if private else _kernels
+        self._known = {} if private else _known
 
-    def get(self, function: Function, columns: Columns, shared: list[Tensor]) -> Kernel | None:
-        """The kernel for the first parameter's dtypes."""
-        dtypes = tuple(it.dtype for it in (*(column[0] for column in columns), *shared))
+    def get(
+        self, function: Function, columns: Columns, shared: list[Tensor]
+    ) -> tuple[Kernel, list[Tensor]] | None:
+        """The kernel for the first parameter's dtypes, and all the scalars that it takes.
+
+        A function's `constants`, if it has any, are those that a recording of it would have now.
+        """
+        dtypes = tuple(tensor.dtype for tensor in (*(column[0] for column in columns), *shared))
         signature = Signature(function, columns[0][0].device, self._vectors, dtypes)
-        if (found := self._built.get(signature)) is None:
-            with _building:
-                found = self._built[signature] = _build(signature, shared)
+        if (known := self._known.get(signature)) is None:
+            if len(self._known) >= _MOST_GRAPHS and self._known is not _known:
+                native.give_up(f"{function} keeps changing its operations.", required=False)
+                return None
+            known = self._known[signature] = _find(signature, shared)
+        found, constants = known
         if isinstance(found, Kernel):
-            return found
-        native.give_up(found.reason, self._required and found.is_error)
+            constants = getattr(function, "constants", constants)
+            return found, shared + [_uploaded(*pair, signature.device) for pair in constants]
+        native.give_up(f"{function} {found.reason}", self._required and found.is_error)
         return None
 
     def run(
@@ -69,9 +72,10 @@ class Kernels:
 
         Returns its results in some vectors, or None if there is no kernel and nothing was done.
         """
-        if (kernel := self.get(function, columns, shared)) is None:
+        if (found := self.get(function, columns, shared)) is None:
             return None
-        results, misfits = kernel(columns, shared)
+        kernel, scalars = found
+        results, misfits = kernel(columns, scalars)
         for place, flags in misfits.items():
             results += self._run_misfit(function, [it[place] for it in columns], flags, shared)
         return results
@@ -87,8 +91,9 @@ class Kernels:
                 [torch.empty_like(like, dtype=it.dtype).copy_(it) if misfit else it]
                 for (it, like), misfit in zip(pairs, flags, strict=True)
             ]
-            if kernel := self.get(function, copies, shared):
-                results, still_misfits = kernel(copies, shared)
+            if found := self.get(function, copies, shared):
+                kernel, scalars = found
+                results, still_misfits = kernel(copies, scalars)
                 if not still_misfits:
                     for place in filter(flags.__getitem__, kernel.written):
                         operands[place].copy_(copies[place][0])
@@ -98,34 +103,41 @@ class Kernels:
         return [] if result is None else [result.reshape(1)]
 
 
-def _build(signature: Signature, shared: list[Tensor]) -> Kernel | _Failure:
-    name = str(signature.function)
+@functools.lru_cache(maxsize=1024)
+def _uploaded(text: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(
+        (float if dtype.is_floating_point else int)(text), dtype=dtype, device=device
+    )
+
+
+def _find(signature: Signature, shared: list[Tensor]) -> tuple[Kernel | Unfit, Constants]:
     try:
-        traced = trace(signature)
+        tape = tape_of(signature)
+    except Unfit as unfit:
+        return Unfit(unfit.reason, unfit.is_error), ()  # without the frames
+    if getattr(signature.function, "constants", tape.constants) != tape.constants:
+        return Unfit("does something else at each call."), ()
+    graph = tape.nodes, tape.result, *signature[1:]
+    with _building:
+        if graph not in _kernels:
+            _kernels[graph] = _build(signature, tape, shared)
+    return _kernels[graph], tape.constants
+
+
+def _build(signature: Signature, tape: Tape, shared: list[Tensor]) -> Kernel | Unfit:
+    constants = [_uploaded(*pair, signature.device) for pair in tape.constants]
+    whole = signature._replace(dtypes=(*signature.dtypes, *(value.dtype for value in constants)))
+
+    def run(columns: Columns, scalars: list[Tensor]) -> tuple[list[Tensor], object]:
+        return kernel(columns, scalars + constants)
+
+    try:
+        traced = trace(whole, tape)
+        kernel = Kernel(whole, traced)
+        if trial.agrees(run, signature, shared, traced.coarsest):
+            return kernel
     except Lacking as lack:
-        return _Failure(f"{name} uses {lack}, which kernels lack.", is_error=False)
-    except BySize:
-        remedy = "Branch in `rule_for`, and write `n ** 0.5` for `math.sqrt(n)`."
-        return _Failure(f"{name} branches on the size of a tensor, or converts it. {remedy}")
-    except Exception as error:  # running it eagerly will show a real fault for what it is
-        remedy = "Have it use only the tensors that it is given, and read no value from them."
-        return _Failure(f"{name} cannot be traced{_described(error)}. {remedy}")
-    if trial.depends_on_shapes(signature, shared, traced.coarsest):
-        reason = f"{name} looks at shapes, though it is declared `elementwise` or `any_shape`."
-        return _Failure(f"{reason} Look at them in `rule_for`.", is_error=False)
-    try:
-        kernel = Kernel(signature, traced)
-        agrees = trial.agrees(kernel, signature, shared, traced.coarsest)
+        return Unfit(f"uses {lack}, which kernels lack.")
     except (SetupError, OSError) as error:
-        return _Failure(str(error))
-    if not agrees:
-        remedy = "Unless the rule draws random numbers or branches on a size, please report this."
-        return _Failure(f"The kernel for {name} differs from it on dummy data. {remedy}")
-    return kernel
-
-
-def _described(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [it for it in frames if not it.filename.startswith(_LIBRARIES)]
-    where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-    return f"{where} ({type(error).__name__}: {' '.join(str(error).split())[:120]})"
+        return Unfit(f"has no kernel. {error}", is_error=True)
+    return Unfit("has a kernel that differs from it on dummy data. Please report this.", True)

@@ -1,36 +1,35 @@
 """The operations that a kernel can do, in C.
 
 `{0}`, `{1}`… are the arguments in the order of ATen's schema, and `{f}` is a float32 function's
-suffix. They also serve for in-place variants, and for Python's operators on a tensor's size.
+suffix. They also serve for in-place variants.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 
 _LIBRARY = """acos asin atan asinh atanh ceil cos cosh erf erfc exp exp2 expm1 floor lgamma log
     log10 log1p log2 sin sinh sqrt tan tanh trunc"""
-_PYTHONS_REMAINDER = "WITH_SIGN_OF(fmod{f}({0}, {1}), {1})"
 
 #: Their arguments take the dtype of the result.
 ARITHMETIC = {
     **{name: name + "{f}({0})" for name in _LIBRARY.split()},
     **{name: name + "{f}({0}, {1})" for name in "atan2 copysign fmax fmin fmod hypot pow".split()},  # noqa: SIM905
-    **dict.fromkeys(["clone", "_to_copy", "_local_scalar_dense", "sym_float"], "{0}"),
-    **dict.fromkeys(["lift_fresh_copy", "scalar_tensor"], "{0}"),
+    **dict.fromkeys(["clone", "_to_copy", "scalar_tensor"], "{0}"),
     **dict.fromkeys(["copy", "fill", "full", "full_like"], "{1}"),
     **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros", "empty_like"], "0"),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], "1"),
     **dict.fromkeys(["sign", "sgn"], "({0} > 0) - ({0} < 0)"),
-    **dict.fromkeys(["div", "truediv"], "{0} / {1}"),
     **dict.fromkeys(["maximum", "clamp_min"], "LARGER({0}, {1})"),
     **dict.fromkeys(["minimum", "clamp_max"], "SMALLER({0}, {1})"),
-    **dict.fromkeys(["remainder", "mod"], _PYTHONS_REMAINDER),
     "abs": "fabs{f}({0})",
     "add": "{0} + {2} * {1}",
     "addcdiv": "{0} + {3} * {1} / {2}",
     "addcmul": "{0} + {3} * {1} * {2}",
     "clamp": "SMALLER(LARGER({0}, {1}), {2})",
+    "div": "{0} / {1}",
     "div trunc": "trunc{f}({0} / {1})",
     "lerp": "fabs{f}({2}) < 0.5f ? {0} + {2} * ({1} - {0}) : {1} - ({1} - {0}) * (1 - {2})",
     "masked_fill": "{1} ? {2} : {0}",
@@ -40,19 +39,18 @@ ARITHMETIC = {
     "new_full": "{2}",
     "reciprocal": "1 / {0}",
     "relu": "LARGER({0}, 0)",
+    "remainder": "WITH_SIGN_OF(fmod{f}({0}, {1}), {1})",
     "round": "rint{f}({0})",
     "rsqrt": "1 / sqrt{f}({0})",
     "rsub": "{1} - {2} * {0}",
     "sigmoid": "1 / (1 + exp{f}(-{0}))",
     "softplus": "{0} * {1} > {2} ? {0} : log1p{f}(exp{f}({0} * {1})) / {1}",
     "sub": "{0} - {2} * {1}",
-    "sym_sqrt": "sqrt({0})",
     "where": "{0} ? {1} : {2}",
 }
 #: Where integers and booleans differ from that.
 ON_INTEGERS = {
-    **dict.fromkeys(["floor_divide", "floordiv", "div floor"], "floored({0}, {1})"),
-    **dict.fromkeys(["remainder", "mod"], "{0} - floored({0}, {1}) * {1}"),
+    **dict.fromkeys(["floor_divide", "div floor"], "floored({0}, {1})"),
     **dict.fromkeys(["ceil", "floor", "round", "trunc"], "{0}"),
     "abs": "{0} < 0 ? -{0} : {0}",
     "bitwise_and": "{0} & {1}",
@@ -64,6 +62,7 @@ ON_INTEGERS = {
     "fmin": ARITHMETIC["minimum"],
     "fmod": "{0} - quotient({0}, {1}) * {1}",
     "pow": "power({0}, {1})",
+    "remainder": "{0} - floored({0}, {1}) * {1}",
 }
 #: Their arguments are promoted among themselves.
 TESTS = {
@@ -89,6 +88,12 @@ POWERS = {
     -1: "1 / {0}",
     -2: "1 / ({0} * {0})",
 }
+#: Of a whole tensor, with how each combines elements.
+REDUCTIONS = {
+    **dict.fromkeys("sum mean dot count_nonzero linalg_vector_norm var std".split(), "SUM"),  # noqa: SIM905
+    **dict.fromkeys(["max", "amax", "any"], "LARGER"),
+    **dict.fromkeys(["min", "amin", "all"], "SMALLER"),
+}
 #: These give the same entries in the same order, and share them with their argument.
 VIEWS = "_unsafe_view alias detach expand permute squeeze t transpose unsqueeze view".split()  # noqa: SIM905
 
@@ -107,3 +112,13 @@ TYPES = {
 }
 #: See c/common.h for their `from_`, `to_` and `round_`.
 NARROW = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+
+
+def name_of(op: Any) -> str:
+    """An ATen operation's name, which its in-place variant shares."""
+    return str(getattr(op, "overloadpacket", op)).removeprefix("aten.").rstrip("_")
+
+
+def is_pointwise(op: Any) -> bool:
+    """Whether it treats all elements alike. Not every torch tags them all so."""
+    return torch.Tag.pointwise in op.tags or name_of(op) in ARITHMETIC | ON_INTEGERS | TESTS

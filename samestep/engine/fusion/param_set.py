@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 
 from torch import Tensor
@@ -14,16 +13,13 @@ from samestep.engine.decision import StepDecision
 from samestep.engine.fusion.eager import EagerParamSet
 from samestep.engine.fusion.kernel import Columns, Parts
 from samestep.engine.fusion.kernels import Kernels
-from samestep.engine.fusion.native import give_up
-from samestep.engine.fusion.outside import outside_values
+from samestep.engine.fusion.recording import Audited
 from samestep.engine.fusion.survey import are_strided, fingerprint
 from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.param_sets import DenseGrads, Grads, those_present
-from samestep.engine.rules import OptionLayout, Options, Rule, State, run_rule
+from samestep.engine.rules import OptionLayout, Options, Rule, State, name_of_rule, run_rule
 from samestep.state.errors import some
 from samestep.state.slots import Slot
-
-_MOST_VERSIONS = 8  # of one rule's code. More would spend the run on compiling
 
 
 @dataclass(frozen=True)
@@ -31,11 +27,15 @@ class _Update:
     """`run_rule` as a function of tensors alone: the slots, the options, and the decision."""
 
     rule: Rule
-    layout: OptionLayout
+    layout: OptionLayout = field(compare=False)
+    options: Hashable  # as much of the layout as the rule's equality does not cover
     slot_names: tuple[str, ...]
     sparse_names: frozenset[str]
     decided: tuple[bool, ...]
-    outside: tuple[Hashable, ...]
+
+    @property
+    def constants(self) -> object:
+        return self.rule.function.constants  # type: ignore[attr-defined]  # only if it is `Audited`
 
     def __call__(self, weight: Tensor, grad: Tensor, *others: Tensor) -> None:
         state = dict(zip(self.slot_names, others, strict=False))
@@ -45,7 +45,7 @@ class _Update:
         run_rule(self.rule, weight, grad, state, options, decision, self.sparse_names)
 
     def __str__(self) -> str:
-        return getattr(self.rule.function, "__qualname__", "A rule")
+        return name_of_rule(self.rule.function)
 
 
 class FusedParamSet(EagerParamSet):
@@ -68,8 +68,7 @@ class FusedParamSet(EagerParamSet):
         self.fused = required or None
         shapes = [declared[name].shape for name in self.slots]
         vectors = (True, True, *(shape != () for shape in shapes))
-        self._common, self._own = Kernels(vectors, required), Kernels(vectors, required, True)
-        self._versions: dict[str, set[Hashable]] = defaultdict(set)
+        self._kernels = Kernels(vectors, required, private=True)
         self._flat = all(
             declared[name].shape in (None, ())
             or all(it.shape == param.shape for it, param in zip(column, params, strict=True))
@@ -83,14 +82,14 @@ class FusedParamSet(EagerParamSet):
     def apply(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> None:
+        declared, rule = rule.elementwise or rule.any_shape, self.tried(rule, options)
         update, columns, shared = self._call(rule, grads, options, decision)
         if not columns[0]:
             return
-        if self._flat and (rule.elementwise or rule.any_shape):
-            kernels = self._kernels_for(update)
-            if kernels and kernels.run(update, columns, shared) is not None:
+        if self._flat and (rule.elementwise or (rule.any_shape and not self.is_cut)):
+            if self._kernels.run(update, columns, shared) is not None:
                 return
-        elif self._required:
+        elif self._required and not (declared and self._flat):
             shapes = some(dict.fromkeys(tuple(param.shape) for param in self.params))
             message = f"{update} needs each tensor as it is, so it runs unfused on shapes {shapes}."
             warn(message)
@@ -101,12 +100,12 @@ class FusedParamSet(EagerParamSet):
     ) -> Callable[[Parts], None] | None:
         """What does `apply` on all ranks together, with norms of the wholes, if a kernel can."""
         update, columns, shared = self._call(rule, grads, options, decision)
-        kernels = self._kernels_for(update)
-        if kernels is None or (kernel := kernels.get(update, columns, shared)) is None:
+        if (found := self._kernels.get(update, columns, shared)) is None:
             return None
+        kernel, scalars = found
 
         def run(parts: Parts) -> None:
-            if kernel(columns, shared, parts)[1]:
+            if kernel(columns, scalars, parts)[1]:
                 raise RuntimeError(
                     "A part of the sharded state has gaps or another dtype. Put in its place a "
                     "contiguous tensor like the one that was there."
@@ -114,26 +113,13 @@ class FusedParamSet(EagerParamSet):
 
         return run
 
-    def _kernels_for(self, update: _Update) -> Kernels | None:
-        if not update.layout.is_frozen:
-            give_up(f"{update} has an option that is a dict, a set or a nested list.", False)
-            return None
-        if not update.outside:
-            return self._common
-        versions = self._versions[str(update)]
-        if len(versions) <= _MOST_VERSIONS:
-            versions.add((update.rule, update.outside))
-            return self._own
-        cause = "is made anew for each step, or reads a Python value that keeps changing"
-        give_up(f"{update} {cause}. Make that value an option.", required=False)
-        return None
-
     def _call(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> tuple[_Update, Columns, list[Tensor]]:
         decided = tuple(part is not None for part in decision)
-        names, outside = tuple(self.slots), outside_values(rule.function)
-        update = _Update(rule, options.layout, names, self.sparse_names, decided, outside)
+        layout, names = options.layout, tuple(self.slots)
+        known = layout.numbers if isinstance(rule.function, Audited) else layout
+        update = _Update(rule, layout, known, names, self.sparse_names, decided)
         present = those_present(grads)
         columns = [list(self.params), *self.slots.values()]
         if len(present) < len(grads):

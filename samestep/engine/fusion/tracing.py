@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from samestep.engine.fusion import operations
-from samestep.engine.fusion.operations import NARROW, TYPES
-from samestep.engine.torch_internals import arguments_with_defaults
+from samestep.engine.fusion.operations import NARROW, REDUCTIONS, TYPES, name_of
+from samestep.engine.fusion.recording import COUNT, Ref, Tape, record
+from samestep.engine.torch_internals import named_arguments
 
-_LIKELY_LENGTH = 1031  # a prime, so that nothing is assumed to divide it
+_LENGTH = 1031  # a prime, so that nothing divides it
 _MOST_STAGES = 30  # each is a pass that repeats the work of those before it
+_MOST_ARGUMENTS = 240  # a launch on a GPU has room for their addresses, and for a row
 
 
 class Lacking(Exception):
     """The function does something that no kernel can."""
-
-
-class BySize(Exception):
-    """What the function does depends on the length of its tensors."""
 
 
 class Signature(NamedTuple):
@@ -68,80 +68,65 @@ class Trace(NamedTuple):
 _COUNT = Value("row->count", torch.int64)
 
 
-def trace(signature: Signature) -> Trace:
-    """Raises `Lacking`, or whatever keeps the function from being traced."""
-    from torch.fx.experimental.proxy_tensor import make_fx
+def tape_of(signature: Signature) -> Tape:
+    """What the function does to flat tensors."""
+    kinds = itertools.zip_longest(signature.dtypes, signature.vectors, fillvalue=False)
+    dummy = functools.partial(torch.ones, device=signature.device)
+    return record(signature.function, [dummy((_LENGTH,) * v, dtype=d) for d, v in kinds])
 
+
+def trace(signature: Signature, tape: Tape) -> Trace:
+    """Raises `Lacking`. The last of the signature's scalars are the tape's constants."""
     if odd := set(signature.dtypes) - TYPES.keys():
         raise Lacking(str(odd.pop()))
-    vectors = [*signature.vectors, *[False] * (len(signature.dtypes) - len(signature.vectors))]
-    examples = [
-        torch.empty((_LIKELY_LENGTH,) * is_vector, dtype=dtype, device="cpu")
-        for is_vector, dtype in zip(vectors, signature.dtypes, strict=True)
-    ]
-    module = make_fx(lambda *it: [signature.function(*it)], tracing_mode="symbolic")(*examples)
-    nodes = list(module.graph.nodes)
-    length = nodes[0].meta["val"].shape[0]
     inputs = [
-        Value("", dtype, source=place, varies=vectors[place])
+        Value("", dtype, source=place, varies=signature.vectors[place : place + 1] == (True,))
         for place, dtype in enumerate(signature.dtypes)
     ]
-    reader = _Reader(module, length, dict(zip(nodes, ([it] for it in inputs), strict=False)))
-    for node in nodes[len(inputs) : -1]:
-        reader.read(node)
-    if not isinstance(length, torch.SymInt) or length.node.shape_env.guards:
-        raise BySize
-    finals = (reader.value(node) for node in nodes[: len(inputs)])
-    writes = {place: it for place, it in enumerate(finals) if it is not inputs[place]}
+    given = len(inputs) - len(tape.constants)
+    places = [*range(given), *range(-1, -1 - len(tape.constants), -1)]
+    reader = _Reader({place: [value] for place, value in zip(places, inputs, strict=True)})
+    for node in tape.nodes:
+        reader.read(*node)
+    finals = (reader.cells[place][0] for place in range(given))
+    writes = {place: final for place, final in enumerate(finals) if final is not inputs[place]}
     if any(place >= len(signature.vectors) for place in writes):
         raise Lacking("a write to an option")
     if any(cell[0].stage > _MOST_STAGES for cell in reader.cells.values()):
         raise Lacking(f"a chain of more than {_MOST_STAGES} reductions")
-    (result,) = nodes[-1].all_input_nodes or [None]
-    return Trace(writes, result and reader.value(result), reader.coarsest)
+    if len(inputs) > _MOST_ARGUMENTS:
+        raise Lacking(f"more than {_MOST_ARGUMENTS} tensors and numbers")
+    return Trace(writes, tape.result and reader.value(tape.result), reader.coarsest)
 
 
 class _Reader:
     """Gives each node a cell with its value. Views share a cell, so in-place writes reach them."""
 
-    def __init__(
-        self, module: fx.GraphModule, length: Any, cells: dict[fx.Node, list[Value]]
-    ) -> None:
-        self._module, self._length, self.cells = module, length, cells
-        self.coarsest = torch.float64
+    def __init__(self, cells: dict[int, list[Value]]) -> None:
+        self.cells, self.coarsest = cells, torch.float64
 
     def value(self, arg: Any) -> Value:
-        return self.cells[arg][0] if isinstance(arg, fx.Node) else _constant(arg)
+        return self.cells[arg.place][0] if isinstance(arg, Ref) else _constant(arg)
 
-    def read(self, node: fx.Node) -> None:
-        if node.op == "get_attr":
-            if (constant := getattr(self._module, str(node.target))).numel() != 1:
-                raise Lacking("a constant of several entries")
-            self.cells[node] = [_cast(_constant(constant.item()), constant.dtype)]
-            return
-        full_name = getattr(node.target, "overloadpacket", node.target).__name__  # type: ignore[union-attr]
-        name, given = full_name.rstrip("_"), arguments_with_defaults(node)
-        result = _example(node)
-        if result is None or result.dtype not in TYPES or "out" in given:
+    def read(self, op: Any, args: Any, kwargs: Any, result: Ref | None) -> None:
+        name = name_of(op)
+        if result is None or result.dtype not in TYPES or "out" in dict(kwargs):
             raise Lacking(name)
-        if self._entries(node) is None:
-            raise Lacking(f"{name} along a dimension")
-        if name in operations.VIEWS and _example(node.args[0]).dtype == result.dtype:
-            self.cells[node] = self.cells[node.args[0]]  # type: ignore[index]
+        if op is COUNT:
+            self.cells[result.place] = [_cast(_COUNT, result.dtype)]
             return
-        if name in ("sym_size", "sym_numel"):
-            value = _COUNT
-        elif name in _REDUCTIONS and "other" not in given and self._entries(node) == 1:
+        if _size(result) not in (1, _LENGTH):
+            raise Lacking(f"{name} along a dimension")
+        if name in operations.VIEWS and args[0].dtype == result.dtype:
+            self.cells[result.place] = self.cells[args[0].place]
+            return
+        given = {arg.name: arg.default_value for arg in op._schema.arguments}  # noqa: SLF001
+        given |= named_arguments(op, args, dict(kwargs))
+        if name in REDUCTIONS and "other" not in given and _size(result) == 1:
             value = self._reduction(name, given, result.dtype)
         else:
             value = self._by_entry(name, given, result.dtype)
-        self.cells[node] = [] if name == full_name else self.cells[node.args[0]]  # type: ignore[index]
-        self.cells[node][:] = [_cast(value, result.dtype)]
-
-    def _entries(self, node: fx.Node) -> Any:
-        """1 or the length, and None for any other number. It adds no guard."""
-        sizes = [str(it) for it in getattr(node.meta["val"], "shape", ()) if str(it) != "1"]
-        return {(): 1, (str(self._length),): "all"}.get(tuple(sizes))
+        self.cells.setdefault(result.place, [])[:] = [_cast(value, result.dtype)]
 
     def _by_entry(self, name: str, given: dict[str, Any], dtype: torch.dtype) -> Value:
         name = {"max": "maximum", "min": "minimum"}.get(name, name)
@@ -154,18 +139,16 @@ class _Reader:
             limit = torch.finfo(dtype).max if dtype.is_floating_point else 0
             usual = {"nan": 0, "posinf": limit, "neginf": -limit}
             given |= {key: it for key, it in usual.items() if given[key] is None}
-        args = [*given.values(), 1]  # Python's operators have no `alpha`
+        args = list(given.values())
         if name in operations.TESTS:
-            code, common = operations.TESTS[name], _promoted(args[:-1])
-            return _apply(code, torch.bool, *(_cast(self.value(it), common) for it in args[:-1]))
+            code, common = operations.TESTS[name], _promoted(args)
+            return _apply(code, torch.bool, *(_cast(self.value(it), common) for it in args))
         table = operations.ARITHMETIC | ({} if dtype.is_floating_point else operations.ON_INTEGERS)
         code = table.get(name, "")
         if name == "pow" and isinstance(args[1], int | float):
             code = operations.POWERS.get(args[1], code)
         if name == "bitwise_not" and dtype == torch.bool:
             code = "!{0}"
-        if name == "div" and not dtype.is_floating_point:  # older tracers mistake its dtype
-            raise Lacking("a true division of integers")
         if not code or given.get("decimals"):
             raise Lacking(name)
         if dtype in NARROW and any(sign in code for sign in "+-*/("):
@@ -180,7 +163,7 @@ class _Reader:
         return _apply(code.format(*renumbered, f="{f}"), wide, *values.values())
 
     def _reduction(self, name: str, given: dict[str, Any], dtype: torch.dtype) -> Value:
-        if self._entries(given["self"]) == 1:
+        if _size(given["self"]) == 1:
             raise Lacking(f"{name} of one number")
         if self.value(given["self"]).dtype in (torch.int32, torch.int64):  # totals are doubles
             raise Lacking(f"{name} of wide integers")
@@ -198,14 +181,7 @@ class _Reader:
             correction = given.get("correction", given.get("unbiased"))
             variance = _variance(entries, 1 if correction is None else float(correction))
             return _apply("sqrt{f}({0})", wide, variance) if name == "std" else variance
-        return _mean(entries) if name == "mean" else _reduced(_REDUCTIONS[name], entries)
-
-
-_REDUCTIONS = {
-    **dict.fromkeys("sum mean dot count_nonzero linalg_vector_norm var std".split(), "SUM"),  # noqa: SIM905
-    **dict.fromkeys(["max", "amax", "any"], "LARGER"),
-    **dict.fromkeys(["min", "amin", "all"], "SMALLER"),
-}
+        return _mean(entries) if name == "mean" else _reduced(REDUCTIONS[name], entries)
 
 
 def _reduced(combine: str, entries: Value) -> Value:
@@ -258,21 +234,18 @@ def _computed_in(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in NARROW else dtype
 
 
+def _size(ref: Ref) -> int:
+    return math.prod(ref.shape or ())
+
+
 def _example(arg: Any) -> Any:
-    """A real tensor that is promoted as `arg` is."""
-    value = arg.meta.get("val") if isinstance(arg, fx.Node) else arg
-    if isinstance(value, Tensor):
-        return torch.empty((1,) * value.ndim, dtype=value.dtype, device="cpu")
-    for kinds, dtype in (
-        (int | torch.SymInt, torch.int64),
-        (float | torch.SymFloat, torch.float64),
-    ):
-        if isinstance(value, kinds):
-            return torch.empty((), dtype=dtype, device="cpu")
-    return None
+    """A real tensor or number that is promoted as `arg` is."""
+    if not isinstance(arg, Ref):
+        return arg
+    example = torch.zeros((1,) * len(arg.shape or ()), dtype=arg.dtype, device="cpu")
+    return example.item() if arg.shape is None else example
 
 
 def _promoted(args: Sequence[Any]) -> torch.dtype:
-    examples = [_example(it) if isinstance(it, fx.Node) else it for it in args]
-    dtype: torch.dtype = torch.result_type(examples[0], examples[-1])
+    dtype: torch.dtype = torch.result_type(_example(args[0]), _example(args[-1]))
     return dtype

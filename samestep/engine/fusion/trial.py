@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,8 +11,7 @@ from samestep.engine.fusion.source import LANES
 from samestep.engine.fusion.survey import CHUNK
 from samestep.engine.fusion.tracing import Signature
 
-_SHAPES = ((7, LANES // 7 + 1), (3, 1, CHUNK // 6 + 9, 2), (1,))
-_LENGTHS = tuple(map(math.prod, _SHAPES))
+_LENGTHS = (LANES + 3, CHUNK + 50, 1)
 _GAP = 16  # entries around each tensor, in which a stray write shows
 _DRAWS = 5
 
@@ -32,24 +30,6 @@ def agrees(run: Run, signature: Signature, shared: Sequence[Tensor], coarsest: t
         if not (suspect := suspect & ~close).any():
             return True
     return False
-
-
-def depends_on_shapes(
-    signature: Signature, shared: Sequence[Tensor], coarsest: torch.dtype
-) -> bool:
-    """Whether it treats a matrix or a convolution's weight otherwise than their entries."""
-
-    def reshaped(columns: list[list[Tensor]], scalars: list[Tensor]) -> tuple[list[Tensor], None]:
-        results = [
-            signature.function(*(it.view(shape) if it.ndim else it for it in row), *scalars)
-            for shape, *row in zip(_SHAPES, *columns, strict=True)
-        ]
-        return [it.reshape(1) for it in results if it is not None], None
-
-    try:
-        return not agrees(reshaped, signature, shared, coarsest)
-    except (RuntimeError, ValueError, IndexError):  # it may be meant for vectors alone
-        return False
 
 
 def _outcomes(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samestep.distributed.collectives import has_all_to_all
 from samestep.engine.decision import StepDecision
+from samestep.engine.fusion.audit import AuditedParamSet
 from samestep.engine.fusion.kernel import Parts
 from samestep.engine.fusion.param_set import FusedParamSet
 from samestep.engine.hyperparameters import DeviceOptions
@@ -21,7 +22,7 @@ from samestep.state.slots import MASK, STEP
 _KEPT = (STEP.name, MASK.name)  # which no rule writes
 
 
-class ShardedParamSet(ParamSet):
+class ShardedParamSet(AuditedParamSet):
     """Gives `ParamSet`'s results. The weights are whole again at the next `Shards.publish`.
 
     Args:
@@ -47,6 +48,7 @@ class ShardedParamSet(ParamSet):
         super().__init__(params, states, sparse_names)
         self._weights = list(map(self._working_part, params))
         self._on_parts = make(self._weights)
+        self.fused = self._on_parts.fused
 
     def is_current(self) -> bool:
         return super().is_current() and self._on_parts.is_current()
@@ -56,12 +58,12 @@ class ShardedParamSet(ParamSet):
     ) -> None:
         shards = self._shards
         present = {place: grad for place, grad in enumerate(grads) if grad is not None}
-        needs_shapes = not (rule.elementwise or rule.any_shape)
+        is_own, rule = rule == self._rule, self.tried(rule, options)
         if rule.elementwise and self._alike:
             run = self._by_parts
-        elif needs_shapes and rule == self._rule and has_all_to_all(shards.group):
+        elif is_own and not (rule.elementwise or rule.any_shape) and self._can_deal(rule, options):
             run = self._by_owners
-        elif rule == self._rule and rule.any_shape and self._alike and options.layout.is_frozen:
+        elif is_own and rule.any_shape and self._alike and options.layout.is_frozen:
             run = self._by_kernel
         else:
             run = self._by_splits
@@ -77,6 +79,12 @@ class ShardedParamSet(ParamSet):
 
     def count(self, grads: Grads, decision: StepDecision) -> None:
         self._on_parts.count(grads, decision)
+
+    def _can_deal(self, rule: Rule, options: DeviceOptions) -> bool:
+        """Owners with one seed would draw the same noise, where splits draw as one rank does."""
+        pairs = {p.shape: (p, state) for p, state in zip(self.params, self.states, strict=True)}
+        cases = ((shape, self._shards.whole_state(*pair)) for shape, pair in pairs.items())
+        return not self.draws(rule, options, cases) and has_all_to_all(self._shards.group)
 
     def _working_part(self, param: Tensor) -> Tensor:
         """This rank's part where it lies, if kernels can update it there, or room for a copy."""
@@ -110,7 +118,7 @@ class ShardedParamSet(ParamSet):
             run = self._on_parts.on_parts(rule, spread, options, decision)
         kind = type(first), first.dtype, self._overlapping, *self.states[0]
         case = rule, options.layout, kind, *(it is None for it in decision)
-        # A rule that reads a changing value loses its kernel later, on all ranks at once.
+        # A rule whose operations keep changing loses its kernel later, on all ranks at once.
         if not (grads and shards.holds_everywhere(case, run is not None)) or run is None:
             self._by_splits(rule, grads, options, decision)
             return

@@ -1,0 +1,173 @@
+"""Tries whether a rule is `elementwise` or `any_shape`, and learns what its kernel must do.
+
+A rule that asks for no shape and no value issues the same operations for any tensor. So one run
+on dummies at each step tells all, whatever the rule reads from elsewhere.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.engine.fusion.native import give_up
+from samestep.engine.fusion.operations import REDUCTIONS, VIEWS, is_pointwise, name_of
+from samestep.engine.fusion.recording import COUNT, Audited, Tape, Unfit, record, repeats
+from samestep.engine.hyperparameters import DeviceOptions
+from samestep.engine.param_sets import ParamSet
+from samestep.engine.rules import Options, Rule, State, name_of_rule
+from samestep.state.recording import is_recorded
+from samestep.state.slots import working_dtype
+
+_SHAPE = (7, 11, 13)  # in which work along any dimension shows
+_WHICH = "asks which parameter it has. Do that in `rule_for`."
+
+_passed: set[Rule] = set()  # of our own, which read only their arguments and are tried once
+_shared: ContextVar[dict[Hashable, Rule] | None] = ContextVar("audits", default=None)
+
+
+@contextlib.contextmanager
+def shared_audits() -> Iterator[None]:
+    """While no code of the user's but rules can run, groups with one rule need one audit."""
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+class AuditedParamSet(ParamSet):
+    """A set that trusts no declaration."""
+
+    def __init__(
+        self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
+    ) -> None:
+        super().__init__(params, states, sparse_names)
+        param, state = max(zip(params, states, strict=True), key=lambda pair: pair[0].ndim)
+        shape = (math.prod(_SHAPE),) if all(p.ndim == 1 for p in params) else _SHAPE
+        slots = tuple((name, slot.dtype, shape * bool(slot.ndim)) for name, slot in state.items())
+        self._dummies = shape, slots, "cpu" if is_recorded(param) else param.device
+        self._dtype, self._repeatable = working_dtype(param.dtype), set[int]()
+        self._tapes: dict[Hashable, Tape] = {}
+
+    def tried(self, rule: Rule, options: DeviceOptions) -> Rule:
+        function, layout = rule.function, options.layout
+        if type(function) is Audited or not (rule.elementwise or rule.any_shape):
+            return rule
+        ours = _is_ours(function) and layout.is_frozen
+        if ours and (type(function) is not FunctionType or rule in _passed):
+            return rule
+        audits, case = _shared.get(), (rule, layout, self._dtype, self._dummies)
+        if audits is None or not layout.is_frozen:
+            return self._audit(rule, options, ours)
+        return audits.get(case) or audits.setdefault(case, self._audit(rule, options, ours))
+
+    def _audit(self, rule: Rule, options: DeviceOptions, ours: bool) -> Rule:
+        try:
+            tape = self._record(rule, options, *self._dummies)
+            apart = _keeps_elements_apart(tape.nodes, self._dummies[0]) and rule.elementwise
+        except Unfit as unfit:
+            if self.fused is not False:
+                reason = f"{name_of_rule(rule.function)} {unfit.reason}"
+                give_up(reason, bool(self.fused) and unfit.is_error)
+            return Rule(rule.function)
+        if ours and apart == rule.elementwise and not rule.function.__closure__:
+            _passed.add(rule)
+            return rule
+        return Rule(Audited(rule.function, tape[:2], tape.constants), apart, not apart)
+
+    def draws(self, rule: Rule, options: DeviceOptions, cases: Iterable[tuple[Any, State]]) -> bool:
+        """Whether it may draw noise, for a weight of one of these shapes with its state."""
+        try:
+            for shape, state in () if _is_ours(rule.function) else cases:
+                slots = [(name, slot.dtype, slot.shape) for name, slot in state.items()]
+                self._record(rule, options, shape, slots, "meta")
+        except Unfit as unfit:
+            if unfit.reason == _WHICH:
+                raise ValueError(
+                    f"With shard_state a rule gets copies, and this {_WHICH}"
+                ) from None
+            return True
+        return False
+
+    def _record(
+        self, rule: Rule, options: DeviceOptions, shape: Any, slots: Any, device: Any
+    ) -> Tape:
+        def call(weight: Tensor, grad: Tensor, *others: Tensor) -> Any:
+            state = {slot[0]: tensor for slot, tensor in zip(slots, others, strict=False)}
+            named = Options(options.layout, others[len(slots) :])
+            result, changes = Audited(rule.function)(weight, grad, state, named)
+            return result, *changes.items()
+
+        case = (
+            type(rule.function),
+            name_of_rule(rule.function),
+            options.layout.numbers,
+            shape,
+            device,
+        )
+        if (last := self._tapes.get(case)) and repeats(call, last):
+            return last
+        kinds = [(self._dtype, shape)] * 2 + [slot[1:] for slot in slots]
+        inputs = [torch.ones(size, dtype=dtype, device=device) for dtype, size in kinds]
+        inputs += [  # the real options, in case it keeps what it derives from them
+            scalar.clone()
+            if scalar.device == device
+            else inputs[0].new_ones((), dtype=scalar.dtype)
+            for scalar in options.scalars
+        ]
+        inputs[0] = inputs[0] if device == "meta" else inputs[0].as_subclass(_Anonymous)
+        tape = record(call, inputs)
+        before = last.constants if last else ()
+        change = hash((tape.nodes, *map(tuple.__eq__, tape.constants, before)))
+        if change not in self._repeatable:
+            if record(call, inputs)[:3] != tape[:3]:
+                raise Unfit("does something else at each call, as if it drew noise.")
+            if repeats(call, tape) and not all(repeats(call, tape, p) for p in self.params):
+                raise Unfit(_WHICH)
+        self._repeatable.add(change)
+        self._tapes[case] = tape
+        return tape
+
+
+class _Anonymous(Tensor):
+    """A weight that may not be asked which parameter it is."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
+
+    def __getattr__(self, name: str = "") -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise Unfit(_WHICH)
+
+    __hash__ = __getattr__
+
+
+def _is_ours(function: Any) -> bool:
+    """By where its code is. `functools.wraps` lends a function only our names."""
+    if isinstance(function, FunctionType):
+        return str(function.__globals__.get("__name__")).startswith("samestep.")
+    ours = type(function).__module__.startswith("samestep.")
+    return ours and (not hasattr(function, "__wrapped__") or _is_ours(function.__wrapped__))
+
+
+@functools.lru_cache(maxsize=64)
+def _keeps_elements_apart(nodes: Any, shape: tuple[int, ...]) -> bool:
+    """False if it reduces whole tensors or counts their elements. Anything else is `Unfit`."""
+    apart = True
+    for op, _, _, result in nodes:
+        is_number = result is not None and math.prod(result.shape) == 1
+        if op is COUNT or (name_of(op) in REDUCTIONS and is_number):
+            apart = False
+        elif not (is_pointwise(op) or name_of(op) in VIEWS) or not (
+            is_number or (result and result.shape in (shape, (math.prod(shape),)))
+        ):
+            raise Unfit(f"uses {name_of(op)}, which needs each tensor as it is.")
+    return apart
