@@ -13,11 +13,12 @@ from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend, local_backend
 from samestep.backends.loop import records
 from samestep.distributed import replicas
-from samestep.engine.checkpoints.checkpointable import Loading, require_class, require_same_names
+from samestep.engine.checkpoints.checkpointable import Loading, differences, require_class
+from samestep.engine.checkpoints.modules import reshard
 from samestep.engine.checkpoints.objects import OwnState, adapts
 from samestep.engine.config import chosen_backend
 from samestep.engine.modes import lasting_tensors
-from samestep.state import pieces
+from samestep.state import changes, pieces
 from samestep.state.names import plain_names
 from samestep.state.parts import Part
 from samestep.state.slots import Slot
@@ -57,6 +58,11 @@ class EMA:
                 replicas.copy_from_first(self.backend, list(self._averages.values()), "EMA")
         carried = {f"ema.{name}": average for name, average in self._averages.items()}
         self._carried = records.Carried(self.backend, carried)
+        changes.add_averages(self._pairs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        changes.add_averages(self._pairs)
 
     @torch.no_grad()
     def update(self) -> None:
@@ -70,13 +76,15 @@ class EMA:
                 "marked @backend.step."
             )
         pairs = self._pairs()
+        changes.begin(self)
         if backend.capabilities.eager and all(one.dtype == other.dtype for one, other in pairs):
             weights, averages = zip(*pairs, strict=True)
             torch._foreach_lerp_(averages, weights, 1 - self._decay)
-            return
-        with backend.graph():  # a wafer has no lerp
-            for weight, average in pairs:
-                average.add_((weight.to(average.dtype) - average) * (1 - self._decay))
+        else:
+            with backend.graph():  # a wafer has no lerp
+                for weight, average in pairs:
+                    average.add_((weight.to(average.dtype) - average) * (1 - self._decay))
+        changes.end(self)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -87,14 +95,17 @@ class EMA:
         if not backend.capabilities.numbers:  # it has dropped the values that a swap would copy
             pairs = []
         with backend.initializing(), torch.no_grad():
-            own = [weight.detach().clone() for weight, _ in pairs]
-        self._applied = True
+            own = {id(weight): weight.detach().clone() for weight, _ in pairs}
+        block = object()
+        self._applied, changes.set_aside[block] = True, own
         try:
             self._assign(pairs)
             yield
         finally:
             self._applied = outer
-            self._assign([(weight, it) for (weight, _), it in zip(pairs, own, strict=True)])
+            reshard(self._model)  # or FSDP2's next forward would use the gathered averages
+            self._assign([(weight, own[id(weight)]) for weight, _ in pairs])
+            del changes.set_aside[block]
 
     def state_dict(self) -> dict[str, Any]:
         """The "decay", and the "averages" by their parameters' names."""
@@ -104,7 +115,8 @@ class EMA:
         """Raise a `ValueError` if `load_state_dict` would."""
         _checked_decay(state["decay"])
         saved = state["averages"]
-        require_same_names(self._averages, saved, "EMA")
+        if reason := differences(self._averages, saved, "EMA"):
+            raise ValueError(reason)
         for name, average in self._averages.items():
             if not isinstance(saved[name], Tensor) or saved[name].shape != average.shape:
                 raise ValueError(
@@ -124,6 +136,7 @@ class EMA:
                 pieces.fill(self.backend, target, value)
 
     def _weights(self) -> dict[str, Tensor]:
+        reshard(self._model)
         named = {k: it for k, it in self._model.named_parameters() if it.is_floating_point()}
         if any(map(nn.parameter.is_lazy, named.values())):
             raise UsageError("Some parameters have no shapes yet. Call the model once first.")
@@ -167,5 +180,15 @@ class _EMAState(OwnState):
 
     def check(self, part: Part, backend: Backend) -> Loading:
         require_class(part.class_name, type(self.target).__mro__)
-        self.check_state(part.state)
-        return Loading(lambda: self.target.load_state_dict(part.state))  # which keeps none of it
+        state = part.state
+        if self.unmatched is not None:
+            live, saved = self.target.state_dict()["averages"], state["averages"]
+            self.match_names(live, saved, "EMA")
+            for name in filter(saved.__contains__, list(live)):
+                if saved[name].shape == live[name].shape:
+                    live[name] = saved[name]
+                else:
+                    self.mismatch(f"The average of {name} has another shape.", name)
+            state = state | {"averages": live}
+        self.check_state(state)
+        return Loading(lambda: self.target.load_state_dict(state))  # which keeps none of it

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from samestep._errors import DivergenceError, SetupError, UsageError
 from samestep._migrations import upgraded
 from samestep.backends.base import Backend, local_backend
 from samestep.engine import state_dicts, validation
@@ -22,6 +23,7 @@ from samestep.engine.ownership import Owner
 from samestep.engine.replay import TracedValues, refuse_scheduler
 from samestep.engine.schedules import ParamGroup, Schedules
 from samestep.engine.torch_internals import hidden_from_dynamo
+from samestep.state import changes
 from samestep.state.slots import MASK, OPTION_TABLE, REMAINDER, STEP, Slot, working_dtype
 from samestep.state.store import StateStore
 
@@ -116,6 +118,8 @@ class ManagedOptimizer(torch.optim.Optimizer):
         config, store, first = self.step_config, self.state_store, self._first_param()
         if not config.communicates and first is not None and first.device != config.backend.device:
             config = self.step_config = replace(config, backend=local_backend(first.device))
+        for group in self._joining or self.param_groups:
+            _require_distinct(group["params"])
         backend, readable = config.backend, shows_values(config.backend)
         may_sleep = backend._allows_dormant_state  # noqa: SLF001
         with lasting_tensors(first), backend.initializing(), torch.no_grad():
@@ -140,6 +144,10 @@ class ManagedOptimizer(torch.optim.Optimizer):
             raise TypeError(f"A parameter group must be a dict, not {type(param_group).__name__}.")
         validation.check_group(self.defaults | param_group, self.check_options)
         if not isinstance(param_group["params"], Tensor | set):
+            entries = param_group["params"] = list(param_group["params"])
+            _require_distinct(
+                [entry[1] if isinstance(entry, tuple) else entry for entry in entries]
+            )
             validation.separate_names(param_group)
         # torch would go over every other group. The first tells it whether they have names.
         groups = self.param_groups
@@ -210,6 +218,9 @@ class ManagedOptimizer(torch.optim.Optimizer):
         self.preinitialize()
         with lasting_tensors(self._first_param()):
             loading.fill(self._target())
+        if self.state_store.table is not None:
+            self.state_store.table.restart()
+        changes.end(self)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -232,7 +243,13 @@ class ManagedOptimizer(torch.optim.Optimizer):
         backend = self.step_config.backend
         refuse_scheduler(self, backend)
         with lasting_tensors(self._first_param()), full_precision(backend.device):
-            backend.run_update(self, self._update)
+            changes.begin(self)
+            try:
+                backend.run_update(self, self._update)
+            except (DivergenceError, SetupError, UsageError):  # refusals come before any change
+                changes.end(self)
+                raise
+            changes.end(self)
         backend.after_step(self._after_step)
 
     def _update(self) -> None:
@@ -270,6 +287,8 @@ class ManagedOptimizer(torch.optim.Optimizer):
         if not backend.capabilities.retrace:
             now = [(it.layout, it.plain_values) for it in self._host_options(rates_on_device=False)]
             self._traced.require_unchanged(backend, now)
+        if store.table is not None:
+            store.table.count_step()
         self._set_updates(int(store.counter) if store.counter.is_cpu else store.updates + 1)
 
     def _set_updates(self, updates: int) -> None:
@@ -338,4 +357,12 @@ class ManagedOptimizer(torch.optim.Optimizer):
             required=set(self.defaults) - set(self._beyond_torch),
             slots_of=self._slots_of,
             check_options=self.check_options,
+        )
+
+
+def _require_distinct(params: Sequence[object]) -> None:
+    if len(set(map(id, params))) < len(params):
+        raise ValueError(
+            "A group lists one parameter twice, which torch would update twice in each step. List "
+            "it once, as `model.parameters()` or `dict.fromkeys(params)` does."
         )

@@ -20,6 +20,7 @@ from samestep.engine.rules import exact_weight
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.shards import whole_on_host
 from samestep.engine.validation import require_number
+from samestep.state import changes
 from samestep.state.errors import some
 from samestep.state.names import plain_name
 from samestep.state.slots import MASK, REMAINDER, is_dtensor
@@ -64,9 +65,10 @@ class Masks:
 
         self._store.masked.update(checked)
         lay_out()
+        copies = changes.copies_of_weights()
         with torch.no_grad():
             for param, mask in checked.items():
-                self._apply(param, mask)
+                self._apply(param, mask, copies[id(param)])
 
     def by_magnitude(self, sparsity: float | Mapping[Any, float]) -> dict[Tensor, Tensor]:
         """Masks that drop the share `sparsity` of each weight's entries, the smallest first.
@@ -87,15 +89,15 @@ class Masks:
             require_number("sparsity", level, at_least=0, at_most=1)
         return {p: _largest(self._scores(p), float(level)) for p, level in levels.items()}
 
-    def _apply(self, param: Tensor, mask: Tensor) -> None:
+    def _apply(self, param: Tensor, mask: Tensor, copies: list[Tensor]) -> None:
         backend, state, slots = self._backend, self._states[param], self._store.slots[param]
         held = self._store.held(param, MASK.name, mask)
         with backend.initializing():
             backend.assign(state[MASK.name], held)
         if not backend.capabilities.numbers:
             return
-        for tensor in [param, *(state[name] for name, slot in slots.items() if slot.sparse)]:
-            dropped = ~(mask if tensor is param else held)
+        sparse = [(state[name], ~held) for name, slot in slots.items() if slot.sparse]
+        for tensor, dropped in [(weight, ~mask) for weight in (param, *copies)] + sparse:
             if backend.capabilities.eager:
                 value = tensor.masked_fill(dropped.to(tensor.device), 0)
             else:  # XLA would compile a graph for this, and a wafer computes nothing between runs

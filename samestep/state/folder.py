@@ -24,6 +24,16 @@ from samestep.state.shards import write_at
 _DRAFT_NAME = re.compile(r"[0-9a-f]{8}-manifest\.partial")
 
 
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """`path`, unless it is a URL, in which `Path` may have left only one slash."""
+    if re.match(r"[A-Za-z][\w+.-]+(::[\w+.:-]+)?:/", text := os.fspath(path)):
+        raise CheckpointError(
+            f"{text} is a URL, and a checkpoint is a folder on a file system. Mount the storage, "
+            "or use a local folder and copy that."
+        )
+    return Path(path)
+
+
 def is_our_file(name: str) -> bool:
     """Whether a save makes files of this name, and so may remove them."""
     return bool(manifest.SHARD_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name))

@@ -31,7 +31,7 @@ class Part:
             "extra", any further entries of its `state_dict()`, with under "state" those
             of its state that belong to no parameter;
             "wrappers", if any that stood around it had state: theirs, the outermost first.
-        per_rank: whether an optimizer's ordinary tensors may be each rank's own.
+        per_rank: whether a module's or an optimizer's ordinary tensors may be each rank's own.
     """
 
     kind: str
@@ -43,7 +43,7 @@ class Part:
     def is_replica(self) -> bool:
         """Whether all ranks have the same, residuals apart. A sampler or a wrapper may not."""
         bare = self.kind == "optimizer" and "wrappers" not in self.state
-        return self.kind == "module" or (bare and not self.per_rank)
+        return (self.kind == "module" or bare) and not self.per_rank
 
     def check(self) -> None:
         """Raise a `ValueError` unless the state has the form of its kind."""

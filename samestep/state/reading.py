@@ -108,11 +108,11 @@ class Checkpoint:
     def _read(self, names: list[str], rank: int, ranks: int, lazily: bool) -> dict[str, Part]:
         if missing := [name for name in names if name not in self.manifest.parts]:
             raise CheckpointError(
-                f"{self.path} holds no {some(missing)}, only {some(self.manifest.parts)}."
+                f"{self.path} holds no {some(missing)}, only {some(self.manifest.parts)}. "
+                "Leave out what it lacks, or pass strict=False."
             )
         if not self._verified:
             self._check_presence()
-        self._sharded = {}
         parts = {name: self._part(name, rank, ranks, lazily) for name in names}
         self.verify_opened()
         return parts

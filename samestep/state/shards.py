@@ -59,13 +59,26 @@ def crc32(data: Any) -> str:
     return f"{zlib.crc32(data):08x}"
 
 
-def bytes_of(tensor: Tensor) -> memoryview:
+def bytes_of(tensor: Tensor, key: str = "A tensor") -> memoryview:
     """A host tensor's entries in row-major order, without a copy if they lie that way."""
     if tensor.numel() == 0:
         return memoryview(b"")
-    # A tensor of one entry counts as contiguous whatever its stride, which `view` then refuses.
-    flat = readable(tensor).detach().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
+    try:
+        # A tensor of one entry counts as contiguous whatever its stride, which `view` refuses.
+        flat = readable(tensor).detach().contiguous().as_strided((tensor.numel(),), (1,))
+        return flat.view(torch.uint8).numpy().data
+    except Exception as error:
+        if type(tensor) is Tensor or isinstance(error, CheckpointError | OSError):
+            raise
+        raise opaque(key, tensor) from error
+
+
+def opaque(key: str, tensor: Tensor) -> CheckpointError:
+    """The error for a tensor subclass that keeps its values in a form of its own."""
+    return CheckpointError(
+        f"{key} is a {type(tensor).__name__}, a tensor subclass that only pickle could store. "
+        "Leave its owner out, and `torch.save` that object's state_dict."
+    )
 
 
 def size_of(tensor: Tensor) -> int:
@@ -114,7 +127,7 @@ def write(path: Path, rank: int | None, tensors: Mapping[str, Tensor], fetch: Fe
             if [DTYPES.get(tensor.dtype), list(tensor.shape)] != [entry["dtype"], entry["shape"]]:
                 raise CheckpointError(f"{key} was replaced during the save. Save between steps.")
             span = range(*(origin + offset for offset in entry["data_offsets"]))
-            write_at(descriptor, bytes_of(tensor), span.start)
+            write_at(descriptor, bytes_of(tensor, key), span.start)
             yield span
 
     with path.open("x+b", buffering=0) as file:

@@ -21,7 +21,7 @@ from samestep.state.folder import Draft, is_under_way
 from samestep.state.manifest import Manifest, PartEntry
 from samestep.state.participants import Participants
 from samestep.state.parts import Part
-from samestep.state.pieces import Piece
+from samestep.state.pieces import Piece, is_sharded
 from samestep.state.regions import Tiling
 from samestep.state.shards import Fetch, ShardEntry
 from samestep.state.values import Encoder
@@ -35,18 +35,20 @@ def write(
     origin: Mapping[str, Any],
     fetch: Fetch = Tensor.cpu,
     team: Participants | None = None,
-    remarks: Callable[[], list[str]] = list,
-) -> list[str]:
+    require_unchanged: Callable[[], None] = lambda: None,
+) -> None:
     """Replace the checkpoint at `path`, or raise on every rank and leave it as it was.
 
-    Returns its caveats. `remarks` is called once the tensors are written, and adds to them.
+    Each rank calls `require_unchanged` once its tensors are written.
     """
     team, doing = team or Participants(), f"Saving {path}"
     encoded = team.attempt(doing, lambda: _encode(parts))
+    if team.size > 1:
+        weights = team.attempt(doing, lambda: _checksum_of_weights(parts, fetch))
+        if len(set(team.gather(weights))) > 1:  # replicas that differ, and so do their optimizers
+            parts = {name: dataclasses.replace(part, per_rank=True) for name, part in parts.items()}
     entries, shared, own = _divide(path, parts, encoded, fetch, team)
-    sharded, pieces, caveats = _divide_pieces(
-        doing, [it for _, it in encoded.values()], fetch, team
-    )
+    sharded, pieces = _divide_pieces(doing, [it for _, it in encoded.values()], fetch, team)
     # A file is laid out before its tensors are fetched, and a piece takes only its region's room.
     outlines = {
         key: torch.empty(it.region.shape, dtype=it.dtype, device="meta")
@@ -58,7 +60,7 @@ def write(
     def fetch_own(tensor: Tensor) -> Tensor:
         return outlined[id(tensor)].entries(fetch) if id(tensor) in outlined else fetch(tensor)
 
-    def attempt(draft: Draft) -> list[str]:
+    def attempt(draft: Draft) -> None:
         team.attempt(doing, lambda: draft.open() if team.rank == 0 else None)
         folder, token = team.gather([str(draft.folder), draft.token])[0]
 
@@ -66,21 +68,20 @@ def write(
             if own and not is_under_way(Path(folder), token):
                 raise _unshared(folder)
             files = _write_all(Path(folder), token, team.rank, own, fetch_own)
-            return _write_all(Path(folder), token, None, {} if team.rank else shared, fetch) + files
+            files[:0] = _write_all(Path(folder), token, None, {} if team.rank else shared, fetch)
+            require_unchanged()
+            return files
 
         mine = [dataclasses.astuple(entry) for entry in team.attempt(doing, write_files)]
         files = [ShardEntry(*entry) for theirs in team.gather(mine) for entry in theirs]
-        said = remarks() + caveats
-        written = _stamped({**origin, **({"caveat": " ".join(said)} if said else {})})
 
         def commit() -> None:
             if not all((draft.folder / entry.name).exists() for entry in files):
                 raise _unshared(folder)
-            draft.commit(Manifest(team.size, written, files, entries, sharded))
+            draft.commit(Manifest(team.size, _stamped(origin), files, entries, sharded))
             draft.close()  # so that an interruption can cut short only one of the two calls
 
         team.attempt(doing, lambda: commit() if team.rank == 0 else None)
-        return said
 
     for _ in range(_ATTEMPTS):
         draft = Draft(path)
@@ -149,24 +150,30 @@ def _divide(
 
 def _divide_pieces(
     doing: str, encoders: list[Encoder], fetch: Fetch, team: Participants
-) -> tuple[dict[str, Tiling], dict[str, Piece], list[str]]:
-    """The sharded tensors' tilings, the pieces that this rank writes, and any caveat."""
+) -> tuple[dict[str, Tiling], dict[str, Piece]]:
+    """The sharded tensors' tilings, and the pieces that this rank writes."""
     pieces = {key: piece for it in encoders for key, piece in it.pieces.items()}
     tilings = tiling.agree(pieces, team)
     if not tilings:
-        return {}, {}, []
+        return {}, {}
 
     def checksums() -> dict[str, str]:
         keys = (key for it in encoders for key in it.on_submeshes if pieces[key].region.size)
         return {key: shards.crc32(shards.bytes_of(pieces[key].entries(fetch))) for key in keys}
 
-    unlike = tiling.unlike_copies(team.attempt(doing, checksums), pieces, team)
-    caveat = (
-        f"Ranks on separate meshes had different values for {some(unlike, 3)}, and it holds only "
-        "those of the first. If they are meant to differ, shard them over one mesh."
-    )
-    mine = {key: piece for key, piece in pieces.items() if team.rank in tilings[key].regions}
-    return tilings, mine, [caveat] if unlike else []
+    if unlike := tiling.unlike_copies(team.attempt(doing, checksums), pieces, team):
+        raise CheckpointError(
+            f"Ranks on separate meshes have different values for {some(unlike, 3)}, and a "
+            "checkpoint would hold only the first's. Shard them over one mesh."
+        )
+    return tilings, {key: pieces[key] for key in pieces if team.rank in tilings[key].regions}
+
+
+def _checksum_of_weights(parts: Mapping[str, Part], fetch: Fetch) -> str:
+    """Buffers are left out: a replica's are rank 0's again at its next forward."""
+    values = (v for part in parts.values() if part.kind == "module" for v in part.state.values())
+    weights = (v for v in values if isinstance(v, torch.nn.Parameter) and not is_sharded(v))
+    return shards.crc32("".join(shards.crc32(shards.bytes_of(fetch(w))) for w in weights).encode())
 
 
 def _digest(state: Any, encoder: Encoder, fetch: Fetch) -> str:

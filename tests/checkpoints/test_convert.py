@@ -447,11 +447,15 @@ def test_ambiguities_are_explained(tmp_path, convert):
     assert list(report["parts"]) == ["generator", "critic"]
 
 
-def test_inferred_names_that_disagree_with_positions_are_announced(tmp_path, convert):
-    model, optimizer = trained()
+def test_inferred_names_that_disagree_with_positions_that_fit_are_refused(tmp_path, convert):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    params = list(model.parameters())
+    take_steps(optimizer := torch.optim.AdamW(params), range(2))
     convert({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
-    with pytest.warns(UserWarning, match="inferred from the model's order"):
-        ss.load(tmp_path / "out", model, ss.AdamW(list(model.parameters())[::-1]))
+    with pytest.raises(ss.CheckpointError, match="inferred from the model's order"):
+        ss.load(tmp_path / "out", model, ss.AdamW(params[2:] + params[:2]))
+    ss.load(tmp_path / "out", model, backwards := ss.AdamW(params[::-1]))  # only the names fit
+    assert_identical(*(side.state[params[0]]["exp_avg"] for side in (backwards, optimizer)))
 
 
 def test_arguments_and_numpy_numbers_come_along(tmp_path, convert):

@@ -325,12 +325,13 @@ def test_what_cannot_be_saved_whole_is_refused_on_every_rank(four, tmp_path):
 
 def on_separate_meshes(backend, path):
     experts = DTensor.from_local(torch.ones(2) * backend.rank, mesh(2, 2)["inner"], [Shard(0)])
-    with pytest.warns(UserWarning, match="different values for state/experts"):
+    with pytest.raises(ss.CheckpointError, match="different values for state/experts"):
         ss.save(path, state={"experts": experts})
 
 
-def test_unlike_copies_on_separate_meshes_are_announced(four, tmp_path):
+def test_unlike_copies_on_separate_meshes_are_refused(four, tmp_path):
     four.run(on_separate_meshes, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def from_a_thread(backend, path):

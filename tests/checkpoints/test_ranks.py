@@ -129,8 +129,7 @@ def own_objects(backend, path, saving):
 def test_objects_that_differ_between_ranks(two, tmp_path):
     two.run(own_objects, tmp_path, True)
     assert two.run(own_objects, tmp_path, False) == [(1, 7), (2, 8)]
-    with pytest.warns(UserWarning, match="generator differs between 2 ranks"):
-        assert own_objects(ALONE, tmp_path, False) == (1.5, 7)
+    assert own_objects(ALONE, tmp_path, False) == (1.5, 7)
 
 
 def refused_load(backend, path):

@@ -71,15 +71,17 @@ def test_the_random_state_is_saved_only_after_a_seed(tmp_path):
     assert draws() == expected
 
 
-def test_a_checkpoint_without_the_loop_s_state_loads_with_warnings(tmp_path):
+def test_a_checkpoint_without_a_position_is_refused_and_the_seed_may_go_on(tmp_path):
     backend, saved, model = ss.Backend(), nn.Linear(1, 1), nn.Linear(1, 1)
     ss.save(tmp_path / "run", saved)
     backend.seed(1)
     batches = backend.batches([1, 2])
-    with pytest.warns(UserWarning) as caught:
+    with pytest.raises(ss.CheckpointError, match="holds no batches"):
         ss.load(tmp_path / "run", model, batches=batches, backend=backend)
-    assert ["no position" in str(it.message) for it in caught] == [True, False]
-    assert "no random state" in str(caught[1].message)
+    assert model.weight != saved.weight
+    with pytest.warns(UserWarning, match="no random state"):
+        left = ss.load(tmp_path / "run", model, batches=batches, backend=backend, strict=False)
+    assert list(left) == ["batches"]
     assert list(batches) == [1, 2] and model.weight == saved.weight
 
 

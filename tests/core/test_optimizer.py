@@ -51,12 +51,20 @@ def test_a_refused_group_is_not_added(group):
     assert len(optimizer.param_groups) == 1
 
 
-def test_names_are_kept_and_a_tied_weight_is_updated_once():
-    weight = nn.Parameter(torch.ones(2))
-    optimizer = ss.SGD([("embedding", weight), ("head", weight)], lr=0.25)
+def test_a_group_that_lists_a_parameter_twice_is_refused():
+    weight, other = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+    for twice in ([weight, weight], iter([("embedding", weight), ("head", weight)])):
+        with pytest.raises(ValueError, match="lists one parameter twice"):
+            ss.SGD(twice, lr=0.25)
+    optimizer = ss.SGD([("embedding", weight)], lr=0.25)
+    with pytest.raises(ValueError, match="lists one parameter twice"):
+        optimizer.add_param_group({"params": [("a", other), ("b", other)]})
+    assert [group["param_names"] for group in optimizer.param_groups] == [["embedding"]]
     weight.grad = torch.ones(2)
     optimizer.step()
-    assert optimizer.param_groups[0]["param_names"] == ["embedding"]
+    optimizer.param_groups[0]["params"].append(weight)
+    with pytest.raises(ValueError, match="lists one parameter twice"):
+        optimizer.step()
     assert weight.tolist() == [0.75, 0.75]
 
 

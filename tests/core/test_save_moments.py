@@ -3,18 +3,18 @@
 import copy
 import signal
 import sys
-import threading
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 from torch import nn
 
 import samestep as ss
-from samestep.state import shards
+from samestep.state import pieces, shards
 from tests.support import assert_identical, state_of, take_steps
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -56,23 +56,21 @@ def in_the_update(optimizer, action):
     assert not pending
 
 
-def test_a_4_mb_model_saved_from_a_thread_while_steps_go_on_loads(tmp_path):
-    model, optimizer = build(partial(ss.SGD, fused=False), 1024)
+def saved_once(path, kind):
+    """A run, and the state that its good checkpoint holds."""
+    model, optimizer = build(kind)
     take_steps(optimizer, [0])
-    with ThreadPoolExecutor(1) as thread, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*may mix two steps")
-        for _ in range(5):
-            saved = thread.submit(ss.save, tmp_path, model, optimizer)
-            while not saved.done():
-                optimizer.step()
-            saved.result()
-            loaded(tmp_path, ss.SGD, 1024)
+    ss.save(path, model, optimizer)
+    return model, optimizer, state_of(optimizer)
+
+
+def ctrl_c():
+    signal.default_int_handler(signal.SIGINT, None)
 
 
 @both
-def test_a_step_during_a_save_is_announced_then_and_at_each_load(tmp_path, monkeypatch, kind):
-    model, optimizer = build(kind)
-    take_steps(optimizer, [0])
+def test_a_step_during_a_save_is_refused_unless_it_has_copies(tmp_path, monkeypatch, kind):
+    model, optimizer, good = saved_once(tmp_path, kind)
     write, steps = shards.write_at, [1]
 
     def step_and_write(*arguments):
@@ -80,11 +78,10 @@ def test_a_step_during_a_save_is_announced_then_and_at_each_load(tmp_path, monke
         write(*arguments)
 
     monkeypatch.setattr(shards, "write_at", step_and_write)
-    with pytest.warns(UserWarning, match="may mix two steps") as caught:
+    with pytest.raises(ss.CheckpointError, match=r"step ran during the save.*copies"):
         ss.save(tmp_path, model, optimizer)
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="may mix two steps"):
-        loaded(tmp_path, kind)
+    assert_identical(loaded(tmp_path, kind), good)
+    assert len(list(tmp_path.iterdir())) == 2
 
     copies, expected, steps = copy.deepcopy((model, optimizer)), state_of(optimizer), [2]
     ss.save(tmp_path, *copies)
@@ -96,21 +93,80 @@ def test_a_step_during_a_save_is_announced_then_and_at_each_load(tmp_path, monke
 def test_so_is_a_step_that_stands_still_for_the_whole_save(tmp_path, kind):
     model, optimizer = build(kind)
     take_steps(optimizer, [0])
-    thread = threading.Thread(target=ss.save, args=(tmp_path, model, optimizer))
-    with pytest.warns(UserWarning, match="may mix two steps"):
-        in_the_update(optimizer, lambda: (thread.start(), thread.join()))
+    with ThreadPoolExecutor(1) as thread, pytest.raises(ss.CheckpointError, match="half changed"):
+        in_the_update(
+            optimizer, lambda: thread.submit(ss.save, tmp_path, model, optimizer).result()
+        )
+    assert not list(tmp_path.iterdir())
 
 
 @both
-def test_and_one_that_ctrl_c_cut_short(tmp_path, kind):
+def test_and_one_that_ctrl_c_cut_short_before_any_save(tmp_path, kind):
     model, optimizer = build(kind)
     take_steps(optimizer, [0])
     try:
-        in_the_update(optimizer, partial(signal.default_int_handler, signal.SIGINT, None))
+        in_the_update(optimizer, ctrl_c)
     except KeyboardInterrupt:
-        with pytest.warns(UserWarning, match="may mix two steps"):
+        with pytest.raises(ss.CheckpointError, match="step unfinished"):
             ss.save(tmp_path, model, optimizer)
-    assert (tmp_path / "manifest.json").exists()
+    assert not list(tmp_path.iterdir())
+
+
+@both
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+@pytest.mark.parametrize("remedy", ["load", "step"])
+def test_a_cut_step_is_remembered_after_its_exception(tmp_path, kind, error, remedy):
+    model, optimizer, good = saved_once(tmp_path, kind)
+    with pytest.raises(error):
+        in_the_update(optimizer, Mock(side_effect=error))
+    for objects in ([model, optimizer], [model]):
+        with pytest.raises(ss.CheckpointError, match=r"step unfinished.*load the last"):
+            ss.save(tmp_path, *objects)
+    assert_identical(loaded(tmp_path, kind), good)
+    ss.load(tmp_path, model, optimizer) if remedy == "load" else take_steps(optimizer, [1])
+    ss.save(tmp_path, model, optimizer)
+    assert_identical(loaded(tmp_path, kind), state_of(optimizer))
+
+
+def test_so_is_a_cut_update_of_an_ema(tmp_path):
+    ema = ss.EMA(build()[0])
+    with pytest.raises(KeyboardInterrupt):
+        in_the_update(SimpleNamespace(step=ema.update), ctrl_c)
+    with pytest.raises(ss.CheckpointError, match="half changed"):
+        ss.save(tmp_path, ema=ema)
+
+
+@both
+def test_a_hook_may_save_after_each_step(tmp_path, kind):
+    for model, optimizer in (build(kind), saved_once(tmp_path, kind)[:2]):
+        save = partial(ss.save, tmp_path, model, optimizer)
+        optimizer.register_step_post_hook(lambda *_, save=save: save())
+        take_steps(optimizer, range(2))
+        assert_identical(loaded(tmp_path, kind), state_of(optimizer))
+
+
+def test_a_torch_optimizer_that_has_been_saved_compiles_as_before(tmp_path):
+    (_, optimizer, _), (_, twin) = saved_once(tmp_path, torch.optim.AdamW), build(torch.optim.AdamW)
+    take_steps(twin, [0])
+    breaks = [torch._dynamo.explain(side.step)().graph_break_count for side in (twin, optimizer)]
+    assert breaks[0] == breaks[1]
+
+
+@both
+def test_ctrl_c_in_a_load_waits_until_all_is_filled(tmp_path, kind):
+    model, _, good = saved_once(tmp_path, kind)
+    fresh, pending = build(kind), [ctrl_c]
+    fill = pieces.fill
+
+    def fill_and_interrupt(*arguments):
+        fill(*arguments)
+        if pending:
+            pending.pop()()
+
+    with patch.object(pieces, "fill", fill_and_interrupt), pytest.raises(KeyboardInterrupt):
+        ss.load(tmp_path, *fresh)
+    assert_identical(state_of(fresh[1]), good)
+    assert_identical(fresh[0].state_dict(), model.state_dict())
 
 
 def deleting_its_arguments(save):

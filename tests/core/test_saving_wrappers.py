@@ -54,16 +54,20 @@ def test_one_inside_another(tmp_path, kind):
     assert_resumes(tmp_path, lambda it: lookaheads.Nesting(lookaheads.Forgetful(it)), kind)
 
 
-def test_a_wrapper_on_one_side_only_is_announced(tmp_path):
-    wrapped, bare = build(lookaheads.Nesting), build(lambda it: it, seed=1)
+def test_a_wrapper_on_one_side_only_is_refused_unless_asked_for(tmp_path):
+    wrapped, bare = build(lookaheads.Nesting), build(lambda inner: inner, seed=1)
     take_steps(wrapped[1], range(4))
     ss.save(tmp_path, *wrapped)
-    with pytest.warns(UserWarning, match="saved inside Nesting, whose state was not loaded"):
+    before = bare[0].state_dict()["0.weight"].clone()
+    with pytest.raises(ss.CheckpointError, match=r"saved inside Nesting.*strict=False"):
         ss.load(tmp_path, *bare)
-    assert_identical(*(it.state_dict()["state"] for it in (bare[1], wrapped[1].optimizer)))
-    ss.save(tmp_path, *bare)  # as 0.1.0 saved the wrapper too
-    with pytest.warns(UserWarning, match="no state for the Nesting"):
+    assert_identical(bare[0].state_dict()["0.weight"], before)
+    assert list(ss.load(tmp_path, *bare, strict=False)) == ["optimizer/Nesting"]
+    assert_identical(*(side.state_dict()["state"] for side in (bare[1], wrapped[1].optimizer)))
+    ss.save(tmp_path, *bare)
+    with pytest.raises(ss.CheckpointError, match="no state for the Nesting"):
         ss.load(tmp_path, *wrapped)
+    assert list(ss.load(tmp_path, *wrapped, strict=False)) == ["optimizer/Nesting"]
 
 
 def test_the_released_form_of_a_wrapper_that_is_no_torch_optimizer(tmp_path):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import random
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,29 @@ def restorer(backend: Runner, state: Mapping[str, Any]) -> Callable[[], None]:
             generator.set_state(device.clone())
 
     return restore
+
+
+def generators_of(backend: Runner) -> list[Any]:
+    """The host's global generators, and the device's."""
+    return [*generators.GLOBAL, *filter(None, [backend.device_generator()])]
+
+
+def fingerprint(generator: Any) -> int:
+    """Equal for generators that will draw the same numbers."""
+    if generator in (random, np.random):
+        return zlib.crc32(repr(generators.state_of(generator)).encode())
+    return zlib.crc32(generator.get_state().numpy().tobytes())
+
+
+def keep_apart(generator: Any, rank: int, before: Sequence[int], after: Sequence[int]) -> None:
+    """Reseed a generator that a load has given a lower rank's state, unless ranks share it.
+
+    They do if their fingerprints were equal `before` the load, and all are equal `after` it.
+    """
+    twin = after.index(after[rank])
+    if twin < rank and (before[twin] != before[rank] or len(set(after)) > 1):
+        reseed = generator.seed if generator in (random, np.random) else generator.manual_seed
+        reseed(zlib.crc32(f"{after[rank]} {rank}".encode()))
 
 
 def _set_portable(backend: Runner, values: Mapping[str, int] | None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -41,18 +41,21 @@ class Checkpointable(ABC):
         backend: the one that its object was built with, if any.
         optimizers: those whose `step()` changes its state.
         warnings: what the user should hear of its `capture` or `check`.
-        if_absent: how to warn of a checkpoint without it. None makes that an error.
+        generators: the random generators that loading it sets.
+        unmatched: with `strict=False`, why each key was not loaded. Otherwise None.
     """
 
     kinds: ClassVar[tuple[str, ...]] = ("object",)  # of the parts that it takes
     runs_collectives: ClassVar[bool] = False
+    fits_any_ranks: ClassVar[bool] = False  # even if the ranks that saved it differed
 
     def __init__(self, name: str, target: Any) -> None:
         self.name, self.target = name, target
         self.backend: Backend | None = None
         self.optimizers: list[Any] = []
         self.warnings: list[str] = []
-        self.if_absent: str | None = None
+        self.generators: list[Any] = []
+        self.unmatched: dict[str, str] | None = None
 
     @abstractmethod
     def capture(self) -> Part:
@@ -66,31 +69,38 @@ class Checkpointable(ABC):
         """Tensors that show whether torch has sharded it, as far as looking costs nothing."""
         return ()
 
+    def mismatch(self, reason: str, *keys: str) -> None:
+        """Raise a `ValueError`, or with `strict=False` note that these keys, or it, do not fit."""
+        if self.unmatched is None:
+            raise ValueError(f"{reason} Pass strict=False to load what does fit.")
+        for label in [f"{self.name}/{key}" for key in keys] or [self.name]:
+            self.unmatched.setdefault(label, reason)
+
+    def match_names(self, live: Collection[str], saved: Collection[str], holder: str) -> None:
+        """A `mismatch` for the keys that only one side has."""
+        if self.unmatched is None and (reason := differences(live, saved, holder)):
+            self.mismatch(reason)
+        for key in sorted(set(live) ^ set(saved)):
+            self.mismatch(f"Only the {holder if key in live else 'checkpoint'} has it.", key)
+
     def takes(self, part: Part) -> bool:
         """Whether `part` is of its kind. `convert` can tell a module only by its looks."""
         converted = part.class_name is None and "optimizer" not in (part.kind, *self.kinds)
         return converted or part.kind in self.kinds
 
 
-def require_same_names(live: Mapping[str, Any], saved: Mapping[str, Any], holder: str) -> None:
-    """Raise a `ValueError` that names the keys which only one side has."""
-    differences = [
-        f"Only the {where} has {some(only)}."
-        for where, only in [
-            (holder, [name for name in live if name not in saved]),
-            ("checkpoint", [name for name in saved if name not in live]),
-        ]
-        if only
-    ]
-    if differences:
-        raise ValueError(" ".join(differences))
+def differences(live: Collection[str], saved: Collection[str], holder: str) -> str:
+    """Names the keys that only one side has, if there are any."""
+    sides = [(holder, live, set(saved)), ("checkpoint", saved, set(live))]
+    only = [(where, [key for key in keys if key not in others]) for where, keys, others in sides]
+    return " ".join(f"Only the {where} has {some(keys)}." for where, keys in only if keys)
 
 
 def require_class(saved: str | None, classes: Iterable[type]) -> None:
     """Raise a `ValueError` if the state is known to be of none of these."""
     names = [kind.__name__ for kind in classes]
     if saved is not None and saved not in names:
-        raise ValueError(f"It is the state of {saved}, not of {names[0]}.")
+        raise ValueError(f"The checkpoint has the state of {saved}, not of {names[0]}.")
 
 
 def owned(state: Any) -> Any:

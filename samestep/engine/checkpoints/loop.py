@@ -15,10 +15,11 @@ from samestep.state.parts import Part
 
 @adapts(Batches)
 class _BatchesState(OwnState):
+    fits_any_ranks = True  # as far as its own check allows
+
     def __init__(self, name: str, target: Batches) -> None:
         super().__init__(name, target)
         self.backend = target.backend
-        self.if_absent = f"holds no position for {name}, which start from their beginning."
 
     def check_state(self, state: Any) -> None:
         self.target.check_state_dict(state)
@@ -32,10 +33,10 @@ class RandomState(Checkpointable):
     def __init__(self, backend: Backend) -> None:
         super().__init__("backend", backend)
         self.exists = record_of(backend).seeded
-        self.if_absent = "holds no random state, so that stays as it is."
+        self.generators = randomness.generators_of(backend)
 
     def capture(self) -> Part:
         return Part("object", self.CLASS_NAME, randomness.capture(self.target))
 
     def check(self, part: Part, backend: Backend) -> Loading:
-        return Loading(randomness.restorer(backend, part.state))
+        return Loading(randomness.restorer(self.target, part.state))

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterable, Mapping
+import re
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -13,11 +16,12 @@ from samestep.backends.base import Backend
 from samestep.engine.checkpoints.checkpointable import (
     Checkpointable,
     Loading,
-    require_same_names,
+    differences,
+    owned,
 )
 from samestep.state import pieces
 from samestep.state.errors import CheckpointError, some
-from samestep.state.names import plain_names
+from samestep.state.names import plain_name, plain_names
 from samestep.state.parts import Part
 from samestep.state.shards import bytes_of
 
@@ -41,31 +45,39 @@ class ModuleState(Checkpointable):
         return Part("module", type(self.target).__name__, self._entries()[1])
 
     def check(self, part: Part, backend: Backend) -> Loading:
-        (keys, live), saved, module = self._entries(), part.state, self.target
+        (keys, live), module = self._entries(), self.target
         tensors = {name: value for name, value in live.items() if isinstance(value, Tensor)}
+        saved = self._as_declared(dict(part.state), live)
         # Trainer, for one, saves a tied weight under only one of its names.
         values = {tensor: saved[name] for name, tensor in tensors.items() if name in saved}
         saved = {name: values[it] for name, it in tensors.items() if it in values} | saved
-        require_same_names(live, saved, "model")
-        particular = [it for it in module.modules() if _loads_in_its_own_way(it)]
-        self._check_tensors(tensors, saved, {id(b) for it in particular for b in it.buffers()})
+        reshaped = self._check_tensors(tensors, saved)
         own = set(map(id, self.weights()))
-        if particular or not all(id(value) in own for value in live.values()):
-            # Only the module knows where its extra state goes, or what its hooks must hear.
-            def load(state: dict[str, Any]) -> None:
-                with backend.initializing():
-                    module.load_state_dict(state)
-
+        plain = not any(map(_loads_in_its_own_way, module.modules()))
+        lacks = any(isinstance(live[name], nn.Parameter) for name in live.keys() - saved.keys())
+        if plain and lacks and self.unmatched is None:  # torch's own layers make up only buffers
+            self.mismatch(differences(live, saved, "model"))
+        if reshaped or live.keys() != saved.keys() or not plain or {*map(id, live.values())} - own:
+            # Only the module knows where its extra state goes, and what it makes of older state.
             with backend.initializing():
-                current = module.state_dict()
-                whole = copy.copy(current)  # with the modules' versions, so that none migrates
-                for key, name in zip(keys, live, strict=True):
-                    value, held = saved[name], live[name]
-                    as_it_is = id(held) in own and not pieces.is_sharded(held)
-                    whole[key] = (
-                        pieces.whole(value) if as_it_is else pieces.copies_like(value, held)
-                    )
-                return Loading.attempted(load, whole, current)
+                current, state = owned(module.state_dict()), OrderedDict()
+                known = dict(zip(live, keys, strict=True))
+                marks = {plain: marked for plain, marked, _ in _submodules(module)}
+                for name, value in saved.items():
+                    held, prefix = live.get(name), max(filter(name.startswith, marks), key=len)
+                    key = known.get(name) or marks[prefix] + name.removeprefix(prefix)
+                    as_is = id(held) in own and not pieces.is_sharded(held)
+                    state[key] = pieces.whole(value) if as_is else pieces.copies_like(value, held)
+            # No versions are saved. Only a module whose keys are not all there may migrate.
+            older = {key.rpartition(".")[0] for key in keys if key not in state}
+            versions = getattr(current, "_metadata", {})
+            vars(state)["_metadata"] = {k: v for k, v in versions.items() if k not in older}
+
+            def load(offered: dict[str, Any], reshaped: Mapping[str, str]) -> None:
+                with backend.initializing():
+                    self._offer(offered, list(live), reshaped)
+
+            return Loading(partial(load, state, reshaped), partial(load, current, {}))
 
         sources = {tensor: saved[name] for name, tensor in tensors.items()}
         for tensor, value in sources.items():
@@ -85,28 +97,65 @@ class ModuleState(Checkpointable):
             raise CheckpointError(f"{some(lazy)} have no shapes yet. Call the model once first.")
         return list(state), dict(zip(plain_names(list(state)), state.values(), strict=True))
 
-    def _check_tensors(
-        self, live: Mapping[str, Tensor], saved: Mapping[str, Any], resizable: set[int]
-    ) -> None:
-        """A module that loads in its own way decides the shapes of its `resizable` buffers."""
+    def _offer(self, state: dict[str, Any], live: list[str], reshaped: Mapping[str, str]) -> None:
+        """Let the module's own `load_state_dict` decide what it takes."""
+        names = dict(zip(plain_names(list(state)), state, strict=True))
+        reason = " ".join([differences(live, names, "model"), *[*reshaped.values()][:6]]).strip()
+        lenient = {"strict": False} if reason and self.unmatched is not None else {}
+        try:
+            left = self.target.load_state_dict(copy.copy(state), **lenient)
+        except (RuntimeError, KeyError):
+            if not reason:
+                raise
+            if not lenient:
+                self.mismatch(reason)
+            for name, misfit in reshaped.items():
+                self.mismatch(misfit, name)
+                del state[names[name]]
+            left = self.target.load_state_dict(state, **lenient)
+        if lenient:
+            missing, unused = map(plain_names, left) if left else (live, names)
+            self.match_names(missing, unused, "model")
+
+    def _as_declared(self, saved: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+        """The saved entries, without those that the model says it no longer saves."""
+        modules = {plain: module for plain, _, module in _submodules(self.target)}
+        # transformers declares where a head keeps its base model, and what old files may hold.
+        base = f"{getattr(modules[''], 'base_model_prefix', '')}."
+        if base != "." and saved.keys().isdisjoint(live):
+            added = base if base in modules else ""
+            saved = {added + name.removeprefix(base): value for name, value in saved.items()}
+        for name in saved.keys() - live.keys():
+            for prefix in filter(name.startswith, modules):
+                module, rest = modules[prefix], name.removeprefix(prefix)
+                patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+                buffer = rest in module._buffers and not _loads_in_its_own_way(module)  # noqa: SLF001
+                if buffer or any(re.search(pattern, rest) for pattern in patterns):
+                    saved.pop(name, None)
+        return saved
+
+    def _check_tensors(self, live: Mapping[str, Tensor], saved: dict[str, Any]) -> dict[str, str]:
+        """Take out what no module could load. Returns those of another shape, which one may."""
         first_names: dict[Tensor, str] = {}
-        misfits, converted = [], []
-        for name, tensor in live.items():
+        reshaped, converted = {}, []
+        for name, tensor in ((name, tensor) for name, tensor in live.items() if name in saved):
             value, first = saved[name], first_names.setdefault(tensor, name)
             if tensor.is_meta:
-                misfits.append(f"{name} is on the meta device")
-            elif not isinstance(value, Tensor):
-                misfits.append(f"{name} was saved as no tensor")
-            elif value.shape != tensor.shape and id(tensor) not in resizable:
-                misfits.append(f"{name} has shape {tuple(value.shape)}, not {tuple(tensor.shape)}")
+                raise ValueError(f"{name} is on the meta device. Call `to_empty` first.")
+            if not isinstance(value, Tensor):
+                self.mismatch(f"{name} was saved as no tensor.", name)
+            elif value.shape != tensor.shape:
+                shapes = f"{tuple(value.shape)}, not {tuple(tensor.shape)}"
+                reshaped[name] = f"{name} has shape {shapes}."
             elif value is not saved[first] and not _equal(value, saved[first]):
-                misfits.append(f"{name} is tied to {first}, but was saved with other values")
+                self.mismatch(f"{name} is tied to {first}, but was saved with other values.", name)
             elif value.dtype != tensor.dtype:
                 converted.append(f"{name} ({value.dtype} to {tensor.dtype})")
-        if misfits:
-            raise ValueError(f"{some(misfits)}.")
+            if f"{self.name}/{name}" in (self.unmatched or ()):
+                del saved[name]
         if converted:
             self.warnings.append(f"Loading the {self.name} converts {some(converted, 3)}.")
+        return reshaped
 
 
 def reshard(model: nn.Module) -> None:
@@ -114,6 +163,12 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if any(kind.__name__ == "FSDPModule" for kind in type(module).__bases__):
             cast(Any, module).reshard()
+
+
+def _submodules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
+    """Each one's prefix in a checkpoint, and with its wrappers' marks. Wrappers come first."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        yield plain_name(marked := f"{name}.".lstrip(".")), marked, module
 
 
 def _loads_in_its_own_way(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
-"""Tells a save between steps from one in a signal handler, or beside a thread that trains.
+"""Tells a save between steps from one that would catch the state half changed.
 
-It reads the stack, so that a step pays nothing for it and torch's optimizers are covered too.
+Whatever changes state is marked until it is done. Steps that cannot be marked are found on the
+stack, as are signal handlers. That can refuse a save, but never changes what is saved.
 """
 
 from __future__ import annotations
@@ -18,13 +19,45 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from samestep.engine.lifecycle import ManagedOptimizer
+from samestep.engine.checkpoints.checkpointable import Checkpointable
+from samestep.state import changes
+from samestep.state.errors import CheckpointError
 from samestep.state.parts import Part
 from samestep.state.trees import tensors_in
 
 _HANDLERS_PARAMETER = re.compile(r"^_|frame$|^stack$|^sig(nal|num|no)?$")
+
+
+def mark_steps(optimizer: Any) -> None:
+    """Mark another library's steps from now on, unless it has hooks: those may be saving it."""
+    if [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")] == [
+        {}
+    ] * 2:
+        optimizer.register_step_post_hook(_after_step)
+        optimizer.register_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    # A closure comes before any change, and may save.
+    if not torch.compiler.is_compiling() and not any(map(callable, (*args[1:], *kwargs.values()))):
+        changes.begin(optimizer)
+
+
+def _after_step(optimizer: Any, *_: object) -> None:
+    if not torch.compiler.is_compiling():
+        changes.end(optimizer)
+
+
+def half_changed(path: object, cause: str) -> CheckpointError:
+    """The error for a save that does not come between steps."""
+    return CheckpointError(
+        f"{cause}, so the state is half changed and {path} was left alone. Save between steps: "
+        "have a signal handler set a flag, and give a thread copies. To go on after a step "
+        "was cut short, load the last checkpoint or take a whole step."
+    )
 
 
 def interrupted_by_signal() -> list[FrameType]:
@@ -44,7 +77,7 @@ def abandoned_by_exit() -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
-def is_updating(frames: Iterable[FrameType], optimizers: list[Any], no_grad: bool = False) -> bool:
+def _is_updating(frames: Iterable[FrameType], optimizers: list[Any], no_grad: bool = False) -> bool:
     """Whether these frames are inside a step of one of `optimizers`, and not in its closure."""
     for frame in frames:
         if frame.f_code.co_name in ("step", "apply_step"):
@@ -56,14 +89,15 @@ def is_updating(frames: Iterable[FrameType], optimizers: list[Any], no_grad: boo
 
 
 class ChangeWatch:
-    """Notices steps that overlap a save, for the price of reading each tensor's version."""
+    """Refuses a save that a change overlaps, for the price of reading each tensor's version."""
 
-    def __init__(self, optimizers: list[Any]) -> None:
-        self._optimizers = optimizers
+    def __init__(self, path: object, objects: Iterable[Checkpointable]) -> None:
+        self._path, self._objects = path, list(objects)
+        self._optimizers = [optimizer for each in self._objects for optimizer in each.optimizers]
         self._versions: list[tuple[Tensor, int]] = []
-        self._overlapped = self._others_update() or is_updating(abandoned_by_exit(), optimizers)
         # Fused kernels write through other tensors than the slots, but every step counts.
-        self._watch(it.state_store.counter for it in optimizers if isinstance(it, ManagedOptimizer))
+        stores = (vars(optimizer).get("state_store") for optimizer in self._optimizers)
+        self._watch(store.counter for store in stores if store is not None)
 
     def add(self, part: Part) -> Part:
         """Watch a part's tensors from now on."""
@@ -71,18 +105,41 @@ class ChangeWatch:
             self._watch(tensors_in(part.state))
         return part
 
-    def saw_a_step(self) -> bool:
-        """Whether what was read since may be a mixture of two steps."""
-        changed = any(tensor._version != version for tensor, version in self._versions)  # noqa: SLF001
-        return changed or self._overlapped or self._others_update()
+    def require_whole(self) -> None:
+        """Raise if a change is under way, was cut short, or has come since the watch began."""
+        optimizers, interrupted = self._optimizers, interrupted_by_signal()
+        marked, threads = self._marked(), sys._current_frames()  # noqa: SLF001
+        del threads[threading.get_ident()]
+        if marked or _is_updating(interrupted, optimizers, no_grad=not torch.is_grad_enabled()):
+            doing = "samestep.load" if isinstance(marked, Checkpointable) else "a step"
+            cause = (
+                f"A signal interrupted {doing}"
+                if interrupted
+                else f"The save met {doing} unfinished"
+            )
+        elif _is_updating(abandoned_by_exit(), optimizers):
+            cause = "The save met a step unfinished"
+        elif any(tensor._version != seen for tensor, seen in self._versions) or any(  # noqa: SLF001
+            _is_updating(_stack(frame), optimizers) for frame in threads.values()
+        ):
+            cause = "A step ran during the save"
+        else:
+            return
+        raise half_changed(self._path, cause)
 
     def _watch(self, tensors: Iterable[Tensor]) -> None:
-        self._versions += [(it, it._version) for it in tensors if not it.is_inference()]  # noqa: SLF001
+        self._versions += [(t, t._version) for t in tensors if not t.is_inference()]  # noqa: SLF001
 
-    def _others_update(self) -> bool:
-        threads = sys._current_frames()  # noqa: SLF001
-        del threads[threading.get_ident()]
-        return any(is_updating(_stack(frame), self._optimizers) for frame in threads.values())
+    def _marked(self) -> object:
+        """What is changing any of the objects: itself, a load, or an optimizer that is left out."""
+        for subject in changes.unfinished():
+            groups = () if self._optimizers else getattr(subject, "param_groups", ())
+            changed = {id(subject.target if isinstance(subject, Checkpointable) else subject)}
+            changed.update(id(param) for group in groups for param in group["params"])
+            saved = (x for each in self._objects for x in (each.target, *each.weights()))
+            if not changed.isdisjoint(map(id, saved)):
+                return subject
+        return None
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:
@@ -103,7 +160,7 @@ def _is_handler(frame: FrameType, installed: set[object]) -> bool:
     if not (frame.f_code in installed or more or any(map(_HANDLERS_PARAMETER.search, names))):
         return False
     values = frame.f_locals
-    if frame.f_code in installed and not values.keys() >= set(names):
+    if frame.f_code in installed and not set(names) <= set(values):
         return True  # it has deleted the arguments that it does not use
     arguments = [values.get(name) for name in names]
     if more and isinstance(values.get(more), tuple):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,15 +20,19 @@ from samestep.engine.checkpoints.checkpointable import (
     require_class,
 )
 from samestep.engine.preconditioner import Preconditioner
+from samestep.state import dtensors, pieces
 from samestep.state.errors import CheckpointError
 from samestep.state.parts import Part
 from samestep.state.pieces import copies_like
-from samestep.state.trees import leaves
+from samestep.state.slots import is_dtensor
+from samestep.state.trees import items_of, leaves, tensors_in, with_items
 
 
 @functools.singledispatch
 def adapter_for(target: Any, name: str) -> Checkpointable:
     """What saves and loads `target`. Our own classes register theirs, each from its layer."""
+    if isinstance(target, MutableMapping) and not hasattr(type(target), "load_state_dict"):
+        return DictState(name, target)
     return Saveable(name, target)
 
 
@@ -41,38 +47,82 @@ def adapts(kind: type) -> Callable[[type[Checkpointable]], type[Checkpointable]]
 
 
 class Saveable(Checkpointable):
-    """A foreign object with a state dict, a generator or a dict. Only trying tells what fits."""
+    """A foreign object with a state dict, or a generator. Only trying tells what fits."""
 
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name, target)
         self._get: Callable[[], Any]
         self._set: Callable[[Any], object]
-        self._class_name = type(target).__name__
         if hasattr(target, "state_dict") and hasattr(target, "load_state_dict"):
             self._get, self._set = target.state_dict, target.load_state_dict
         elif isinstance(target, torch.Generator):
             self._get, self._set = target.get_state, target.set_state
-        elif isinstance(target, MutableMapping):
-            self._get, self._set = lambda: dict(target), functools.partial(_refill, target)
-            self._class_name = "dict"
+            self.generators = [target]
         else:
             raise CheckpointError(
                 f"{name} is a {type(target).__name__}, which has no state_dict and "
                 f"load_state_dict. Put plain values in a dict: progress={{{name!r}: ...}}."
             )
 
-    def weights(self) -> Iterable[Tensor]:
-        found = leaves(self.target, 8) if isinstance(self.target, Mapping) else ()
-        return (it for _, it in found if isinstance(it, Tensor))
-
     def capture(self) -> Part:
-        return Part("object", self._class_name, self._get())
+        return Part("object", type(self.target).__name__, self._get())
 
     def check(self, part: Part, backend: Backend) -> Loading:
-        if not isinstance(self.target, Mapping):  # a dict can take any object's state
+        if not isinstance(self.target, Mapping):
             require_class(part.class_name, type(self.target).__mro__)
         current = self._get()
         return Loading.attempted(self._set, copies_like(part.state, current), current)
+
+
+class DictState(Checkpointable):
+    """A dict, which takes any object's state. Others may hold its values, so those are filled.
+
+    Attributes:
+        owners: who fills the memory at each `address`. A dict may hold mere views of a model's
+            weights, or one placeholder for several values.
+    """
+
+    owners: dict[object, object]
+
+    def weights(self) -> Iterable[Tensor]:
+        return (leaf for _, leaf in leaves(self.target, 8) if isinstance(leaf, Tensor))
+
+    def capture(self) -> Part:
+        return Part("object", "dict", dict(self.target))
+
+    def check(self, part: Part, backend: Backend) -> Loading:
+        writes: list[Callable[[], object]] = []
+
+        def refilled(live: Any, saved: Any, path: tuple[Any, ...]) -> Any:
+            """What belongs in the place of `live`: itself, wherever it can take `saved`."""
+            items, twins, where = items_of(saved), items_of(live), "/".join(map(str, path[1:]))
+            free = _is_parameter(live) or self.owners.setdefault(address(live), path) == path
+            if free and _can_hold(live, saved):
+                pieces.reserve(saved, live)
+                fill = np.copyto if isinstance(live, np.ndarray) else partial(pieces.fill, backend)
+                writes.append(partial(fill, live, saved))
+            elif _is_parameter(live):
+                self.mismatch(f"{where} was not saved with shape {tuple(live.shape)}.", where)
+            elif items is None or twins is None:
+                return copies_like(saved, live)
+            else:  # a parameter that the checkpoint lacks must not just vanish
+                for key in twins.keys() - items.keys():
+                    if any(map(_is_parameter, tensors_in(twins[key]))):
+                        items[key] = [] if isinstance(twins[key], list | tuple) else {}
+                items = {key: refilled(twins.get(key), v, (*path, key)) for key, v in items.items()}
+                kind = MutableMapping if isinstance(saved, Mapping) else list
+                if not isinstance(live, kind) or (not free and len(path) > 1):
+                    return with_items(saved, items)
+                writes.append(partial(_refill, live, items))
+            return live
+
+        def apply() -> None:
+            with backend.initializing():
+                for write in writes:
+                    write()
+
+        refilled(self.target, dict(part.state), (self.name,))
+        return Loading(apply)
 
 
 class OwnState(Checkpointable):
@@ -103,7 +153,33 @@ class _PreconditionerState(OwnState):
         self.target.check_state_dict(state)
 
 
-def _refill(target: MutableMapping[Any, Any], state: Mapping[Any, Any]) -> None:
-    state = dict(state)
-    target.clear()
-    target.update(state)
+def address(value: object) -> object:
+    """Equal for tensors that begin at the same memory, and otherwise only for one object."""
+    local = dtensors.local_of(value) if isinstance(value, Tensor) and is_dtensor(value) else value
+    if isinstance(local, Tensor) and torch._C._has_storage(local):  # noqa: SLF001
+        return local.untyped_storage()._cdata, local.storage_offset()  # noqa: SLF001
+    return id(value)
+
+
+def _is_parameter(value: object) -> bool:
+    trained = isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+    return trained or isinstance(value, torch.nn.Parameter)
+
+
+def _can_hold(live: Any, saved: Any) -> bool:
+    """A parameter keeps its dtype, as a model's does. Anything else may be a mere placeholder."""
+    if isinstance(live, np.ndarray) and isinstance(saved, np.ndarray):
+        return live.flags.writeable and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+    if not (isinstance(live, Tensor) and isinstance(saved, Tensor)) or live.shape != saved.shape:
+        return False
+    expanded = live.is_cpu and 0 in live.stride() and live.numel() > 1
+    writable = live.is_leaf and not (live.is_meta or live.is_inference() or expanded)
+    return writable and (_is_parameter(live) or live.dtype == saved.dtype)
+
+
+def _refill(container: Any, items: dict[Any, Any]) -> None:
+    container.clear()
+    if isinstance(container, list):
+        container.extend(items.values())
+    else:
+        container.update(items)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -15,9 +16,9 @@ from samestep.engine import state_dicts, torch_internals
 from samestep.engine.checkpoints.checkpointable import (
     Checkpointable,
     Loading,
+    differences,
     owned,
     require_class,
-    require_same_names,
 )
 from samestep.engine.checkpoints.objects import Saveable
 from samestep.engine.checkpoints.wrappers import Wrapper
@@ -33,8 +34,9 @@ from samestep.state.parts import (
     parameter_names,
     to_packed,
 )
-from samestep.state.slots import STEP, is_dtensor
-from samestep.state.trees import map_tensors
+from samestep.state.shards import opaque
+from samestep.state.slots import MASK, REMAINDER, STEP, is_dtensor
+from samestep.state.trees import map_tensors, tensors_in
 from samestep.state.values import Residual
 
 # State that has its parameter's shape in all of torch's optimizers, which check none.
@@ -75,11 +77,37 @@ class OptimizerState(Checkpointable):
         return self._part(self.target.state_dict())
 
     def check(self, part: Part, backend: Backend) -> Loading:
-        if wrappers := [it["class"] for it in part.state.get("wrappers", ())]:
-            self.warnings.append(
-                f"The {self.name} was saved inside {some(wrappers)}, whose state was not loaded."
-            )
+        self._require_no_wrappers(part.state.get("wrappers", []))
+        part = self._what_fits(part)
         return self._loading(part, self._match(part.state), self.target)
+
+    def _require_no_wrappers(self, states: list[Any]) -> None:
+        if names := [state["class"] for state in states]:
+            self.mismatch(f"The {self.name} was saved inside {some(names)}, with state.", *names)
+
+    def _what_fits(self, part: Part) -> Part:
+        """With `strict=False`, the state in our groups. Parameters that differ begin anew."""
+        state, known = part.state, parameter_names(part.state)
+        if self.unmatched is None or state["names"] == "positions" or not self._best_names():
+            return part
+        labels, slots, groups = self._labels(set(known)), {}, []
+        self.match_names(labels, known, "optimizer")
+        for label, param in zip(labels, self._params, strict=True):
+            live, saved = self.target.state.get(param, {}), state["slots"].get(label, {})
+            # One slot in the parameter's shape, or in the shape that it has here, shows a fit.
+            shapes = {name: v.shape for name, v in saved.items() if getattr(v, "ndim", 0)}
+            fits = (
+                s in (param.shape, getattr(live.get(n), "shape", None)) for n, s in shapes.items()
+            )
+            if shapes and not any(fits):
+                self.mismatch(f"The state of {label} has another shape.", label)
+            elif saved:
+                slots[label] = saved
+        options = {name: group["options"] for group in state["groups"] for name in group["params"]}
+        for group in from_packed(self.target.state_dict(), labels, "given")["groups"]:
+            found = (options[name] for name in group["params"] if name in options)
+            groups.append(group | {"options": next(found, group["options"])})
+        return replace(part, state=state | {"groups": groups, "slots": slots, "names": "given"})
 
     def _part(self, packed: dict[str, Any]) -> Part:
         optimizer, names = self.target, self._best_names()
@@ -102,6 +130,11 @@ class OptimizerState(Checkpointable):
             for slot in optimizer.shared_slots():
                 if slot.per_rank and slot.name in shared:
                     shared[slot.name] = Residual(shared[slot.name])
+        for label, param in zip(parameter_names(state), self._params, strict=True):
+            for value in tensors_in(state["slots"].get(label)):
+                # Even if it gave its values, they would come back as a plain tensor.
+                if hasattr(value, "__tensor_flatten__") and not isinstance(param.data, type(value)):
+                    raise opaque(f"The {self.name}'s state for {label}", value)
         algorithm = packed.get("samestep", {}).get("optimizer", type(optimizer).__name__)
         # Under FSDP2, another library's optimizer may keep plain tensors for its local shards.
         unknown = not isinstance(optimizer, ManagedOptimizer) and any(map(is_dtensor, self._params))
@@ -179,8 +212,17 @@ class OptimizerState(Checkpointable):
         from_ours = any(getattr(step, "dtype", None) == STEP.dtype for step in steps)
         if from_ours or type(optimizer).__module__.startswith("torch.optim."):
             for_torch(packed)
-            if lost := drop_our_slots(packed):
-                self.warnings.append(f"torch's optimizer has no use for the saved {some(lost)}.")
+            masks = (slots.get(MASK.name) for slots in part.state["slots"].values())
+            if not all(mask is None or pieces.whole(mask).all() for mask in masks):
+                self.mismatch(
+                    f"{type(optimizer).__name__} applies no masks, so the pruned weights would "
+                    "grow back. Use one of samestep's optimizers.",
+                    MASK.name,
+                )
+            if REMAINDER.name in drop_our_slots(packed):
+                self.warnings.append(
+                    f"torch's optimizer has no use for the saved {REMAINDER.name}."
+                )
         for ours, saved in zip(optimizer.param_groups, packed["param_groups"], strict=True):
             saved.update({key: value for key, value in ours.items() if key not in saved})
         return packed
@@ -201,17 +243,23 @@ class OptimizerState(Checkpointable):
                 "Its state is keyed by name, but this optimizer's parameters have no distinct "
                 "names. Pass the model too, or build the optimizer from named_parameters()."
             )
-        known = set(saved)
-        aliases = (self._names[param] for param in self._params)
-        labels = [next((name for name in names if name in known), names[0]) for names in aliases]
-        require_same_names(dict.fromkeys(labels), dict.fromkeys(saved), "optimizer")
-        if naming == "inferred" and labels != saved:
-            self.warnings.append(
-                f"The {self.name} was matched by names that were inferred from the model's order. "
-                "If the one that was saved had this one's order instead, match by position: build "
-                "it without names, and load it without the model."
+        labels = self._labels(set(saved))
+        if set(labels) != set(saved):
+            self.mismatch(reason := differences(labels, saved, "optimizer"))
+            raise ValueError(reason)
+        shapes = dict(zip(labels, (param.shape for param in self._params), strict=True))
+        by_position = [shapes.get(name) for name in saved] == list(shapes.values())
+        if naming == "inferred" and labels != saved and by_position:
+            raise ValueError(
+                "The names in it were inferred from the model's order, but its state fits this "
+                "optimizer's order too. To match by position, as torch does, build the optimizer "
+                "without names and load it without the model. Or else use the model's order."
             )
         return labels
+
+    def _labels(self, known: set[str]) -> list[str]:
+        aliases = (self._names[param] for param in self._params)
+        return [next((name for name in names if name in known), names[0]) for names in aliases]
 
     def _in_our_order(self, state: dict[str, Any], labels: list[str]) -> dict[str, Any]:
         """torch's form of the state, with the groups and parameters as this optimizer has them."""
@@ -262,8 +310,9 @@ class WrappedOptimizerState(OptimizerState):
             return Saveable(self.name, outermost).check(part, backend)
         if self._was_saved_as_the_optimizer(part) and current:
             return OptimizerState(self.name, outermost, self._modules).check(part, backend)
-        labels = self._match(part.state, not isinstance(outermost, torch.optim.Optimizer))
         saved = self._paired(part.state.get("wrappers", []), current)
+        part = part if saved else self._what_fits(part)
+        labels = self._match(part.state, not isinstance(outermost, torch.optim.Optimizer))
         if saved and labels != parameter_names(part.state):
             raise ValueError(
                 f"{type(next(iter(saved)).target).__name__} keeps its state by position. Build the "
@@ -310,15 +359,9 @@ class WrappedOptimizerState(OptimizerState):
             if remaining and wrapper.is_a(remaining[0]["class"]):
                 paired[wrapper] = remaining.pop(0)
             elif wrapper in current:
-                self.warnings.append(
-                    f"The checkpoint has no state for the {type(wrapper.target).__name__} around "
-                    f"the {self.name}, which keeps what it had. The run will not resume exactly."
-                )
-        if remaining:
-            self.warnings.append(
-                f"The {self.name} was saved inside {some(it['class'] for it in remaining)}, whose "
-                "state was not loaded."
-            )
+                kind = type(wrapper.target).__name__
+                self.mismatch(f"The checkpoint has no state for the {kind} around it.", kind)
+        self._require_no_wrappers(remaining)
         return paired
 
 

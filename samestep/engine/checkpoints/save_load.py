@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -13,28 +14,32 @@ from torch import nn
 
 from samestep._warnings import warn
 from samestep.backends.base import Backend, local_backend
+from samestep.backends.loop import randomness
+from samestep.backends.loop.records import preparer_of, record_of
 from samestep.engine.checkpoints import moments, teams
 from samestep.engine.checkpoints.checkpointable import Checkpointable, Loading
 from samestep.engine.checkpoints.loop import RandomState
 from samestep.engine.checkpoints.modules import ModuleState, reshard
-from samestep.engine.checkpoints.objects import adapter_for
+from samestep.engine.checkpoints.objects import DictState, OwnState, adapter_for, address
 from samestep.engine.checkpoints.optimizers import OptimizerState, WrappedOptimizerState
 from samestep.engine.checkpoints.wrappers import unwrap
+from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.modes import collector_paused
 from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.sparsity import require_no_running_trace
 from samestep.engine.state_dicts import left_in_parts
 from samestep.engine.torch_internals import in_process_group
-from samestep.state import writing
+from samestep.state import changes, writing
 from samestep.state.errors import CheckpointError, DamagedCheckpoint
+from samestep.state.folder import local_path
+from samestep.state.manifest import Manifest
 from samestep.state.participants import Participants
+from samestep.state.parts import Part
 from samestep.state.reading import Checkpoint
 from samestep.state.slots import is_dtensor
+from samestep.state.trees import map_tensors, tensors_in
 
-_TORN = (
-    "It was saved while a step was changing it, so it may mix two steps and not resume exactly. "
-    "Save between steps, or give a thread copies that were made there."
-)
+Objects = Mapping[str, Checkpointable]
 
 
 def save(
@@ -51,16 +56,15 @@ def save(
     function, it waits until that step has run.
 
     Args:
-        backend: after `backend.seed`, its random state is saved too. Otherwise it is needed
-            only where no optimizer with a backend is among the objects.
+        backend: by default the objects' own. After `backend.seed`, its random state is saved too.
         more: anything with a `state_dict`, a dict or a `torch.Generator`. None is left out.
 
     Raises:
         CheckpointError: on every rank. What was at `path` is still there.
     """
-    path, objects = Path(path), _given(model=model, optimizer=optimizer, **more)
-    if backend is not None and (randomness := RandomState(backend)).exists:
-        objects[randomness.name] = randomness
+    path, objects = local_path(path), _given(model=model, optimizer=optimizer, **more)
+    if (random_state := _random_state(objects, backend)) is not None and random_state.exists:
+        objects[random_state.name] = random_state
     _require_some(objects)
     backend = backend or _backend_of(objects)
     if not backend.capabilities.numbers:
@@ -70,37 +74,45 @@ def save(
     backend.when_state_is_readable(lambda: pending.pop()() if pending else None)
     if pending and moments.interrupted_by_signal():  # which may well end the process now
         pending.clear()
-        raise _mid_step(path, "a step")
+        raise moments.half_changed(path, "A signal interrupted a step")
 
 
-def _write(path: Path, objects: Mapping[str, Checkpointable], backend: Backend) -> None:
-    optimizers = [optimizer for it in objects.values() for optimizer in it.optimizers]
+def _write(path: Path, objects: Objects, backend: Backend) -> None:
     origin = {
         "backend": backend.name,
         "device": backend.device_name,
         "evidence": backend.evidence,
         "versions": backend.versions(),
     }
-    watch = moments.ChangeWatch(optimizers)
+    watch = moments.ChangeWatch(path, objects.values())
 
-    def capture() -> dict[str, Any]:
-        frames = moments.interrupted_by_signal()
-        if moments.is_updating(frames, optimizers, no_grad=not torch.is_grad_enabled()):
-            raise _mid_step(path, "a step")
-        if any(frame.f_code is load.__code__ for frame in frames):
-            raise _mid_step(path, "samestep.load")
+    def capture() -> dict[str, Part]:
+        watch.require_whole()
         with left_in_parts():
-            return {name: watch.add(it.capture()) for name, it in objects.items()}
+            parts = {name: each.capture() for name, each in objects.items()}
+        _put_own_weights(parts, objects)
+        return {name: watch.add(part) for name, part in parts.items()}
 
     teams.require_own_paths(path, objects.values())
     with teams.team(backend, "samestep.save", path, objects.values()) as ranks:
-
-        def remarks() -> list[str]:
-            return [_TORN] if any(ranks.gather(watch.saw_a_step())) else []
-
         parts = ranks.attempt(f"Saving {path}", capture)
-        caveats = writing.write(path, parts, origin, backend.to_host, ranks, remarks)
-    _warn(path, objects, caveats)
+        writing.write(path, parts, origin, backend.to_host, ranks, watch.require_whole)
+    _warn(path, objects, [])
+
+
+def _put_own_weights(parts: Mapping[str, Part], objects: Objects) -> None:
+    """Inside `ema.applied()`, a run needs its own weights. A model alone is an export."""
+    own = changes.own_weights()
+    if not own or not any(x.optimizers or isinstance(x, OwnState) for x in objects.values()):
+        return
+    held = {id(tensor) for part in parts.values() for tensor in tensors_in(part.state)}
+    if any(id(w) in own and id(w) not in held for x in objects.values() for w in x.weights()):
+        raise CheckpointError(
+            "Inside ema.applied(), these objects do not show which of their tensors are the "
+            "averages. Save after the block."
+        )
+    for part in parts.values():
+        part.state = map_tensors(lambda tensor: own.get(id(tensor), tensor), part.state)
 
 
 def load(
@@ -109,131 +121,175 @@ def load(
     optimizer: Any = None,
     *,
     backend: Backend | None = None,
+    strict: bool = True,
     **more: Any,
-) -> None:
+) -> dict[str, str] | None:
     """Check the checkpoint at `path` against these objects, then fill them in place.
 
     Every rank calls it, with the arguments of `save` or some of them. On another number
     of ranks than wrote it, each gets the mean of the saved ranks' residuals.
 
+    Args:
+        strict: False fills what matches, and returns what did not: the reason for each
+            keyword, or for each key such as "model/head.weight".
+
     Raises:
         CheckpointError: on every rank. The objects are as they were.
     """
-    path, objects = Path(path), _given(model=model, optimizer=optimizer, **more)
-    if backend is not None:  # last, since loading the others may move a device's generator on
-        objects["backend"] = RandomState(backend)
+    if not isinstance(strict, int):  # a part may have any name
+        more["strict"], strict = strict, True
+    path, objects = local_path(path), _given(model=model, optimizer=optimizer, **more)
+    # Last, since loading the others may move a device's generator on.
+    if (random_state := _random_state(objects, backend)) is not None:
+        objects[random_state.name] = random_state
     _require_some(objects)
     backend = backend or _backend_of(objects)
     require_no_running_trace(backend, "A checkpoint")
+    unmatched: dict[str, str] | None = None if strict else {}
+    for each in objects.values():
+        each.unmatched = unmatched
     team = teams.team(backend, "samestep.load", path, objects.values())
     with collector_paused(), left_in_parts(), team as ranks:
         check = partial(_check, path, objects, backend)
-        loadings, identity = ranks.attempt(f"Loading {path}", check)
+        loadings, manifest = ranks.attempt(f"Loading {path}", check)
+        identity = [entry.name for entry in manifest.files[:1]]
         if any(theirs != identity for theirs in ranks.gather(identity)):
             raise CheckpointError(
                 f"The ranks see different checkpoints at {path}. Give all the same."
             )
-        _try_strangers(path, loadings, ranks)
-        for loading in loadings.values():
-            if loading.undo is None:
-                loading.apply()
-            loading.finish()
+        shared_out = loadings if ranks.size > 1 and manifest.ranks != ranks.size else ()
+        generators = [generator for name in shared_out for generator in objects[name].generators]
+        before = [ranks.gather(randomness.fingerprint(generator)) for generator in generators]
+        _fill(path, objects, loadings, ranks)
+        for generator, earlier in zip(generators, before, strict=True):
+            after = ranks.gather(randomness.fingerprint(generator))
+            randomness.keep_apart(generator, ranks.rank, earlier, after)
+    return unmatched
 
 
-def _check(
-    path: Path, objects: Mapping[str, Checkpointable], backend: Backend
-) -> tuple[dict[str, Loading], list[str]]:
-    """How to load each object, and something that tells this checkpoint from others."""
+def _check(path: Path, objects: Objects, backend: Backend) -> tuple[dict[str, Loading], Manifest]:
+    """How to load each object, and from what."""
+    own = changes.own_weights()
+    if own and any(id(weight) in own for each in objects.values() for weight in each.weights()):
+        raise CheckpointError(
+            "The end of ema.applied() would overwrite what is loaded in it. Load outside the block."
+        )
     checkpoint = Checkpoint(path)
-    wanted = _wanted(checkpoint, objects)
-    loadings = checkpoint.of_the_latest(lambda: _loadings(checkpoint, wanted, objects, backend))
+    loadings = checkpoint.of_the_latest(lambda: _loadings(checkpoint, objects, backend))
     _warn(path, objects, checkpoint.manifest.caveats())
-    return loadings, [entry.name for entry in checkpoint.manifest.files[:1]]
+    return loadings, checkpoint.manifest
 
 
-def _loadings(
-    checkpoint: Checkpoint,
-    wanted: list[str],
-    objects: Mapping[str, Checkpointable],
-    backend: Backend,
-) -> dict[str, Loading]:
+def _loadings(checkpoint: Checkpoint, objects: Objects, backend: Backend) -> dict[str, Loading]:
+    path, saved_ranks, loadings = checkpoint.path, checkpoint.manifest.ranks, {}
+    if dicts := [each for each in objects.values() if isinstance(each, DictState)]:
+        others = (each for each in objects.values() if each not in dicts)
+        owners: Any = {address(weight): each for each in others for weight in each.weights()}
+        for filled in dicts:
+            filled.owners = owners
+    wanted = _wanted(checkpoint, objects)
     parts = checkpoint.read(wanted, backend.rank, backend.world_size, lazily=True)
-    path, manifest, loadings = checkpoint.path, checkpoint.manifest, {}
     for name, part in parts.items():
-        if not objects[name].takes(part):
-            raise _misfit(path, name, f"It was saved from a {part.class_name or part.kind}.")
-        try:
-            loadings[name] = objects[name].check(part, backend)
-        except DamagedCheckpoint:
-            raise
-        except (ValueError, TypeError, KeyError, OverflowError) as error:
-            raise _misfit(path, name, str(error)) from error
-        if len(manifest.parts[name].states) > 1 and manifest.ranks != backend.world_size:
-            objects[name].warnings.append(
-                f"In {path}, {name} differs between {manifest.ranks} ranks. "
-                f"Each of these {backend.world_size} gets rank 0's."
-            )
+        each = objects[name]
+        with _fitting(path, each, (ValueError, TypeError, KeyError, OverflowError)):
+            if not each.takes(part):
+                raise ValueError(
+                    f"The checkpoint has the state of a {part.class_name or part.kind}."
+                )
+            if part.per_rank and saved_ranks != backend.world_size:
+                remark = (
+                    f"{name} differs between {saved_ranks} ranks, and on {backend.world_size} "
+                    "each would get rank 0's."
+                )
+                if each.generators:
+                    source = backend.rank % saved_ranks
+                    part = checkpoint.read([name], source, saved_ranks)[name]
+                elif isinstance(each, DictState):
+                    each.warnings.append(f"In {path}, {remark}")
+                elif not each.fits_any_ranks:
+                    each.mismatch(remark)
+            loadings[name] = each.check(part, backend)
     checkpoint.verify_reserved()
     return loadings
 
 
-def _wanted(checkpoint: Checkpoint, objects: Mapping[str, Checkpointable]) -> list[str]:
+def _wanted(checkpoint: Checkpoint, objects: Objects) -> list[str]:
     """All names, but for those that this checkpoint lacks and need not have."""
     wanted = []
-    for name, it in objects.items():
+    for name, each in objects.items():
         entry = checkpoint.manifest.parts.get(name)
-        if isinstance(it, RandomState) and (entry is None or entry.class_name != it.CLASS_NAME):
-            entry = None  # a converted file may have anything under that name
+        # A converted file may have anything under the random state's name.
+        if isinstance(each, RandomState) and (entry is None or entry.class_name != each.CLASS_NAME):
             if len(objects) == 1:
                 _require_some({})
-            if not it.exists:
-                continue
-        if entry is None and it.if_absent:
-            it.warnings.append(f"{checkpoint.path} {it.if_absent}")
+            if each.exists:
+                each.warnings.append(
+                    f"{checkpoint.path} holds no random state, so the seed's goes on."
+                )
+        elif entry is None and each.unmatched is not None:
+            each.mismatch("The checkpoint has no such part.")
         else:
             wanted.append(name)
     return wanted
 
 
-def _try_strangers(path: Path, loadings: Mapping[str, Loading], ranks: Participants) -> None:
-    """Only trying tells whether a stranger's object takes its state, so those go first."""
-    undos = []
-
-    def try_each() -> None:
-        for name, loading in loadings.items():
-            if loading.undo is not None:
-                undos.append(loading.undo)
-                try:
-                    loading.apply()
-                except Exception as error:
-                    raise _misfit(path, name, f"{type(error).__name__}: {error}") from error
-
+@contextlib.contextmanager
+def _fitting(path: Path, each: Checkpointable, errors: Any) -> Iterator[None]:
+    """These `errors` say that an object does not fit."""
     try:
-        ranks.attempt(f"Loading {path}", try_each)
-    except BaseException:
-        for undo in reversed(undos):
-            undo()
+        yield
+    except DamagedCheckpoint:
         raise
+    except errors as error:
+        reason = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        if each.unmatched is None:
+            raise CheckpointError(
+                f"The {each.name} in {path} does not fit, so nothing was loaded. {reason}"
+            ) from error
+        each.mismatch(reason)
 
 
-def _warn(path: Path, objects: Mapping[str, Checkpointable], caveats: list[str]) -> None:
+def _fill(path: Path, objects: Objects, loadings: dict[str, Loading], ranks: Participants) -> None:
+    """Only trying tells whether a stranger's object takes its state, so those go first."""
+
+    def try_strangers() -> None:
+        for name, loading in list(loadings.items()):
+            if loading.undo is not None:
+                with _fitting(path, objects[name], Exception), contextlib.ExitStack() as attempt:
+                    attempt.callback(loading.undo)
+                    del loadings[name]
+                    loading.apply()
+                    undos.push(attempt.pop_all())
+                    loadings[name] = loading
+
+    def fill_the_rest() -> None:
+        for name, loading in loadings.items():
+            if loading.undo is None:
+                loading.apply()
+            loading.finish()
+            changes.end(objects[name].target)
+
+    with contextlib.ExitStack() as marks:
+        for each in objects.values():
+            changes.begin(each)
+            marks.callback(changes.end, each)
+        with contextlib.ExitStack() as undos:
+            ranks.attempt(f"Loading {path}", try_strangers)
+            undos.pop_all()
+        try:
+            fill_the_rest()
+        except (KeyboardInterrupt, SystemExit):  # the old values are gone, so finish first
+            fill_the_rest()
+            raise
+
+
+def _warn(path: Path, objects: Objects, caveats: list[str]) -> None:
     texts = [text for it in objects.values() for text in it.warnings]
     for text in [*texts, *(f"{path}: {caveat}" for caveat in caveats)]:
         warn(text)
 
 
-def _misfit(path: Path, name: str, reason: str) -> CheckpointError:
-    return CheckpointError(f"The {name} in {path} does not fit, so nothing was loaded. {reason}")
-
-
-def _mid_step(path: Path, doing: str) -> CheckpointError:
-    return CheckpointError(
-        f"A signal interrupted {doing}, so the state is half changed and {path} was left alone. "
-        "Have the handler set a flag, and save between steps."
-    )
-
-
-def _require_some(objects: Mapping[str, Checkpointable]) -> None:
+def _require_some(objects: Objects) -> None:
     if not objects:
         raise CheckpointError("Pass a model, an optimizer, or something else with a state_dict.")
 
@@ -250,6 +306,8 @@ def _given(**objects: Any) -> dict[str, Checkpointable]:
         wrappers, inner = unwrap(target, name)
         if isinstance(inner, Preconditioner) or not isinstance(inner, torch.optim.Optimizer):
             return adapter_for(inner if isinstance(target, torch.optim.Optimizer) else target, name)
+        if not isinstance(inner, ManagedOptimizer):
+            moments.mark_steps(inner)
         if wrappers:
             return WrappedOptimizerState(name, inner, modules, wrappers)
         return OptimizerState(name, inner, modules)
@@ -257,10 +315,26 @@ def _given(**objects: Any) -> dict[str, Checkpointable]:
     return {name: checkpointable(name, target) for name, target in given.items()}
 
 
-def _backend_of(objects: Mapping[str, Checkpointable]) -> Backend:
-    backends = [it.backend for it in objects.values() if it.backend is not None]
+def _backends(objects: Objects) -> list[Backend]:
+    """Those that the objects were built with. A model's counts in a run, which has an optimizer."""
+    backends = [each.backend for each in objects.values()]
+    if any(each.optimizers for each in objects.values()):
+        backends += [preparer_of(x.target) for x in objects.values() if isinstance(x, ModuleState)]
     # A plain `Backend` stands in for an optimizer that was given none.
-    backend = max(backends, key=lambda it: type(it) is not Backend, default=None)
+    return sorted(filter(None, backends), key=lambda backend: type(backend) is Backend)
+
+
+def _random_state(objects: Objects, backend: Backend | None) -> RandomState | None:
+    """That of the backend which is given, or else of a run's. Weights alone have none."""
+    if backend is None and any(each.optimizers for each in objects.values()):
+        # `get_backend` may have made one for each caller.
+        real = [backend for backend in _backends(objects) if type(backend) is not Backend]
+        backend = max(reversed(real), key=lambda backend: record_of(backend).seeded, default=None)
+    return None if backend is None else RandomState(backend)
+
+
+def _backend_of(objects: Objects) -> Backend:
+    backend = next(iter(_backends(objects)), None)
     if (backend is None or backend.world_size == 1) and in_process_group():
         weights = (tensor for it in objects.values() for tensor in it.weights())
         if (sharded := next(filter(is_dtensor, weights), None)) is not None:
