@@ -13,7 +13,7 @@ import torch
 
 from samestep.state import manifest, writing
 from samestep.state.errors import CheckpointError, every
-from samestep.state.folder import is_our_file
+from samestep.state.folder import is_our_file, local_path
 from samestep.state.foreign import folders, hdf5_files, torch_files, vendor_state
 from samestep.state.foreign.dcp_files import is_dcp
 from samestep.state.foreign.dcp_state import read_dcp
@@ -38,7 +38,7 @@ class Contents:
 
 def read(path: Path) -> Contents:
     """Open a checkpoint of any of `FORMATS`."""
-    if not path.exists() or is_checkpoint(path):
+    if not local_path(path).exists() or is_checkpoint(path):
         return _read_ours(path)
     notes: list[str] = []
     if is_dcp(path):
@@ -47,7 +47,7 @@ def read(path: Path) -> Contents:
         kind, content = "torch", folders.read_folder(path, notes)
     elif not path.is_file():
         raise CheckpointError(f"{path} is neither a file nor a folder.")
-    elif path.name.endswith(folders.INDEX):
+    elif folders.is_index(path):
         kind, content = "torch", folders.read_shards(path, notes)[0]
     elif hdf5_files.is_hdf5(path):
         kind, content = "cerebras", hdf5_files.read(path)
@@ -84,7 +84,7 @@ def _read_ours(path: Path) -> Contents:
 
 def convert(source: Path, target: Path, to: str) -> Contents:
     """Write `source` to `target` in the format `to`. Only our own checkpoints are replaced."""
-    if to != "samestep" and os.path.lexists(target):
+    if os.path.lexists(local_path(target)) and to != "samestep":
         raise CheckpointError(f"{target} exists, and was left alone. Choose another path.")
     if target.exists() and source.exists() and target.samefile(source):
         raise CheckpointError(f"{target} is the source too. Choose another path.")
@@ -123,6 +123,8 @@ def _for_torch(contents: Contents) -> dict[str, Any]:
     nested = {}
     for name, part in contents.parts.items():
         nested[name] = _packed(part) if part.kind == "optimizer" else part.state
+        if part.kind == "module":  # no class of ours, which `torch.load` would refuse
+            nested[name] = dict(part.state)
         if part.kind == "optimizer" and any(MASK.name in it for it in part.state["slots"].values()):
             contents.notes.append(f"The {name}'s masks were kept, but only ours will apply them.")
     # torch saves a view's whole storage, which here would be a whole file.

@@ -14,34 +14,42 @@ from samestep.state.foreign.dcp_state import read_dcp
 from samestep.state.foreign.layouts import unused
 from samestep.state.foreign.torch_files import Unordered, read_file
 
-INDEX = ".index.json"
+# A variant, such as fp16, stands before a name's last dot.
+_INDEX = re.compile(r"\.index(\.\w+)?\.json$")
+_MODEL = re.compile(r"^(diffusion_)?pytorch_model")
+_VARIANT = re.compile(r"(?<=model)\.\w+$")
 # Of two files that differ only in these, the earlier is read.
-_ENDINGS = [".safetensors", f".safetensors{INDEX}", ".pt", ".bin", f".bin{INDEX}"]
-_ENDINGS += [".pth", ".ckpt", ".pkl"]
+_ENDINGS = [".safetensors", ".pt", ".bin", ".pth", ".ckpt", ".pkl"]
 # Without one of these the result would be no use, so its failure is the conversion's.
 _ESSENTIAL = ("model", "adapter_model", "optimizer", "scheduler", "scaler")
-_SHARD = re.compile(r".*-\d+-of-\d+")
+_SHARD = re.compile(r".*-\d+-of-\d+(\.\w+)?")
 # The subfolders in which Accelerate and Trainer keep an FSDP run, and the one key in each.
 _FSDP = {"pytorch_model_fsdp_0": "model", "optimizer_0": "optimizer"}
 _PROGRESS = "trainer_state.json"
+
+
+def is_index(path: Path) -> bool:
+    """Whether it lists the shards of some weights."""
+    return bool(_INDEX.search(path.name))
 
 
 def read_folder(path: Path, notes: list[str]) -> dict[str, Any]:
     """Its files of state as one nested dict, each under its name without the ending."""
     names = sorted(file.name for file in path.iterdir())
     files = [
-        (re.sub(r"^pytorch_model", "model", name.removesuffix(ending)), path / name)
+        (_VARIANT.sub("", _MODEL.sub("model", stem.removesuffix(ending))), path / name)
         for ending in _ENDINGS
         for name in names
-        if name.endswith(ending) and not (path / name).is_dir()
+        if (stem := _INDEX.sub("", name)).endswith(ending) and not (path / name).is_dir()
     ]
+    files.sort(key=lambda entry: _INDEX.sub(r"\1", entry[1].name).count("."))  # variants last
     files += [(key, path / name) for name, key in _FSDP.items() if is_dcp(path / name)]
-    if not any(key in _ESSENTIAL or file.name.endswith(INDEX) for key, file in files):
+    if not any(key in _ESSENTIAL or is_index(file) for key, file in files):
         raise CheckpointError(
             f"{path} is a folder, but has no manifest.json, model.safetensors, pytorch_model.bin "
             f"or optimizer.pt, only: {some(names) or 'nothing'}. Name the checkpoint's file."
         )
-    indexed = {key for key, file in files if file.name.endswith(INDEX)}  # before their shards
+    indexed = {key for key, file in files if is_index(file)}  # before their shards
     files.sort(key=lambda it: (it[0] not in indexed, it[0] not in _ESSENTIAL))
     content: dict[str, Any] = {}
     accounted: set[str] = set()
@@ -57,7 +65,7 @@ def read_folder(path: Path, notes: list[str]) -> dict[str, Any]:
             elif file.is_dir():
                 saved = read_dcp(file, notes)
                 content[key] = saved[key] if saved.keys() == {key} else saved
-            elif file.name.endswith(INDEX):
+            elif is_index(file):
                 content[key], shards = read_shards(file, notes)
                 accounted.update(shards)
             else:

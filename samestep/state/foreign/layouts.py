@@ -15,10 +15,12 @@ from samestep.state.errors import CheckpointError, every, some
 from samestep.state.foreign.hdf5_files import Unreadable
 
 # Keys that mean the main one, where a file holds several.
-_MAIN = {
+_MAIN: dict[str, tuple[str, ...]] = {
     "model": ("model", "state_dict", "model_state_dict", "model_state", "module", "net"),
     "optimizer": ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt"),
 }
+# Lightning's weight averaging writes the average as "state_dict", and resumes from this.
+_MAIN["model"] = ("current_model_state", *_MAIN["model"])
 _LIGHTNING_LISTS = {"optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
 _NO_MODULE = re.compile("scaler|rng|random|custom_checkpoint")
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])|^ema|EMA|Ema")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -23,6 +24,7 @@ from samestep.state.parts import Part, from_packed
 from samestep.state.values import Encoder
 
 _KEYWORDS = ("model", "optimizer", "backend", "path")  # of `ss.load`
+_MAX_DEPTH = 16
 _TORCH_CLASSES = {
     "SGD": {"nesterov", "dampening"},
     "RMSprop": {"alpha", "centered"},
@@ -169,13 +171,7 @@ def _require_readable(value: Any, where: str) -> None:
 
 def _others(entries: Mapping[str, Any], taken: set[str], notes: list[str]) -> dict[str, Part]:
     parts, loose = {}, {}
-    for key, value in entries.items():
-        value = _as_data(value)
-        try:
-            Encoder().encode(value, key)
-        except CheckpointError as error:
-            notes.append(f"{key} was left out: {error}")
-            continue
+    for key, value in _as_data(entries, "", notes).items():
         if isinstance(value, Mapping) and key not in {*taken, *_KEYWORDS, "extra"}:
             parts[key] = Part("object", None, value)
         else:
@@ -184,7 +180,21 @@ def _others(entries: Mapping[str, Any], taken: set[str], notes: list[str]) -> di
     return parts | ({name: Part("object", None, loose)} if loose else {})
 
 
-def _as_data(value: Any) -> Any:
-    if isinstance(value, argparse.Namespace):
-        return {key: _as_data(item) for key, item in vars(value).items()}
-    return str(value) if isinstance(value, PurePath) else value
+def _as_data(value: Any, where: str, notes: list[str]) -> Any:
+    """Paths and classes become their names. A dict loses only the values that are no data."""
+    if isinstance(value, PurePath | type):
+        return getattr(value, "__name__", str(value))
+    if type(value) in (list, tuple) and where.count("/") < _MAX_DEPTH:
+        return type(value)(_as_data(item, f"{where}{i}/", notes) for i, item in enumerate(value))
+    value = vars(value) if isinstance(value, argparse.Namespace) else value
+    if not isinstance(value, Mapping) or where.count("/") >= _MAX_DEPTH:
+        return value
+    kept: dict[Any, Any] = Counter() if isinstance(value, Counter) else {}
+    for key, item in value.items():
+        item = _as_data(item, f"{where}{key}/", notes)
+        try:
+            Encoder().encode(item, f"{where}{key}", where.count("/"))
+            kept[key] = item
+        except CheckpointError as error:
+            notes.append(f"{where}{key} was left out: {error}")
+    return kept

@@ -11,6 +11,7 @@ import tarfile
 import warnings
 import zipfile
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path, PosixPath
 from typing import IO, Any
 
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 
 from samestep.state.errors import CheckpointError, damaged
+from samestep.state.trees import items_of
 
 _SAVE_AGAIN = "If you trust the file, load it yourself and `torch.save` only its state_dicts."
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens its format before zip
@@ -25,6 +27,18 @@ _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens its form
 
 class Unordered(dict[str, Any]):
     """A model's weights from files that do not keep the model's order."""
+
+
+class Pickled:
+    """Stands in for a class or a function that a file names, so that none of its code runs."""
+
+    holds_state = False  # it is a whole module or optimizer
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.holds_state = isinstance(state, dict) and bool({"_modules", "param_groups"} & {*state})
 
 
 def read_file(path: Path) -> Any:
@@ -70,12 +84,22 @@ def _unpickle(path: Path, start: bytes) -> Any:
     # torch maps only a file that it opens itself, and would go by this suffix.
     mapped = start.startswith(b"PK") and path.suffix != ".safetensors"
     with path.open("rb") as file:
-        return _load(str(path) if mapped else file, str(path), protocol)
+        try:
+            return _load(str(path) if mapped else file, str(path), protocol)
+        except CheckpointError:
+            # What lies beside the state, such as a class among the settings, need not stop it.
+            with contextlib.suppress(Exception):  # torch lists names from 2.6 on
+                names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+                content = _load(str(path), str(path), protocol, names)
+                values = (items_of(content) or {}).values()
+                if values and not any(isinstance(v, Pickled) and v.holds_state for v in values):
+                    return content
+            raise
 
 
-def _load(source: str | IO[bytes], label: str, protocol: int = 2) -> Any:
+def _load(source: str | IO[bytes], label: str, protocol: int = 2, names: Iterable[str] = ()) -> Any:
     try:
-        with _allowing_plain_data(), warnings.catch_warnings():
+        with _allowing_plain_data(names), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             mapped = isinstance(source, str)
             return torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
@@ -131,7 +155,7 @@ def _no_checkpoint(path: Path, sign: str) -> CheckpointError:
     )
 
 
-def _allowing_plain_data() -> contextlib.AbstractContextManager[Any]:
+def _allowing_plain_data(names: Iterable[str]) -> contextlib.AbstractContextManager[Any]:
     """Lets through the inert classes that training scripts often save beside their tensors."""
     if not hasattr(torch.serialization, "safe_globals"):  # torch 2.4
         return contextlib.nullcontext()
@@ -139,5 +163,8 @@ def _allowing_plain_data() -> contextlib.AbstractContextManager[Any]:
     numpy = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0], np.ndarray, np.dtype]
     allowed: list[Any] = [argparse.Namespace, PosixPath, defaultdict, dict, *numpy]
     allowed += [type(np.dtype(kind)) for kind in kinds]
+    unknown = set(names) - {f"{kind.__module__}.{kind.__qualname__}" for kind in allowed}
+    ours = {f"{__name__}.Unordered": dict}  # which `convert` of 0.2.0 wrote
+    allowed += [(ours.get(name) or type(name, (Pickled,), {}), name) for name in unknown]
     already = torch.serialization.get_safe_globals()  # the block would remove these as it ends
     return torch.serialization.safe_globals([it for it in allowed if it not in already])
