@@ -79,3 +79,33 @@ def test_other_overloads_and_bad_arguments_are_left_to_torch():
             F.pad(x, (3, 0), mode="reflect")
         with pytest.raises(RuntimeError):
             F.conv2d(torch.ones(1, 3, 2, 2), torch.ones(2, 1, 1, 1), groups=2)
+
+
+def assign(x, rows, columns, value=1):
+    x[rows, columns] = value
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, n: assign(x, n, n + 2),
+        lambda x, n: assign(x, n - 3, n),
+        lambda x, n: assign(x, n, n, x[0, 0].long()),
+        lambda x, n: x[:, n, n + 3],
+        lambda x, n: x[:, n - 4, n],
+        lambda x, n: F.one_hot(n + 1, 2),
+        lambda x, n: F.one_hot(n - 1, 2),
+        lambda x, n: x.amax((0, 4)),
+        lambda x, n: x.unfold(0, 1, -1),
+        lambda x, n: torch.cat([x, x[:0, :1]]),
+        lambda x, n: F.prelu(x[:, :1], x[0, 0]),
+        lambda x, n: F.instance_norm(x[..., :1]),
+    ],
+)
+def test_a_mend_keeps_the_errors_of_plain_torch(call):
+    x, places = torch.zeros(2, 3, 4), torch.arange(2)
+    with pytest.raises((IndexError, RuntimeError, ValueError)) as expected:
+        call(x.clone(), places)
+    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
+        create_backend("strict").step(call)(x, places)
+    assert not x.any()

@@ -9,6 +9,10 @@ from typing import Any
 import cerebras.pytorch as cstorch
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from samestep.backends.mends.recomputation import Region
+from samestep.state.trees import map_tensors
 
 _LAZY = "lazy"  # the type of the wafer's device
 
@@ -66,6 +70,39 @@ def _autocast(
 
 def _is_autocast_enabled(device_type: str) -> Any:
     return True if device_type == _LAZY else NotImplemented
+
+
+class _Draws(TorchDispatchMode):
+    """Keeps the results of random operations or, given those, hands them out in their place."""
+
+    def __init__(self, kept: list[Any] | None = None) -> None:
+        super().__init__()
+        self.kept: list[Any] = []
+        self._again = None if kept is None else iter(kept)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs or {})
+        if self._again is None:
+            self.kept.append(map_tensors(torch.clone, result := func(*args, **kwargs or {})))
+            return result
+        result = map_tensors(torch.clone, next(self._again))
+        return args[0].copy_(result) if func.overloadpacket.__name__.endswith("_") else result
+
+
+class WaferRegion(Region):
+    """A wafer's generator cannot be rewound, so a recomputation gets the first draws again."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        def again(*args: Any, **kwargs: Any) -> Any:
+            with _Draws(self._draws.kept):
+                return function(*args, **kwargs)
+
+        super().__init__(again)
+        self._draws = _Draws()
+
+    def computing(self) -> _Draws:
+        return self._draws
 
 
 #: What the table of mends leaves to this adapter.

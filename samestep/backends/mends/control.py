@@ -1,11 +1,10 @@
-"""Mends of the Python around operations: branches and checkpointing."""
+"""Mends of the branches that Python takes around operations."""
 
 from __future__ import annotations
 
 import re
 import sys
 import traceback
-from collections.abc import Callable, Generator
 from types import FrameType
 from typing import Any
 
@@ -35,13 +34,3 @@ def _only_relays(frame: FrameType) -> bool:
 def causal_hint(mask: Any, is_causal: bool | None = None, size: int | None = None) -> Any:
     """torch's transformers read a mask to learn if it is causal. Applying it gives the same."""
     return False if mask is not None and is_causal is None else NotImplemented
-
-
-def call_directly(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-    """Checkpointing needs a module such as `torch.cuda`, to repeat the device's random draws."""
-    return function(*args)
-
-
-def save_as_usual(*args: Any, **kwargs: Any) -> Generator[None, None, None]:
-    """The other kind of checkpointing runs a generator around the call. This one does nothing."""
-    yield

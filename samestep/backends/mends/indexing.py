@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,9 +78,10 @@ def look_up(input: Tensor, index: Any) -> Any:
     return rows[flat].movedim(tuple(range(flat.ndim)), tuple(range(first, first + flat.ndim)))
 
 
-def _flattened(parts: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
-    """One index for several dimensions, once they are flattened."""
-    places = parts[0] % sizes[0]
-    for size, part in zip(sizes[1:], parts[1:], strict=False):
-        places = places * size + part % size
+def _flattened(parts: Sequence[Tensor], sizes: Sequence[int]) -> Any:
+    """One index for several dimensions, once they are flattened. Out of range, it stays so."""
+    places: Any = 0
+    for size, part in zip(sizes, parts, strict=False):
+        is_outside = (part < -size).long() + (part >= size).long()
+        places = places * size + part % size + is_outside * math.prod(sizes)
     return places

@@ -133,8 +133,6 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 def _exponential_unit(x: Tensor, alpha: float, width: float, scale: float, inplace: bool) -> Any:
     """XLA's own has the right value and a wrong gradient."""
-    if not x.requires_grad:
-        return NotImplemented
     kept = x.clone() if inplace else x
     positive = kept > 0
     below = alpha * (kept.masked_fill(positive, 0) / width).expm1()

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
+from samestep.backends.mends.detours import Handler, diverted, unseen
+from samestep.backends.mends.recomputation import DETOURS, Resumable
 from samestep.backends.mends.table import MENDS, Mend
+from samestep.state.trees import map_tensors, tensors_in
 
 
 class _ThisThread(threading.local):
@@ -67,15 +68,8 @@ class Mender:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Rewrite what this thread calls in the block."""
-        if _thread.mender is not None:
+        with contextlib.nullcontext() if _thread.mender else _Calls(self, self._paths).resumed():
             yield
-            return
-        _thread.mender = self
-        try:
-            with _detours.at(self._paths), _Calls(self):
-                yield
-        finally:
-            _thread.mender = None
 
     def follow(self, model: nn.Module) -> None:
         """Be active in `model`'s forward pass, for loops that mark no step."""
@@ -120,12 +114,22 @@ def _is_scripted(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule)
 
 
-class _Calls(TorchFunctionMode):
+class _Calls(Resumable):
     """Knows functions by name, since Cerebras replaces many of them with wrappers."""
 
-    def __init__(self, mender: Mender) -> None:
+    def __init__(self, mender: Mender, paths: Sequence[str]) -> None:
         super().__init__()
         self._mender = mender
+        self._detours = DETOURS | {path: _handler(path) for path in paths}
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        outer, _thread.mender = _thread.mender, self._mender
+        try:
+            with diverted(self._detours), self:
+                yield
+        finally:
+            _thread.mender = outer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -134,62 +138,31 @@ class _Calls(TorchFunctionMode):
             if getattr(func, "__module__", None) == "torch.nn.functional":
                 call = f"F.{call}"
             if self._mender.knows(call):
-                with self:  # what a rewrite calls may need a mend too
-                    result = self._mender.rewrite(call, args, kwargs)
+                result = None
+                try:
+                    with self:  # what a rewrite calls may need a mend too
+                        result = self._mender.rewrite(call, args, kwargs)
+                finally:
+                    if result is not NotImplemented:
+                        _raise_as_torch_would(func, args, kwargs)
                 if result is not NotImplemented:
                     return result
         return func(*args, **kwargs)
 
 
-class _Detours:
-    """Stands in for the functions that no mode sees, while any thread needs it.
-
-    Other threads pass straight through to the originals.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._undo: dict[str, Callable[[], None]] = {}
-
-    @contextlib.contextmanager
-    def at(self, paths: Sequence[str]) -> Iterator[None]:
-        try:
-            with self._lock:
-                self._users += 1
-                for path in paths:
-                    if path not in self._undo:
-                        self._undo[path] = _divert(path)
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                while self._undo and not self._users:
-                    self._undo.popitem()[1]()
+def _raise_as_torch_would(func: Any, args: Any, kwargs: Any) -> None:
+    """Where the values are at hand, make the call that was rewritten, on copies, for its errors."""
+    with unseen(), torch.no_grad():
+        if {tensor.device.type for tensor in tensors_in((args, kwargs))} == {"cpu"}:
+            args, kwargs = map_tensors(torch.clone, (args, kwargs))
+            with torch.random.fork_rng(devices=[], device_type="cpu"):
+                func(*args, **kwargs)
 
 
-_detours = _Detours()
+@functools.cache
+def _handler(path: str) -> Handler:
+    def handle(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = _thread.mender.rewrite(path, args, kwargs) if _thread.mender else NotImplemented
+        return original(*args, **kwargs) if result is NotImplemented else result
 
-
-def _divert(path: str) -> Callable[[], None]:
-    """Replace the function at `path`, and return what puts it back."""
-    module, _, inside = path.partition(":")
-    *owners, name = inside.split(".")
-    owner = functools.reduce(getattr, owners, pkgutil.resolve_name(f"{module}:"))
-    undo = functools.partial(delattr, owner, name)
-    if name in vars(owner):
-        undo = functools.partial(setattr, owner, name, vars(owner)[name])
-    setattr(owner, name, _detour(path, getattr(owner, name)))
-    return undo
-
-
-@functools.cache  # torch.compile would take each new one for a change
-def _detour(path: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    def detour(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and _thread.mender is not None:
-            result = _thread.mender.rewrite(path, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        return original(*args, **kwargs)
-
-    return detour
+    return handle

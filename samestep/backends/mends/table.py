@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from samestep.backends.findings import CEREBRAS, XLA
 from samestep.backends.mends import control, indexing, layers, recurrent, tensors, windows
+from samestep.backends.mends.recomputation import device_type
 
 
 class Mend(NamedTuple):
@@ -38,15 +39,11 @@ def _left_to_the_adapter(*args: Any, **kwargs: Any) -> Any:
 
 
 _RNN = "torch.nn.modules.rnn"
-_CHECKPOINT = "torch.utils.checkpoint"
 
 _BOTH: dict[str, dict[str, Callable[..., Any]]] = {
     "traced-branches": {"torch.compiler:is_compiling": control.is_compiling},
     "causal-hint": {"torch.nn.modules.transformer:_detect_is_causal_mask": control.causal_hint},
-    "checkpoint": {
-        f"{_CHECKPOINT}:CheckpointFunction.apply": control.call_directly,
-        f"{_CHECKPOINT}:_checkpoint_without_reentrant_generator": control.save_as_usual,
-    },
+    "checkpoint": {"torch.utils.checkpoint:_infer_device_type": device_type},
     "count-bools": {"cumsum": tensors.cumsum_of_bools},
     "masked-assignment": {"__setitem__": indexing.fill_by_mask},
     "unfold": {"unfold": windows.unfold, "F.unfold": windows.im2col},

@@ -103,7 +103,7 @@ def im2col(
 
 
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Any:
-    if not input.ndim or not 0 < size <= input.shape[dimension]:
+    if not input.ndim or step < 1 or not 0 < size <= input.shape[dimension]:
         return NotImplemented
     dim = dimension % input.ndim
     starts = torch.arange((input.shape[dim] - size) // step + 1, device=input.device) * step
@@ -137,6 +137,7 @@ def interpolate(
     dims = input.ndim - 2
     linear = mode == {1: "linear", 2: "bilinear", 3: "trilinear"}.get(dims)
     nearest = mode == "nearest" and align_corners is None
+    linear &= input.is_floating_point()
     if not (linear or nearest) or antialias or (size is None) == (scale_factor is None):
         return NotImplemented
     wanted = zip(_each(size, dims), _each(scale_factor, dims), strict=True)

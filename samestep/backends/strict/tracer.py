@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.backends.findings import CEREBRAS, Finding, Site, calling_site
+from samestep.backends.mends.recomputation import Resumable
 from samestep.backends.strict import operations
 from samestep.backends.strict.placement import HOST_DEVICE, Placement, memory_of
 from samestep.backends.strict.trace import Operation, Trace
@@ -183,9 +183,9 @@ class Tracer:
             if name != "as_strided" or torch._C._current_graph_task_id() < 0:  # noqa: SLF001
                 for key in ["one_hot"] if whole else operations.keys_of(name, named, inputs):
                     self._judge(key, site)
-            for tensor in filter(self.placement.is_on_host, inputs):
-                self._judge(operations.host_tensor_key(tensor, self._uploading), site)
             if name not in ("detach", "alias"):  # autograd adds these as it pleases
+                for tensor in filter(self.placement.is_on_host, inputs):
+                    self._judge(operations.host_tensor_key(tensor, self._uploading), site)
                 trace.operations.append(self._describe(trace, op, named, result, site))
             if self.listener is not None:
                 self.listener(op, args, kwargs, result)
@@ -285,7 +285,7 @@ def _contents(tensor: Tensor) -> Hashable:
     return f"a host tensor ({hash(flat.view(torch.uint8).numpy().tobytes()):x})"
 
 
-class _Calls(TorchFunctionMode):
+class _Calls(Resumable):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer

@@ -1,4 +1,4 @@
-"""Keeps XLA from changing the precision of an optimizer's arithmetic.
+"""Keeps XLA from changing the precision of an optimizer's arithmetic, or undoing a checkpoint.
 
 A TPU multiplies float32 matrices in bfloat16 unless a process-wide switch says otherwise. torch_xla
 reads that switch when it lowers a graph, and not as it records an operation. So setting it around
@@ -22,6 +22,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from samestep.backends.mends.recomputation import Region
+
 _XLAC = torch_xla._XLAC  # noqa: SLF001 (the public switch logs a warning at every use)
 _PRODUCTS = {
     *("matmul", "__matmul__", "__rmatmul__", "linalg_matmul", "mm", "bmm", "mv", "dot", "inner"),
@@ -35,6 +37,29 @@ _switch = threading.Lock()
 def keep_rounded(tensor: Tensor) -> None:
     """Keep XLA from cancelling the cast that made `tensor` against one that widens it again."""
     xm.optimization_barrier_([tensor])
+
+
+class XLARegion(Region):
+    """Recomputes with the same random draws and autocast, and out of the compiler's sight."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        device = str(torch_xla.device())  # autograd's thread may have another
+        seed, dtype = xm.get_rng_state(device), torch.get_autocast_dtype("xla")
+        enabled = torch.is_autocast_enabled("xla")
+
+        def again(*args: Any, **kwargs: Any) -> Any:
+            with xm.fork_rng(device), torch.autocast("xla", dtype, enabled):
+                xm.set_rng_state(seed, device)
+                return function(*map(_behind_a_barrier, args), **kwargs)
+
+        super().__init__(again)
+
+
+def _behind_a_barrier(value: Any) -> Any:
+    """XLA would merge a recomputation with the original, and keep the activations after all."""
+    if isinstance(value, Tensor) and value.device.type == "xla":
+        xm.optimization_barrier_([value := value.clone()])
+    return value
 
 
 @dataclass(frozen=True)

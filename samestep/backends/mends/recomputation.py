@@ -1,0 +1,91 @@
+"""Has `torch.utils.checkpoint` recompute a function as it first ran.
+
+`backward()` is outside our modes, and on XLA in another thread, so it would run other operations.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
+
+from samestep.state.trees import tensors_in
+
+
+class Resumable(torch.overrides.TorchFunctionMode):
+    """A mode that recomputations run under too."""
+
+    def resumed(self) -> contextlib.AbstractContextManager[object]:
+        return self
+
+
+class Region:
+    """One call of a checkpointed function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self._modes = _resumable_modes()
+
+    def computing(self) -> contextlib.AbstractContextManager[object]:
+        """Around the first call."""
+        return contextlib.nullcontext()
+
+    def recompute(self, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as block:
+            for _ in _get_current_function_mode_stack():
+                block.enter_context(_pop_mode_temporarily())
+            for mode in self._modes:
+                block.enter_context(mode.resumed())
+            return self.function(*args, **kwargs)
+
+
+#: By type of device, where torch cannot repeat the random draws and an adapter does.
+_REGIONS = {
+    "xla": "samestep.backends.xla.numerics:XLARegion",
+    "lazy": "samestep.backends.cerebras.mends:WaferRegion",
+}
+
+
+def device_type(*args: Any) -> Any:
+    """torch needs a module such as `torch.cuda` for the device. Leave it only the host's part."""
+    types = {tensor.device.type for tensor in tensors_in(args)}
+    return "cpu" if types <= {"cpu", *_REGIONS} else NotImplemented
+
+
+def _resumable_modes() -> list[Resumable]:
+    return [mode for mode in _get_current_function_mode_stack() if isinstance(mode, Resumable)]
+
+
+def _region(function: Callable[..., Any], arguments: object) -> Region:
+    path = next(filter(None, (_REGIONS.get(t.device.type) for t in tensors_in(arguments))), None)
+    return cast(Region, pkgutil.resolve_name(path)(function)) if path else Region(function)
+
+
+def _reentrant(original: Any, function: Callable[..., Any], /, *args: Any) -> Any:
+    if not _resumable_modes():
+        return original(function, *args)
+    region = _region(function, args)
+    first = [function]
+    with region.computing():
+        return original(
+            lambda *inputs: (first.pop() if first else region.recompute)(*inputs), *args
+        )
+
+
+def _by_hooks(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """torch runs this generator around the first call, which it makes itself."""
+    if not _resumable_modes():
+        return (yield from original(function, *args, **kwargs))
+    region = _region(function, (args, kwargs))
+    with region.computing():
+        yield from original(region.recompute, *args, **kwargs)
+
+
+DETOURS: dict[str, Callable[..., Any]] = {
+    "torch.utils.checkpoint:CheckpointFunction.apply": _reentrant,
+    "torch.utils.checkpoint:_checkpoint_without_reentrant_generator": _by_hooks,
+}
