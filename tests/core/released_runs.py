@@ -207,6 +207,8 @@ def _train(backend, objects, batches):
     step, seen = _step_of(backend, objects), {"rows": [], "draws": []}
     for (rows,) in batches:
         step(_inputs(rows))
+        if objects["model"][1].p:
+            torch.randint(2**62, ())  # 0.2.0 drew this for each mask, which moved later shuffles
         seen["rows"].append(rows.clone())
         seen["draws"].append(torch.rand(()))
     return seen

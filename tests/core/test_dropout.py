@@ -143,6 +143,100 @@ def test_recomputation_that_would_draw_anew_is_refused():
         portably(step, torch.ones(3, requires_grad=True))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_after_the_step_is_refused(reentrant):
+    def step(x):
+        return checkpoint(lambda x: F.dropout(x).sin(), x, use_reentrant=reentrant).sum()
+
+    loss = portably(step, x := torch.ones(3, requires_grad=True))
+    with pytest.raises(ss.SetupError, match="in the same step"):
+        loss.backward()
+    assert x.grad is None
+
+
+def forked(x):
+    with torch.random.fork_rng(devices=[]):
+        first = F.dropout(x)
+    return first, F.dropout(x)
+
+
+def seeded(x):
+    return [(torch.manual_seed(7), F.dropout(x))[1] for _ in range(2)]
+
+
+class Reversible(torch.autograd.Function):
+    """Checkpointing by hand. The gradient is the recomputed result."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x, ctx.state = x, torch.get_rng_state()
+        return F.dropout(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(ctx.state)
+            return F.dropout(ctx.x)
+
+
+def by_hand(x):
+    first = Reversible.apply(x)
+    return first, *torch.autograd.grad((first + F.dropout(x).detach()).sum(), x)
+
+
+@pytest.mark.parametrize("twice", [forked, seeded, by_hand])
+def test_a_mask_repeats_where_torch_s_would(twice):
+    def step(x):
+        return F.dropout(x), *twice(x), F.dropout(x)
+
+    before, first, second, after = portably(step, torch.ones(4, 16, requires_grad=True))
+    assert torch.equal(first, second)
+    assert not torch.equal(before, first) and not torch.equal(after, first)
+
+
+def test_it_leaves_torch_and_its_generator_alone():
+    def step(x):
+        before = torch.get_rng_state()
+        F.dropout(x)
+        return before, torch.get_rng_state()
+
+    assert_identical(*portably(step, torch.ones(3)))
+    assert torch.set_rng_state.__module__ == torch.manual_seed.__module__ == "torch.random"
+
+
+def test_micro_batches_do_not_change_later_epochs():
+    def train(parts):
+        backend, model = ss.Backend(), Tagger()
+        backend.seed(0, portable=True)
+        optimizer = ss.SGD(model.parameters(), lr=0.3, backend=backend)
+
+        @backend.step
+        def step(tokens):
+            for part in tokens.chunk(parts):
+                (model(part).square().mean() / parts).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for tokens, _ in backend.batches(partial(sentences, 12, batch_size=6, shuffle=True), 6):
+            step(tokens)
+        return model.state_dict()
+
+    assert_agree(train(2), train(1))
+
+
+def test_the_masks_are_those_that_saved_runs_have():
+    def step(x):
+        shared, lost = torch.ones(4, 4), x.repeat(2, 1)[:, :2]
+        with torch.random.fork_rng(devices=[]):
+            F.dropout(x)
+        return [F.dropout(tensor) for tensor in (x, x.T, x[2:], shared, lost)]
+
+    released = ["95bf5eb9", "489a7c6a", "9cfc", "7ec4", "5921"]  # by 0.2.0
+    masks = portably(step, torch.ones(4, 8), seed=5)
+    bits = ["".join(str(int(kept)) for kept in mask.bool().flatten()) for mask in masks]
+    assert [f"{int(mask, 2):x}" for mask in bits] == released
+
+
 @pytest.mark.parametrize(
     "split", [lambda x: x.chunk(3), lambda x: x.split(1), lambda x: [x[::2], x[1::2]]]
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -11,12 +12,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import (
+    _get_current_function_mode,
+    _get_current_function_mode_stack,
+    _pop_mode_temporarily,
+)
 
 from samestep.backends.loop.masks import Masks
 from samestep.backends.loop.records import Carried
-from samestep.backends.loop.rows import LOST, RECURRENT, Rows, RowTracker
+from samestep.backends.loop.rows import LOST, RECURRENT, Rows, RowTracker, Trail
+from samestep.backends.mends.detours import diverted
+from samestep.backends.mends.recomputation import DETOURS, Resumable
 from samestep.state.slots import working_dtype
+from samestep.state.trees import tensors_in
 
 _SELU_FLOOR = -1.7580993408473766  # what alpha dropout leaves in place of an entry
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -25,9 +33,10 @@ _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 @contextlib.contextmanager
 def portable_dropout(state: Carried, ranks: int, arguments: object) -> Iterator[None]:
     """Run one step. If it draws no mask, as in evaluation, it is not counted."""
+    importlib.import_module("torch._dynamo")  # which replaces manual_seed, and must not keep ours
     tracker = RowTracker(arguments)
     masks = Masks(state, ranks, tracker.size)
-    with _Dropouts(tracker, masks):
+    with diverted(_DETOURS), _Dropouts(tracker, masks):
         yield
     if masks.were_drawn:
         state["step"].add_(1)
@@ -40,7 +49,36 @@ def dropout_set_aside() -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
-class _Dropouts(TorchFunctionMode):
+def _masks_in_force() -> list[Masks]:
+    # Unlike a thread's own variables, the modes reach the threads of backward().
+    modes = _get_current_function_mode_stack()
+    return [mode.masks for mode in modes if isinstance(mode, _Dropouts)]
+
+
+def _get_rng_state(original: Callable[[], Tensor]) -> Tensor:
+    state = original()
+    for masks in _masks_in_force():
+        masks.saved_positions[state] = masks.position
+    return state
+
+
+def _rewind(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A seed, or a state from before the step, is a beginning."""
+    state = next(tensors_in((args, kwargs)), None)
+    for masks in _masks_in_force():
+        masks.position = 0 if state is None else masks.saved_positions.get(state, 0)
+    return original(*args, **kwargs)
+
+
+_HANDLERS = {"get_rng_state": _get_rng_state, "set_rng_state": _rewind, "manual_seed": _rewind}
+_DETOURS: dict[str, Any] = DETOURS | {
+    f"{module}:{name}": handler
+    for module in ("torch", "torch.random")
+    for name, handler in _HANDLERS.items()
+}
+
+
+class _Dropouts(Resumable):
     """Knows functions by name, since Cerebras replaces many of them with wrappers.
 
     Each rewrite has the signature of torch's function, and may return `NotImplemented`.
@@ -48,14 +86,14 @@ class _Dropouts(TorchFunctionMode):
 
     def __init__(self, tracker: RowTracker, masks: Masks) -> None:
         super().__init__()
-        self._tracker, self._masks = tracker, masks
+        self._tracker, self.masks = tracker, masks
 
     @torch._disable_dynamo  # a compiled model must ask for each mask anew  # noqa: SLF001
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-        is_backward = func in _BACKWARDS and self._masks.were_drawn  # it may compute them again
+        is_backward = func in _BACKWARDS and self.masks.were_drawn  # it may compute them again
         if is_backward or name == "multi_head_attention_forward":
             with self:
                 return _opened(func)(*args, **kwargs)
@@ -84,10 +122,10 @@ class _Dropouts(TorchFunctionMode):
     ) -> Any:
         if not (training or train) or not 0 < p < 1 or not input.numel():
             return NotImplemented
-        rows, shape = self._tracker.rows_of(input), input.shape
+        trail, shape = self._tracker.trail_of(input), input.shape
         if drawn := _DROPOUTS[name.removesuffix("_")](input.ndim):
             shape = torch.Size([*shape[:drawn], *[1] * (input.ndim - drawn)])
-        keep = self._masks.draw(shape, rows, 1 - p).to(input.dtype)
+        keep = self.masks.draw(shape, trail, 1 - p).to(input.dtype)
         if "alpha" in name:
             scale = 1 / math.sqrt((1 - p) * (1 + p * _SELU_FLOOR**2))
             result = (input * keep + _SELU_FLOOR * (1 - keep - p)) * scale
@@ -97,12 +135,14 @@ class _Dropouts(TorchFunctionMode):
 
     def _bernoulli(self, tensor: Tensor, p: Any = 0.5, *, generator: object = None) -> Any:
         """How dropout and stochastic depth are written by hand."""
-        rows, size = self._tracker.rows_of(tensor), self._tracker.size
-        if rows is None and tensor.ndim > 1 and len(tensor) == tensor.numel() == size:
-            rows = Rows(1, range(size))  # a new tensor with one entry for each example
-        if rows is None or generator is not None or isinstance(p, Tensor) or not 0 < p < 1:
+        trail, size = self._tracker.trail_of(tensor), self._tracker.size
+        if trail.rows is None and tensor.ndim > 1 and len(tensor) == tensor.numel() == size:
+            trail = Trail(
+                Rows(1, range(size)), True
+            )  # a new tensor with one entry for each example
+        if trail.rows is None or generator is not None or isinstance(p, Tensor) or not 0 < p < 1:
             return NotImplemented
-        return tensor.copy_(self._masks.draw(tensor.shape, rows, p).to(tensor.dtype))
+        return tensor.copy_(self.masks.draw(tensor.shape, trail, p).to(tensor.dtype))
 
     def _attention(
         self,
@@ -117,8 +157,10 @@ class _Dropouts(TorchFunctionMode):
     ) -> Any:
         if not 0 < dropout_p < 1:
             return NotImplemented
-        sources = map(self._tracker.rows_of, (query, key, value))
-        rows = next((it for it in sources if it is not None), None)
+        trails = [self._tracker.trail_of(tensor) for tensor in (query, key, value)]
+        trail = min(
+            trails, key=lambda trail: (trail.rows is None, trail.rows is None and trail.is_sure)
+        )
         if enable_gqa:
             key, value = (_for_each_head(it, query.size(-3)) for it in (key, value))
         scores = query @ key.transpose(-2, -1)
@@ -133,7 +175,7 @@ class _Dropouts(TorchFunctionMode):
             scores = scores + attn_mask
         blind = (scores.detach().amax(-1, keepdim=True) == -math.inf).expand(scores.shape)
         weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        keep = self._masks.draw(weights.shape, rows, 1 - dropout_p).to(weights.dtype)
+        keep = self.masks.draw(weights.shape, trail, 1 - dropout_p).to(weights.dtype)
         return (weights * keep * (1 / (1 - dropout_p))).to(value.dtype) @ value
 
     def _recurrent(self, func: Callable[..., Any], x: Tensor, *args: Any) -> Any:
@@ -143,11 +185,11 @@ class _Dropouts(TorchFunctionMode):
         start, weights, biased, layers, p, training, both_ways, *layout = args
         if not training or layers < 2 or not 0 < p < 1:
             return NotImplemented
-        rows: Rows | None = LOST if packed else self._tracker.rows_of(x)
+        trail = Trail(LOST, False) if packed else self._tracker.trail_of(x)
         lasts = []
         for layer in range(layers):
             if layer:
-                x = x * self._masks.draw(x.shape, rows, 1 - p).to(x.dtype) * (1 / (1 - p))
+                x = x * self.masks.draw(x.shape, trail, 1 - p).to(x.dtype) * (1 / (1 - p))
             part = functools.partial(_part, layer=layer, layers=layers)
             first = part(start) if isinstance(start, Tensor) else tuple(map(part, start))
             x, *last = func(

@@ -12,11 +12,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import SetupError
-from samestep._warnings import warn
 from samestep.backends.loop.records import Carried
-from samestep.backends.loop.rows import LOST, Rows, unseen
+from samestep.backends.loop.rows import LOST, Rows, Trail
+from samestep.backends.mends.detours import unseen
 
 _PRIME = 2**31 - 1  # so that a product of two residues fits in int64
 
@@ -36,27 +37,35 @@ class Masks:
     """The masks of one step.
 
     Each example counts its own calls, so it gets the same masks in any micro-batch.
+
+    Gradient checkpointing repeats a mask by rewinding torch's generator. So a call is named by
+    that generator's state and by `position`, which rewinds with it. Neither enters the mask.
+
+    Attributes:
+        position: the masks drawn since the step began or the generator was seeded.
+        saved_positions: by the tensors that `torch.get_rng_state` has returned.
     """
 
     def __init__(self, state: Carried, ranks: int, size: int) -> None:
         """Each of `ranks` ranks has `size` examples, where that is known."""
         self._state, self._ranks, self._size = state, ranks, size
         self._counts: Counter[int | None] = Counter()
-        self._calls: dict[int, tuple[int, Rows | None]] = {}
+        self._calls: dict[tuple[int, int], tuple[int, Rows | None]] = {}
         self._key: Tensor | None = None
+        self.position, self.saved_positions = 0, WeakIdKeyDictionary()
 
     @property
     def were_drawn(self) -> bool:
         return bool(self._calls)
 
-    def draw(self, shape: Sequence[int], rows: Rows | None, chance: float) -> Tensor:
+    def draw(self, shape: Sequence[int], trail: Trail, chance: float) -> Tensor:
         """A bool tensor on the device, in which each entry is True with this `chance`."""
         if torch._guards.active_fake_mode() is not None:  # noqa: SLF001
             raise SetupError(
                 f"torch {torch.__version__} would compile dropout with masks of its own. Use a "
                 "newer torch, an uncompiled model, or backend.seed(n, portable=False)."
             )
-        call, rows = self._identify(shape, rows)
+        call, rows = self._identify(shape, trail)
         if self._key is None:
             seed, step = self._state["seed"].long(), self._state["step"].long()
             self._key = _fifth_power((_fifth_power(seed) + step + residue("step")) % _PRIME)
@@ -67,11 +76,10 @@ class Masks:
         draws = _fifth_power((places * (stride % (_PRIME - 1) + 1) + start % _PRIME) % _PRIME)
         return (draws < round(chance * _PRIME)).view(shape)
 
-    def _identify(self, shape: Sequence[int], rows: Rows | None) -> tuple[int, Rows | None]:
-        # Gradient checkpointing rewinds torch's generator to repeat a mask. So a draw from it
-        # serves as the name of a call, though it never enters the mask.
+    def _identify(self, shape: Sequence[int], trail: Trail) -> tuple[int, Rows | None]:
         with unseen():
-            name = int(torch.randint(2**62, (), device="cpu"))
+            name = hash(torch.default_generator.get_state().numpy().tobytes()), self.position
+        self.position += 1
         if torch._C._current_graph_task_id() != -1:  # noqa: SLF001
             if name not in self._calls:
                 raise SetupError(
@@ -80,30 +88,34 @@ class Masks:
                     "in the same step."
                 )
             return self._calls[name]
-        rows = self._settled(shape, rows)
+        rows = self._settled(shape, trail)
         owners: Sequence[int | None] = [None] if rows is None else rows.examples
         owners = owners or range(self._size or 1)
         if name in self._calls:
-            return self._calls[name][0], rows
-        call = max(self._counts[owner] for owner in owners)
-        for owner in owners:
-            self._counts[owner] = call + 1
+            call = self._calls[name][0]
+        else:
+            call = max(self._counts[owner] for owner in owners)
+            for owner in owners:
+                self._counts[owner] = call + 1
         self._calls[name] = call, rows
         return call, rows
 
-    def _settled(self, shape: Sequence[int], rows: Rows | None) -> Rows | None:
-        if rows is None and self._size:  # such as a weight, whose mask all ranks share
-            return None
-        if rows and rows is not LOST and math.prod(shape) % (rows.outer * len(rows.examples)) == 0:
-            return rows
-        if self._ranks > 1:
-            warn(
+    def _settled(self, shape: Sequence[int], trail: Trail) -> Rows | None:
+        rows, is_sure = trail
+        if rows is None:  # such as a weight, whose mask all ranks share
+            rows = None if self._size else LOST
+        elif rows is not LOST and math.prod(shape) % (rows.outer * len(rows.examples)):
+            rows = LOST
+        # On one rank, any numbering of the entries gives a sound mask.
+        if self._ranks > 1 and (rows is LOST or not is_sure):
+            raise SetupError(
                 f"Portable dropout cannot tell where the examples are in a tensor of shape "
-                f"{tuple(shape)}. Unless they come first in it, and in order, its masks differ "
-                "from those on another number of ranks. They are followed from the tensors among "
-                "the step's arguments."
+                f"{tuple(shape)}, so its mask would depend on the number of ranks. Pass the batch "
+                "as the step's arguments, and compute this tensor from them, as torch.ones_like(x) "
+                "does, or from parameters alone. Or give each rank masks of its own, with "
+                "backend.seed(n + backend.rank)."
             )
-        return LOST
+        return rows
 
     def _places(self, entries: int, rows: Rows | None) -> Tensor:
         """For each entry, where it would be if one rank had the whole batch."""

@@ -6,25 +6,29 @@ Only then can an entry of a tensor get the same random number however the batch 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samestep.state.trees import tensors_in
+from samestep.backends.mends.detours import unseen
+from samestep.state.trees import leaves, map_tensors, tensors_in
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 # These keep the order of the entries.
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"}
-_RESHAPES |= {"squeeze", "unsqueeze"}
+_RESHAPES |= {"squeeze", "unsqueeze", "to", "cpu", "cuda", "type", "type_as"}
 # These are views, whose strides tell where an axis went.
 _VIEWS = {"transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims", "t", "T", "mT"}
 _VIEWS |= {"__getitem__", "narrow", "select", "unbind", "chunk", "split", "tensor_split", "expand"}
+_GROWTH = 1009  # a prime, so that no other axis has the new length
+_TRIES = 81
 
 
 class Rows(NamedTuple):
@@ -42,7 +46,7 @@ class Rows(NamedTuple):
         before = 1
         for axis, size in enumerate(shape):
             if before * size > self.outer:
-                fits = self.outer % before == 0
+                fits = bool(self.examples) and self.outer % before == 0
                 fits = fits and before * size % (self.outer * len(self.examples)) == 0
                 return (axis, self.outer // before) if fits else None
             before *= size
@@ -53,77 +57,156 @@ class Rows(NamedTuple):
 LOST = Rows(0, range(0))
 
 
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """The block is the host's own work, which no tracer must take for part of the step."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():  # noqa: SLF001
-        yield
+class Trail(NamedTuple):
+    """What is known of a tensor.
+
+    Attributes:
+        rows: None if it was not computed from the batch.
+        is_sure: False where that is only the likeliest reading of its shape.
+    """
+
+    rows: Rows | None
+    is_sure: bool
+
+
+_Inputs = list[tuple[Tensor, Trail]]
+_observations: dict[object, list[int] | None] = {}
 
 
 class RowTracker:
-    """Knows the `Rows` of a step's arguments, and of what is computed from them.
+    """Knows the `Trail` of a step's arguments, and of what is computed in the step.
 
     Attributes:
         size: the examples that this rank has, or 0 if the step has no tensors for arguments.
     """
 
     def __init__(self, arguments: object) -> None:
-        self._rows = WeakIdKeyDictionary()
-        inputs = [it for it in tensors_in(arguments) if not it.is_nested and it.ndim and len(it)]
+        self._trails = WeakIdKeyDictionary()
+        inputs = [tensor for tensor in _with_axes(arguments) if len(tensor)]
         # Beside the batch there may be class weights or a mask. A tie goes to the first.
-        lengths = [len(it) for it in inputs if len(it) > 1 or len(inputs[0]) == 1]
+        lengths = [len(tensor) for tensor in inputs if len(tensor) > 1 or len(inputs[0]) == 1]
         self.size = statistics.mode(lengths) if inputs else 0
-        for tensor in inputs:  # any other is shared by all examples
-            if len(tensor) % self.size == 0:
-                self._rows[tensor] = Rows(1, range(self.size))
-            elif len(tensor) > 1 and self.size % len(tensor) == 0:  # it may be shared, or not
-                self._rows[tensor] = LOST
+        self._counts = {self.size} - {0}  # of the examples in the batch, and in its micro-batches
+        # Until the step's Python has learnt those counts, the shapes that it gives are its own.
+        self._is_counted = any(type(leaf) is int for _, leaf in leaves(arguments))
+        for tensor in inputs:
+            rows = LOST if len(tensor) > 1 and self.size % len(tensor) == 0 else None
+            rows = Rows(1, range(self.size)) if len(tensor) % self.size == 0 else rows
+            # Where lengths differ, a vector may be class weights that were taken for the batch.
+            is_sure = len(tensor) == self.size and (tensor.ndim > 1 or len(set(lengths)) == 1)
+            self._trails[tensor] = Trail(rows, is_sure)
 
-    def rows_of(self, tensor: Tensor) -> Rows | None:
-        """None if it has nothing to do with the batch."""
-        rows: Rows | None = self._rows.get(tensor)
-        return rows
+    def trail_of(self, tensor: Tensor) -> Trail:
+        trail: Trail | None = self._trails.get(tensor)
+        return trail or Trail(None, isinstance(tensor, nn.Parameter) or not self._roomy(tensor))
+
+    def _roomy(self, tensor: Tensor) -> set[int]:
+        """The lengths of its axes that could have been made from the number of examples."""
+        return {size for size in tensor.shape for count in self._counts if size % count == 0}
 
     def follow(self, name: str, func: Any, args: Any, kwargs: Any, result: object) -> None:
-        """Note the rows of what a call has returned."""
+        """Note the trails of what a call has returned."""
         result = args[0] if name == "__setitem__" else result
         with torch._C.DisableTorchFunction():  # noqa: SLF001
-            outputs = [it for it in tensors_in(result) if not it.is_nested and it.ndim]
-            inputs = list(tensors_in((args, kwargs))) if outputs else []
-            sources = [it for it in inputs if it in self._rows]
-            if not sources:
-                if name in ("expand", "repeat") and outputs:
-                    self._note_copies(inputs[0].shape, outputs[0])
+            if name in ("shape", "size", "__len__", "numel", "nelement"):
+                self._is_counted |= any(self.trail_of(x) != (None, True) for x in _with_axes(args))
+            if not (outputs := _with_axes(result)):
                 return
-            source = max(sources, key=lambda it: (self._rows[it] is not LOST, it.ndim))
-            rows, shapes = self._rows[source], [it.shape for it in outputs]
-            if name in _RESHAPES and source is not inputs[0]:  # it only lends its shape
-                found = [_by_size(rows, source.shape, shape) for shape in shapes]
-            elif name in ("cat", "concat", "concatenate", "stack"):
-                alike = all(self._rows[it].examples == rows.examples for it in sources)
-                dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
-                found = [_joined(rows, source.shape, shapes[0], dim) if alike else LOST]
-            elif name in _RESHAPES or len(rows.examples) < 2:
-                found = [rows] * len(outputs)
-            elif name == "einsum" and isinstance(args[0], str):
-                operand = next(place for place, it in enumerate(inputs) if it is source)
-                found = [_by_letter(rows, source.shape, shapes[0], args[0], operand)]
-            elif name in _VIEWS and len(inputs) == 1 and not _picks(name, args):
-                found = _by_strides(rows, source.shape, func, args[1:], kwargs)
+            inputs = [(tensor, self.trail_of(tensor)) for tensor in _with_axes((args, kwargs))]
+            if any(trail.rows for _, trail in inputs):
+                trails = _from_the_batch(name, (func, args, kwargs), inputs, outputs)
             else:
-                found = [_by_size(rows, source.shape, shape) for shape in shapes]
-                if name in RECURRENT:  # its last states have the layers first
-                    found[1:] = [Rows(shape[0], rows.examples) for shape in shapes[1:]]
-            for output, rows in zip(outputs, found, strict=True):
-                self._rows[output] = rows
+                trails = [self._from_elsewhere(name, inputs, output) for output in outputs]
+            for output, trail in zip(outputs, trails, strict=True):
+                self._trails[output] = trail
+                if trail.rows and trail.rows.examples:
+                    self._counts.add(len(trail.rows.examples))
 
-    def _note_copies(self, old: Sequence[int], copies: Tensor) -> None:
-        """Such as learned queries, repeated for each example."""
-        old = (1,) * (copies.ndim - len(old)) + tuple(old)
-        for axis, sizes in enumerate(zip(old, copies.shape, strict=True)):
-            if sizes == (1, self.size):
-                self._rows[copies] = Rows(math.prod(copies.shape[:axis]), range(self.size))
-                return
+    def _from_elsewhere(self, name: str, inputs: _Inputs, output: Tensor) -> Trail:
+        """All ranks have the same tensor, unless one of its lengths came from the batch's."""
+        if name in ("expand", "repeat"):  # such as learned queries, for each example
+            old = inputs[0][0].shape if inputs else ()
+            sizes = zip((1,) * (output.ndim - len(old)) + tuple(old), output.shape, strict=True)
+            if axes := [axis for axis, pair in enumerate(sizes) if pair == (1, self.size)]:
+                rows = Rows(math.prod(output.shape[: axes[0]]), range(self.size))
+                return Trail(rows, len(axes) == 1 or self.size == 1)
+        elif name in _RESHAPES | _VIEWS and len(inputs) == 1:
+            return inputs[0][1]
+        new = self._roomy(output) - {size for tensor, _ in inputs for size in tensor.shape}
+        is_sure = all(trail.is_sure for _, trail in inputs)
+        return Trail(None, is_sure and not (new and self._is_counted))
+
+
+def _with_axes(value: object) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(value) if not tensor.is_nested and tensor.ndim]
+
+
+def _from_the_batch(name: str, call: Any, inputs: _Inputs, outputs: list[Tensor]) -> list[Trail]:
+    sources = [(tensor, trail.rows, trail.is_sure) for tensor, trail in inputs if trail.rows]
+    source, rows, is_sure = max(sources, key=lambda s: (s[1] is not LOST, s[0].ndim, s[2]))
+    (func, args, kwargs), shapes = call, [output.shape for output in outputs]
+    if name in ("cat", "concat", "concatenate", "stack"):
+        alike = all(other.examples == rows.examples for _, other, _ in sources)
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+        found = [_joined(rows, source.shape, shapes[0], dim) if alike else LOST]
+        axis, _ = rows.axis_in(source.shape) or (0, 0)
+        is_sure &= len({part.shape[axis : axis + 1] for part, _ in inputs if part.numel()}) == 1
+    elif (name in _RESHAPES and source is inputs[0][0]) or len(rows.examples) < 2:
+        found = [rows] * len(outputs)
+    elif name in _VIEWS and len(inputs) == 1 and not _picks(name, args):
+        found = _by_strides(rows, source.shape, func, args[1:], kwargs)
+    elif (place := rows.axis_in(source.shape)) is None:
+        found, is_sure = [rows if shape == source.shape else LOST for shape in shapes], False
+    else:
+        found = [_by_size(rows, place, source.shape, shape) for shape in shapes]
+        size = source.shape[place[0]]
+        is_ambiguous = any(shape.count(size) > 1 for shape in shapes)
+        if name in RECURRENT:  # its last states have the layers first
+            found[1:] = [Rows(shape[0], rows.examples) for shape in shapes[1:]]
+        elif name.startswith("new_"):  # its shape is given in numbers
+            is_sure &= shapes[0] == source.shape or not is_ambiguous
+        elif is_ambiguous or any(x.shape.count(size) > bool(trail.rows) for x, trail in inputs):
+            if (outers := _observed(call, source, place[0])) is None:
+                is_sure = False
+            else:
+                found = [Rows(outer * place[1], rows.examples) for outer in outers]
+    return [Trail(rows, is_sure) for rows in found]
+
+
+def _observed(call: Any, source: Tensor, axis: int) -> list[int] | None:
+    """For each result, the product of the axes before the one that grows with `source`'s `axis`."""
+    key = call[0], axis, repr(map_tensors(lambda x: (x.shape, x.dtype, x is source), call[1:]))
+    if key not in _observations:
+        if len(_observations) > 10_000:
+            _observations.clear()
+        _observations[key] = _with_more_examples(call, source, axis)
+    return _observations.get(key)
+
+
+def _with_more_examples(call: Any, source: Tensor, axis: int) -> Any:
+    """Make the call without values. Other operands may have to grow too, so try each way."""
+    (func, args, kwargs), size, operands = call, source.shape[axis], list(tensors_in(call))
+    choices: list[list[int | None]] = [
+        [axis] if x is source else [None, *(n for n in range(x.ndim) if x.shape[n] == size)]
+        for x in operands
+    ]
+    kwargs = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
+    for axes in itertools.islice(itertools.product(*choices), _TRIES):
+        with unseen(), contextlib.suppress(Exception):  # the operands do not fit, or need values
+            grown = functools.partial(_grown, dict(zip(map(id, operands), axes, strict=True)))
+            listed, named = map_tensors(grown, (args, kwargs))
+            result = func(*listed, **named)
+            shapes = [x.shape for x in _with_axes(listed[0] if result is None else result)]
+            if any(shape.count(size * _GROWTH) != 1 for shape in shapes):
+                return None
+            return [math.prod(shape[: shape.index(size * _GROWTH)]) for shape in shapes]
+    return None
+
+
+def _grown(axes: dict[int, int | None], x: Tensor) -> Tensor:
+    shape = [size * _GROWTH if n == axes[id(x)] else size for n, size in enumerate(x.shape)]
+    dtype = torch.float32 if x.is_floating_point() else x.dtype  # autocast does not reach it
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _picks(name: str, args: Any) -> bool:
@@ -134,12 +217,8 @@ def _picks(name: str, args: Any) -> bool:
     return not all(it is None or it is ... or isinstance(it, int | slice) for it in indices)
 
 
-def _by_size(rows: Rows, old: Sequence[int], new: Sequence[int]) -> Rows:
+def _by_size(rows: Rows, place: tuple[int, int], old: Sequence[int], new: Sequence[int]) -> Rows:
     """Most operations leave an axis where it is, as counted from one end or the other."""
-    if len(rows.examples) < 2 or old == new:
-        return rows
-    if (place := rows.axis_in(old)) is None:
-        return LOST
     axis, within = place
     from_the_end = axis + len(new) - len(old)
     likeliest = [axis] if old[:axis] == new[:axis] else []
@@ -147,16 +226,6 @@ def _by_size(rows: Rows, old: Sequence[int], new: Sequence[int]) -> Rows:
         if 0 <= candidate < len(new) and new[candidate] == old[axis]:
             return Rows(math.prod(new[:candidate]) * within, rows.examples)
     return LOST
-
-
-def _by_letter(
-    rows: Rows, old: Sequence[int], new: Sequence[int], equation: str, operand: int
-) -> Rows:
-    operands, arrow, result = equation.replace(" ", "").partition("->")
-    if not arrow or "." in equation or (place := rows.axis_in(old)) is None:
-        return _by_size(rows, old, new)
-    axis = result.find(operands.split(",")[operand][place[0]])
-    return LOST if axis < 0 else Rows(math.prod(new[:axis]) * place[1], rows.examples)
 
 
 def _joined(rows: Rows, old: Sequence[int], new: Sequence[int], dim: int) -> Rows:

@@ -1,0 +1,3 @@
+"""Portable dropout on two replicas."""
+
+from tests.ranks.test_dropout import *  # noqa: F403
