@@ -85,7 +85,7 @@ class SharedBuffers:
             self._agree([module._buffers for module in modules()])  # noqa: SLF001
         self._count += 1
         for place, (buffers, name) in enumerate(self._places):
-            now = buffers[name] if name in buffers else None  # noqa: SIM401 (scripts have no `get`)
+            now: Any = buffers[name] if name in buffers else None  # noqa: SIM401 (scripts have no `get`)
             if self._can_send(now) and now.shape == self._tensors[place].shape:
                 self._tensors[place] = now.detach()
         with contextlib.ExitStack() as stack:

@@ -20,10 +20,10 @@ from samestep.engine.config import StepConfig, reads_freely, shows_values
 from samestep.engine.gradients import SPARSE_GRADIENT, GradientBuckets, Stamp, is_sparse
 
 _EARLY_EDIT = (
-    "`.grad` was changed in place while each rank had its own, after it was set by hand or "
-    "through another view of its memory. A clip would not be that of the mean, so call "
-    "`optimizer.average_gradients()` before it, or pass `max_grad_norm=`. To build a rank's own "
-    "gradient, assign a finished tensor: `param.grad = grad.clone()`. No weight has changed."
+    "`.grad` was changed in place while each rank had its own, after it was set by hand or through "
+    "another view of its memory, so a clip would not be that of the mean. Call `optimizer."
+    "average_gradients()` once the gradients are complete and before any clip, or assign finished "
+    "ones, as in `param.grad = grad.clone()`. No weight or state has changed."
 )
 _clones = WeakIdKeyDictionary()
 
@@ -70,14 +70,17 @@ class GradientAverager:
         self._running.clear()
         torch_internals.restore_gradient_hooks(self._hooked.values())
 
-    def ensure_averaged(self) -> None:
-        """Exchange now, if the window was short or the gradients have been set by hand."""
-        self._settle()
+    def ensure_averaged(self, asked: bool = False) -> None:
+        """Exchange now, if the window was short or the gradients have been set by hand.
+
+        If the user has `asked`, whatever was done to the latter belongs to a rank's own gradient.
+        """
+        self._settle(asked)
 
     def accept_edits(self) -> None:
         """Take the gradients as they are now for the ones that it left."""
-        guards.release(self._grads())
-        self._stamps = {id(param): Stamp.of(param) for param in self._params}
+        with torch_internals.without_subclasses():
+            self._stamps = {id(param): Stamp.of(param) for param in self._params}
         if self._local or reads_freely(self._backend):
             guards.guard(self._grads(), self._guard if self._local else guards.UntouchedMean)
 
@@ -99,6 +102,7 @@ class GradientAverager:
         self._averaged, self._reached = False, set[int]()
         self._buckets.begin(self._params)
 
+    @torch_internals.hidden_from_dynamo
     def _end_pass(self) -> None:
         if self._running:
             self._running.clear()
@@ -109,10 +113,10 @@ class GradientAverager:
                 self._exchange()
             self.accept_edits()
 
-    def _settle(self) -> None:
+    def _settle(self, asked: bool) -> None:
         """Have the last exchange hold for the gradients as they are, and leave those unguarded."""
         joined, in_hook = self._follow_params(self._elsewhere), torch_internals.in_backward()
-        edited_early = not in_hook and self._was_edited_early()
+        edited_early = not in_hook and self._was_edited_early(asked)
         if joined or in_hook or not self._averaged:
             self._exchange_again()
         # Even then, since another rank may have exchanged in `backward()` and edited afterwards.
@@ -197,10 +201,10 @@ class GradientAverager:
         self._params = [param for key, param in given.items() if key not in elsewhere]
         return bool(joined)
 
-    def _was_edited_early(self) -> bool:
+    def _was_edited_early(self, asked: bool) -> bool:
         """Whether this rank's own gradients were changed where no guard could see it."""
         backend, stamps = self._backend, self._stamps.values()
-        if self._passes or self._averaged or self._is_guarding():
+        if asked or self._passes or self._averaged or self._is_guarding():
             guarded = (stamp for stamp in stamps if type(stamp.grad) is self._guard)
             with torch_internals.without_subclasses():
                 return any(stamp.is_outdated() for stamp in guarded)
@@ -256,6 +260,7 @@ class Hook:
     owner: GradientAverager | weakref.ref[torch.optim.Optimizer] | None = None
     home: Any = None
 
+    @torch_internals.hidden_from_dynamo
     def __call__(self, param: Tensor) -> None:
         if isinstance(averager := self.owner or self.home, GradientAverager):
             averager.on_gradient(param, final=torch_internals.keep_last(param, self))
@@ -278,7 +283,10 @@ def hook_of(param: Tensor) -> Hook:
 
 def existing_hook(param: Tensor) -> Hook | None:
     """Its hook, if it has one."""
-    return next((h for h in torch_internals.gradient_hooks(param) if isinstance(h, Hook)), None)
+    for hook in torch_internals.gradient_hooks(param):
+        if type(hook) is Hook:
+            return hook
+    return None
 
 
 def averager_of(param: Tensor) -> GradientAverager | None:
@@ -291,7 +299,7 @@ def stop_averaging(params: Iterable[Tensor], exchanger: torch.optim.Optimizer | 
     """Leave these parameters' gradients to an optimizer's own exchange, or else to their model."""
     for param in filter(can_have_gradient, params):
         if exchanger is not None or existing_hook(param):
-            hook_of(param).owner = exchanger and weakref.ref(exchanger)
+            hook_of(param).owner = None if exchanger is None else weakref.ref(exchanger)
 
 
 def share_buffers(params: Iterable[Tensor]) -> None:

@@ -6,9 +6,9 @@ The tensor stays the same object, so a reference that was taken earlier is obser
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
@@ -24,22 +24,23 @@ _BLIND = {
     *("grad_fn", "is_leaf", "requires_grad", "requires_grad_", "detach_"),
     *("empty_like", "zeros_like", "ones_like"),
 }
-#: Gets a function's name, its guarded tensors and its arguments, and wraps the call.
-OnUse = Callable[[str, list[Tensor], Any], AbstractContextManager[object]]
 
 
 class Guarded(Tensor):
     """Tells `on_use` before a function uses it."""
 
-    on_use: ClassVar[OnUse]
+    @staticmethod
+    def on_use(name: str, used: list[Tensor], args: Any) -> AbstractContextManager[object]:
+        """Wraps a call of the function `name`, which is given the guarded tensors `used`."""
+        raise NotImplementedError
 
     @classmethod
     @torch_internals.hidden_from_dynamo
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
         with contextlib.ExitStack() as stack:
-            for kind in () if name in _BLIND else types:
+            for kind in () if name in _BLIND or torch_internals.is_being_compiled() else types:
                 if issubclass(kind, Guarded):
                     used = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is kind]
                     stack.enter_context(kind.on_use(name, used, args))
@@ -61,7 +62,7 @@ class UntouchedMean(Guarded):
 def guard(grads: Iterable[Tensor | None], kind: type[Tensor]) -> None:
     """Make the plain or guarded tensors among `grads` of this `kind`."""
     for grad in grads:
-        if type(grad) is Tensor or isinstance(grad, Guarded):
+        if (now := type(grad)) is not kind and (now is Tensor or Guarded in now.__bases__):
             grad.__class__ = kind
 
 

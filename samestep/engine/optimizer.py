@@ -137,7 +137,7 @@ class Optimizer(ManagedOptimizer):
         rank, before only some of them use `.grad`, or to clip gradients that were set by hand.
         """
         if self._averager is not None:
-            self._averager.ensure_averaged()
+            self._averager.ensure_averaged(asked=True)
 
     # The order of a step
 
@@ -163,10 +163,11 @@ class Optimizer(ManagedOptimizer):
 
     def _exchange_gradients(self) -> dict[Tensor, Tensor]:
         """This rank's part of each mean gradient that is not whole in `.grad`."""
-        if not isinstance(self._averager, GradientScatterer):
-            self.average_gradients()
-            return {}
-        return self._averager.parts()
+        if isinstance(self._averager, GradientScatterer):
+            return self._averager.parts()
+        if self._averager is not None:
+            self._averager.ensure_averaged()
+        return {}
 
     def _whole_state(self, params: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
         """While it lasts, `state` seems to hold whole tensors. It ends by sharing the weights."""

@@ -37,7 +37,7 @@ class ModelAverager(GradientAverager):
 
     def __init__(self, backend: Backend, model: nn.Module) -> None:
         self.config = StepConfig(backend, communicates=True)
-        super().__init__(self.config, self._unowned)
+        super().__init__(self.config, self.unowned)
         self._warns_of_ddp = False
         self.number = next(_counts[backend.rank])
         self._parts = list(map(weakref.ref, model.modules()))
@@ -46,7 +46,7 @@ class ModelAverager(GradientAverager):
         self._check = ReplicaCheck(self.config, "`average_gradients=False` to `prepare`")
         self._stepped: set[int] = set()  # the optimizers, since the last exchange
         self._unspent: dict[Tensor, Tensor | None] = {}  # its results that none of them has used
-        weakref.finalize(model, self._outlive_model).atexit = False
+        weakref.finalize(model, self._outlive_model)
 
     def take_over(self, params: Iterable[Tensor]) -> None:
         self._hooked |= {id(param): param for param in params}
@@ -61,7 +61,7 @@ class ModelAverager(GradientAverager):
         if torch_internals.in_backward():  # from a hook, where only these are complete
             buckets, ours = (
                 GradientBuckets(self._backend, fp16=False),
-                set(self._params or self._unowned()),
+                set(self._params or self.unowned()),
             )
             buckets.begin([param for param in params if param in ours])
             average_sparse(self._backend, buckets.finish())
@@ -82,17 +82,17 @@ class ModelAverager(GradientAverager):
                     self._backend.on_host(compare)
         self._stepped.add(id(optimizer))
 
-    def adopt_new_parameters(self) -> list[Tensor]:
-        """All its parameters, with any that have joined the model since `prepare`."""
+    def unowned(self) -> list[Tensor]:
+        """Its parameters that no optimizer of ours has, with any that have joined the model."""
         own = (p for module in self._modules() for p in module._parameters.values())  # noqa: SLF001
-        params = [p for p in (*own, *(ref() for ref in self._survivors)) if _is_replicated(p)]
-        for hook in map(hook_of, params):
-            hook.home = self if hook.home is None else hook.home
+        params = []
+        for param in (*own, *(ref() for ref in self._survivors)):
+            if param is not None and (id(param) in self._hooked or _is_replicated(param)):
+                if (hook := hook_of(param)).home is None:
+                    hook.home = self
+                if hook.home is self and hook.owner is None:
+                    params.append(param)
         return params
-
-    def _unowned(self) -> list[Tensor]:
-        hooked = ((param, hook_of(param)) for param in self.adopt_new_parameters())
-        return [param for param, hook in hooked if hook.home is self and hook.owner is None]
 
     def _modules(self) -> list[nn.Module]:
         root = self._parts[0]()
@@ -111,7 +111,7 @@ class ModelAverager(GradientAverager):
     def _averaged_elsewhere(self, first: Tensor) -> set[int]:
         claimed = super()._averaged_elsewhere(first)
         if torch_internals.has_accumulator_hook(first):  # as Horovod's DistributedOptimizer has
-            claimed |= set(map(id, filter(torch_internals.has_accumulator_hook, self._unowned())))
+            claimed |= set(map(id, filter(torch_internals.has_accumulator_hook, self.unowned())))
         return claimed
 
     def _exchange(self) -> None:
@@ -133,9 +133,8 @@ def backend_of(params: list[Tensor]) -> Backend | None:
     return next((home.config.backend for home in homes), None)
 
 
-def _is_replicated(param: Any) -> bool:
-    plain = param is not None and not (is_dtensor(param) or nn.parameter.is_lazy(param))
-    return plain and can_have_gradient(param)
+def _is_replicated(param: Tensor) -> bool:
+    return not (is_dtensor(param) or nn.parameter.is_lazy(param)) and can_have_gradient(param)
 
 
 def _prepare(backend: Backend, model: nn.Module, average_gradients: bool) -> None:
@@ -198,9 +197,9 @@ def _before_any_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
 def _homes_for(optimizer: Any) -> dict[ModelAverager, list[Tensor]]:
     groups, homes = optimizer.param_groups, dict[ModelAverager, list[Tensor]]()
     params = [param for group in groups for param in group["params"]] if _averagers else []
-    if not all(map(existing_hook, filter(_is_replicated, params))):
+    if any(existing_hook(param) is None and _is_replicated(param) for param in params):
         for averager in list(_averagers):
-            averager.adopt_new_parameters()
+            averager.unowned()  # which adopts those that are new
     for param, hook in zip(params, map(existing_hook, params), strict=True):
         if hook and hook.home and isinstance(hook.owner, weakref.ref):
             exchanger = hook.owner()  # a wrapper shares its groups, and a successor does not

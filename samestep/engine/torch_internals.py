@@ -20,6 +20,11 @@ def hidden_from_dynamo(function: F) -> F:
     return cast(F, torch._disable_dynamo(function))
 
 
+def is_being_compiled() -> bool:
+    """Whether it is the compiler that looks at a tensor, and not yet the program."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def version_of(tensor: Tensor) -> int:
     """A count that rises with each in-place operation."""
     return 0 if tensor.is_inference() else tensor._version
@@ -30,9 +35,9 @@ def implementation_of(tensor: Tensor) -> int:
     return tensor._cdata
 
 
-def gradient_hooks(param: Tensor) -> list[Any]:
+def gradient_hooks(param: Tensor) -> Iterable[Any]:
     """What `register_post_accumulate_grad_hook` has been given."""
-    return list((param._post_accumulate_grad_hooks or {}).values())
+    return (param._post_accumulate_grad_hooks or {}).values()
 
 
 def keep_last(param: Tensor, hook: object) -> bool:

@@ -95,3 +95,28 @@ def past_an_idle_ddp(backend, prepared):
 @pytest.mark.parametrize("prepared", [False, True])
 def test_a_ddp_counts_only_where_it_runs(two_ranks, prepared):
     two_ranks.run(past_an_idle_ddp, prepared)
+
+
+def compiled(backend, maker):
+    def step(x):
+        loss_of(model, x).backward()
+        model.layer.weight.grad.clamp_(-0.01, 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    states, counters = [], torch._dynamo.utils.counters
+    for run in (step, torch.compile(step, backend="eager")):
+        model, frames = backend.prepare(Centering()), []
+        optimizer = MAKERS[maker](model.parameters(), backend=backend)
+        for number in range(4):
+            run(wave(3, 4, phase=number + 5 * backend.rank))
+            frames.append(counters["frames"]["total"])
+        states.append(model.state_dict())
+    torch._dynamo.reset()
+    assert_agree(*states)
+    assert frames[1] == frames[-1]
+
+
+@pytest.mark.parametrize("maker", ["torch's", "sharded"])
+def test_a_compiled_step_is_the_same_and_compiles_once(two_ranks, maker):
+    two_ranks.run(compiled, maker)

@@ -231,6 +231,17 @@ def test_clipping_gradients_that_were_set_by_hand_is_refused(backend):
 
 
 @on_ranks
+def test_gradients_that_are_built_in_place_may_be_averaged_and_then_clipped(backend):
+    twins = Twins(backend)
+    for ours, theirs in zip(*(model.parameters() for model in twins.models), strict=True):
+        ours.grad = torch.ones_like(ours).sub_(3 * backend.rank)
+        theirs.grad = torch.full_like(theirs, -0.5)
+    twins.ours.average_gradients()
+    twins.clip_and_step()
+    twins.assert_agree(exchanges=1)
+
+
+@on_ranks
 def test_clipping_through_another_view_is_refused_on_every_rank(backend):
     twins, flat = Twins(backend, accumulation_steps=2), torch.zeros(4, 4)
     twins.mine[0].weight.grad = flat[:]

@@ -112,6 +112,57 @@ def test_an_overflow_on_one_rank_is_skipped_by_all(backend, name, scaling):
     assert_identical(train([0, 1, 2, 3]), train([0, 1, 3]))
 
 
+def skipping_by_itself(optimizer, grads, scale):
+    if not (overflow := not all(grad.isfinite().all() for grad in grads)):
+        torch._foreach_div_(grads, scale)
+        optimizer.step()
+    return overflow
+
+
+def by_torchs_kernel(optimizer, grads, scale):
+    overflow = torch.zeros(())
+    torch._amp_foreach_non_finite_check_and_unscale_(grads, overflow, torch.tensor(1 / scale))
+    if not overflow:
+        optimizer.step()
+    return overflow
+
+
+def leaving_it_to_the_step(optimizer, grads, scale):
+    optimizer.found_inf = torch.tensor(float(not all(grad.isfinite().all() for grad in grads)))
+    optimizer.grad_scale = torch.tensor(scale)
+    optimizer.step()
+    return optimizer.found_inf
+
+
+@pytest.mark.parametrize(
+    ("scaler", "name", "common"),
+    [
+        (skipping_by_itself, "sgd", {"accumulation_steps": 2}),
+        (skipping_by_itself, "sgd", {"shard_state": True}),
+        (by_torchs_kernel, "sgd", {"shard_state": True}),
+        (leaving_it_to_the_step, "sgd", {"shard_state": True}),
+        (leaving_it_to_the_step, "dgc", {}),
+    ],
+)
+@on_ranks
+def test_a_loss_scaler_that_is_no_gradscaler(backend, scaler, name, common):
+    models, scale = [new_model(backend) for _ in range(2)], 1024.0
+    scaled, plain = (
+        OPTIMIZERS[name](model.parameters(), lr=0.1, backend=backend, **common) for model in models
+    )
+    for step, batch in enumerate(batches(3)[:, backend.rank]):
+        poison = math.inf if (step, backend.rank) == (1, 1) else 1
+        (models[0](batch).sum() * scale + models[0][2].bias[0] * (poison - 1)).backward()
+        scale /= 2 if scaler(scaled, [param.grad for param in models[0].parameters()], scale) else 1
+        if step != 1:
+            models[1](batch).sum().backward()
+            plain.step()
+        for optimizer in (scaled, plain):
+            optimizer.zero_grad()
+    assert scale == 512
+    assert_agree(*(model.state_dict() for model in models))
+
+
 @pytest.mark.parametrize("name", ["sgd", "dgc"])
 @on_ranks
 def test_a_sparse_gradient_on_one_rank_is_refused_on_all(backend, name):

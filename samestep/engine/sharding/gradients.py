@@ -35,8 +35,8 @@ class GradientScatterer(GradientAverager):
         self._buckets = _ScatteredBuckets(config, division)
 
     @torch.no_grad()
-    def ensure_averaged(self) -> None:
-        if not (parts := self.parts()):
+    def ensure_averaged(self, asked: bool = False) -> None:
+        if not (parts := self.parts(asked)):
             return
         backend, params = self._backend, list(parts)
 
@@ -50,9 +50,9 @@ class GradientScatterer(GradientAverager):
         self._local = False
         self._stamps = {id(param): Stamp.of(param) for param in self._params}
 
-    def parts(self) -> dict[Tensor, Tensor]:
+    def parts(self, asked: bool = False) -> dict[Tensor, Tensor]:
         """This rank's part of each mean that is not whole in `.grad`. Call it once a step."""
-        self._settle()
+        self._settle(asked)
         return self._buckets.take()
 
     def _exchange(self) -> None:
