@@ -5,13 +5,16 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import samestep as ss
 
 LOADER = partial(list, [torch.ones(2, 3)] * 3)
 
 
-def train(backend, extra=lambda model: lambda: None, *, every=1, inside=None, call=None):
+def train(
+    backend, extra=lambda model: lambda: None, *, every=1, inside=None, call=None, loader=LOADER
+):
     """`extra(model)` gives what the step does last, and `inside(model)` what the loop does."""
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     model.register_buffer("average", torch.zeros(3))
@@ -30,7 +33,7 @@ def train(backend, extra=lambda model: lambda: None, *, every=1, inside=None, ca
             last()
         return loss
 
-    for x in backend.batches(LOADER):
+    for x in backend.batches(loader):
         step(x)
         if inside:
             inside(model)
@@ -75,6 +78,13 @@ LOOPS = {
     "in another model": (in_a_copy, "a buffer"),
     "never stepped": (partial(train, every=4), "never reached"),
     "nested": (nested, "End the training loop"),
+    "short last batch": (partial(train, loader=DataLoader(torch.ones(6, 3), 4)), "drop_last"),
+    "two sizes": (partial(train, loader=[torch.ones(n, 3) for n in (2, 2, 5)]), "(5, 3)"),
+    "a short stream": (partial(train, loader=lambda: iter(torch.ones(6, 3).split(4))), "(2, 3)"),
+    "dropped last batch": (
+        partial(train, loader=DataLoader(torch.ones(6, 3), 4, drop_last=True)),
+        None,
+    ),
     "in a buffer": (partial(train, extra=in_a_buffer), None),
     "overwritten": (in_a_dict(lambda d, new: d["bias"].copy_(new)), None),
     "only parts called": (partial(train, call=lambda model, x: model[1](model[0](x))), None),

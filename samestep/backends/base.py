@@ -15,19 +15,23 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-from samestep._errors import SetupError
+from samestep._errors import SetupError, UsageError
+from samestep._migrations import upgraded
 from samestep.backends import devices
 from samestep.backends.batches import (
     Batches,
     LoaderSource,
+    Plan,
     Position,
     Sharing,
+    Split,
     check_steps,
     stream,
     to_device,
 )
 from samestep.backends.inspector import Inspector
 from samestep.backends.loop import evaluation, means, randomness, runner
+from samestep.backends.loop.records import record_of
 from samestep.distributed import replicas
 from samestep.distributed.collectives import Group
 from samestep.distributed.transport import Transport
@@ -101,6 +105,9 @@ class Backend(Group):
 
     def __repr__(self) -> str:
         return f"<{self.name} backend on {self.device}, rank {self.rank} of {self.world_size}>"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded(self, state))
 
     def __deepcopy__(self, memo: object) -> Backend:
         return self  # a copied optimizer still belongs to this rank
@@ -211,26 +218,42 @@ class Backend(Group):
         return run_step
 
     def batches(
-        self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
+        self,
+        make_loader: LoaderSource,
+        steps: int | None = None,
+        *,
+        sharded: bool = False,
+        split: Split | None = None,
     ) -> Batches:
         """This rank's share of each batch, on the device. `samestep.load` can resume it.
 
         Args:
             make_loader: a picklable function that returns an iterable of batches, or
-                such an iterable. Ranks shuffle it alike, and split each batch by examples.
+                such an iterable. Ranks shuffle it alike. Of a `DataLoader` over an indexed
+                dataset each loads only its own examples, and any other batch is cut.
             steps: how many batches to give, starting over as needed. None means one pass.
                 After a load, those that the saved run had given count too.
             sharded: the loader already gives this rank only its own data.
+            split: `split(batch, rank, world_size)` gives a rank's share of a whole batch.
         """
         check_steps(steps)
         position = Position(make_loader, self.world_size, sharded)
-        sharing = None if sharded else self._sharing()
-        shares = stream(make_loader, steps, sharing, position, self._upload_early)
+        plan = self._plan(make_loader, sharded, split)
+        shares = stream(make_loader, steps, plan, position, self._upload_early)
         batches: Iterator[Any] = (to_device(batch, self.device) for batch in shares)
-        return Batches(self, position, batches)
+        return Batches(self, position, batches, steps)
 
-    def _sharing(self) -> Sharing | None:
-        return None if self.world_size == 1 else Sharing(self, self._calls_here)
+    def _plan(self, source: LoaderSource, sharded: bool, split: Split | None) -> Plan:
+        if split is not None and (sharded or not callable(split)):
+            raise UsageError(
+                "split must be a function of (batch, rank, world_size), for a loader of all the "
+                "data. Leave out either split or sharded=True."
+            )
+        if sharded:
+            return Plan()
+        if self.world_size == 1:
+            return Plan(None, split, seeded=record_of(self).portable is not None)
+        return Plan(Sharing(self, self._calls_here), split, True, not self.capabilities.eager)
 
     def _calls_here(self) -> int:
         # To a thread that prefetches batches, the loop's collectives come at no fixed time.
@@ -264,13 +287,17 @@ class Backend(Group):
         # Cached copies of the weights would outlast an update inside the block.
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
-    def evaluate(self, fn: Callable[[Any], R], make_loader: LoaderSource) -> R:
+    def evaluate(
+        self, fn: Callable[[Any], R], make_loader: LoaderSource, *, split: Split | None = None
+    ) -> R:
         """What `fn(batch)` gives for each example of a loader, in order, on every rank's host.
 
         `fn` runs as a step, without gradients and with the prepared models in eval mode. It
         returns a tensor, or a tuple or dict of them, with a row for each example.
+        `split` is as for `batches`, and its shares may be unequal.
         """
-        results: R = evaluation.evaluate(self, fn, make_loader, self._sharing())
+        plan = self._plan(make_loader, False, split)
+        results: R = evaluation.evaluate(self, fn, make_loader, plan)
         return results
 
     def global_mean(self, total: Tensor, count: Tensor | float) -> Tensor:

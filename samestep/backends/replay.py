@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from samestep.backends.batches.digests import shapes_in
 from samestep.backends.findings import CEREBRAS, NOWHERE, Finding, Site
 
 _BETWEEN_RUNS = (
@@ -49,6 +50,21 @@ def second_model(site: Site) -> Finding:
     return Finding("operation", *site, reason, fix, (CEREBRAS,))
 
 
+def frozen_input(site: Site) -> Finding:
+    reason = "The step takes a tensor from the host, which a wafer would never be sent again."
+    fix = (
+        "Draw noise on the device, as `torch.randn_like(x)` does. Pass what changes in the batch, "
+        "and register what does not as a buffer of the model, before `prepare`."
+    )
+    return Finding("host-tensor", *site, reason, fix, (CEREBRAS,))
+
+
+def other_shape(site: Site, difference: str) -> Finding:
+    reason = f"{difference}, but a wafer runs one graph for all the batches of a loop."
+    fix = "Pad every batch to one length, and leave out a short last one with `drop_last=True`."
+    return Finding("dynamic-shape", *site, reason, fix, (CEREBRAS,))
+
+
 def _definition(function: Callable[..., object]) -> Site:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return NOWHERE if code is None else Site(code.co_filename, code.co_firstlineno)
@@ -79,6 +95,17 @@ class Run:
         self._is_first_round = True
         self._traced: set[Site] = set()
         self._left_gradients: Site | None = None
+        self._shapes: dict[str, tuple[int, ...]] | None = None
+
+    def reshaped(self, batch: Any, site: Site) -> list[Finding]:
+        """The finding for a batch whose shapes are not the first one's, if this is one."""
+        shapes = shapes_in(batch)
+        first = self._shapes = shapes if self._shapes is None else self._shapes
+        if shapes == first or (self.updated and not self._traced):  # a loop that no wafer runs
+            return []
+        place = next(place for place in first | shapes if first.get(place) != shapes.get(place))
+        change = f"has shape {first.get(place)} in the first batch and {shapes.get(place)} later"
+        return [other_shape(site, f"{place} {change}")]
 
     @contextlib.contextmanager
     def stepping(

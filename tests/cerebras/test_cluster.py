@@ -6,8 +6,8 @@ import os
 import subprocess
 import sys
 from functools import partial
-from types import SimpleNamespace
 
+import cerebras.pytorch as cstorch
 import numpy as np
 import pytest
 import torch
@@ -17,10 +17,10 @@ from cerebras.pytorch.distributed.cluster_resolver import ApplianceWorkerCluster
 from cerebras.pytorch.utils.data.streamer.data_pipe import SampleSpec
 from cerebras.pytorch.utils.data.streamer.pytorch_generator import InputGeneratorPyTorch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import samestep as ss
-from samestep.backends.batches import Position
+from samestep.backends.batches import Plan, Position
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.backend import CerebrasBackend, configuration_file
 from samestep.backends.processes.child import forked
@@ -31,6 +31,10 @@ STEPS = 7
 def shuffled(size, rows=18):
     dataset = TensorDataset(torch.arange(rows), -torch.arange(rows))
     return DataLoader(dataset, size, shuffle=True)
+
+
+def feed(source, steps, position=None, sharded=False):
+    return feeding.Feed(source, steps, position or Position(source), Plan(), sharded)
 
 
 def streamed(sent, shares, workers):
@@ -67,10 +71,10 @@ def feed_a_cluster(backend, shares, workers, rows, done, saved_by):
         assert len(list(itertools.islice(batches, done))) == done
         position.load(batches.state_dict())
     elif saved_by == "a cluster":
-        next(iter(feeding.for_workers(source, 99, position)[0]))  # the host's only batch
+        next(iter(feed(source, 99, position).loader()))  # the host's only batch
         assert len(list(position.counted(range(done)))) == done
         position.load(position.state())
-    loader, _ = feeding.for_workers(source, None, position)
+    loader = feed(source, None, position).loader()
     found = streamed(fw_user_serialize(loader.input_fn, recurse=True), shares, workers)
     assert found == [order[step * size :][:size] for step in range(done, done + STEPS)]
 
@@ -79,7 +83,7 @@ def feed_a_cluster(backend, shares, workers, rows, done, saved_by):
     ("shares", "workers", "rows", "done", "saved_by"),
     [
         ([6], 1, 18, 0, None),
-        ([4, 2], 2, 20, 0, None),  # unequal wafers, and a short last batch
+        ([4, 2], 2, 18, 0, None),  # unequal wafers
         ([3, 3], 1, 18, 4, "cpu"),
         ([6], 2, 18, 5, "a cluster"),
     ],
@@ -91,13 +95,48 @@ def test_the_workers_stream_each_row_once_in_the_cpu_s_order(
     tracer.run(feed_a_cluster, shares, workers, rows, done, saved_by)
 
 
-def test_a_loader_that_is_said_to_shard_itself_is_not_trusted_in_silence():
-    cluster, position = SimpleNamespace(num_csx=2, num_workers_per_csx=2), Position([])
-    with pytest.warns(UserWarning, match="4 workers streams all"):
-        feeding.check_own_shards(cluster, position)
+def unseeded():
+    order = np.random.default_rng().permutation(18).tolist()
+    return DataLoader(shuffled(6).dataset, 6, sampler=order)
+
+
+def test_a_generator_without_a_seed_is_refused_for_several_workers():
+    feed(unseeded, 3).check_workers(1, 1)
+    feed(partial(shuffled, 6), 3).check_workers(2, 2)
+    with pytest.raises(ss.SetupError, match="Seed each generator"):
+        feed(unseeded, 3).check_workers(1, 2)
+
+
+def own_shard():
+    rank = cstorch.distributed.get_streaming_rank() if cstorch.distributed.is_streamer() else 0
+    return DataLoader(Subset(shuffled(3).dataset, range(rank, 18, 2)), 3)
+
+
+def on_two_wafers(backend, source, sharded):
+    (given := feed(source, STEPS, sharded=sharded)).check_workers(2, 1)
+    try:
+        return streamed(fw_user_serialize(given.loader().input_fn, recurse=True), [3, 3], 1)[0]
+    except Exception as error:  # which the vendor may wrap
+        return str(error)
+
+
+def test_a_worker_refuses_rows_that_another_streams_too_and_a_short_batch(tracer):
+    assert tracer.run(on_two_wafers, own_shard, True) == [[0, 2, 4, 1, 3, 5]]
+    assert "Leave sharded=True out" in tracer.run(on_two_wafers, partial(shuffled, 3), True)[0]
+    assert "drop_last" in tracer.run(on_two_wafers, partial(shuffled, 6, 20), False)[0]
+
+
+def test_shards_do_not_resume_on_several_workers_for_a_wafer():
+    position = Position([])
     assert list(position.counted([0])) == [0]
     with pytest.raises(ss.SetupError, match="cannot be resumed"):
-        feeding.check_own_shards(cluster, position)
+        feed([], 2, position, sharded=True).check_workers(2, 2)
+
+
+def test_a_short_last_batch_is_refused_before_a_cluster_starts():
+    feed(partial(shuffled, 6, 20), 3).check_shapes(read=False)
+    with pytest.raises(ss.PortabilityError, match="2 examples and not 6"):
+        feed(partial(shuffled, 6, 20), 4).check_shapes(read=False)
 
 
 WORKER = """
@@ -111,7 +150,7 @@ print([batch.item() for batch in fw_user_deserialize(input())()])
 
 def test_a_worker_needs_no_samestep_of_its_own(tmp_path):
     source = list(torch.arange(2).view(2, 1))
-    loader, _ = feeding.for_workers(source, 3, Position(source))
+    loader = feed(source, 3).loader()
     others = [it for it in sys.path if it and not os.path.exists(os.path.join(it, "samestep"))]
     worker = subprocess.run(
         [sys.executable, "-I", "-S", "-c", WORKER, *others],

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from samestep.backends.batches import Position
+from samestep.backends.batches import Plan, Position
 from tests import loops
 from tests.core.test_position import SOURCES, assert_resumes
 
@@ -38,15 +38,16 @@ def test_batches_resume(cpu_mode, tmp_path):
 
 
 def read_as_a_worker(backend):
-    from samestep.backends.cerebras.feeding import for_workers
+    from samestep.backends.cerebras.feeding import Feed
 
     source, position = SOURCES["own generator"](), Position(SOURCES["own generator"]())
     torch.manual_seed(0)
     expected = list(backend.batches(source, 7))[4:]
     torch.manual_seed(0)
     assert len(list(position.counted(range(4)))) == 4
-    loader, left = for_workers(source, 7, position)
-    assert left == 3
+    feed = Feed(source, 7, position, Plan(), sharded=False)
+    loader = feed.loader()
+    assert feed.left == 3
     assert torch.equal(
         torch.cat(list(pickle.loads(pickle.dumps(loader.input_fn))())), torch.cat(expected)
     )

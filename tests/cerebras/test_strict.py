@@ -15,6 +15,8 @@ def verdict(backend, rows):
     def lower():
         try:
             run_examples(backend, rows)
+        except ss.PortabilityError:
+            return "frozen"
         except RuntimeError:
             return "error"
         return "frozen" if backend.lowering.frozen else "ok"

@@ -133,7 +133,6 @@ def test_evaluation_takes_batches_that_grow_and_an_iterator(backend):
         (lambda x: {"a": x.T}, [torch.ones(2, 3)], r"shape \(3, 2\) at \['a'\]"),
         (lambda x: (x, 1.0), [torch.ones(2)], "a float"),
         (lambda x: None, [torch.ones(2)], "no tensor"),
-        (torch.neg, [torch.ones(2, 3), torch.ones(2, 4)], r"\(4,\) for batch 2"),
         (torch.neg, [], "no batch"),
     ],
 )
@@ -142,6 +141,11 @@ def test_a_bad_evaluation_is_explained(backend, function, loader, message):
     with pytest.raises(ValueError, match=message):
         backend.evaluate(function, loader)
     assert model.training and backend.trace_id() is None
+
+
+def test_rows_of_two_shapes_are_not_joined():
+    with pytest.raises(ValueError, match=r"\(4,\) for batch 2"):
+        ss.Backend().evaluate(torch.neg, [torch.ones(2, 3), torch.ones(2, 4)])
 
 
 def test_the_ema_follows_its_equation(backend):

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 import samestep as ss
 from tests.core.test_loop import Outsider
 
-pytestmark = pytest.mark.filterwarnings("error:The loader could not")
 ROWS = torch.arange(12)
 
 
@@ -109,7 +108,7 @@ def test_a_finished_run_can_be_extended(source, first):
     assert rows + taken(more) == expected
 
 
-def test_resuming_reads_only_the_current_pass():
+def test_resuming_loads_nothing_again():
     reads = []
 
     class Counted(Augmented):
@@ -119,21 +118,23 @@ def test_resuming_reads_only_the_current_pass():
 
     source = partial(DataLoader, Counted(), 4, shuffle=True)
     taken(batches := ss.Backend().batches(source, 31))
+    batches.close()
     (more := ss.Backend().batches(source, 32)).load_state_dict(batches.state_dict())
     reads.clear()
-    assert len(taken(more)) == 1 and len(reads) == 8
+    assert len(taken(more)) == 1 and len(reads) == 4
 
 
 def test_an_outside_backend_s_batches_are_replayed(tmp_path):
     assert_resumes(Outsider(), SOURCES["own generator"], 8, [2, 7], tmp_path / "run")
-    with pytest.warns(UserWarning, match="shares a generator"), pytest.raises(AssertionError):
-        assert_resumes(Outsider(), SOURCES["shuffled"], 8, [4], tmp_path / "run")
+    with pytest.raises(ValueError, match="seeded generator of its own"):
+        assert_resumes(Outsider(), SOURCES["shuffled"], 8, [5], tmp_path / "run")
 
 
-def test_other_data_is_noticed():
-    taken(batches := ss.Backend().batches(ROWS.split(4)), 2)
-    (other := ss.Backend().batches(ROWS.flip(0).split(4))).load_state_dict(batches.state_dict())
-    with pytest.warns(UserWarning, match="other batches than it did"):
+def test_other_data_is_refused():
+    taken(batches := ss.Backend().batches(partial(iter, ROWS.split(4))), 2)
+    other = ss.Backend().batches(partial(iter, ROWS.flip(0).split(4)))
+    other.load_state_dict(batches.state_dict())
+    with pytest.raises(ValueError, match="begins with another batch"):
         next(other)
 
 

@@ -1,4 +1,4 @@
-"""Each rank gets whole, matching examples, whatever holds them."""
+"""The rule for a whole batch gives each rank whole, matching examples, or refuses."""
 
 import collections
 import dataclasses
@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import DataLoader, default_collate
 
 import samestep as ss
@@ -64,50 +64,36 @@ def targets(ids, boxes):
 #: Each makes a batch of the examples `ids`. A rank's share must be the batch of its own ids.
 MAKERS = {
     "pair": lambda ids: (rows(ids, 3), torch.tensor(ids)),
-    "pair of one form": lambda ids: [rows(ids, 3), -rows(ids, 3)],
-    "four fields": lambda ids: [rows(ids, 3) + n for n in range(4)],
+    "collated pair": lambda ids: [rows(ids, 3), -rows(ids, 3)],
+    "collated fields": lambda ids: [rows(ids, 3), rows(ids), torch.tensor(ids), tuple(names(ids))],
     "two views": lambda ids: ((rows(ids, 3), -rows(ids, 3)), torch.tensor(ids)),
-    "three views": lambda ids: {"views": [rows(ids, n) for n in (1, 2, 3)], "y": rows(ids)},
-    "pairs of pairs": lambda ids: ((rows(ids, 3), rows(ids, 2)), (rows(ids, 1), rows(ids, 5))),
     "strings": lambda ids: {"x": rows(ids, 3), "text": names(ids)},
     "bytes": lambda ids: (rows(ids), tuple(name.encode() for name in names(ids))),
-    "array": lambda ids: (rows(ids, 3), np.array(ids)),
     "only arrays": lambda ids: {"x": rows(ids, 3).numpy(), "text": np.array(names(ids))},
     "only strings": names,
     "only lists": lambda ids: (names(ids), list(ids)),
-    "two texts": lambda ids: (names(ids), [name.upper() for name in names(ids)]),
     "tokens": lambda ids: {"x": rows(ids), "tokens": [[i] * (i + 1) for i in ids]},
     "gaps": lambda ids: (rows(ids), [None if i % 2 else {"i": i} for i in ids]),
     "records": lambda ids: [(f"n{i}", i, "label") for i in ids],
-    "labelled": lambda ids: [(x, i) for x, i in zip(rows(ids, 6), ids, strict=True)],
     "dicts": lambda ids: targets(ids, lambda i: 6),
-    "micro-batches": lambda ids: [{"x": rows(ids, 3) + n, "y": rows(ids)} for n in range(6)],
-    "ragged": lambda ids: {"x": ragged(ids), "y": torch.tensor(ids)},
+    "ragged": ragged,
+    "square": lambda ids: {"x": list(rows(ids, 4)), "y": torch.tensor(ids)},
     "detection": lambda ids: (list(rows(ids, 3, 2, 2)), targets(ids, lambda i: i + 1)),
-    "even detection": lambda ids: (tuple(rows(ids, 6, 2)), tuple(targets(ids, lambda i: 6))),
-    "rows for each": lambda ids: (rows(ids, 3).flatten(), torch.tensor(ids)),
     "named tuple": lambda ids: Pair(rows(ids, 3), names(ids)),
     "dataclass": lambda ids: Record(rows(ids, 3), names(ids)),
-    "slots": lambda ids: Slotted(rows(ids, 3), names(ids)),
-    "object": lambda ids: [rows(ids), types.SimpleNamespace(mask=rows(ids, 2), names=names(ids))],
-    "objects": lambda ids: (rows(ids), [Record(x, "name") for x in ragged(ids)]),
+    "objects": lambda ids: (rows(ids), [Slotted(x, "name") for x in ragged(ids)]),
     "mapping": lambda ids: Encoded(rows(ids, 3), names(ids)),
     "attribute dict": lambda ids: AttrDict(x=rows(ids, 3), names=names(ids)),
     "deque": lambda ids: (rows(ids), collections.deque(ids)),
     "packed": lambda ids: (pack_sequence(ragged(ids), enforce_sorted=False), names(ids)),
     "sparse": lambda ids: (rows(ids, 3).to_sparse(), names(ids)),
-    "metadata": lambda ids: {
+    "scalars": lambda ids: {
         "x": rows(ids, 3),
         "task": "ab",
         "rate": torch.tensor(0.5),
-        "classes": ["cat", "dog", "bird"],
         "size": torch.Size([8, 8]),
-        "mean": np.arange(6),
-        "positions": torch.arange(5).view(1, 5),
-        "teacher": TEACHER,
     },
 }
-TEACHER = torch.nn.Linear(4, 4)
 
 
 def plain(value):
@@ -130,8 +116,9 @@ def assert_split(make, size, ranks, loader=()):
     ids = list(range(size))
     batch = make(ids)
     for rank in range(ranks):
-        mine = ids[rank * size // ranks : (rank + 1) * size // ranks]
-        assert plain(Splitter(loader, ranks).share(batch, rank)) == plain(make(mine))
+        mine, splitter = range(rank * size // ranks, (rank + 1) * size // ranks), Splitter(loader)
+        assert splitter.count(batch) == size
+        assert plain(splitter.cut(batch, mine)) == plain(make(list(mine)))
     assert plain(batch) == plain(make(ids)), "the loader's own batch has changed"
 
 
@@ -148,55 +135,47 @@ def test_torchs_transposed_lists_are_fields_even_when_square(size):
     assert_split(lambda ids: default_collate([samples[i] for i in ids]), size, 2, loader)
 
 
-def test_the_loaders_batch_size_tells_examples_from_fields():
-    loader = DataLoader(range(4), batch_size=4, collate_fn=list)
-    assert_split(lambda ids: list(rows(ids, 2, 3)), 4, 2, loader)
-    assert_split(lambda ids: {"images": list(rows(ids, 2, 3))}, 4, 2, loader)
-
-
-def test_a_ragged_list_is_examples():
-    assert_split(ragged, 4, 2)
-
-
-def test_a_second_batch_of_the_same_kind_is_split_too():
-    share = Splitter((), 2).share((rows(range(4), 3), rows(range(4)), rows(range(6), 3)), 1)
-    assert plain(share) == plain((rows([2, 3], 3), rows([2, 3]), rows([3, 4, 5], 3)))
-
-
-def test_earlier_batches_settle_a_list_that_happens_to_fit_both_ways():
-    splitter, square = Splitter((), 2), list(rows(range(4), 4))
-    splitter.share({"y": rows(range(6)), "x": ragged(range(6)), "classes": names(range(4))}, 1)
-    share = splitter.share({"y": rows(range(4)), "x": square, "classes": names(range(4))}, 1)
-    assert plain(share) == plain({"y": rows([2, 3]), "x": square[2:], "classes": names(range(4))})
-
-
 @pytest.mark.parametrize(
     "batch, message",
     [
-        ({"y": torch.ones(4), "x": list(torch.ones(4, 4, 3))}, "batch['x'] may be 4 examples"),
-        ((list(torch.ones(4, 2)), list(torch.ones(4, 2))), "batch[0] may be 4 examples"),
-        (Pair(torch.ones(4, 3), torch.ones(6)), "batch.x has 4 rows but batch.y has 6"),
-        ({"a": names(range(4)), "b": names(range(6))}, "batch['a'] has 4 rows but batch['b']"),
-        ({"text": names(range(3))}, "3 cannot be split evenly among 2 ranks (at batch['text'])"),
-        ([torch.ones(3, 2), torch.ones(3, 2)], "3 cannot be split evenly among 2 ranks"),
-        (Record(torch.ones(4), torch.ones(2, 9)), "batch.x has 4 rows but batch.names has 2"),
-        ([{"tokens": torch.ones(6)}] * 4, "batch may be 4 examples, or 4 fields of 6"),
-        ((torch.ones(4), [[torch.ones(4)] * 2] * 4), "batch[1] may be 4 examples"),
+        (Pair(torch.ones(4, 3), torch.ones(8)), "batch.x has 4 rows but batch.y has 8"),
+        ((torch.ones(6, 4), torch.ones(24)), "batch[0] has 6 rows but batch[1] has 24"),
+        ({"tokens": torch.ones(12), "lengths": [5, 1, 2, 4]}, "batch['lengths'] has 4"),
+        ({"x": torch.ones(4), "positions": torch.ones(1, 4)}, "batch['positions'] has 1"),
+        ({"x": torch.ones(4), "classes": names(range(3))}, "batch['classes'] has 3"),
+        ((torch.ones(4), Slotted(torch.ones(4), None)), "batch[1] is a Slotted"),
         ({1, 2}, "batch is a set"),
-        ((torch.ones(1, 3, 8), torch.ones(6, 4)), "A batch of 1 cannot be split evenly"),
+        ({"step": 3}, "No examples"),
     ],
 )
-def test_what_is_ambiguous_is_refused_by_its_place(batch, message):
-    with pytest.raises(ValueError, match=re.escape(message)):
-        Splitter((), 2).share(batch, 0)
+def test_what_breaks_the_rule_is_refused_by_its_place(batch, message):
+    with pytest.raises(ValueError, match=re.escape(message) + ".*split=fn"):
+        Splitter().count(batch)
 
 
-def test_a_batch_with_time_first_is_refused():
-    loader = DataLoader(list(torch.ones(8, 18)), batch_size=4, collate_fn=pad_sequence)
-    with pytest.raises(
-        ValueError, match=r"batch has the batch size, 4, in its second.*batch_first"
-    ):
-        Splitter(loader, 2).share(next(iter(loader)), 0)
+def second_halves(loader):
+    splitter = Splitter(loader)
+    for batch in loader:
+        yield splitter.cut(batch, range(2, splitter.count(batch)))
+
+
+def test_one_object_that_comes_with_every_batch_is_refused():
+    weights = torch.arange(4.0)
+    batches = [(rows(range(n, n + 4)), weights) for n in range(3)]
+    with pytest.raises(ValueError, match=r"batch\[1\] is one object"):
+        next(second_halves(batches))
+    with pytest.raises(ValueError, match=r"batch\[1\] is one object"):
+        list(second_halves(iter(batches)))
+
+
+def test_a_repeated_batch_and_a_reused_buffer_are_cut():
+    def refilled():
+        buffer = torch.empty(4)
+        for n in range(3):
+            yield buffer.fill_(n), torch.full((4,), n)
+
+    assert [x.tolist() for x, _ in second_halves(refilled())] == [[0, 0], [1, 1], [2, 2]]
+    assert [x.tolist() for (x,) in second_halves([(torch.arange(4),)] * 2)] == [[2, 3]] * 2
 
 
 def test_tensors_in_objects_reach_the_device_and_the_original_stays():
@@ -209,8 +188,8 @@ def test_tensors_in_objects_reach_the_device_and_the_original_stays():
 
 def test_what_holds_no_examples_is_passed_on_but_containers_are_new():
     batch = {"x": torch.ones(4), "log": types.SimpleNamespace(seen=[]), "span": range(9)}
-    for given in (Splitter((), 2).share(batch, 0), *ss.Backend("meta").batches([batch])):
-        assert given is not batch and given["log"] is batch["log"] and given["span"] == range(9)
+    (given,) = ss.Backend("meta").batches([batch])
+    assert given is not batch and given["log"] is batch["log"] and given["span"] == range(9)
 
 
 def test_a_walk_keeps_the_types_of_containers():

@@ -1,17 +1,11 @@
 """An epoch covers each row once, however the loader shuffles. tests/xla runs these too."""
 
-import contextlib
-import gc
 import itertools
 import random
-import threading
-import warnings
-import weakref
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.utils import data
 
 import samestep as ss
@@ -33,24 +27,6 @@ def draw_all():
 
 def of_all_ranks(backend, values):
     return backend.to_host(backend.all_gather(backend.tensor(values))).tolist()
-
-
-_listeners, _listening = {}, contextlib.ExitStack()
-
-
-@contextlib.contextmanager
-def hearing():
-    """This rank's warnings. XLA's ranks are threads, which `catch_warnings` cannot tell apart."""
-    if not _listeners:
-        _listening.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("always")
-        warnings.showwarning = lambda text, *_: _listeners[threading.get_ident()].append(str(text))
-    try:
-        yield _listeners.setdefault(threading.get_ident(), [])
-    finally:
-        del _listeners[threading.get_ident()]
-        if not _listeners:
-            _listening.close()
 
 
 def ids_in(batches, between=lambda: None):
@@ -110,8 +86,8 @@ LOADERS = {
     "RandomState": lambda seed: privately(np.random.RandomState(seed), "randint"),
     "default_rng": lambda seed: privately(np.random.default_rng(seed), "integers"),
     "iterable": lambda seed: data.DataLoader(Stream(), 8),
-    "collate": lambda seed: data.DataLoader(
-        IDS, 8, collate_fn=lambda rows: torch.stack(random.sample(rows, 8))
+    "batch sampler": lambda seed: data.DataLoader(
+        IDS, batch_sampler=Ordered(lambda: np.random.permutation(ROWS).reshape(8, 8))
     ),
     "made for each pass": lambda seed: lambda: iter(IDS[np.random.permutation(ROWS)].split(8)),
 }
@@ -172,42 +148,80 @@ def test_workers_and_persistent_workers(backend):
 
 
 @on_ranks
-def test_a_shuffle_that_cannot_be_shared_is_refused_on_every_rank(backend):
+def test_a_sampler_whose_generator_is_out_of_reach_follows_rank_0(backend):
+    def order(rank, rows):
+        return np.random.default_rng(rank).permutation(rows)
+
+    for rows, drop_last in ((60, True), (24, False)):
+        sampler = Ordered(lambda rows=rows: order(backend.rank, rows))
+        loader = data.DataLoader(IDS[:60], 8, sampler=sampler, drop_last=drop_last)
+        expected = order(0, rows)[: rows // 8 * 8].tolist()
+        assert joined(backend, ids_in(backend.batches(loader))) == expected
+
+
+class OwnRows(data.Dataset):
+    def __init__(self, rank):
+        self.rank = rank
+
+    def __len__(self):
+        return ROWS // 2
+
+    def __getitem__(self, index):
+        return np.random.default_rng().random(), 2 * index + self.rank
+
+
+@on_ranks
+def test_data_that_differs_between_ranks_is_refused_on_every_rank(backend):
     def hidden():
         yield from IDS[np.random.default_rng(backend.rank).permutation(ROWS)].split(8)
 
-    def augmented():
-        return ((ids + torch.rand(8, generator=seeded(backend.rank)) * 99, ids) for ids in hidden())
+    class Closed(OwnRows):
+        def __getitem__(self, index):
+            return 2 * index + rank
 
-    beforehand = data.DataLoader(torch.cat(list(hidden())), 8, shuffle=True)
-    for loader in (hidden, augmented, beforehand):
-        with pytest.raises(ValueError, match="Seed that shuffle alike"):
+    rank = backend.rank
+    for loader in (
+        hidden,
+        IDS[rank::2].split(8),
+        data.DataLoader(torch.cat(list(hidden())), 8, shuffle=True),
+        data.DataLoader(data.Subset(IDS, range(rank, ROWS, 2)), 8),
+        data.DataLoader(IDS[: ROWS - rank], 8),
+        data.DataLoader(OwnRows(rank), 8),
+        data.DataLoader(OwnRows(rank), 8, num_workers=1, multiprocessing_context="fork"),
+        data.DataLoader(Closed(0), 8),
+        data.DataLoader(IDS, 8, sampler=range(rank, ROWS, 2)),
+        data.DataLoader(IDS, 8, sampler=data.DistributedSampler(IDS, 2, rank)),
+    ):
+        with pytest.raises(ValueError, match="sharded=True"):
             next(backend.batches(loader))
-    sampler = data.DistributedSampler(IDS, 2, backend.rank)
-    with pytest.raises(ValueError, match="sharded=True"):
-        next(backend.batches(data.DataLoader(IDS, 8, sampler=sampler)))
-    with hearing() as heard:
-        assert len(list(backend.batches(IDS[backend.rank :: 2].split(8), steps=9))) == 9
-    assert len(heard) == 1 and "sharded=True" in heard[0]
+
+
+@on_ranks
+def test_orders_that_part_after_the_first_batch_are_refused(backend):
+    order = [*range(8), *np.random.default_rng(backend.rank).permutation(range(8, ROWS))]
+    for loader in (sampled(lambda: order), lambda: iter(IDS[order].split(8))):
+        with pytest.raises(ValueError, match="batch 2 differs"):
+            ids_in(backend.batches(loader), backend.barrier)
 
 
 class Augmented(data.Dataset):
+    def __init__(self, rank):
+        self.generator = np.random.default_rng(rank)
+
     def __len__(self):
         return ROWS
 
     def __getitem__(self, index):
-        return np.random.rand(), index
+        return self.generator.random(), index
 
 
 @on_ranks
 def test_ranks_may_augment_differently_and_leave_early(backend):
-    noise = np.random.RandomState(backend.rank).rand(ROWS).reshape(8, 2, 4)[:, backend.rank]
     seed_all(backend.rank)
-    with hearing() as heard:
-        batches = list(backend.batches(data.DataLoader(Augmented(), 8, shuffle=True)))
-        for make in LOADERS.values():
-            list(itertools.islice(backend.batches(make(backend.rank)), 1 + 5 * backend.rank))
-    assert not heard
+    batches = list(backend.batches(data.DataLoader(Augmented(backend.rank), 8, shuffle=True)))
+    for make in LOADERS.values():
+        list(itertools.islice(backend.batches(make(backend.rank)), 1 + 5 * backend.rank))
+    noise = np.random.default_rng(backend.rank).random((8, 4))
     assert [x.cpu().tolist() for x, _ in batches] == noise.tolist()
     assert sorted(joined(backend, ids_in(ids for _, ids in batches))) == IDS.tolist()
 
@@ -226,55 +240,3 @@ def test_rows_meet_their_strings_and_targets(backend):
     ]:
         for column in read(next(backend.batches(loader))):
             assert [float(value) for value in column] == x[mine].tolist()
-
-
-def warnings_of(backend, model, optimizer, steps=110, average=False, **options):
-    """What training says of `backend=`."""
-
-    @backend.step
-    def step(x):
-        model(x).square().mean().backward()
-        for param in model.parameters() if average else ():
-            param.grad = backend.all_reduce(param.grad, "mean")
-        optimizer.step()
-        model.zero_grad()
-
-    with hearing() as heard:
-        for x in backend.batches([torch.arange(12.0).view(4, 3) / 12], steps, **options):
-            step(x)
-    return [text for text in heard if "backend=" in text]
-
-
-@on_ranks
-def test_replicas_that_nothing_exchanges_for_get_one_warning(backend):
-    for kind in (torch.optim.SGD, ss.SGD):
-        model = backend.prepare(nn.Linear(3, 2))
-        (warning,) = warnings_of(backend, model, kind(model.parameters(), lr=0.01))
-        assert "bias differs" in warning
-
-
-@on_ranks
-def test_replicas_that_stay_equal_get_none(backend):
-    model = backend.prepare(nn.Linear(3, 2))
-    optimizer = ss.SGD(model.parameters(), lr=0.01, backend=backend)
-    assert not warnings_of(backend, model, optimizer, 24)
-
-    model = backend.prepare(nn.Linear(3, 2))
-    for _ in backend.batches([torch.ones(3)], 5 * backend.rank, sharded=True):
-        pass  # one rank evaluates
-    assert not warnings_of(backend, model, torch.optim.SGD(model.parameters(), 0.01), 24, True)
-
-    if backend.name == "cpu":
-        model = nn.parallel.DistributedDataParallel(backend.prepare(nn.Linear(3, 2)))
-        assert not warnings_of(backend, model, ss.SGD(model.parameters(), lr=0.01), 24)
-
-
-@on_ranks
-def test_the_watch_leaves_a_lone_rank_and_its_model_free(backend):
-    model = backend.prepare(nn.Linear(3, 2))
-    optimizer, alive = torch.optim.SGD(model.parameters(), 0.01), weakref.ref(model)
-    assert not warnings_of(backend, model, optimizer, 3 + 30 * backend.rank, sharded=True)
-    del model
-    gc.collect()
-    assert alive() is None
-    backend.barrier()

@@ -16,7 +16,7 @@ from tests.ranks.test_batches import LOADERS, seed_all
 
 
 @on_ranks
-def test_neither_later_passes_nor_the_watch_compile(backend):
+def test_later_passes_compile_nothing(backend):
     seed_all(backend.rank)
     model, counts = backend.prepare(nn.Linear(4, 7)), []
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import samestep as ss
 from samestep.backends.batches import generators
@@ -55,10 +56,11 @@ def test_two_of_many_replicas_shuffle_in_turns():
 
 
 @on_ranks
-def test_threads_that_take_no_turns_are_warned(backend):
+def test_threads_that_take_no_turns_are_refused_a_shared_shuffle(backend):
     turns, backend._turns = backend._turns, None  # as under torch_xla.launch
     try:
-        with pytest.warns(UserWarning, match="share the global random generators"):
-            backend.batches([torch.ones(2)])
+        with pytest.raises(ss.SetupError, match="share the global random generators"):
+            backend.batches(DataLoader(range(4), 2, shuffle=True))
+        assert len(backend.batches(DataLoader(range(4), 2, shuffle=True), sharded=True)) == 2
     finally:
         backend._turns = turns

@@ -1,15 +1,18 @@
 """Turns a user's loader into each rank's stream of batches."""
 
+from samestep.backends.batches.loaders import LoaderSource, open_loader
 from samestep.backends.batches.parts import to_device
-from samestep.backends.batches.passes import LoaderSource, Sharing, check_steps, open_loader
+from samestep.backends.batches.plans import Plan, Sharing, Split
 from samestep.backends.batches.position import Position
-from samestep.backends.batches.resumable import Batches, stream
+from samestep.backends.batches.resumable import Batches, check_steps, stream
 
 __all__ = [
     "Batches",
     "LoaderSource",
+    "Plan",
     "Position",
     "Sharing",
+    "Split",
     "check_steps",
     "open_loader",
     "stream",

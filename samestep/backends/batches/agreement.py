@@ -1,134 +1,126 @@
-"""Checks that the ranks split the same batches, since some shuffles cannot be shared.
-
-Ranks may augment the same rows differently, so unequal batches alone prove nothing.
-"""
+"""Audits that the ranks have the same data, of which each is to take only its share."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import pickle
+import types
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import UsageError
-from samestep._warnings import warn
-from samestep.backends.batches.messages import from_all
-from samestep.backends.batches.parts import Part, take_apart
-from samestep.backends.batches.splitting import Splitter
+from samestep.backends.batches.digests import checksum, checksums
+from samestep.backends.batches.loaders import length_of
+from samestep.backends.batches.messages import from_all, from_first
+from samestep.backends.batches.workers import read_twice
 from samestep.distributed.collectives import Group
-from samestep.state.trees import leaves, map_tensors
 
-Columns = dict[str, list[Any]]  # by place, something for each row
-
-_FIRST_ROWS = 32
-_MAX_ROWS, _MAX_BATCHES, _MAX_BYTES = 4096, 64, 256 << 20  # how far to read ahead when in doubt
-_ENOUGH_TO_IDENTIFY = 16  # so many values without a repeat are no labels
+_END = object()
+_MAX_BYTES = 1 << 18  # beyond which reading an example costs less than pickling the dataset
+_audited = WeakIdKeyDictionary()  # datasets
 
 
-def checked(group: Group, splitter: Splitter, batches: Iterator[Any]) -> tuple[list[Any], bool]:
-    """The batches that it had to read, and whether the ranks seem to have the same rows in them.
-
-    Raises:
-        UsageError: on every rank, if ranks have the same rows in different places.
-    """
-    read = list(itertools.islice(batches, 1))
-    sketch = {
-        part.place: [_sketch(row) for row in _rows(part, _FIRST_ROWS)]
-        for batch in read
-        for part in splitter.columns(take_apart(batch))
-    }
-    first, *others = from_all(group, sketch, "first batch")
-    if all(_resemble(first, other) for other in others):
-        return read, True
-
-    read = [map_tensors(Tensor.clone, batch) for batch in read]  # a loader may reuse its memory
-    size = sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(read) if is_dense(leaf))
-    rows = max((part.length for b in read for part in splitter.columns(take_apart(b))), default=1)
-    more = min(_MAX_BATCHES, _MAX_ROWS // max(rows, 1), _MAX_BYTES // max(size, 1))
-    read += [map_tensors(Tensor.clone, batch) for batch in itertools.islice(batches, more)]
-    hashes: Columns = {}
-    for batch in read:
-        for part in splitter.columns(take_apart(batch)):
-            hashes.setdefault(part.place, []).extend(map(_hash, _rows(part, _MAX_ROWS)))
-    first, *others = from_all(group, hashes, "first batches")
-    for rank, other in enumerate(others, start=1):
-        if _reordered(first, other):
-            raise UsageError(
-                f"The loader gives its rows in one order on rank 0 and in another on rank {rank}, "
-                "so an epoch would repeat some and miss others. It was shuffled beforehand, or by "
-                "a generator that cannot be reached. Seed that shuffle alike on all ranks."
-            )
-    warn(
-        "The loader gives each rank other batches, of which that rank keeps only its share. "
-        "Unless they are the same rows, augmented differently, seed the data alike on all ranks, "
-        "or pass sharded=True."
-    )
-    return read, False
+def audited(group: Group, batches: Iterator[Any], may_meet: Callable[[], bool]) -> Iterator[Any]:
+    """`batches`, of which the ranks compare the first, and the 2nd, 4th, 8th... if `may_meet()`."""
+    for number, batch in enumerate(itertools.chain(batches, [_END]), start=1):
+        due = number == 1 or (number.bit_count() == 1 and may_meet())
+        if due and not _agree(group, checksum(batch)):
+            raise _refusal(f"The loader's batch {number} differs between the ranks")
+        if batch is not _END:
+            yield batch
 
 
-def _resemble(first: Columns, other: Columns) -> bool:
-    """Whether all is equal, or some column follows rank 0's from row to row."""
-    if first == other:
+def shared_indices(
+    group: Group, loader: Any, batches: Iterator[Any], may_meet: Callable[[], bool]
+) -> Iterator[Any]:
+    """A batch sampler's `batches`, in rank 0's order."""
+    order = [list(batch) for batch in itertools.islice(batches, 1)]
+    if not _agree(group, checksum(order)):  # its generator is out of reach
+        size = length_of(loader.dataset) or 0
+        order += map(list, itertools.islice(batches, size))
+        order = _first_ranks_order(group, order, size)
+    _require_same_dataset(group, loader, order[0][:8] if order else [])
+    yield from audited(group, itertools.chain(order, batches), may_meet)
+
+
+def _first_ranks_order(group: Group, order: list[list[Any]], size: int) -> list[list[Any]]:
+    order = [[row.item() if hasattr(row, "item") else row for row in batch] for batch in order]
+    rows = list(itertools.chain(*order))
+    sendable = len(order) <= size and all(isinstance(row, int | str) for row in rows)
+    is_epoch = bool(order) and len(set(rows)) > size - len(order[0]) >= size / 2
+    if not _agree(group, (is_epoch or checksum(sorted(rows))) if sendable else None):
+        raise _refusal("The loader's sampler picks other rows on each rank")
+    first: list[list[Any]] = from_first(group, order, "indices")
+    return first
+
+
+def _require_same_dataset(group: Group, loader: Any, rows: list[Any]) -> None:
+    dataset = loader.dataset
+    key = dataset if type(dataset).__weakrefoffset__ else loader
+    own = [length_of(dataset), key in _audited or _pickled(dataset)]
+    lengths, pickles = map(set, zip(*from_all(group, own, "dataset"), strict=True))
+    if len(lengths) > 1:
+        raise _refusal("The loader's dataset has another length on each rank")
+    if rows and (len(pickles) > 1 or None in pickles):
+        with contextlib.closing(read_twice(loader, rows, checksums)) as reads:
+            if not any(_same_example(group, reads) for _ in rows):
+                raise _refusal(f"The dataset's example {rows[0]} differs between the ranks")
+    _audited[key] = None
+
+
+def _same_example(group: Group, reads: Iterator[list[int]]) -> bool:
+    """What differs between one rank's two reads is augmentation, and does not count."""
+    if _agree(group, first := next(reads)):
         return True
-    for place in first.keys() & other.keys():
-        ours, theirs = np.array(first[place]), np.array(other[place])
-        if len(ours) == len(theirs) and len(set(ours)) > 1:
-            noise = ours.var() / 100 if ours.dtype.kind == "f" else 0
-            if np.square(ours - theirs, dtype=float).mean() <= noise:
-                return True
-    return False
+    steady = [a if a == b else None for a, b in zip(first, next(reads), strict=False)]
+    by_leaf = zip(*from_all(group, steady, "example"), strict=False)
+    return all(None in leaf or len(set(leaf)) == 1 for leaf in by_leaf)
 
 
-def _reordered(first: Columns, other: Columns) -> bool:
-    examples, theirs = (list(zip(*ranks.values(), strict=False)) for ranks in (first, other))
-    in_place = {example for example, twin in zip(examples, theirs, strict=False) if example == twin}
-    if set(examples) & set(theirs) - in_place:
-        return True
-    # Augmentation hides whole examples, but may leave a column that identifies them.
-    return any(
-        len(set(column)) == len(column) >= _ENOUGH_TO_IDENTIFY
-        and column != other.get(place)
-        and 2 * len(set(column) & set(other.get(place, ()))) >= len(column)
-        for place, column in first.items()
+def _agree(group: Group, value: Any) -> bool:
+    first, *others = from_all(group, value, "batches")
+    return first is not None and all(other == first for other in others)
+
+
+def _refusal(difference: str) -> UsageError:
+    return UsageError(
+        f"{difference}, so taking a share of each batch would miss rows or repeat them. If each "
+        "rank has data of its own, pass sharded=True. Otherwise seed whatever shuffles or makes "
+        "the data alike on all ranks."
     )
 
 
-def _rows(column: Part, limit: int) -> list[Any]:
-    value = column.value
-    if column.kind == "list":
-        return list(value)[:limit]
-    if not is_dense(value):
-        return []
-    return list(value.detach().cpu()[:limit] if isinstance(value, Tensor) else value[:limit])
+class _Summer(pickle.Pickler):
+    """Keeps only the checksum of a pickle, so it can also take what could not be unpickled."""
+
+    def __init__(self) -> None:
+        self.total = self._size = 0
+        super().__init__(types.SimpleNamespace(write=self._add))
+
+    def _add(self, block: bytes) -> None:
+        self.total, self._size = zlib.crc32(block, self.total), self._size + len(block)
+        if self._size > _MAX_BYTES:
+            raise OverflowError
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, Tensor | np.ndarray) and value.dtype != object:
+            return checksum(value)
+        if isinstance(value, type | types.FunctionType) and "<" in value.__qualname__:
+            cells = getattr(getattr(value, "__getitem__", value), "__closure__", None) or ()
+            return [cell.cell_contents for cell in cells if cell.cell_contents is not value]
+        return None
 
 
-def is_dense(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.layout is torch.strided and not (value.is_nested or value.is_meta)
-    return isinstance(value, np.ndarray)
-
-
-def _sketch(row: Any) -> float:
-    """For floats, a number that a little noise moves only a little. Otherwise a hash."""
-    if isinstance(row, Tensor) and is_dense(row) and row.is_floating_point():
-        return float(row.detach().cpu().double().mean().nan_to_num(0, 0, 0))
-    if isinstance(row, np.ndarray | np.generic) and row.dtype.kind == "f":
-        return float(np.nan_to_num(row.sum(), posinf=0, neginf=0))
-    return _hash(row)
-
-
-def _hash(row: Any) -> int:
-    total = 0
-    for _, leaf in leaves(row):
-        if isinstance(leaf, Tensor) and is_dense(leaf):
-            flat = leaf.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-            total = zlib.crc32(flat.view(torch.uint8).numpy().data, total)
-        elif isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind != "O":
-            total = zlib.crc32(leaf.tobytes(), total)
-        elif isinstance(leaf, str | bytes | int | float):
-            total = zlib.crc32(ascii(leaf).encode(), total)
-    return total
+def _pickled(dataset: Any) -> int | None:
+    """Equal on ranks that would send their workers the same. That spares reading an example."""
+    try:
+        (summer := _Summer()).dump(dataset)
+    except Exception:  # whatever the user's objects raise
+        return None
+    return summer.total

@@ -74,13 +74,13 @@ def restore(generators: Sequence[Any], states: Snapshot | None) -> None:
 
 
 @contextlib.contextmanager
-def put_back() -> Iterator[None]:
-    """The global generators are afterwards as if the block had drawn nothing."""
-    states = snapshot(GLOBAL)
+def put_back(generators: Sequence[Any] = GLOBAL) -> Iterator[None]:
+    """The generators are afterwards as if the block had drawn nothing."""
+    states = snapshot(generators)
     try:
         yield
     finally:
-        restore(GLOBAL, states)
+        restore(generators, states)
 
 
 def pack(states: Snapshot | None) -> torch.Tensor:
@@ -98,9 +98,9 @@ def unpack(packed: torch.Tensor) -> Snapshot | None:
     return states
 
 
-def generators_in(root: object) -> list[Any]:
+def generators_in(root: object, not_through: object = None) -> list[Any]:
     """The private generators that `root` refers to, nearest first."""
-    found, queue, seen = [], deque([root]), {id(root): root}
+    found, queue, seen = [], deque([root]), {id(root): root, id(not_through): not_through}
     # `random.shuffle` and its like are methods of the global generators.
     methods: list[Any] = [random.random, np.random.random]
     seen |= {id(owner): owner for owner in (*GLOBAL, *(method.__self__ for method in methods))}

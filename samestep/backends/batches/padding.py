@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from samestep._errors import UsageError
-from samestep.backends.batches.parts import take_apart
-from samestep.backends.batches.passes import (
-    LoaderSource,
-    Passes,
-    SharedPasses,
-    Sharing,
-    is_sharded,
-)
-from samestep.backends.batches.splitting import Splitter
+from samestep.backends.batches.loaders import LoaderSource
+from samestep.backends.batches.passes import Passes
+from samestep.backends.batches.plans import Plan
 
 
 class Padded:
-    """This rank's share of each batch, whose last example is repeated to make the shares equal.
+    """This rank's share of each batch. A rank that is left none repeats the last example.
 
-    With `same_size`, a short batch is also filled to the size of the others, and needs no graph
-    of its own.
+    With `same_size`, that example also fills a short share, which then needs no graph of its own.
 
     Attributes:
-        counts: the real examples in each batch so far. None where there was no need to find out.
-        rows: the examples in the latest share.
+        sizes: for each share so far, its rows and how many of those are real, if they are known.
+        latest: the same for the share that was read last.
     """
 
-    def __init__(self, source: LoaderSource, sharing: Sharing | None, same_size: bool) -> None:
-        self._source, self._sharing, self._same_size = source, sharing, same_size
-        self._rank = 0 if sharing is None else sharing.group.rank
-        self._ranks = 1 if sharing is None else sharing.group.world_size
-        self.counts: list[int | None] = []
-        self.rows: int | None = None
+    def __init__(self, source: LoaderSource, plan: Plan, same_size: bool) -> None:
+        self._source, self._plan, self._same_size = source, plan, same_size
+        self._most = 0
+        self.sizes: list[tuple[int, int] | None] = []
+        self.latest: tuple[int, int] | None = None
 
     def measure(self) -> int:
         """Read all batches, for a device that must know their number and size beforehand."""
@@ -46,40 +37,18 @@ class Padded:
         return self
 
     def __iter__(self) -> Iterator[Any]:
-        source, sharing = self._source, self._sharing
-        passes = Passes(source) if sharing is None else SharedPasses(source, sharing)
-        loader = passes.loader()
-        if sharing is not None and is_sharded(loader):
-            raise UsageError(
-                "backend.evaluate divides the examples among the ranks itself. Give it a loader "
-                "of all of them, without a DistributedSampler."
-            )
-        splitter = passes.splitter or Splitter(loader, 1)
-        for number, batch in enumerate(passes.whole(loader, None)):
-            count = self._count(splitter, batch)
-            self.counts[number : number + 1] = [count]
-            if count is None:
-                self.rows = None
-                yield batch
-                continue
-            least = (self.rows or 0) if self._same_size else 0
-            rows = self.rows = max(least, -(-count // self._ranks))
-            picks = [
-                min(row, count - 1) for row in range(self._rank * rows, (self._rank + 1) * rows)
-            ]
-            yield batch if picks == list(range(count)) else splitter.pick(batch, picks, count)
+        passes = Passes(self._source, self._plan._replace(same_shapes=False, pick=self._rows))
+        for number, read in enumerate(passes.read(passes.loader())):
+            self.latest = None if read.size is None else (len(read.rows), len(self._own(read.size)))
+            self.sizes[number : number + 1] = [self.latest]
+            yield read.share
 
-    def _count(self, splitter: Splitter, batch: Any) -> int | None:
-        must_know = self._ranks > 1 or self._same_size
-        try:
-            count = min((part.length for part in splitter.columns(take_apart(batch))), default=0)
-        except UsageError:
-            if must_know:
-                raise
-            return None
-        if not count and must_know:
-            raise UsageError(
-                f"No examples can be found in a batch, a {type(batch).__name__}. Give tensors, "
-                "arrays or lists with a row for each."
-            )
-        return count or None
+    def _own(self, size: int) -> range:
+        each = -(-size // self._plan.ranks)
+        return range(size)[self._plan.rank * each :][:each]
+
+    def _rows(self, size: int) -> Sequence[int]:
+        own = self._own(size)
+        self._most = max(self._most, -(-size // self._plan.ranks))
+        lacking = (self._most if self._same_size else 1) - len(own)
+        return [*own, *[size - 1] * lacking] if lacking > 0 and size else own

@@ -31,10 +31,9 @@ class Part:
 
     Attributes:
         place: how Python would reach it, such as `batch[1]['boxes']`.
-        kind: an "array" has rows. A "record" has fields. A "list" has items of one form, which
-            may be examples or fields. What is "whole" cannot be divided.
-        firm: only lists, tuples and mappings lead to it, and it is one of them or a tensor.
-            Such a tensor is never taken for shared metadata.
+        kind: an "array" has rows. A "record" has fields. A "list" has items, which may be
+            examples or fields. What is "whole" cannot be divided.
+        plain: it is a list, a tuple or a mapping, and only such lead to it.
         items: its parts by key. Scalars are left out.
         attributes: its parts by name.
     """
@@ -43,7 +42,7 @@ class Part:
     place: str
     kind: Literal["array", "record", "list", "whole"] = "whole"
     length: int = 0
-    firm: bool = False
+    plain: bool = False
     items: dict[Any, Part] = field(default_factory=dict)
     attributes: dict[str, Part] = field(default_factory=dict)
 
@@ -58,14 +57,6 @@ class Part:
         for child in self.children:
             yield from child.arrays()
 
-    def fields(self) -> Iterator[Part]:
-        """The arrays and lists that records alone lead to."""
-        if self.kind == "record":
-            for child in self.children:
-                yield from child.fields()
-        elif self.kind != "whole":
-            yield self
-
     def rebuilt(self, function: Callable[[Part], Any]) -> Any:
         """Its value with `function` of each child.
 
@@ -73,7 +64,7 @@ class Part:
         """
         value = self.value
         items = {key: function(part) for key, part in self.items.items()}
-        if self.firm or any(items[key] is not part.value for key, part in self.items.items()):
+        if self.plain or any(items[key] is not part.value for key, part in self.items.items()):
             value = with_items(value, (_items(value) or {}) | items)
         if type(value) is not type(self.value):  # a mapping that could not be copied
             return value
@@ -90,25 +81,23 @@ def take_apart(value: Any, place: str = "batch", owners: tuple[int, ...] = ()) -
     if too_far or isinstance(value, _SCALARS + _NEVER_DATA) or callable(value):
         return Part(value, place)
     if isinstance(value, PackedSequence):
-        return Part(value, place, "array", int(value.batch_sizes[0]), not owners)
+        return Part(value, place, "array", int(value.batch_sizes[0]))
     if _is_array(value):
         if not _dimensions(value):
             return Part(value, place)
-        if isinstance(value, Tensor):
-            return Part(value, place, "array", value.size(0), not owners)
-        return Part(value, place, "array", value.shape[0])
+        length = value.size(0) if isinstance(value, Tensor) else value.shape[0]
+        return Part(value, place, "array", length)
     items = _items(value)
     is_list = items is not None and not isinstance(value, Mapping) and not hasattr(value, "_make")
     plain = isinstance(value, list | tuple | Mapping)
-    part = Part(value, place, "record", len(items or ()), plain and not owners)
+    part = Part(value, place, "list" if is_list else "record", len(items or ()))
+    part.plain = plain and not owners
     inside = (*owners, id(value))
-    if is_list and len(set(map(form_of, value)) - {None}) <= 1:
-        part.kind = "list"
     names = getattr(value, "_fields", None) if isinstance(value, tuple) else None
     for key, item in (items or {}).items():
         if not isinstance(item, _SCALARS):
             step = f".{names[key]}" if names else f"[{key!r}]"
-            part.items[key] = take_apart(item, place + step, owners if part.firm else inside)
+            part.items[key] = take_apart(item, place + step, owners if part.plain else inside)
     if items is None or isinstance(value, dict | UserDict):
         for name, member in attributes_of(value).items():
             if name not in (items or ()) and not (name == "data" and isinstance(value, UserDict)):
@@ -150,7 +139,7 @@ def rows_of(part: Part, rows: slice | list[int]) -> Any:
         return pack_padded_sequence(padded[rows], lengths[rows], True, value.sorted_indices is None)
     if isinstance(value, Tensor) and value.is_nested:
         parts, places = value.unbind(), np.arange(part.length)[rows]
-        return torch.nested.as_nested_tensor([parts[it] for it in places], layout=value.layout)
+        return torch.nested.as_nested_tensor([parts[row] for row in places], layout=value.layout)
     if isinstance(value, Tensor) and value.is_sparse:
         return value.index_select(0, torch.arange(part.length)[rows])
     return value[rows]

@@ -2,154 +2,149 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from samestep._errors import UsageError
-from samestep.backends.batches.agreement import checked
+from samestep.backends.batches.agreement import audited, shared_indices
+from samestep.backends.batches.digests import sketch
 from samestep.backends.batches.generators import GLOBAL, generators_in
-from samestep.backends.batches.shuffling import SharedDraws, has_plain_sampler, is_plain, sampler_of
+from samestep.backends.batches.indices import IndexedPass
+from samestep.backends.batches.loaders import (
+    LoaderSource,
+    is_indexed,
+    is_settled,
+    open_loader,
+    sampler_of,
+)
+from samestep.backends.batches.plans import Plan, Read, Resume
+from samestep.backends.batches.shuffling import SharedDraws
 from samestep.backends.batches.splitting import Splitter
-from samestep.distributed.collectives import Group
-
-LoaderSource = Callable[[], Iterable[Any]] | Iterable[Any]
 
 _END = object()
 
 
-class Sharing(NamedTuple):
-    """The ranks that split each batch between them."""
-
-    group: Group
-    collectives: Callable[[], int]  # how many it has run
-
-
-def check_steps(steps: int | None) -> None:
-    """Refuse a number of steps that no backend could run."""
-    if steps is not None and (not isinstance(steps, int) or steps < 0):
-        raise UsageError(f"steps must be a whole number, or None for one pass, not {steps!r}.")
-
-
-def open_loader(source: LoaderSource) -> Iterable[Any]:
-    """The loader itself, whether `source` is one or makes one."""
-    return source() if callable(source) else source
-
-
-def is_sharded(loader: Iterable[Any]) -> bool:
-    """Whether `loader` is known to give each rank rows of its own."""
-    sampler = sampler_of(loader)
-    return isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
-
-
 class Passes:
-    """Gives a loader's batches as they are.
+    """Gives this rank its share of batches that are the same on all ranks.
+
+    The ranks meet as a pass begins. After that any of them may leave, so they meet again only
+    where the loop has just made them meet anyway.
 
     Attributes:
-        splitter: what divides them among the ranks, once there is a loader.
+        opened: what the source has made already, to serve first.
     """
 
-    def __init__(self, source: LoaderSource) -> None:
-        self._source = source
+    def __init__(self, source: LoaderSource, plan: Plan) -> None:
+        self.source, self.plan = source, plan
+        self.opened: list[Iterable[Any]] = []
         self._loader: Iterable[Any] | None = None
-        self.splitter: Splitter | None = None
+        self._before_loop: int | None = None  # the count of collectives as the loop took a batch
+        self._met = False  # it has run one since
 
     def loader(self) -> Iterable[Any]:
         """The one for the next pass."""
         if self._loader is None or isinstance(self._loader, Iterator):  # that serves one pass
-            self._loader = self._open()
+            with contextlib.ExitStack() as stack:
+                if self.plan.sharing is not None and callable(self.source):
+                    generators = [*GLOBAL, *generators_in(self.source)]
+                    stack.enter_context(SharedDraws(self.plan.sharing.group, generators).lent())
+                self._loader = self.opened.pop() if self.opened else open_loader(self.source)
         return self._loader
 
-    def whole(self, loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
-        """A pass, or its first `limit` batches."""
-        return itertools.islice(loader, limit)
+    def read(self, loader: Any, resume: Resume | None = None) -> Iterator[Read]:
+        """One pass."""
+        sharing = None if is_settled(loader) else self.plan.sharing
+        for read in self._read(loader, resume):
+            self._before_loop = sharing and sharing.collectives()
+            yield read
+            self._met = sharing is not None and sharing.collectives() != self._before_loop
 
-    def share(self, batch: Any) -> Any:
-        """This rank's part of a batch."""
-        return batch
+    def _read(self, loader: Any, resume: Resume | None) -> Iterator[Read]:
+        self._met = False
+        plan, skipped = self.plan, resume.skipped if resume else 0
+        sampler = sampler_of(loader)
+        if plan.sharing and isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+            raise UsageError(
+                "The loader's DistributedSampler gives each rank its own rows already, so "
+                "splitting its batches would drop most of them. Pass sharded=True to batches, "
+                "and give evaluate a loader without a DistributedSampler."
+            )
+        if not is_indexed(loader):
+            yield from self._cut(loader, skipped)
+            return
+        if plan.seeded and resume and resume.reread:
+            plan = plan._replace(seeded=False)  # as the pass was begun
+        if plan.sharing is None:
+            reads: Iterable[Read] = IndexedPass(loader, plan, resume)
+        else:
+            agreed = partial(shared_indices, plan.sharing.group, loader, may_meet=self._may_meet)
+            orderers = generators_in([loader.generator, loader.batch_sampler], loader.dataset)
+            reads = self._drawn_alike(loader, IndexedPass(loader, plan, resume, agreed), orderers)
+        for number, read in enumerate(reads):
+            is_whole = plan.split is not None and number >= skipped
+            yield self._split(read) if is_whole else read
 
     def skip(self, loader: Iterable[Any]) -> None:
         """Spend a pass as cheaply as will do for a loader that counts them."""
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             deque(() if isinstance(loader, Iterator) else loader, maxlen=0)
-        elif loader.persistent_workers:  # only their first pass draws a seed for them
-            next(iter(loader), None)
-        elif not has_plain_sampler(loader):
-            deque(
-                loader.sampler if loader.batch_sampler is None else loader.batch_sampler, maxlen=0
-            )
+        elif loader.persistent_workers and not is_indexed(loader):
+            deque(loader, maxlen=0)
+        elif not is_settled(loader):
+            deque(loader._index_sampler, maxlen=0)  # noqa: SLF001
 
-    def _open(self) -> Iterable[Any]:
-        return open_loader(self._source)
+    def rejoin(self) -> None:
+        """Hear that every rank has set its generators, as a loop may."""
+        self._before_loop = None
 
+    def _cut(self, loader: Iterable[Any], skipped: int) -> Iterator[Read]:
+        plan, splitter, batches = self.plan, Splitter(loader), loader
+        if plan.sharing is not None:
+            batches = self._drawn_alike(loader, loader, generators_in(loader))
+            batches = audited(plan.sharing.group, batches, self._may_meet)
+        for number, batch in enumerate(batches):
+            read = Read(batch, [] if number and is_settled(loader) else sketch(batch))
+            if number >= skipped and plan.split is not None:
+                read = self._split(read)
+            elif number >= skipped and (plan.ranks > 1 or plan.pick):
+                read = self._by_rule(read, splitter)
+            yield read
 
-class SharedPasses(Passes):
-    """Gives this rank its share of batches that are the same on all ranks.
+    def _split(self, read: Read) -> Read:
+        assert self.plan.split is not None
+        share = self.plan.split(read.share, self.plan.rank, self.plan.ranks)
+        return read._replace(share=share, size=None)
 
-    The ranks meet as a pass begins. After that any of them may leave, so they meet again only
-    where the loop has just made them meet anyway.
-    """
+    def _by_rule(self, read: Read, splitter: Splitter) -> Read:
+        try:
+            size = splitter.count(read.share)
+        except UsageError:
+            if self.plan.ranks > 1:
+                raise
+            return read  # one rank can do with a batch as it is
+        rows = self.plan.rows(size)
+        share = read.share if rows == range(size) else splitter.cut(read.share, rows)
+        return read._replace(share=share, size=size, rows=rows)
 
-    def __init__(self, source: LoaderSource, sharing: Sharing) -> None:
-        super().__init__(source)
-        self._group, self._collectives = sharing
-        self._agreed = True
-        self._before_loop = 0  # the count of collectives as the loop took its last batch
+    def _may_meet(self) -> bool:
+        return self._met
 
-    def loader(self) -> Iterable[Any]:
-        loader = super().loader()
-        self.splitter = self.splitter or Splitter(loader, self._group.world_size)
-        return loader
-
-    def whole(self, loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
-        assert self.splitter is not None
-        if is_sharded(loader):
-            raise UsageError(
-                "The loader's DistributedSampler gives each rank its own rows already, so "
-                "splitting its batches would drop most of them. Pass sharded=True."
-            )
-        batches: Iterator[Any] = itertools.islice(self._drawn_alike(loader), limit)
-        if self._agreed:
-            read, self._agreed = checked(self._group, self.splitter, batches)
-            batches = itertools.chain(_emptying(read), batches)
-        for batch in batches:
-            self._before_loop = self._collectives()
-            yield batch
-
-    def share(self, batch: Any) -> Any:
-        assert self.splitter is not None
-        return self.splitter.share(batch, self._group.rank)
-
-    def _open(self) -> Iterable[Any]:
-        if not callable(self._source):
-            return self._source
-        with SharedDraws(self._group, [*GLOBAL, *generators_in(self._source)]).lent():
-            return self._source()
-
-    def _drawn_alike(self, loader: Any) -> Iterator[Any]:
-        plain = is_plain(loader)
-        if plain:
-            generators = [GLOBAL[0], *generators_in([loader.generator, sampler_of(loader)])]
-        else:
-            generators = [*GLOBAL, *generators_in(loader)]
-        draws = SharedDraws(self._group, generators)
+    def _drawn_alike(self, loader: Any, source: Iterable[Any], own: list[Any]) -> Iterator[Any]:
+        assert self.plan.sharing is not None
+        draws = SharedDraws(self.plan.sharing.group, [*GLOBAL, *own])
         with draws.lent():
-            batches = iter(loader)
+            batches = iter(source)
             batch = next(batches, _END)
-        if plain:  # its order is settled
-            draws.leave_out(torch.default_generator)
+        if is_settled(loader):
+            draws.leave_out_globals()
         while batch is not _END:
             yield batch
-            if draws.drew and not plain and self._collectives() != self._before_loop:
+            if draws.drew and self._met:
                 draws.follow_first_rank()  # the loop may have drawn from the same generators
             with draws.lent():
                 batch = next(batches, _END)
-
-
-def _emptying(items: list[Any]) -> Iterator[Any]:
-    while items:
-        yield items.pop(0)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from samestep.backends.batches.ahead import PassesAhead
-from samestep.backends.batches.passes import LoaderSource, Passes, SharedPasses, Sharing
+from samestep._errors import UsageError
+from samestep.backends.batches.loaders import LoaderSource
+from samestep.backends.batches.passes import Passes
+from samestep.backends.batches.plans import Plan
 from samestep.backends.batches.position import Position
 
 
@@ -18,14 +20,29 @@ class Batches(Iterator[Any]):
         backend: the one that gave it.
     """
 
-    def __init__(self, backend: Any, position: Position, batches: Iterator[Any]) -> None:
+    def __init__(
+        self, backend: Any, position: Position, batches: Iterator[Any], steps: int | None = None
+    ) -> None:
         """`batches` must move `position` on, and not look at it before its first batch."""
         self.backend, self._position, self._batches = backend, position, batches
-        self._begun = False
+        self._steps = steps
+        self._before: int | None = None  # what a load had given, from the first batch on
 
     def __next__(self) -> Any:
-        self._begun = True
+        if self._before is None:
+            self._before = self._position.given(self._steps)
         return next(self._batches)
+
+    def __len__(self) -> int:
+        """How many batches it gives in all, without those that were given before a load."""
+        before = self._position.given(self._steps) if self._before is None else self._before
+        total = self._position.length() if self._steps is None else self._steps
+        if total is None:
+            raise TypeError("The loader has no length, so its batches have none. Pass steps=.")
+        return max(total - before, 0)
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def done(self) -> int:
@@ -34,11 +51,12 @@ class Batches(Iterator[Any]):
 
     def through(self, transform: Callable[[Iterator[Any]], Iterator[Any]]) -> Batches:
         """For an override of `batches`: the same run, by a generator that does not read ahead."""
-        return Batches(self.backend, self._position, transform(self._batches))
+        return Batches(self.backend, self._position, transform(self._batches), self._steps)
 
     def close(self) -> None:
         """End the run early. Its position can still be saved."""
         getattr(self._batches, "close", lambda: None)()
+        self._position.cursor.release()
 
     def state_dict(self) -> dict[str, Any]:
         """The position: the batches given so far, and the random states that ordered them."""
@@ -46,7 +64,7 @@ class Batches(Iterator[Any]):
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise a `ValueError` if `load_state_dict` would."""
-        if self._begun:
+        if self._before is not None:
             raise ValueError(
                 "These batches have begun. Load into new ones, from backend.batches()."
             )
@@ -61,7 +79,7 @@ class Batches(Iterator[Any]):
 def stream(
     source: LoaderSource,
     steps: int | None,
-    sharing: Sharing | None,
+    plan: Plan | None = None,
     position: Position | None = None,
     upload: Callable[[Any], Any] | None = None,
 ) -> Iterator[Any]:
@@ -69,7 +87,10 @@ def stream(
 
     Batches that can be read early are given to `upload` then.
     """
-    passes = Passes(source) if sharing is None else SharedPasses(source, sharing)
-    if upload is not None:
-        passes = PassesAhead(passes, upload)
-    return (position or Position(source)).through(passes, steps)
+    return (position or Position(source)).through(Passes(source, plan or Plan()), steps, upload)
+
+
+def check_steps(steps: int | None) -> None:
+    """Refuse a number of steps that no backend could run."""
+    if steps is not None and (not isinstance(steps, int) or steps < 0):
+        raise UsageError(f"steps must be a whole number, or None for one pass, not {steps!r}.")

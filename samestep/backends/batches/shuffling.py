@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-from torch.utils import data
 
 from samestep.backends.batches.generators import GLOBAL, kind_of, set_state, state_of
 from samestep.backends.batches.messages import from_first
 from samestep.distributed.collectives import Group
-
-_PLAIN_SAMPLERS = (
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-    list,
-    range,
-)
 
 
 class SharedDraws:
@@ -46,10 +35,9 @@ class SharedDraws:
             if kind == mine:
                 self._states[index] = state
 
-    def leave_out(self, generator: Any) -> None:
-        """Let each rank draw its own numbers from `generator` from now on."""
-        index = self._generators.index(generator)
-        del self._generators[index], self._states[index]
+    def leave_out_globals(self) -> None:
+        """Let each rank draw its own numbers from the global generators, which come first."""
+        del self._generators[: len(GLOBAL)], self._states[: len(GLOBAL)]
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
@@ -69,25 +57,3 @@ class SharedDraws:
                 self.drew |= generator in GLOBAL and new != old
                 if mine != old:
                     set_state(generator, mine)
-
-
-def sampler_of(loader: Iterable[Any]) -> Any:
-    """What picks the rows of a `DataLoader`, if `loader` is one."""
-    if not isinstance(loader, data.DataLoader):
-        return None
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    return sampler.sampler if type(sampler) is data.BatchSampler else sampler
-
-
-def has_plain_sampler(loader: Any) -> bool:
-    """Whether its order depends on nothing but a generator of torch's."""
-    return type(sampler_of(loader)) in _PLAIN_SAMPLERS
-
-
-def is_plain(loader: Any) -> bool:
-    """Whether torch alone orders the rows, so that whatever else draws can only augment them."""
-    return (
-        type(loader) is data.DataLoader
-        and has_plain_sampler(loader)
-        and loader.collate_fn is data.default_collate
-    )

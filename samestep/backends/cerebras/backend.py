@@ -24,16 +24,22 @@ from cerebras.pytorch.utils.step_closures import StepClosureContext
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
-from samestep._warnings import warn
 from samestep.backends import reads, replay
 from samestep.backends.base import Backend, Capabilities
-from samestep.backends.batches import Batches, LoaderSource, Position, check_steps
+from samestep.backends.batches import Batches, LoaderSource, Plan, Position, Split, check_steps
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_tables
 from samestep.backends.cerebras.stand_in import StandIn
 from samestep.backends.cerebras.updates import UpdateWatch
-from samestep.backends.findings import CEREBRAS, Finding, PortabilityError, calling_site, distinct
+from samestep.backends.findings import (
+    CEREBRAS,
+    Finding,
+    PortabilityError,
+    Site,
+    calling_site,
+    distinct,
+)
 from samestep.backends.inspector import Inspector, Lowering
 from samestep.backends.mends import Mender, suspended
 from samestep.backends.processes.scratch import plain_folder
@@ -79,6 +85,7 @@ class _CerebrasMode(Backend):
         self._run = replay.Run()
         self._repeated: object = None  # the loop's batch, once that is only the first one again
         self._results: list[Tensor] = []
+        self._captures: list[Site] = []  # where the run's steps may have frozen a tensor
         self._traced_callbacks: list[Callable[[], None]] | None = None
         self._mender = Mender(CEREBRAS, own=REWRITES)
         self.mends_used = self._mender.used
@@ -181,8 +188,10 @@ class _CerebrasMode(Backend):
             watch,
         ):
             yield
-        lost = watch.lost([vendor.state_dict(), at_first.get(vendor.model)])
-        self._refuse(distinct(map(replay.lost_update, lost)))
+        carried = [vendor.state_dict(), at_first.get(vendor.model)]
+        noise = map(replay.frozen_input, watch.noise)
+        self._refuse(distinct([*map(replay.lost_update, watch.lost(carried)), *noise]))
+        self._captures += watch.uploads + watch.constants(carried)
 
     def _refuse(self, findings: list[Finding]) -> None:
         if findings and self._vendor.is_csx:  # the CPU mode replays nothing, and so is right
@@ -200,11 +209,17 @@ class _CerebrasMode(Backend):
         return []
 
     def batches(
-        self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
+        self,
+        make_loader: LoaderSource,
+        steps: int | None = None,
+        *,
+        sharded: bool = False,
+        split: Split | None = None,
     ) -> Batches:
         check_steps(steps)
-        position = Position(make_loader)
-        return Batches(self, position, self._execute(make_loader, steps, position, sharded))
+        position, plan = Position(make_loader), self._plan(make_loader, sharded, split)
+        batches = self._execute(make_loader, steps, position, plan, sharded)
+        return Batches(self, position, batches, steps)
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         # The tracer always casts, to `half_dtype`, and torch knows no autocast for its device.
@@ -221,7 +236,7 @@ class _CerebrasMode(Backend):
             super().on_host(function, *args, **kwargs)
 
     def _execute(
-        self, source: LoaderSource, steps: int | None, position: Position, sharded: bool
+        self, source: LoaderSource, steps: int | None, position: Position, plan: Plan, sharded: bool
     ) -> Iterator[Any]:
         if steps is not None and steps <= position.done:
             return
@@ -229,11 +244,13 @@ class _CerebrasMode(Backend):
             raise PortabilityError([replay.nested_run(calling_site())])
         if self._vendor.is_csx:
             gc.collect()  # the vendor would carry the state of optimizers that are no longer used
-            if sharded:
-                feeding.check_own_shards(self._vendor.cluster_config, position)
-            loader, left = feeding.for_workers(source, steps, position, sharded)
+            feed = feeding.Feed(source, steps, position, plan, sharded)
+            cluster = self._vendor.cluster_config
+            feed.check_workers(cluster.num_csx, cluster.num_workers_per_csx)
+            feed.check_shapes(read=not self.capabilities.numbers)  # else the workers will
+            loader, left = feed.loader(), feed.left
         else:
-            loader, left = feeding.for_this_process(source, steps, position)
+            loader, left = feeding.for_this_process(source, steps, position, plan)
         if not self.capabilities.numbers:
             left = 1  # spares the vendor's warning that it will trace only one
         elif left is None:
@@ -245,7 +262,7 @@ class _CerebrasMode(Backend):
         self._executor = cstorch.utils.data.DataExecutor(
             loader, num_steps=left, checkpoint_steps=every
         )
-        self._run = replay.Run()
+        self._run, self._captures = replay.Run(), []
         try:
             run = position.counted(self._executor) if self._vendor.is_csx else self._executor
             for number, batch in enumerate(run):
@@ -392,7 +409,4 @@ class CerebrasValidateBackend(_CerebrasMode):
     def _executed(self, artifacts: Path) -> None:
         lowering = self.inspector.lowering = read_lowering(artifacts / "cirh.mlir")
         if lowering.frozen:
-            warn(
-                f"The step captured {lowering.frozen} tensor(s) from the host, which a wafer "
-                "would never update. Make them buffers of the model, or slots of the optimizer."
-            )
+            self._refuse(distinct(map(replay.frozen_input, self._captures or [calling_site()])))

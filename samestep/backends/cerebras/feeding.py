@@ -5,11 +5,13 @@ That number is None if the loader has no length.
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from cerebras.pytorch import distributed
 from cerebras.pytorch.utils.data import DataLoader
@@ -18,61 +20,120 @@ from cerebras.pytorch.utils.nest import visit_torch_tensors
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep._warnings import warn
-from samestep.backends.batches import LoaderSource, Position, open_loader, stream
+from samestep.backends import replay
+from samestep.backends.batches import LoaderSource, Plan, Position, open_loader, stream
+from samestep.backends.batches.digests import resemble
+from samestep.backends.batches.generators import put_back
+from samestep.backends.batches.loaders import epoch_of, is_indexed, length_of, set_epoch
 from samestep.backends.cerebras.shipping import WithPackage
+from samestep.backends.findings import NOWHERE, PortabilityError, calling_site
+from samestep.state.trees import tensors_in
+
+_MAX_BYTES, _MAX_BATCHES = 1 << 30, 10_000  # how much the offline tracer's caller reads
 
 
 def for_this_process(
-    source: LoaderSource, steps: int | None, position: Position
+    source: LoaderSource, steps: int | None, position: Position, plan: Plan
 ) -> tuple[DataLoader, int | None]:
     """In the CPU mode. Its passes are in sight, so they move `position` on themselves."""
-    batches = stream(partial(_as_the_vendor_opens, source), steps, None, position)
+    batches = stream(_Opener(source), steps, plan, position)
     first = list(itertools.islice(batches, 1))  # which opens the loader
-    total = _length(position.loader) if steps is None else steps
-    left = total and total - (position.in_pass if steps is None else position.done) + 1
+    total = length_of(position.cursor.loader) if steps is None else steps
+    left = total and total - position.given(steps) + 1
     return DataLoader(partial(itertools.chain, first, batches)), left if first else 0
 
 
-def for_workers(
-    source: LoaderSource, steps: int | None, position: Position, sharded: bool = False
-) -> tuple[DataLoader, int | None]:
+class Feed:
     """On a cluster, whose workers each unpickle the loader and read it out of sight."""
-    state = position.state()  # with the random states by which all of them will shuffle
-    position.load(state)
-    total = _length(_as_the_vendor_opens(source)) if steps is None else steps
-    left = total and max(total - position.done, 0)
-    return DataLoader(WithPackage(partial(_read, source, steps, state, sharded))), left
 
+    def __init__(
+        self, source: LoaderSource, steps: int | None, position: Position, plan: Plan, sharded: bool
+    ) -> None:
+        self._source, self._plan, self._sharded = source, plan, sharded
+        self._state = position.state()  # with the random states by which all of them will shuffle
+        position.load(self._state)
+        total = length_of(_Opener(source)()) if steps is None else steps
+        self.left = total and max(total - position.given(steps), 0)
+        self._steps = steps
+        self._hosts_mark: list[float] = []
 
-def check_own_shards(cluster: Any, position: Position) -> None:
-    """For `sharded=True`, where the loader must divide its rows among the workers itself."""
-    if position.done and cluster.num_workers_per_csx > 1:
-        raise SetupError(
-            "With sharded=True, batches cannot be resumed on several workers for each wafer. "
-            "Leave it out, or set `num_workers_per_csx=1`."
-        )
-    if (workers := cluster.num_csx * cluster.num_workers_per_csx) > 1:
-        warn(
-            f"With sharded=True, each of the cluster's {workers} workers streams all that its "
-            "loader gives. Rows will repeat unless the loader shards itself by "
-            "cerebras.pytorch.distributed. If it does not, leave sharded=True out."
-        )
+    def loader(self) -> DataLoader:
+        """What the vendor sends them."""
+        return DataLoader(WithPackage(self._read))
 
+    def check_workers(self, wafers: int, workers_each: int) -> None:
+        """Refuse a loader of which the workers would stream other rows than one process does."""
+        done, several = self._state["done"], wafers * workers_each > 1
+        if self._sharded and done and workers_each > 1:
+            raise SetupError(
+                "With sharded=True, batches cannot be resumed on several workers for each wafer. "
+                "Leave it out, or set `num_workers_per_csx=1`."
+            )
+        if self._sharded and several:
+            self._hosts_mark = self._first_mark()
+        elif (several or done) and not resemble(self._first_mark(), self._first_mark()):
+            raise SetupError(
+                "The loader gives other batches each time that it is made, so the cluster's "
+                "workers would repeat some rows and miss others. Seed each generator that it makes."
+            )
 
-def _read(
-    source: LoaderSource, steps: int | None, state: Mapping[str, Any], sharded: bool
-) -> Iterator[Any]:
-    position = Position(source)
-    if not distributed.is_streamer():  # the program itself, which traces the first batch
-        position.load(state)
-        return stream(partial(_as_the_vendor_opens, source), steps, None, position)
-    # What a cluster saved has the host's random states, which its workers never had.
-    skipped = state["done"] if state["passes"] is None else 0
-    position.load({**state, "done": state["done"] - skipped})
-    endless = stream(source, sys.maxsize, None, position)  # a worker reads past the last step
-    batches = itertools.islice(endless, skipped, None)
-    return batches if sharded or distributed.num_streamers() == 1 else _own_rows(batches)
+    def check_shapes(self, read: bool) -> None:
+        """Refuse a short last batch that the run would reach. With `read`, any other shape too."""
+        site, loader = calling_site(), _Opener(self._source)()
+        length = length_of(loader)
+        size = loader.batch_size if is_indexed(loader) and self._plan.split is None else None
+        if size and length and length > 1 and not loader.drop_last and (self.left or 0) > 1:
+            short, ahead = len(loader.sampler) % size, -(self._state["done"] + 1) % length
+            if short and ahead < (self.left or 0):
+                difference = f"The last batch of a pass has {short} examples and not {size}"
+                raise PortabilityError([replay.other_shape(site, difference)])
+        limit = min(filter(None, [self.left, length, _MAX_BATCHES])) if read else 0
+        run, unread = replay.Run(), _MAX_BYTES
+        with put_back(), contextlib.closing(self._on_host()) as batches:
+            for batch in itertools.islice(batches, limit if limit > 1 else 0):
+                if findings := run.reshaped(batch, site):
+                    raise PortabilityError(findings)
+                if (unread := unread - sum(x.nbytes for x in tensors_in(batch))) < 0:
+                    break
+
+    def _first_mark(self) -> list[float]:
+        position = Position(source := copy.deepcopy(self._source))
+        position.load(self._state | {"done": 0} if self._state["passes"] is None else self._state)
+        with put_back():
+            next(stream(_Opener(source), sys.maxsize, self._plan, position), None)
+        return list(position.state()["sketch"])
+
+    def _on_host(self) -> Generator[Any]:
+        position = Position(self._source)
+        position.load(self._state)
+        epoch = epoch_of(loader := _Opener(self._source)())
+        try:
+            yield from stream(_Opener(self._source), self._steps, self._plan, position)
+        finally:
+            if epoch is not None:  # the workers have yet to begin there
+                set_epoch(loader, epoch)
+
+    def _read(self) -> Iterator[Any]:
+        if not distributed.is_streamer():  # the program itself, which traces the first batch
+            return self._on_host()
+        batches = self._on_worker()
+        return batches if self._sharded or distributed.num_streamers() == 1 else _own_rows(batches)
+
+    def _on_worker(self) -> Iterator[Any]:
+        is_first = distributed.service_resolver().cluster_spec.task().rank == 0
+        if self._hosts_mark and not is_first and resemble(self._first_mark(), self._hosts_mark):
+            raise SetupError(
+                "With sharded=True, the loader must shard itself by cerebras.pytorch.distributed, "
+                "but it gives this worker the same rows as the first. Leave sharded=True out."
+            )
+        position, state, run = Position(self._source), self._state, replay.Run()
+        # What a cluster saved has the host's random states, which its workers never had.
+        position.load(state | {"alone": state["passes"] is None})
+        endless = stream(self._source, sys.maxsize, self._plan, position)  # it reads past the end
+        for number, batch in enumerate(endless):
+            if number < (self.left or 0) and (findings := run.reshaped(batch, NOWHERE)):
+                raise PortabilityError(findings)
+            yield batch
 
 
 def _own_rows(batches: Iterator[Any]) -> Iterator[Any]:
@@ -82,7 +143,7 @@ def _own_rows(batches: Iterator[Any]) -> Iterator[Any]:
     """
     cluster = distributed.service_resolver().cluster_spec
     worker = cluster.task()
-    sizes = {it.wse_id: distributed.get_streaming_batch_size(1, it.rank) for it in cluster.tasks}
+    sizes = {t.wse_id: distributed.get_streaming_batch_size(1, t.rank) for t in cluster.tasks}
     start = sum(size for wafer, size in sizes.items() if wafer < worker.wse_id)
     start += worker.local_rank * sum(sizes.values())
     own = range(start, start + sizes[worker.wse_id])
@@ -102,12 +163,10 @@ def _picked(batch: Any, rows: list[int]) -> Any:
     return {"_".join(path): tensor[rows] for path, tensor in visit_torch_tensors(batch)}
 
 
-def _as_the_vendor_opens(source: LoaderSource) -> Any:
-    return DataLoader(partial(open_loader, source)).dataloader  # which starts no workers
+class _Opener(NamedTuple):
+    """Opens a loader as the vendor does in the program's process, where it starts no workers."""
 
+    source: LoaderSource
 
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
+    def __call__(self) -> Any:
+        return DataLoader(partial(open_loader, self.source)).dataloader

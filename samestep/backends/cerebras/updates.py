@@ -37,6 +37,10 @@ class UpdateWatch(TorchFunctionMode):
 
     Args:
         exempt: the batch, and the state that the vendor holds as the step begins.
+
+    Attributes:
+        uploads: where a tensor of the host's reached the device.
+        noise: the same for one that the step drew at random.
     """
 
     def __init__(self, exempt: object) -> None:
@@ -44,6 +48,9 @@ class UpdateWatch(TorchFunctionMode):
         self._exempt = list(tensors_in(exempt))
         self._met = WeakTensorKeyDictionary()
         self._reads: list[_Read] = []
+        self._drawn = WeakTensorKeyDictionary()
+        self.uploads: list[Site] = []
+        self.noise: list[Site] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -54,16 +61,30 @@ class UpdateWatch(TorchFunctionMode):
                 if not (name in _OVERWRITES and tensor is args[0]) and _is_older(tensor):
                     facts = tensor._version, _memory(tensor), calling_site()  # noqa: SLF001
                     self._reads.append(_Read(weakref.ref(tensor), *facts))
-        result = func(*args, **kwargs)
+        on_host = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_cpu]
+        generator = kwargs.get("generator") or torch.default_generator
+        before, result = generator.get_state(), func(*args, **kwargs)
+        is_noise = any(tensor in self._drawn for tensor in on_host)
         for tensor in tensors_in(result):
             self._met[tensor] = None
+            if tensor.is_cpu and (is_noise or not before.equal(generator.get_state())):
+                self._drawn[tensor] = None
+            elif not tensor.is_cpu and (is_noise or any(source.ndim for source in on_host)):
+                (self.noise if is_noise else self.uploads).append(calling_site())
         return result
+
+    def constants(self, carried: object) -> list[Site]:
+        """Where the step first read each tensor from before it that the vendor does not hold."""
+        safe = self._safe(carried)
+        return [read.site for read in self._reads if read.memory not in safe]
+
+    def _safe(self, carried: object) -> set[int]:
+        tensors = (*self._exempt, *tensors_in(carried))
+        return {_memory(tensor) for tensor in tensors if tensor.device.type == "lazy"}
 
     def lost(self, carried: object) -> Iterator[Site]:
         """Where the step first read each that it then changed or replaced."""
-        safe = {
-            _memory(t) for t in (*self._exempt, *tensors_in(carried)) if t.device.type == "lazy"
-        }
+        safe = self._safe(carried)
         for reference, version, memory, site in self._reads:
             tensor = reference()
             changed = tensor is None or tensor._version != version or not _is_older(tensor)  # noqa: SLF001

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import UsageError
-from samestep.backends.batches import LoaderSource, Sharing, generators
+from samestep.backends.batches import LoaderSource, Plan, generators
+from samestep.backends.batches.digests import shapes_in
+from samestep.backends.batches.messages import from_all
 from samestep.backends.batches.padding import Padded
 from samestep.backends.loop.records import Runner, models_of, record_of, require_between_runs
 from samestep.state.trees import leaves, map_tensors, tensors_in
@@ -18,9 +20,7 @@ from samestep.state.trees import leaves, map_tensors, tensors_in
 _ROW_EACH = "It must return tensors with a row for each example: average them afterwards."
 
 
-def evaluate(
-    backend: Runner, fn: Callable[[Any], Any], source: LoaderSource, sharing: Sharing | None
-) -> Any:
+def evaluate(backend: Runner, fn: Callable[[Any], Any], source: LoaderSource, plan: Plan) -> Any:
     """See `Backend.evaluate`."""
     require_between_runs(backend, "backend.evaluate")
     can = backend.capabilities
@@ -30,28 +30,28 @@ def evaluate(
 
     @backend.step
     def step(batch: Any) -> Any:
-        result = _checked(fn(batch), padded.rows)
-        if backend.world_size == 1:
-            return result
-        return map_tensors(lambda it: backend.all_gather(it, name="evaluate").flatten(0, 1), result)
+        rows, real = padded.latest or (None, None)
+        # A collate function may drop examples, or make several of one.
+        others = {shape[0] for shape in shapes_in(batch).values()} if real in (0, rows) else set()
+        return _checked(fn(batch), rows, others)
 
     def keep(result: Any) -> None:
-        count = padded.counts[len(results)]
-        results.append(map_tensors(lambda it: it[:count].clone(), result))
+        rows, real = padded.sizes[len(results)] or (None, None)
+        results.append(map_tensors(lambda x: x[: None if real == rows else real].clone(), result))
 
     # A loader draws as it starts, which must not change the order of the training data.
     with generators.put_back(), _in_eval_mode(models_of(backend)), torch.no_grad():
-        padded = Padded(source, sharing, same_size=not can.eager)
+        padded = Padded(source, plan, same_size=not can.eager)
         steps = None if can.retrace else padded.measure()
         batches = backend.batches(padded.again, steps, sharded=backend.world_size > 1)
         with contextlib.closing(batches):
             for batch in batches:
                 backend.on_host(keep, last := step(batch))
-    if not padded.counts:
+    if not padded.sizes:
         raise UsageError("The loader gave no batch to evaluate. Pass a function that makes one.")
     if not can.numbers:
-        return map_tensors(lambda it: torch.empty(0, *it.shape[1:], dtype=it.dtype), last)
-    return _joined(results)
+        return map_tensors(lambda x: torch.empty(0, *x.shape[1:], dtype=x.dtype), last)
+    return _joined(backend, results)
 
 
 @contextlib.contextmanager
@@ -69,9 +69,9 @@ def _in_eval_mode(models: Sequence[nn.Module]) -> Iterator[None]:
             module.training = training
 
 
-def _checked(result: Any, rows: int | None) -> Any:
+def _checked(result: Any, rows: int | None, others: set[int]) -> Any:
     for path, leaf in leaves(result):
-        if isinstance(leaf, Tensor) and leaf.ndim and rows in (None, len(leaf)):
+        if isinstance(leaf, Tensor) and leaf.ndim and (not rows or len(leaf) in {rows, *others}):
             continue
         if leaf is not None:
             is_tensor = isinstance(leaf, Tensor)
@@ -83,21 +83,32 @@ def _checked(result: Any, rows: int | None) -> Any:
     return result
 
 
-def _joined(results: list[Any]) -> Any:
-    forms = [
-        {path: tuple(leaf.shape[1:]) for path, leaf in leaves(result) if leaf is not None}
-        for result in results
-    ]
-    for number, form in enumerate(forms, start=1):
-        for path in forms[0] | form:
-            if form.get(path) != forms[0].get(path):
+def _joined(backend: Runner, results: list[Any]) -> Any:
+    """The rows of all ranks. They are sent last, so that no step needs a collective."""
+    found = [{_at(path): x for path, x in leaves(result) if x is not None} for result in results]
+    own = [{place: list(x.shape) for place, x in tensors.items()} for tensors in found]
+    everyone = from_all(backend, own, "evaluate") if backend.world_size > 1 else [own]
+    first = {place: tuple(shape[1:]) for place, shape in everyone[0][0].items()}
+    columns: dict[str, list[Tensor]] = {place: [] for place in first}
+    for number, (tensors, *shapes) in enumerate(zip(found, *everyone, strict=True), start=1):
+        for form in ({place: tuple(shape[1:]) for place, shape in s.items()} for s in shapes):
+            for place in (p for p in first | form if form.get(p) != first.get(p)):
                 raise UsageError(
-                    f"fn gave rows of shape {forms[0].get(path)}{_at(path)} for batch 1, and of "
-                    f"{form.get(path)} for batch {number}. Reduce or pad them to one shape."
+                    f"fn gave rows of shape {first.get(place)}{place} for batch 1, and of "
+                    f"{form.get(place)} for batch {number}. Reduce or pad them to one shape."
                 )
-    found = [dict(leaves(result)) for result in results]
-    joined = (torch.cat([each[path] for each in found]) for path in forms[0])
+        for name, column in columns.items():
+            column += _gathered(backend, tensors[name], [s[name][0] for s in shapes])
+    joined = (torch.cat(columns[place]) for place in found[0])
     return map_tensors(lambda _: next(joined), results[0])
+
+
+def _gathered(backend: Runner, rows: Tensor, counts: list[int]) -> list[Tensor]:
+    if len(counts) == 1 or not any(counts):
+        return [rows]
+    filled = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
+    everyone = backend.to_host(backend.all_gather(backend.tensor(filled), name="evaluate"))
+    return [theirs[:count] for theirs, count in zip(everyone, counts, strict=True)]
 
 
 def _at(path: tuple[Any, ...]) -> str:

@@ -18,7 +18,7 @@ from samestep._errors import UsageError
 from samestep._warnings import SamestepWarning
 from samestep.backends import reads, replay
 from samestep.backends.base import Capabilities
-from samestep.backends.batches import Batches, LoaderSource
+from samestep.backends.batches import Batches, LoaderSource, Split
 from samestep.backends.findings import (
     CEREBRAS,
     NOWHERE,
@@ -109,9 +109,15 @@ class StrictBackend(CPUBackend):
         return run_step
 
     def batches(
-        self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
+        self,
+        make_loader: LoaderSource,
+        steps: int | None = None,
+        *,
+        sharded: bool = False,
+        split: Split | None = None,
     ) -> Batches:
-        return super().batches(make_loader, steps, sharded=sharded).through(self._as_one_run)
+        batches = super().batches(make_loader, steps, sharded=sharded, split=split)
+        return batches.through(self._as_one_run)
 
     def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         send, findings = super().on_host, self._refusals((args, kwargs))
@@ -152,10 +158,11 @@ class StrictBackend(CPUBackend):
 
     def _as_one_run(self, batches: Iterator[Any]) -> Iterator[Any]:
         run = self._run = replay.Run()
-        self._last_run_site = calling_site()
+        site = self._last_run_site = calling_site()
         watch = HostReads(self._tracer) if CEREBRAS in self._vendors else None
         try:
             for batch in batches:
+                self._report(run.reshaped(batch, site))
                 batch = map_tensors(Tensor.clone, batch)  # a transfer would end any sharing too
                 self._reads = watch
                 if watch is not None:

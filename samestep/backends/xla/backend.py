@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep._warnings import warn
 from samestep.backends.base import Backend, Capabilities
-from samestep.backends.batches import Sharing, to_device
+from samestep.backends.batches import LoaderSource, Plan, Split, to_device
 from samestep.backends.findings import XLA
 from samestep.backends.inspector import Inspector
 from samestep.backends.mends import Mender, suspended
@@ -147,20 +147,19 @@ def on_cpu() -> bool:
     return bool(xr.device_type() == "CPU")
 
 
-def _avoid_stale_weights() -> None:
-    """Keep XLA's CPU runtime from XNNPACK, whose larger matmuls reuse their first run's weights."""
+def _avoid_stale_weights() -> bool:
+    """Keep XLA's CPU runtime from XNNPACK, whose larger matmuls reuse their first run's weights.
+
+    Returns whether that came in time: the runtime reads its flags as it starts.
+    """
     flags = os.environ.get("XLA_FLAGS", "")
     if not on_cpu() or "xla_cpu_use_xnnpack" in flags:
-        return
+        return True
     os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_xnnpack=false"
-    if torch_xla._XLAC._xla_runtime_is_initialized():  # noqa: SLF001
-        warn(
-            "XLA's CPU runtime has already started, and may multiply by outdated weights. Select "
-            "the backend before using XLA, or set XLA_FLAGS=--xla_cpu_use_xnnpack=false."
-        )
+    return not torch_xla._XLAC._xla_runtime_is_initialized()  # noqa: SLF001
 
 
-_avoid_stale_weights()  # as the backend is selected, since launching starts the runtime too
+_SEES_NEW_WEIGHTS = _avoid_stale_weights()  # on import, since launching starts the runtime too
 
 
 def _let_autograd_reach(device: torch.device) -> None:
@@ -215,8 +214,7 @@ class XLABackend(Backend):
         _let_autograd_reach(device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._mender = Mender(XLA)  # older pickles have none
+        super().__setstate__(state)
         self.mends_used = self._mender.used
 
     @property
@@ -324,6 +322,11 @@ class XLABackend(Backend):
             yield
 
     def mend_model(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        if not _SEES_NEW_WEIGHTS:
+            raise SetupError(
+                "XLA's CPU runtime started before the backend was selected, and may multiply by "
+                "outdated weights. Select it first, or set XLA_FLAGS=--xla_cpu_use_xnnpack=false."
+            )
         self._mender.follow(model)
         return super().mend_model(model)
 
@@ -357,14 +360,15 @@ class XLABackend(Backend):
     def _shares_its_process(self) -> bool:
         return self.world_size > 1 and len(_ranks_of_this_process()) > 1
 
-    def _sharing(self) -> Sharing | None:
-        if self._turns is None and self._shares_its_process():
-            warn(
-                "These replicas are threads that share the global random generators, so their "
-                "shuffles can differ. Start them with samestep.launch, under which they take "
+    def _plan(self, source: LoaderSource, sharded: bool, split: Split | None) -> Plan:
+        may_draw = not sharded and not isinstance(source, list | tuple)
+        if may_draw and self._turns is None and self._shares_its_process():
+            raise SetupError(
+                "These replicas are threads that share the global random generators, so they "
+                "cannot shuffle alike. Start them with samestep.launch, under which they take "
                 "turns, or give each its own rows and pass sharded=True."
             )
-        return super()._sharing()
+        return super()._plan(source, sharded, split)
 
     def _upload_early(self, batch: Any) -> Any:
         return to_device(batch, self.device)

@@ -14,7 +14,7 @@ from torch import Tensor
 from samestep._errors import SetupError
 from samestep._warnings import warn
 from samestep.backends.base import Capabilities
-from samestep.backends.batches import Batches, LoaderSource
+from samestep.backends.batches import Batches, LoaderSource, Split
 from samestep.backends.batches.parts import take_apart
 from samestep.backends.xla import layouts
 from samestep.backends.xla.backend import XLABackend, on_cpu
@@ -25,7 +25,7 @@ _ONE_PROCESS = "xla:spmd is one process that drives all devices"
 
 
 def _split_by_rows(batch: Any) -> Any:
-    tensors = [it.value for it in take_apart(batch).arrays() if isinstance(it.value, Tensor)]
+    tensors = [part.value for part in take_apart(batch).arrays() if isinstance(part.value, Tensor)]
     for tensor in filter(layouts.is_new, tensors):
         layouts.by_rows(tensor.shape).mark(tensor)
     if tensors and len(tensors[0]) % (devices := layouts.device_count()):
@@ -74,9 +74,14 @@ class SPMDBackend(XLABackend):
         serve()
 
     def batches(
-        self, make_loader: LoaderSource, steps: int | None = None, *, sharded: bool = False
+        self,
+        make_loader: LoaderSource,
+        steps: int | None = None,
+        *,
+        sharded: bool = False,
+        split: Split | None = None,
     ) -> Batches:
-        batches = super().batches(make_loader, steps, sharded=sharded)
+        batches = super().batches(make_loader, steps, sharded=sharded, split=split)
         return batches.through(lambda moved: (_split_by_rows(batch) for batch in moved))
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:

@@ -1,0 +1,211 @@
+"""A pass over a map-style `DataLoader`, in which a rank loads only the examples that it gets."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import zlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samestep._errors import UsageError
+from samestep.backends.batches.digests import checksum, shapes_in
+from samestep.backends.batches.generators import GLOBAL, Snapshot, put_back, restore, snapshot
+from samestep.backends.batches.loaders import STORED
+from samestep.backends.batches.plans import Plan, Read, Resume
+from samestep.backends.batches.splitting import Splitter
+from samestep.backends.batches.workers import Reporter, Task, altered
+from samestep.state.trees import map_tensors
+
+
+class _Sampler:
+    """The batch sampler that workers see, which outlasts a pass if they do."""
+
+    tasks: Callable[[], Iterable[Any]] = tuple
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tasks())
+
+
+@dataclasses.dataclass
+class Crew:
+    """A loader's workers.
+
+    Attributes:
+        iterator: torch's, if they persist.
+        age: the passes that they have then begun.
+        states: each one's RNG states after its latest batch.
+        misplaced: the processes do not hold those states, or not in that order.
+    """
+
+    iterator: Any = None
+    age: int = 0
+    states: list[str | None] = dataclasses.field(default_factory=list)
+    misplaced: bool = False
+    sampler: _Sampler = dataclasses.field(default_factory=_Sampler)
+
+
+_crews = WeakIdKeyDictionary()  # by loader, and then by use
+
+
+def crew_of(loader: Any, plan: Plan) -> Crew:
+    """The one that has served `loader` before, if its workers persist."""
+    if not getattr(loader, "persistent_workers", False):
+        return Crew()
+    use = plan.rank, plan.ranks, plan.seeded, plan.same_shapes, not plan.split, not plan.pick
+    crew: Crew = _crews.setdefault(loader, {}).setdefault(use, Crew())
+    return crew
+
+
+class IndexedPass:
+    """Draws as `iter(loader)` would, but has a copy of the loader load.
+
+    Args:
+        agreed: makes the sampler's batches the same on all ranks.
+    """
+
+    def __init__(
+        self,
+        loader: Any,
+        plan: Plan,
+        resume: Resume | None,
+        agreed: Callable[[Iterator[Any]], Iterator[Any]] = iter,
+    ) -> None:
+        self._loader, self._plan, self._resume, self._agreed = loader, plan, resume, agreed
+        self._crew, self._workers = crew_of(loader, plan), loader.num_workers
+        pads = plan.same_shapes and loader.collate_fn is not default_collate
+        self._collate, self._loads_all = loader.collate_fn, plan.split is not None or pads
+        if pads and plan.split is None:
+            self._collate = partial(_equal_share, loader.collate_fn, plan.rank, plan.ranks)
+        self._skipped = self._seed = 0
+        self._expected: deque[Read | UsageError] = deque()  # what each task is to become
+        self._of_loop: Snapshot | None = None  # the global generators, while they serve examples
+
+    def __iter__(self) -> Iterator[Read]:
+        loader, crew = self._loader, self._crew
+        if self._resume is not None:
+            self._prepare(self._resume)
+        if not crew.age:
+            crew.states = crew.states if crew.misplaced else [None] * self._workers
+        state = (loader.generator or torch.default_generator).get_state().numpy().tobytes()
+        self._seed = zlib.crc32(state) + crew.age  # persistent workers draw nothing for a pass
+        batches = self._start(self._open)
+        tasks, crew.age, crew.misplaced = self._tasks, crew.age + 1, bool(self._skipped)
+        try:
+            for number in itertools.count():
+                if not self._workers and number < self._skipped:
+                    self._expected += map(_skipped, itertools.islice(self._indices, 1))
+                try:
+                    batch = None if number < self._skipped else next(batches, None)
+                finally:
+                    restore(GLOBAL, self._of_loop)
+                    self._of_loop = None
+                if not self._expected:
+                    return
+                if isinstance(read := self._expected.popleft(), UsageError):
+                    raise read
+                if self._workers and number >= self._skipped:
+                    batch, crew.states[number % self._workers] = batch  # type: ignore[misc]
+                yield read._replace(share=batch, workers=tuple(crew.states))
+        finally:
+            tasks.close()  # persistent workers would keep the loader alive
+
+    def _prepare(self, resume: Resume) -> None:
+        crew = self._crew
+        crew.age = resume.age if self._loader.persistent_workers else 0
+        crew.states = [*resume.workers, *[None] * self._workers][: self._workers]
+        reread = resume.reread or (None in crew.states and not crew.age)
+        self._skipped = 0 if reread else resume.skipped
+        crew.misplaced = bool(crew.age or self._skipped)
+        if not crew.age:
+            crew.iterator = None
+        elif crew.iterator is None:  # the saved run drew their seed in an earlier pass
+            with put_back([*GLOBAL, *filter(None, [self._loader.generator])]):
+                self._start(tuple)
+
+    def _start(self, tasks: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+        crew, hooks = self._crew, {"collate_fn": self._collate}
+        if self._workers:
+            reporter = Reporter(self._loader.worker_init_fn, self._collate, self._plan.seeded)
+            hooks = {"collate_fn": reporter.collate, "worker_init_fn": reporter.start}
+        sampler = {"batch_sampler": crew.sampler, "_iterator": crew.iterator, "in_order": True}
+        crew.sampler.tasks = tasks
+        try:
+            batches: Iterator[Any] = iter(altered(self._loader, **sampler, **hooks))
+        finally:
+            del crew.sampler.tasks
+        crew.iterator = batches if self._loader.persistent_workers else None
+        return batches
+
+    def _open(self) -> Iterator[Any]:
+        self._indices = self._agreed(iter(self._loader.batch_sampler))
+        self._tasks = self._tasks_for(self._indices)
+        return self._tasks
+
+    def _tasks_for(self, batches: Iterator[Any]) -> Generator[Any]:
+        workers, skipped = self._workers, self._skipped
+        states = list(self._crew.states) if self._crew.misplaced else None
+        if workers:  # they are given tasks before any batch is asked for
+            self._expected += map(_skipped, itertools.islice(batches, skipped))
+        for number, indices in enumerate(batches, start=skipped):
+            indices = indices if hasattr(indices, "__getitem__") else list(indices)
+            size = len(indices)
+            try:
+                rows = range(size) if self._plan.split else self._plan.rows(size)
+            except UsageError as error:  # it is raised in its turn
+                self._expected.append(error)
+                return
+            self._expected.append(Read(None, _mark(indices), size, rows))
+            rows = range(size) if self._loads_all else rows
+            task = Task(
+                indices if rows == range(size) else [indices[row] for row in rows],
+                self._seeds(number, rows) if self._plan.seeded else (),
+                states[number % workers] if states and number < skipped + workers else None,
+            )
+            if task.seeds and not workers:
+                self._of_loop = snapshot(GLOBAL)
+            yield task if workers else task.begin()
+
+    def _seeds(self, number: int, rows: Sequence[int]) -> list[int]:
+        stored = type(self._loader.dataset) in STORED
+        if stored and self._collate is default_collate:
+            return []
+        places = [-2 - min(rows, default=0), *(() if stored else rows)]
+        return [hash((self._seed, number, place)) % 2**32 for place in places]
+
+
+def _mark(indices: Any) -> list[float]:
+    plain = all(type(index) is int for index in indices)
+    return [hash(tuple(indices)) % 2**32 if plain else checksum(list(indices))]
+
+
+def _skipped(indices: Any) -> Read:
+    return Read(None, _mark(list(indices)))
+
+
+def _equal_share(collate: Callable[[Any], Any], rank: int, ranks: int, examples: Any) -> Any:
+    """A share with the shapes of every other rank's, which a collate function may pad otherwise."""
+    each = len(examples) // ranks
+    parts = [range(other * each, (other + 1) * each) for other in range(ranks)]
+    copies = ([map_tensors(lambda x: x, examples[row]) for row in rows] for rows in parts)
+    shares = [collate(part) for part in copies]  # it may edit what it is given
+    shapes = [shapes_in(share) for share in shares]
+    if all(other == shapes[0] for other in shapes):
+        return shares[rank]
+    whole, splitter = collate(examples), Splitter()
+    if splitter.count(whole) == len(examples):
+        cuts = [splitter.cut(whole, rows) for rows in parts]
+        padded = [shapes_in(cut) for cut in cuts]
+        lengths = [{place: shape[0] for place, shape in s.items()} for s in (*shapes, padded[0])]
+        if padded == padded[:1] * ranks and lengths[1:] == lengths[:1] * ranks:
+            return cuts[rank]
+    raise UsageError(
+        "The collate function gives the replicas tensors of unequal shapes, but they must all run "
+        "one graph. Pad to a fixed length, put the examples first, or pass split=."
+    )

@@ -1,0 +1,118 @@
+"""What runs where a `DataLoader` loads: in a worker, or in this process if it has none."""
+
+from __future__ import annotations
+
+import copy
+import json
+import random
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from samestep.backends.batches.generators import GLOBAL, generators_in, put_back, restore, snapshot
+
+_of_worker: list[Any] = []  # its generators, in a worker
+
+
+def altered(loader: Any, **attributes: Any) -> Any:
+    """A copy of a `DataLoader`, whose own `setattr` would refuse these."""
+    vars(twin := copy.copy(loader)).update(attributes)
+    return twin
+
+
+def generators_of_examples(dataset: Any, collate: Any) -> list[Any]:
+    """The private generators that loading a batch may draw from."""
+    inner = getattr(dataset, "dataset", None)
+    methods = [getattr(type(part), "__getitem__", None) for part in (dataset, inner)]
+    return generators_in([dataset, collate, methods])
+
+
+def _seed(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+class _SeededIndices(list[Any]):
+    """Seeds the global generators as each index is taken, and so before its example is loaded."""
+
+    seeds: Sequence[int]
+
+    def __iter__(self) -> Iterator[Any]:
+        for seed, index in zip(self.seeds[1:], super().__iter__(), strict=False):
+            _seed(seed)
+            yield index
+        _seed(self.seeds[0])
+
+
+class Task(NamedTuple):
+    """A batch's indices, with what must be set before it is loaded.
+
+    Attributes:
+        seeds: none, or one for the collate function and then perhaps one for each example.
+        states: those that the worker's generators are to have.
+    """
+
+    indices: Any
+    seeds: Sequence[int] = ()
+    states: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _begin, tuple(self)  # a worker unpickles its task just before it loads
+
+    def begin(self) -> Any:
+        """Set all that, and give the indices."""
+        return _begin(*self)
+
+
+def _begin(indices: Any, seeds: Sequence[int], states: str | None) -> Any:
+    if states is not None:
+        restore(_of_worker, json.loads(states))
+    if seeds:
+        _seed(seeds[0])
+    if seeds[1:]:
+        indices = _SeededIndices(indices)
+        indices.seeds = seeds
+    return indices
+
+
+class Reporter:
+    """A worker's `worker_init_fn` and `collate_fn`, which sends its RNG states with each batch.
+
+    Those of the global generators are left out if each example is `seeded`.
+    """
+
+    def __init__(self, start: Any, collate: Callable[[Any], Any], seeded: bool) -> None:
+        self._start, self._collate, self._seeded = start, collate, seeded
+        self._complete: bool | None = None
+
+    def start(self, worker: int) -> None:
+        if self._start is not None:
+            self._start(worker)
+        _of_worker[:] = self._generators()
+
+    def collate(self, examples: Any) -> tuple[Any, str | None]:
+        batch = self._collate(examples)
+        if self._complete is None:  # a generator that is made on first use cannot be set before
+            self._complete = len(self._generators()) == len(_of_worker)
+        return batch, json.dumps(snapshot(_of_worker)) if self._complete else None
+
+    def _generators(self) -> list[Any]:
+        dataset = getattr(get_worker_info(), "dataset", None)
+        return [*generators_of_examples(dataset, self._collate), *(() if self._seeded else GLOBAL)]
+
+
+def read_twice(
+    loader: Any, indices: Sequence[Any], summary: Callable[[Any], Any]
+) -> Generator[Any]:
+    """Each example twice under one seed, in a worker if the loader has any. It leaves no trace."""
+    tasks = [Task([index], [0]) for index in indices for _ in range(2)]
+    workers = min(loader.num_workers, 1)
+    options = {"num_workers": workers, "prefetch_factor": 1, "persistent_workers": False}
+    sampler = tasks if workers else map(Task.begin, tasks)
+    twin = altered(loader, batch_sampler=sampler, collate_fn=summary, generator=None, **options)
+    with put_back([*GLOBAL, *generators_of_examples(loader.dataset, None)]):
+        yield from twin

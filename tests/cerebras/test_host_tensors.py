@@ -1,0 +1,37 @@
+"""A tensor that a step takes from the host would be frozen, and is refused at its line."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import samestep as ss
+from samestep.backends.processes.child import forked
+from tests.wafer_loops import train
+
+NOISE = {
+    "torch's": lambda x: x + torch.randn(2, 3).to(x.device),
+    "numpy's": lambda x: x + torch.from_numpy(np.float32(np.random.rand(2, 3))).to(x.device),
+    "one number": lambda x: x * (1 + torch.rand(())),
+    "a generator's": lambda x: x * torch.rand((), generator=torch.Generator()).to(x.device),
+    "the device's": lambda x: x + torch.rand_like(x),
+}
+
+
+def refused_line(backend, name):
+    try:
+        train(backend, call=lambda model, x: model(NOISE[name](x)))
+    except ss.PortabilityError as error:
+        return [(finding.kind, finding.code.partition(":")[0]) for finding in error.findings]
+    return []
+
+
+def apart(backend, name):
+    return forked(partial(refused_line, backend, name))
+
+
+@pytest.mark.parametrize("name", NOISE)
+def test_noise_is_refused_unless_the_device_draws_it(tracer, name):
+    expected = [] if name == "the device's" else [("host-tensor", f'"{name}"')]
+    assert tracer.run(apart, name) == [expected]
