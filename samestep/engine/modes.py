@@ -29,6 +29,12 @@ def lasting_tensors(beside: torch.Tensor | None) -> contextlib.AbstractContextMa
     return contextlib.nullcontext()
 
 
+def in_audit() -> bool:
+    """Whether the caller is a rule whose operations are being recorded or compared."""
+    modes = torch.overrides._get_current_function_mode_stack()  # noqa: SLF001
+    return any(hasattr(mode, "records_rule") for mode in modes)
+
+
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """For work that makes many lasting objects, where collecting would outgrow the work."""

@@ -74,7 +74,7 @@ class Rule:
         elementwise: it treats every entry alike, so it may run on a slice of a
             tensor, or on many tensors joined together.
         any_shape: it needs whole tensors (for their norms, say) but not their shapes,
-            so one compiled kernel can serve them all, flattened.
+            so one compiled kernel can serve them all, flattened. Both are tried at each step.
     """
 
     function: RuleFunction

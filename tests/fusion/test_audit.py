@@ -232,7 +232,26 @@ def test_a_rule_that_asks_which_parameter_it_has_gets_the_parameter(how, fused):
         "attribute": lambda w: getattr(w, "marked", False),
         "set": lambda w: w in chosen,
     }[how]
-    assert_right(lambda w, g: -g if ask(w) else g, mark, fused=fused)
+
+    def direction(weight, grad):
+        return -grad if ask(weight) else grad
+
+    def in_groups(params):
+        return Around([{"params": [param]} for param in params], direction, fused=fused)
+
+    assert_right(direction, mark, fused=fused)
+    assert_follows(in_groups, direction, mark)
+
+
+def test_a_comparison_of_the_size_is_no_error():
+    with pytest.warns(UserWarning, match="converts a tensor or a size"):
+        assert_right(lambda w, g: g / max(g.numel(), 20), fused=True)
+
+
+def test_the_dummies_that_an_audit_keeps_are_ordinary_tensors_to_others():
+    seen = []
+    assert_right(lambda w, g: seen.append(w) or g, steps=1)
+    assert len(set(seen)) > 1 and not any(hasattr(weight, "absent") for weight in seen)
 
 
 @may_fall_back

@@ -21,6 +21,7 @@ from samestep.engine.fusion.native import give_up
 from samestep.engine.fusion.operations import REDUCTIONS, VIEWS, is_pointwise, name_of
 from samestep.engine.fusion.recording import COUNT, Audited, Tape, Unfit, record, repeats
 from samestep.engine.hyperparameters import DeviceOptions
+from samestep.engine.modes import in_audit
 from samestep.engine.param_sets import ParamSet
 from samestep.engine.rules import Options, Rule, State, name_of_rule
 from samestep.state.recording import is_recorded
@@ -65,7 +66,7 @@ class AuditedParamSet(ParamSet):
         if ours and (type(function) is not FunctionType or rule in _passed):
             return rule
         audits, case = _shared.get(), (rule, layout, self._dtype, self._dummies)
-        if audits is None or not layout.is_frozen:
+        if audits is None or not (layout.is_frozen and self._tapes):  # a first audit is its own
             return self._audit(rule, options, ours)
         return audits.get(case) or audits.setdefault(case, self._audit(rule, options, ours))
 
@@ -91,9 +92,7 @@ class AuditedParamSet(ParamSet):
                 self._record(rule, options, shape, slots, "meta")
         except Unfit as unfit:
             if unfit.reason == _WHICH:
-                raise ValueError(
-                    f"With shard_state a rule gets copies, and this {_WHICH}"
-                ) from None
+                raise ValueError(f"With shard_state a rule gets copies. This {_WHICH}") from None
             return True
         return False
 
@@ -106,28 +105,20 @@ class AuditedParamSet(ParamSet):
             result, changes = Audited(rule.function)(weight, grad, state, named)
             return result, *changes.items()
 
-        case = (
-            type(rule.function),
-            name_of_rule(rule.function),
-            options.layout.numbers,
-            shape,
-            device,
-        )
+        name = type(rule.function), name_of_rule(rule.function)
+        case = name, options.layout.numbers, shape, device
         if (last := self._tapes.get(case)) and repeats(call, last):
             return last
         kinds = [(self._dtype, shape)] * 2 + [slot[1:] for slot in slots]
         inputs = [torch.ones(size, dtype=dtype, device=device) for dtype, size in kinds]
-        inputs += [  # the real options, in case it keeps what it derives from them
-            scalar.clone()
-            if scalar.device == device
-            else inputs[0].new_ones((), dtype=scalar.dtype)
-            for scalar in options.scalars
-        ]
+        for scalar in options.scalars:  # the real ones, in case it keeps what it derives from them
+            dummy = torch.ones((), dtype=scalar.dtype, device=device)
+            inputs.append(dummy.copy_(scalar) if scalar.device == device else dummy)
         inputs[0] = inputs[0] if device == "meta" else inputs[0].as_subclass(_Anonymous)
         tape = record(call, inputs)
         before = last.constants if last else ()
         change = hash((tape.nodes, *map(tuple.__eq__, tape.constants, before)))
-        if change not in self._repeatable:
+        if change not in self._repeatable:  # new operations, or other constants than changed before
             if record(call, inputs)[:3] != tape[:3]:
                 raise Unfit("does something else at each call, as if it drew noise.")
             if repeats(call, tape) and not all(repeats(call, tape, p) for p in self.params):
@@ -142,12 +133,11 @@ class _Anonymous(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
-    def __getattr__(self, name: str = "") -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise Unfit(_WHICH)
+    def __getattr__(self, name: str) -> Any:
+        raise Unfit(_WHICH) if in_audit() and not name.startswith("__") else AttributeError(name)
 
-    __hash__ = __getattr__
+    def __hash__(self) -> int:
+        return getattr(self, "identity", id(self))
 
 
 def _is_ours(function: Any) -> bool:

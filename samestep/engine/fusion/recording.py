@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ COUNT = "numel"  # the operation that counts a tensor's elements
 Constants = tuple[tuple[str, torch.dtype], ...]  # as text, in which NaN equals NaN
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
-_IMMUTABLE = (int, float, str, type(None), torch.dtype, torch.device)
+_IMMUTABLE = (int, float, str, slice, NoneType, EllipsisType, torch.dtype, torch.device)
 _SAME_FOR_A_DUMMY = {"dtype", "device", "is_floating_point", "is_cpu", "is_cuda", "is_sparse"}
 
 
@@ -50,8 +51,8 @@ class Tape(NamedTuple):
     nodes: tuple[tuple[Any, Any, Any, Any], ...]  # an operation, its args and kwargs, and a `Ref`
     result: Any
     constants: Constants
-    inputs: Sequence[Tensor] = ()
-    calls: Sequence[tuple[Any, Any]] = ()  # of torch's Python functions, with their results
+    inputs: Sequence[Tensor]
+    calls: Sequence[tuple[Any, Any]]  # torch's functions with their results, then its own result
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,10 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Tape:
         result = recorder.frozen(result)
     except (Exception, Unfit) as error:  # on the real tensors, a fault will show for what it is
         frames = traceback.extract_tb(error.__traceback__)
-        own = [
-            f"at {f.filename}:{f.lineno} " for f in frames if not f.filename.startswith(_LIBRARIES)
-        ]
+        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+        where = f"at {own[-1].filename}:{own[-1].lineno} " if own else ""
         unfit = error if isinstance(error, Unfit) else Unfit(f"fails on dummies: {error!r:.160}.")
-        raise Unfit("".join(own[-1:]) + unfit.reason, unfit.is_error) from None
+        raise Unfit(where + unfit.reason, unfit.is_error) from None
     finally:
         dispatch._pop_mode()  # noqa: SLF001
     return Tape(tuple(recorder.nodes), result, tuple(recorder.constants), inputs, calls)
@@ -153,9 +153,8 @@ class _Recorder(dispatch.TorchDispatchMode):
         return any(id(tensor) in self.refs for tensor in tensors_in(value))
 
     def frozen(self, value: Any, lifts: bool = False) -> Any:
-        if ref := self.refs.get(id(value)) or (
-            self.tokens.pop(value, None) if type(value) is float else None
-        ):
+        ref = self.tokens.pop(value, None) if type(value) is float else self.refs.get(id(value))
+        if ref is not None:
             return ref
         if isinstance(value, Tensor):
             if value.numel() != 1 or not value.is_cpu or value.is_complex():
@@ -174,9 +173,9 @@ class _Recorder(dispatch.TorchDispatchMode):
             raise Unfit(f"draws random numbers with {name}.")
         if writes and not all(id(t) in self.refs for t in tensors_in(kwargs.get("out", args[0]))):
             raise Unfit("modifies a tensor that it was not given.")
-        if args and id(args[0]) not in self.refs and list(tensors_in(args)):  # noqa: SIM102
-            if not self.knows((args, kwargs)):
-                return op(*args, **kwargs)  # it only prepares a constant
+        is_foreign = args and id(args[0]) not in self.refs and not self.knows((args, kwargs))
+        if is_foreign and list(tensors_in(args)):
+            return op(*args, **kwargs)  # it only prepares a constant
         if not self.in_call:
             raise Unfit("runs compiled code, whose branches cannot be seen.")
         if name == "_local_scalar_dense":
@@ -189,9 +188,7 @@ class _Recorder(dispatch.TorchDispatchMode):
         named = tuple([(key, self.frozen(value, lifts)) for key, value in kwargs.items()])
         result, ref = op(*args, **kwargs), None
         for tensor in (result,) if isinstance(result, Tensor) else tensors_in(result):
-            ref = self.refs[id(tensor)] = self.refs.get(id(tensor)) or Ref(
-                len(self.alive), tensor.dtype, tensor.shape
-            )
+            ref = self.refs.setdefault(id(tensor), Ref(len(self.alive), tensor.dtype, tensor.shape))
             self.alive[id(tensor)] = tensor
         self.nodes.append((op, given, named, ref if isinstance(result, Tensor) else None))
         return result
@@ -219,7 +216,8 @@ class _Questions(TorchFunctionMode):
         result = func(*args, **kwargs)
         if recorder.tokens:
             remedy = "read no value, and write `n ** 0.5` for `math.sqrt(n)`"
-            raise Unfit(f"converts a tensor or a size. Use `torch.where`, {remedy}.", True)
+            by_size = func is Tensor.__bool__ and any(node[0] is COUNT for node in recorder.nodes)
+            raise Unfit(f"converts a tensor or a size. Use `torch.where`, {remedy}.", not by_size)
         if id(result) in recorder.refs or not recorder.knows((args, kwargs)):
             return result
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__
