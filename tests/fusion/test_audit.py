@@ -182,6 +182,12 @@ def test_options_as_python_numbers_and_writes_in_place_stay_fused(fused):
     assert_follows(lambda params: InTorchsStyle(params, torch.add, fused=fused), torch.add)
 
 
+@fused_throughout
+def test_weights_made_in_inference_mode_stay_fused():
+    with torch.inference_mode():
+        assert_right(lambda w, g: g.double().float() * g.new_tensor(2) / g.norm())
+
+
 def test_operations_that_keep_changing_end_the_compiling(built, monkeypatch):
     monkeypatch.setattr(kernels, "_MOST_GRAPHS", 2)
     now = {}

@@ -96,6 +96,7 @@ class AuditedParamSet(ParamSet):
             return True
         return False
 
+    @torch.inference_mode(False)
     def _record(
         self, rule: Rule, options: DeviceOptions, shape: Any, slots: Any, device: Any
     ) -> Tape:

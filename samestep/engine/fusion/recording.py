@@ -27,7 +27,7 @@ Constants = tuple[tuple[str, torch.dtype], ...]  # as text, in which NaN equals 
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
 _IMMUTABLE = (int, float, str, slice, NoneType, EllipsisType, torch.dtype, torch.device)
-_SAME_FOR_A_DUMMY = {"dtype", "device", "is_floating_point", "is_cpu", "is_cuda", "is_sparse"}
+_SAME_FOR_A_DUMMY = {"dtype", "device", "is_floating_point", "is_cpu", "is_cuda", "new_tensor"}
 
 
 class Unfit(BaseException):
@@ -80,7 +80,7 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Tape:
     recorder = _Recorder(inputs)
     dispatch._push_mode(recorder)  # noqa: SLF001  # `with` would set global flags
     try:
-        with torch.inference_mode(False), torch.no_grad(), _Questions(recorder) as questions:
+        with torch.no_grad(), _Questions(recorder) as questions:
             result = function(*inputs)
         calls = [*questions.calls, (_key(result, recorder.alive), recorder)]
         result = recorder.frozen(result)

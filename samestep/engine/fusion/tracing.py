@@ -68,6 +68,7 @@ class Trace(NamedTuple):
 _COUNT = Value("row->count", torch.int64)
 
 
+@torch.inference_mode(False)  # in which operations would come undecomposed
 def tape_of(signature: Signature) -> Tape:
     """What the function does to flat tensors."""
     kinds = itertools.zip_longest(signature.dtypes, signature.vectors, fillvalue=False)
