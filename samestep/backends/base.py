@@ -238,10 +238,14 @@ class Backend(Group):
         """
         check_steps(steps)
         position = Position(make_loader, self.world_size, sharded)
-        plan = self._plan(make_loader, sharded, split)
-        shares = stream(make_loader, steps, plan, position, self._upload_early)
-        batches: Iterator[Any] = (to_device(batch, self.device) for batch in shares)
-        return Batches(self, position, batches, steps)
+        self._plan(make_loader, sharded, split)  # refuses early
+
+        def on_device() -> Iterator[Any]:
+            plan = self._plan(make_loader, sharded, split)  # a load may have set a portable seed
+            for share in stream(make_loader, steps, plan, position, self._upload_early):
+                yield to_device(share, self.device)
+
+        return Batches(self, position, on_device(), steps)
 
     def _plan(self, source: LoaderSource, sharded: bool, split: Split | None) -> Plan:
         if split is not None and (sharded or not callable(split)):

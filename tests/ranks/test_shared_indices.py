@@ -132,6 +132,29 @@ def test_examples_need_not_lie_along_the_first_dimension(backend):
                 next(batches)
 
 
+class Prebatched(Counted):
+    def __getitems__(self, indices):
+        return torch.tensor(indices), -torch.tensor(indices)
+
+
+@on_ranks
+def test_a_dataset_may_collate_for_itself(backend):
+    ((x, y),) = backend.batches(data.DataLoader(Prebatched(4), 4, collate_fn=tuple))
+    assert x.tolist() == (-y.cpu()).tolist() == own(backend, [0, 1, 2, 3])
+
+
+@on_ranks
+def test_shares_of_unequal_shapes_are_refused_where_replicas_run_one_graph(backend):
+    ragged = backend.batches([SEQUENCES[:4]])
+    uneven = backend.batches([torch.ones(1, 3)], split=by_columns)
+    if backend.capabilities.eager:
+        assert list(map(len, next(ragged))) == own(backend, [1, 6, 4, 2])
+        assert next(uneven).numel() == 2 - backend.rank
+    for batches in () if backend.capabilities.eager else (ragged, uneven):
+        with pytest.raises(ValueError, match="unequal shapes"):
+            next(batches)
+
+
 def by_columns(batch, rank, world_size):
     return batch.tensor_split(world_size, dim=1)[rank]
 

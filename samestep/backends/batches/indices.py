@@ -15,13 +15,12 @@ from torch.utils.data import default_collate
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import UsageError
-from samestep.backends.batches.digests import checksum, shapes_in
+from samestep.backends.batches.digests import checksum
+from samestep.backends.batches.equal_shapes import collate_equally
 from samestep.backends.batches.generators import GLOBAL, Snapshot, put_back, restore, snapshot
 from samestep.backends.batches.loaders import STORED
 from samestep.backends.batches.plans import Plan, Read, Resume
-from samestep.backends.batches.splitting import Splitter
 from samestep.backends.batches.workers import Reporter, Task, altered
-from samestep.state.trees import map_tensors
 
 
 class _Sampler:
@@ -82,7 +81,7 @@ class IndexedPass:
         pads = plan.same_shapes and loader.collate_fn is not default_collate
         self._collate, self._loads_all = loader.collate_fn, plan.split is not None or pads
         if pads and plan.split is None:
-            self._collate = partial(_equal_share, loader.collate_fn, plan.rank, plan.ranks)
+            self._collate = partial(collate_equally, loader.collate_fn, plan.rank, plan.ranks)
         self._skipped = self._seed = 0
         self._expected: deque[Read | UsageError] = deque()  # what each task is to become
         self._of_loop: Snapshot | None = None  # the global generators, while they serve examples
@@ -187,25 +186,3 @@ def _mark(indices: Any) -> list[float]:
 
 def _skipped(indices: Any) -> Read:
     return Read(None, _mark(list(indices)))
-
-
-def _equal_share(collate: Callable[[Any], Any], rank: int, ranks: int, examples: Any) -> Any:
-    """A share with the shapes of every other rank's, which a collate function may pad otherwise."""
-    each = len(examples) // ranks
-    parts = [range(other * each, (other + 1) * each) for other in range(ranks)]
-    copies = ([map_tensors(lambda x: x, examples[row]) for row in rows] for rows in parts)
-    shares = [collate(part) for part in copies]  # it may edit what it is given
-    shapes = [shapes_in(share) for share in shares]
-    if all(other == shapes[0] for other in shapes):
-        return shares[rank]
-    whole, splitter = collate(examples), Splitter()
-    if splitter.count(whole) == len(examples):
-        cuts = [splitter.cut(whole, rows) for rows in parts]
-        padded = [shapes_in(cut) for cut in cuts]
-        lengths = [{place: shape[0] for place, shape in s.items()} for s in (*shapes, padded[0])]
-        if padded == padded[:1] * ranks and lengths[1:] == lengths[:1] * ranks:
-            return cuts[rank]
-    raise UsageError(
-        "The collate function gives the replicas tensors of unequal shapes, but they must all run "
-        "one graph. Pad to a fixed length, put the examples first, or pass split=."
-    )

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from samestep._errors import UsageError
 from samestep.backends.batches.agreement import audited, shared_indices
 from samestep.backends.batches.digests import sketch
+from samestep.backends.batches.equal_shapes import copied, equal_share, runs
 from samestep.backends.batches.generators import GLOBAL, generators_in
 from samestep.backends.batches.indices import IndexedPass
 from samestep.backends.batches.loaders import (
@@ -116,8 +117,12 @@ class Passes:
             yield read
 
     def _split(self, read: Read) -> Read:
-        assert self.plan.split is not None
-        share = self.plan.split(read.share, self.plan.rank, self.plan.ranks)
+        split, rank, ranks = self.plan.split, self.plan.rank, self.plan.ranks
+        assert split is not None
+        if self.plan.same_shapes:
+            share = equal_share((split(copied(read.share), r, ranks) for r in range(ranks)), rank)
+        else:
+            share = split(read.share, rank, ranks)
         return read._replace(share=share, size=None)
 
     def _by_rule(self, read: Read, splitter: Splitter) -> Read:
@@ -128,6 +133,8 @@ class Passes:
                 raise
             return read  # one rank can do with a batch as it is
         rows = self.plan.rows(size)
+        if self.plan.same_shapes and splitter.is_ragged:
+            equal_share((splitter.cut(read.share, run) for run in runs(size, self.plan.ranks)), 0)
         share = read.share if rows == range(size) else splitter.cut(read.share, rows)
         return read._replace(share=share, size=size, rows=rows)
 

@@ -21,14 +21,18 @@ _OR_SPLIT = "or pass split=fn, where fn(batch, rank, world_size) gives a rank's 
 
 
 class Splitter:
-    """Cuts the batches of one pass over `loader`."""
+    """Cuts the batches of one pass over `loader`.
+
+    Attributes:
+        is_ragged: the last batch had a list with tensors for each example, whose shapes may differ.
+    """
 
     def __init__(self, loader: Iterable[Any] = ()) -> None:
         self._collated = getattr(loader, "collate_fn", None) is default_collate
         self._first: dict[str, tuple[Any, int]] | None = None  # its columns, with their checksums
         self._constant: set[str] | None = None  # the places of those that every batch has had
         self._unread = loader if isinstance(loader, list | tuple) else None
-        self._is_stream = self._unread is None
+        self._is_stream, self.is_ragged = self._unread is None, False
 
     def count(self, batch: Any) -> int:
         """How many examples the pass's next batch has."""
@@ -42,6 +46,7 @@ class Splitter:
                 )
         if self._is_stream:
             self._compare(columns)
+        self.is_ragged = any(part.kind == "list" and any(part.arrays()) for part in columns)
         return first.length
 
     def cut(self, batch: Any, rows: Sequence[int]) -> Any:
