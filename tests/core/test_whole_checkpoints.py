@@ -61,6 +61,14 @@ def test_dropout_resumes_without_the_backend_being_passed(tmp_path, optimizer, p
     assert_identical(resumed.state_dict(), model.state_dict())
 
 
+def test_batches_bring_their_backend_too(tmp_path):
+    (backend := ss.get_backend("cpu")).seed(1)
+    ss.save(tmp_path, batches=backend.batches([1]))
+    expected = torch.rand(3)
+    ss.load(tmp_path, batches=backend.batches([1]))
+    assert_identical(torch.rand(3), expected)
+
+
 def test_weights_alone_leave_the_random_state_as_it_is(tmp_path):
     (backend := ss.get_backend("cpu")).seed(1)
     model = backend.prepare(net())

@@ -103,10 +103,10 @@ def _write(path: Path, objects: Objects, backend: Backend) -> None:
 def _put_own_weights(parts: Mapping[str, Part], objects: Objects) -> None:
     """Inside `ema.applied()`, a run needs its own weights. A model alone is an export."""
     own = changes.own_weights()
-    if not own or not any(x.optimizers or isinstance(x, OwnState) for x in objects.values()):
+    if not own or not _is_a_run(objects):
         return
     held = {id(tensor) for part in parts.values() for tensor in tensors_in(part.state)}
-    if any(id(w) in own and id(w) not in held for x in objects.values() for w in x.weights()):
+    if (own.keys() - held) & {id(weight) for each in objects.values() for weight in each.weights()}:
         raise CheckpointError(
             "Inside ema.applied(), these objects do not show which of their tensors are the "
             "averages. Save after the block."
@@ -193,9 +193,7 @@ def _loadings(checkpoint: Checkpoint, objects: Objects, backend: Backend) -> dic
         each = objects[name]
         with _fitting(path, each, (ValueError, TypeError, KeyError, OverflowError)):
             if not each.takes(part):
-                raise ValueError(
-                    f"The checkpoint has the state of a {part.class_name or part.kind}."
-                )
+                raise ValueError(f"The checkpoint has a {part.class_name or part.kind} there.")
             if part.per_rank and saved_ranks != backend.world_size:
                 remark = (
                     f"{name} differs between {saved_ranks} ranks, and on {backend.world_size} "
@@ -223,9 +221,7 @@ def _wanted(checkpoint: Checkpoint, objects: Objects) -> list[str]:
             if len(objects) == 1:
                 _require_some({})
             if each.exists:
-                each.warnings.append(
-                    f"{checkpoint.path} holds no random state, so the seed's goes on."
-                )
+                each.warnings.append(f"{checkpoint.path} has no random state. The seed's goes on.")
         elif entry is None and each.unmatched is not None:
             each.mismatch("The checkpoint has no such part.")
         else:
@@ -315,18 +311,24 @@ def _given(**objects: Any) -> dict[str, Checkpointable]:
     return {name: checkpointable(name, target) for name, target in given.items()}
 
 
+def _is_a_run(objects: Objects) -> bool:
+    """Whether training is to go on from them, as an optimizer, an EMA or a position shows."""
+    return any(each.optimizers or isinstance(each, OwnState) for each in objects.values())
+
+
 def _backends(objects: Objects) -> list[Backend]:
-    """Those that the objects were built with. A model's counts in a run, which has an optimizer."""
+    """Those that the objects were built with. A model's counts only in a run."""
     backends = [each.backend for each in objects.values()]
-    if any(each.optimizers for each in objects.values()):
-        backends += [preparer_of(x.target) for x in objects.values() if isinstance(x, ModuleState)]
+    if _is_a_run(objects):
+        models = (each.target for each in objects.values() if isinstance(each, ModuleState))
+        backends += map(preparer_of, models)
     # A plain `Backend` stands in for an optimizer that was given none.
     return sorted(filter(None, backends), key=lambda backend: type(backend) is Backend)
 
 
 def _random_state(objects: Objects, backend: Backend | None) -> RandomState | None:
     """That of the backend which is given, or else of a run's. Weights alone have none."""
-    if backend is None and any(each.optimizers for each in objects.values()):
+    if backend is None and _is_a_run(objects):
         # `get_backend` may have made one for each caller.
         real = [backend for backend in _backends(objects) if type(backend) is not Backend]
         backend = max(reversed(real), key=lambda backend: record_of(backend).seeded, default=None)
