@@ -21,8 +21,8 @@ from samestep.backends import devices
 from samestep.backends.batches import (
     Batches,
     LoaderSource,
-    Plan,
     Position,
+    ReadPlan,
     Sharing,
     Split,
     check_steps,
@@ -247,17 +247,17 @@ class Backend(Group):
 
         return Batches(self, position, on_device(), steps)
 
-    def _plan(self, source: LoaderSource, sharded: bool, split: Split | None) -> Plan:
+    def _plan(self, source: LoaderSource, sharded: bool, split: Split | None) -> ReadPlan:
         if split is not None and (sharded or not callable(split)):
             raise UsageError(
                 "split must be a function of (batch, rank, world_size), for a loader of all the "
                 "data. Leave out either split or sharded=True."
             )
         if sharded:
-            return Plan()
+            return ReadPlan()
         if self.world_size == 1:
-            return Plan(None, split, seeded=record_of(self).portable is not None)
-        return Plan(Sharing(self, self._calls_here), split, True, not self.capabilities.eager)
+            return ReadPlan(None, split, seeded=record_of(self).portable is not None)
+        return ReadPlan(Sharing(self, self._calls_here), split, True, not self.capabilities.eager)
 
     def _calls_here(self) -> int:
         # To a thread that prefetches batches, the loop's collectives come at no fixed time.

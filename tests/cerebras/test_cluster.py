@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import samestep as ss
-from samestep.backends.batches import Plan, Position
+from samestep.backends.batches import Position, ReadPlan
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.backend import CerebrasBackend, configuration_file
 from samestep.backends.processes.child import forked
@@ -34,7 +34,7 @@ def shuffled(size, rows=18):
 
 
 def feed(source, steps, position=None, sharded=False):
-    return feeding.Feed(source, steps, position or Position(source), Plan(), sharded)
+    return feeding.Feed(source, steps, position or Position(source), ReadPlan(), sharded)
 
 
 def streamed(sent, shares, workers):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from samestep.backends.batches import Plan, Position
+from samestep.backends.batches import Position, ReadPlan
 from tests import loops
 from tests.core.test_position import SOURCES, assert_resumes
 
@@ -45,7 +45,7 @@ def read_as_a_worker(backend):
     expected = list(backend.batches(source, 7))[4:]
     torch.manual_seed(0)
     assert len(list(position.counted(range(4)))) == 4
-    feed = Feed(source, 7, position, Plan(), sharded=False)
+    feed = Feed(source, 7, position, ReadPlan(), sharded=False)
     loader = feed.loader()
     assert feed.left == 3
     assert torch.equal(

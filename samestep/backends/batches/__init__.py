@@ -2,15 +2,15 @@
 
 from samestep.backends.batches.loaders import LoaderSource, open_loader
 from samestep.backends.batches.parts import to_device
-from samestep.backends.batches.plans import Plan, Sharing, Split
+from samestep.backends.batches.plans import ReadPlan, Sharing, Split
 from samestep.backends.batches.position import Position
 from samestep.backends.batches.resumable import Batches, check_steps, stream
 
 __all__ = [
     "Batches",
     "LoaderSource",
-    "Plan",
     "Position",
+    "ReadPlan",
     "Sharing",
     "Split",
     "check_steps",

@@ -21,7 +21,7 @@ from samestep.backends.batches.workers import generators_of_examples
 
 
 @dataclasses.dataclass
-class Place:
+class Bookmark:
     """All that is saved. `passes` and what follows need a sight of the loader."""
 
     done: int = 0  # batches since the run began
@@ -42,7 +42,7 @@ class Place:
     layout: dict[str, Any] = dataclasses.field(default_factory=dict)
     spent: bool = False  # it has no batch left
 
-    def fitted_to(self, loader: Any, only_size: bool = False) -> Place:
+    def fitted_to(self, loader: Any, only_size: bool = False) -> Bookmark:
         """Refuse a loader in which this is another place, unless the next pass can begin."""
         for name, now in loaders.layout_of(loader).items() if self.in_pass else ():
             then: Any = None if only_size and name != "batch size" else self.layout.get(name)
@@ -78,7 +78,7 @@ class Cursor:
     passes: Passes
 
     def __init__(self, source: Any) -> None:
-        self.source, self.place, self.idle = source, Place(), False
+        self.source, self.place, self.idle = source, Bookmark(), False
         self.loader: Any = None
         self.upload: Callable[[Any], Any] | None = None
         self._own: list[Any] | None = None  # the generators, with the source's
@@ -127,7 +127,7 @@ class Cursor:
             if not self.idle or getattr(self.loader, "persistent_workers", False):
                 self.release()
 
-    def catch_up(self, saved: Place) -> None:
+    def catch_up(self, saved: Bookmark) -> None:
         """Come to `saved`. Of an indexed loader, that loads nothing as a rule."""
         restore(self.generators(), saved.at_origin)
         for _ in range(saved.passes or 0):
@@ -141,7 +141,7 @@ class Cursor:
         age = (saved.passes or 0) if saved.age is None else saved.age
         age *= getattr(self.loader, "persistent_workers", False)
         reread = by_contents and self.passes.plan.sharing is None and not age
-        self.place = Place(saved.done - saved.in_pass, saved.at_origin, passes=saved.passes)
+        self.place = Bookmark(saved.done - saved.in_pass, saved.at_origin, passes=saved.passes)
         self.place.at_opening = saved.at_opening or saved.at_present
         self._begin_pass(Resume(saved.in_pass, saved.at_workers, age, reread))
         self.place.age = age
@@ -163,7 +163,7 @@ class Cursor:
         restore(self.generators(), states)
         self.passes.rejoin()
 
-    def set_epoch(self, saved: Place) -> None:
+    def set_epoch(self, saved: Bookmark) -> None:
         """Give the sampler the epoch that it had there."""
         if saved.epoch is not None:
             loaders.set_epoch(self.loader, saved.epoch)

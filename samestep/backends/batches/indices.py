@@ -19,7 +19,7 @@ from samestep.backends.batches.digests import checksum
 from samestep.backends.batches.equal_shapes import collate_equally
 from samestep.backends.batches.generators import GLOBAL, Snapshot, put_back, restore, snapshot
 from samestep.backends.batches.loaders import STORED
-from samestep.backends.batches.plans import Plan, Read, Resume
+from samestep.backends.batches.plans import Read, ReadPlan, Resume
 from samestep.backends.batches.workers import Reporter, Task, altered
 
 
@@ -53,7 +53,7 @@ class Crew:
 _crews = WeakIdKeyDictionary()  # by loader, and then by use
 
 
-def crew_of(loader: Any, plan: Plan) -> Crew:
+def crew_of(loader: Any, plan: ReadPlan) -> Crew:
     """The one that has served `loader` before, if its workers persist."""
     if not getattr(loader, "persistent_workers", False):
         return Crew()
@@ -72,7 +72,7 @@ class IndexedPass:
     def __init__(
         self,
         loader: Any,
-        plan: Plan,
+        plan: ReadPlan,
         resume: Resume | None,
         agreed: Callable[[Iterator[Any]], Iterator[Any]] = iter,
     ) -> None:

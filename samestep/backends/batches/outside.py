@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from samestep.backends.batches.passes import Passes
-from samestep.backends.batches.plans import Plan
+from samestep.backends.batches.plans import ReadPlan
 from samestep.backends.batches.position import Position
 from samestep.backends.batches.resumable import Batches
 
 
 class _Shares:
-    def __init__(self, source: Any, plan: Plan) -> None:
+    def __init__(self, source: Any, plan: ReadPlan) -> None:
         self._passes = Passes(source, plan)
 
     def __iter__(self) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from samestep.backends.batches.loaders import LoaderSource
 from samestep.backends.batches.passes import Passes
-from samestep.backends.batches.plans import Plan
+from samestep.backends.batches.plans import ReadPlan
 
 
 class Padded:
@@ -20,7 +20,7 @@ class Padded:
         latest: the same for the share that was read last.
     """
 
-    def __init__(self, source: LoaderSource, plan: Plan, same_size: bool) -> None:
+    def __init__(self, source: LoaderSource, plan: ReadPlan, same_size: bool) -> None:
         self._source, self._plan, self._same_size = source, plan, same_size
         self._most = 0
         self.sizes: list[tuple[int, int] | None] = []

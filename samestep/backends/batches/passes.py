@@ -23,7 +23,7 @@ from samestep.backends.batches.loaders import (
     open_loader,
     sampler_of,
 )
-from samestep.backends.batches.plans import Plan, Read, Resume
+from samestep.backends.batches.plans import Read, ReadPlan, Resume
 from samestep.backends.batches.shuffling import SharedDraws
 from samestep.backends.batches.splitting import Splitter
 
@@ -40,7 +40,7 @@ class Passes:
         opened: what the source has made already, to serve first.
     """
 
-    def __init__(self, source: LoaderSource, plan: Plan) -> None:
+    def __init__(self, source: LoaderSource, plan: ReadPlan) -> None:
         self.source, self.plan = source, plan
         self.opened: list[Iterable[Any]] = []
         self._loader: Iterable[Any] | None = None

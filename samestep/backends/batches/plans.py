@@ -18,7 +18,7 @@ class Sharing(NamedTuple):
     collectives: Callable[[], int]  # how many it has run
 
 
-class Plan(NamedTuple):
+class ReadPlan(NamedTuple):
     """The default gives a loader's batches as they are.
 
     Attributes:

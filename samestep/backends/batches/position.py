@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.backends.batches import loaders
-from samestep.backends.batches.cursor import Cursor, Place, not_resumable
+from samestep.backends.batches.cursor import Bookmark, Cursor, not_resumable
 from samestep.backends.batches.digests import resemble, sketch
 from samestep.backends.batches.generators import GLOBAL, pack, put_back, restore, snapshot, unpack
 from samestep.backends.batches.passes import Passes
@@ -58,16 +58,16 @@ class Position:
         _cursors[state["at_present"]] = self.cursor
         return {"shards": self._shards, **state}
 
-    def parse(self, state: Mapping[str, Any]) -> Place:
+    def parse(self, state: Mapping[str, Any]) -> Bookmark:
         """Raise a `ValueError` unless this run can go on from `state`."""
         if state["shards"] != self._shards:
             raise ValueError(
                 f"The data was in {state['shards']} shard(s), and is now in {self._shards}. "
                 "With sharded=True, a position holds only for the same number of ranks."
             )
-        names = vars(Place()).keys() & state.keys()
+        names = vars(Bookmark()).keys() & state.keys()
         values: Any = {k: unpack(state[k]) if k.startswith("at_") else state[k] for k in names}
-        place = Place(**values)
+        place = Bookmark(**values)
         if place.layout and not self._stands_at(_cursors.get(state["at_present"]), place):
             place.fitted_to(self._peek(), only_size=not self._peeked)
         return place
@@ -116,12 +116,12 @@ class Position:
     def counted(self, batches: Iterable[Any]) -> Iterator[Any]:
         """For `batches` that already go on from here, and that other processes read."""
         origin = self.cursor.place.at_origin or snapshot(self.cursor.generators())
-        place = self.cursor.place = Place(self.done, origin, alone=True)
+        place = self.cursor.place = Bookmark(self.done, origin, alone=True)
         for batch in batches:
             place.done += 1
             yield batch
 
-    def _stands_at(self, giver: Cursor | None, place: Place) -> bool:
+    def _stands_at(self, giver: Cursor | None, place: Bookmark) -> bool:
         is_alike = giver is not None and giver.idle and giver.source is self.cursor.source
         return bool(giver and is_alike and giver.place.done == place.done)
 
@@ -139,7 +139,7 @@ class Position:
         if steps is not None and saved.done >= steps:
             return
         restore(generators, saved.at_origin)
-        place = self.cursor.place = Place(at_origin=snapshot(generators))
+        place = self.cursor.place = Bookmark(at_origin=snapshot(generators))
         _skip(batches, saved.done if saved.alone else min(saved.done, 1))
         if saved.done and not saved.alone:
             early = snapshot(generators)

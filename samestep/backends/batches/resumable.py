@@ -8,7 +8,7 @@ from typing import Any
 from samestep._errors import UsageError
 from samestep.backends.batches.loaders import LoaderSource
 from samestep.backends.batches.passes import Passes
-from samestep.backends.batches.plans import Plan
+from samestep.backends.batches.plans import ReadPlan
 from samestep.backends.batches.position import Position
 
 
@@ -79,7 +79,7 @@ class Batches(Iterator[Any]):
 def stream(
     source: LoaderSource,
     steps: int | None,
-    plan: Plan | None = None,
+    plan: ReadPlan | None = None,
     position: Position | None = None,
     upload: Callable[[Any], Any] | None = None,
 ) -> Iterator[Any]:
@@ -87,7 +87,7 @@ def stream(
 
     Batches that can be read early are given to `upload` then.
     """
-    return (position or Position(source)).through(Passes(source, plan or Plan()), steps, upload)
+    return (position or Position(source)).through(Passes(source, plan or ReadPlan()), steps, upload)
 
 
 def check_steps(steps: int | None) -> None:

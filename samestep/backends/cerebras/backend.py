@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep.backends import reads, replay
 from samestep.backends.base import Backend, Capabilities
-from samestep.backends.batches import Batches, LoaderSource, Plan, Position, Split, check_steps
+from samestep.backends.batches import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_tables
@@ -236,7 +236,12 @@ class _CerebrasMode(Backend):
             super().on_host(function, *args, **kwargs)
 
     def _execute(
-        self, source: LoaderSource, steps: int | None, position: Position, plan: Plan, sharded: bool
+        self,
+        source: LoaderSource,
+        steps: int | None,
+        position: Position,
+        plan: ReadPlan,
+        sharded: bool,
     ) -> Iterator[Any]:
         if steps is not None and steps <= position.done:
             return

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from samestep._errors import SetupError
 from samestep.backends import replay
-from samestep.backends.batches import LoaderSource, Plan, Position, open_loader, stream
-from samestep.backends.batches.digests import resemble
+from samestep.backends.batches import LoaderSource, Position, ReadPlan, open_loader, stream
+from samestep.backends.batches.digests import resemble, sketch
 from samestep.backends.batches.generators import put_back
 from samestep.backends.batches.loaders import epoch_of, is_indexed, length_of, set_epoch
 from samestep.backends.cerebras.shipping import WithPackage
@@ -33,7 +33,7 @@ _MAX_BYTES, _MAX_BATCHES = 1 << 30, 10_000  # how much the offline tracer's call
 
 
 def for_this_process(
-    source: LoaderSource, steps: int | None, position: Position, plan: Plan
+    source: LoaderSource, steps: int | None, position: Position, plan: ReadPlan
 ) -> tuple[DataLoader, int | None]:
     """In the CPU mode. Its passes are in sight, so they move `position` on themselves."""
     batches = stream(_Opener(source), steps, plan, position)
@@ -47,7 +47,12 @@ class Feed:
     """On a cluster, whose workers each unpickle the loader and read it out of sight."""
 
     def __init__(
-        self, source: LoaderSource, steps: int | None, position: Position, plan: Plan, sharded: bool
+        self,
+        source: LoaderSource,
+        steps: int | None,
+        position: Position,
+        plan: ReadPlan,
+        sharded: bool,
     ) -> None:
         self._source, self._plan, self._sharded = source, plan, sharded
         self._state = position.state()  # with the random states by which all of them will shuffle
@@ -55,7 +60,7 @@ class Feed:
         total = length_of(_Opener(source)()) if steps is None else steps
         self.left = total and max(total - position.given(steps), 0)
         self._steps = steps
-        self._hosts_mark: list[float] = []
+        self._hosts_batch: list[float] = []
 
     def loader(self) -> DataLoader:
         """What the vendor sends them."""
@@ -70,8 +75,8 @@ class Feed:
                 "Leave it out, or set `num_workers_per_csx=1`."
             )
         if self._sharded and several:
-            self._hosts_mark = self._first_mark()
-        elif (several or done) and not resemble(self._first_mark(), self._first_mark()):
+            self._hosts_batch = self._first()[0]
+        elif (several or done) and not resemble(self._first()[1], self._first()[1]):
             raise SetupError(
                 "The loader gives other batches each time that it is made, so the cluster's "
                 "workers would repeat some rows and miss others. Seed each generator that it makes."
@@ -96,12 +101,14 @@ class Feed:
                 if (unread := unread - sum(x.nbytes for x in tensors_in(batch))) < 0:
                     break
 
-    def _first_mark(self) -> list[float]:
+    def _first(self) -> tuple[list[float], list[float]]:
+        """Sketches of the first batch, and of its rows without their augmentation."""
         position = Position(source := copy.deepcopy(self._source))
         position.load(self._state | {"done": 0} if self._state["passes"] is None else self._state)
         with put_back():
-            next(stream(_Opener(source), sys.maxsize, self._plan, position), None)
-        return list(position.state()["sketch"])
+            batch = next(stream(_Opener(source), sys.maxsize, self._plan, position), None)
+        state = position.state()
+        return sketch(batch), state["sketch"] + state["layout"].get("data", [])
 
     def _on_host(self) -> Generator[Any]:
         position = Position(self._source)
@@ -121,7 +128,7 @@ class Feed:
 
     def _on_worker(self) -> Iterator[Any]:
         is_first = distributed.service_resolver().cluster_spec.task().rank == 0
-        if self._hosts_mark and not is_first and resemble(self._first_mark(), self._hosts_mark):
+        if self._hosts_batch and not is_first and resemble(self._first()[0], self._hosts_batch):
             raise SetupError(
                 "With sharded=True, the loader must shard itself by cerebras.pytorch.distributed, "
                 "but it gives this worker the same rows as the first. Leave sharded=True out."
@@ -132,7 +139,7 @@ class Feed:
         endless = stream(self._source, sys.maxsize, self._plan, position)  # it reads past the end
         for number, batch in enumerate(endless):
             if number < (self.left or 0) and (findings := run.reshaped(batch, NOWHERE)):
-                raise PortabilityError(findings)
+                raise SetupError(f"{findings[0].reason} {findings[0].fix}")
             yield batch
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import UsageError
-from samestep.backends.batches import LoaderSource, Plan, generators
+from samestep.backends.batches import LoaderSource, ReadPlan, generators
 from samestep.backends.batches.digests import shapes_in
 from samestep.backends.batches.messages import from_all
 from samestep.backends.batches.padding import Padded
@@ -20,7 +20,9 @@ from samestep.state.trees import leaves, map_tensors, tensors_in
 _ROW_EACH = "It must return tensors with a row for each example: average them afterwards."
 
 
-def evaluate(backend: Runner, fn: Callable[[Any], Any], source: LoaderSource, plan: Plan) -> Any:
+def evaluate(
+    backend: Runner, fn: Callable[[Any], Any], source: LoaderSource, plan: ReadPlan
+) -> Any:
     """See `Backend.evaluate`."""
     require_between_runs(backend, "backend.evaluate")
     can = backend.capabilities

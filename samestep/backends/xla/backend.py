@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep._warnings import warn
 from samestep.backends.base import Backend, Capabilities
-from samestep.backends.batches import LoaderSource, Plan, Split, to_device
+from samestep.backends.batches import LoaderSource, ReadPlan, Split, to_device
 from samestep.backends.findings import XLA
 from samestep.backends.inspector import Inspector
 from samestep.backends.mends import Mender, suspended
@@ -360,7 +360,7 @@ class XLABackend(Backend):
     def _shares_its_process(self) -> bool:
         return self.world_size > 1 and len(_ranks_of_this_process()) > 1
 
-    def _plan(self, source: LoaderSource, sharded: bool, split: Split | None) -> Plan:
+    def _plan(self, source: LoaderSource, sharded: bool, split: Split | None) -> ReadPlan:
         may_draw = not sharded and not isinstance(source, list | tuple)
         if may_draw and self._turns is None and self._shares_its_process():
             raise SetupError(
