@@ -17,6 +17,7 @@ from samestep.engine import exchange, reducers, sparsity, torch_internals, valid
 from samestep.engine.averaging import GradientAverager, share_buffers, stop_averaging
 from samestep.engine.config import StepConfig, chosen_backend
 from samestep.engine.decision import StepDecision, decide
+from samestep.engine.fusion.audit import shared_audits
 from samestep.engine.gradient_norms import Gradients, total_norm
 from samestep.engine.gradients import SPARSE_GRADIENT, is_sparse
 from samestep.engine.lifecycle import ManagedOptimizer
@@ -85,8 +86,9 @@ class Optimizer(ManagedOptimizer):
         if self.gradient_exchange is not None:
             exchange.run_exchanges(self.gradient_exchange, sets, type(self).__name__)
             return
-        for step in sets:
-            step.run(step.rule)
+        with shared_audits():
+            for step in sets:
+                step.run(step.rule)
 
     # What users call
 

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from samestep._warnings import warn
 from samestep.backends.base import Backend
+from samestep.distributed.notices import require_every_rank
 from samestep.engine.schedules import ParamGroup
-from samestep.engine.sharding.shards import require_every_rank, whole_on_host
+from samestep.engine.sharding.shards import whole_on_host
 from samestep.engine.validation import check_group, require_number
 from samestep.state import pieces
 from samestep.state.errors import some
@@ -103,7 +104,9 @@ def export(target: Target) -> dict[str, Any]:
             for name, held in state.get(key, {}).items():
                 state[key][name] = as_piece(target.store, param, name, held)
     elif target.store.division is not None:
-        require_every_rank(backend)
+        remedy = "Call it on every rank, and write it on one. `samestep.save` needs less memory."
+        subject = "With shard_state, state_dict() gathers every rank's part"
+        require_every_rank(backend, subject, remedy)
         for param, key in keys.items():
             for name in filter(
                 partial(target.store.shard_of, param), target.store.slots.get(param, ())

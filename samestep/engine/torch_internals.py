@@ -175,14 +175,6 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
     return dict(zip((it.name for it in op._schema.arguments), args, strict=False)) | kwargs
 
 
-def arguments_with_defaults(node: Any) -> dict[str, Any]:
-    """The same for a node of a traced graph, in the schema's order and with nothing left out."""
-    if not hasattr(node.target, "_schema"):  # one of Python's operators
-        return {str(place): it for place, it in enumerate(node.args)}
-    defaults = {it.name: it.default_value for it in node.target._schema.arguments}
-    return defaults | named_arguments(node.target, node.args, node.kwargs)
-
-
 def functionalization(enabled: bool) -> AbstractContextManager[object]:
     """Turns on or off the pass by which XLA's tensors have views and in-place operations."""
     guard: Any = torch._C._SetExcludeDispatchKeyGuard

@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep._errors import CollectiveError
 from samestep.backends.base import Backend
-from samestep.distributed import notices
 from samestep.distributed.buckets import into_buckets, join
 from samestep.distributed.collectives import gather_in_place
 from samestep.distributed.fingerprints import uncounted
@@ -146,21 +144,6 @@ class Shards(Splitter):
             moving.append(gather_in_place(self.group, flat, len(part), f"weight {index}"))
         for param, pending in zip(parts, moving, strict=True):
             param.copy_(pending.wait().view(param.shape))  # free in place, but autograd hears of it
-
-
-def require_every_rank(backend: Backend) -> None:
-    """Refuse a `state_dict()` on some ranks, whose collectives would meet others of the rest."""
-    board = notices.boards.get(backend)
-    if board is None or not board.exists():
-        return
-    try:
-        with board.meeting("state_dict", backend.world_size, backend.timeout, urgent=False):
-            pass
-    except notices.NoMeeting as reason:
-        raise CollectiveError(
-            f"With shard_state, state_dict() gathers every rank's part, but {reason}. Call it on "
-            "every rank, and write it on one. `samestep.save` needs less memory."
-        ) from None
 
 
 def whole_on_host(
