@@ -1,5 +1,6 @@
 """Warnings are for what is right, but slow or surprising. A wrong result raises."""
 
+import contextlib
 import os
 import sys
 import traceback
@@ -7,7 +8,8 @@ import warnings
 
 import torch
 
-_MACHINERY = (*(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__)), "<frozen")
+_PACKAGES = (os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_MACHINERY = (*_PACKAGES, contextlib.__file__, "<frozen")
 
 
 class SamestepWarning(UserWarning):

@@ -86,14 +86,14 @@ _LIBRARY = os.path.dirname(os.path.dirname(__file__))
 _OUR_MACHINERY = ("engine", "backends", "distributed", "state")
 _PLUMBING = (_TORCH, "<frozen", *(os.path.join(_LIBRARY, name, "") for name in _OUR_MACHINERY))
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_VENDOR_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch_xla", "cerebras"))
+VENDOR_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch_xla", "cerebras"))
 
 
 @functools.cache
 def _can_be_at_fault(file: str) -> bool:
     folder, name = os.path.split(file)
     installed = "-packages" + os.sep in file
-    if file.startswith(_TORCH) or (installed and any(part in file for part in _VENDOR_FOLDERS)):
+    if file.startswith(_TORCH) or (installed and any(part in file for part in VENDOR_FOLDERS)):
         return os.path.basename(folder) == "optim" and name != "optimizer.py"
     return not file.startswith(_PLUMBING) and (installed or not file.startswith(_STANDARD))
 

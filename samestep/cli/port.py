@@ -1,7 +1,7 @@
 """Port an unmodified torch optimizer, and show what that makes of it.
 
 It lists the slots, the rewritten operations, how closely the port matched the original,
-and the backends that it suits. It exits 1 if the optimizer is refused.
+and the backends that it suits. It exits 1 if the step cannot be captured.
 
     samestep port torch.optim:RAdam
     samestep port my_optimizer.py:MyOptimizer --arg lr=0.1
@@ -43,7 +43,8 @@ def run(args: argparse.Namespace, output: Output) -> int:
     output.json(report.as_json())
     show_findings(report.findings, [], output)
     if not report.backends:
-        output.show(Text(f"{report.target} cannot be ported.", "bold red"))
+        output.show(Text(f"{report.target} cannot be ported to Cerebras.", "bold red"))
+        output.show(Text("Its step cannot be captured. On other backends it steps as itself."))
         return 1
     output.show(_summary(report))
     output.show(Text(f"{report.target} ports.", "bold green"))

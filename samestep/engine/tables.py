@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samestep._errors import SetupError
 from samestep.engine.hyperparameters import HostOptions
 from samestep.engine.schedules import ParamGroup
 
@@ -42,6 +43,9 @@ class OptionTable:
         self._forms: list[tuple[Any, dict[int, int]]] = []  # each group's layout, and its columns
         self._shown = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"scheduler_at": None, "steps": 0}  # a copy may have no scheduler
+
     def is_stale(self, groups: Sequence[ParamGroup], split: Split) -> bool:
         """Whether other options have changed since `values` were derived."""
         return self._basis(groups, split) != self._derived_from
@@ -67,6 +71,10 @@ class OptionTable:
         columns = columns or [(0.0,) * self.length]
         self.values = torch.tensor(columns, dtype=torch.float64, device="cpu").T.contiguous()
         self._derived_from, self._forms = self._basis(groups, split), forms
+
+    def columns_of(self, group: int) -> Container[int]:
+        """The places, among a group's numbers, of those that change."""
+        return self._forms[group][1] if group < len(self._forms) else ()
 
     def applied(
         self, options: list[HostOptions], table: Tensor, updates: Tensor | None
@@ -110,11 +118,11 @@ class OptionTable:
         return self._start
 
     def require_untouched(self, groups: Sequence[ParamGroup]) -> None:
-        """Raise a `RuntimeError` unless the next update's options are the scheduler's."""
+        """Raise a `SetupError` unless the next update's options are the scheduler's."""
         shown = self.row(self._shown)
         for index, (group, options) in enumerate(zip(groups, shown, strict=False)):
             if name := next((name for name in options if group.get(name) != options[name]), None):
-                raise RuntimeError(
+                raise SetupError(
                     f"Group {index} follows a ported scheduler, but something has set its "
                     f"{name} too. Step only the scheduler that `port_scheduler` returned."
                 )
@@ -123,12 +131,12 @@ class OptionTable:
         if wanted == shown or (ahead_by_skips and position >= self.length):
             return
         if position >= self.length:
-            raise RuntimeError(
+            raise SetupError(
                 f"The scheduler has been stepped past the {self.length} updates that it was "
                 "ported for. Give `port_scheduler` the length of the whole run as `steps`."
             )
         if wanted != self.row(position):
-            raise RuntimeError(
+            raise SetupError(
                 f"The scheduler has set {wanted}, where it set {self.row(position)} as it was "
                 "ported, so it reads something that has changed. Make it a function of the step "
                 "alone, or use it without `port_scheduler`."
@@ -136,8 +144,8 @@ class OptionTable:
         if not ahead_by_skips:
             raise self._out_of_step(position)
 
-    def _out_of_step(self, position: int) -> RuntimeError:
-        return RuntimeError(
+    def _out_of_step(self, position: int) -> SetupError:
+        return SetupError(
             f"A ported scheduler moves once in each update, but after {self._next} updates this "
             f"one has been stepped {position} times. Step it once after each update, and give "
             "its lengths in updates, not in epochs. Or use it without `port_scheduler`."

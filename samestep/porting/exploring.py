@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import itertools
 import random
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
 from samestep.backends.findings import NOWHERE, Site
-from samestep.porting import masking, objects
+from samestep.porting import masking, objects, watching
 from samestep.porting.graph import VARYING, Key, Node, Owner, evaluate, in_order
-from samestep.porting.layouts import phase_key
+from samestep.porting.layouts import COMMON_COUNT, COUNT, RAISES, phase_key
 from samestep.porting.machine import Call, Machine, Settings, Widened
 from samestep.porting.merging import Conditions, Entangled, Merger, agrees
-from samestep.porting.recording import Fork, ReadsLoss
+from samestep.porting.recording import NO_CLOSURE, Fork, NeedsNoClosure, Recorder
 from samestep.porting.refusal import Refusal
 
 _LEVELS = ("self", "group", "param")
 _MOST_RUNS = 600
-_TRIALS = 4
+_TRIALS = 6
 _ONE_SIDED = "Compute both cases, and choose with `torch.where`."
 
 
@@ -32,7 +32,9 @@ class Capture:
 
     Attributes:
         present: the parameters that have a gradient.
-        outputs: the new value of each weight and slot that it may change.
+        outputs: the new value of each weight and slot that it may change, and of the flags
+            that say whether it raises.
+        dropped: the parameters whose gradients it sets to None.
         guards: the values of expressions of the options, for which it holds.
         in_step_only: it holds only while all parameters take their first step together.
         branches: the lines whose two sides were merged.
@@ -41,6 +43,7 @@ class Capture:
 
     present: frozenset[int]
     outputs: dict[Key, Node] = field(default_factory=dict)
+    dropped: frozenset[int] = frozenset()
     guards: dict[Node, Any] = field(default_factory=dict)
     in_step_only: bool = False
     branches: set[Site] = field(default_factory=set)
@@ -52,10 +55,27 @@ class _Side(NamedTuple):
     conditions: dict[tuple[Fork, int | None, int | None], Node]
 
 
+class _Raised(NamedTuple):
+    """A side on which the original has no step to take."""
+
+    site: Site
+    error: BaseException
+
+
+class _Entanglement(Refusal):
+    def __init__(self, site: Site) -> None:
+        reason = "has a branch at which the side that one parameter takes changes what others get."
+        super().__init__("host-read", reason, _ONE_SIDED, site)
+
+
 def capture(machine: Machine, calls: Sequence[Call], settings: Settings) -> dict[Call, Capture]:
     """Capture `calls` together, since each may lead to phases that the others must start from."""
-    explorers = [_Explorer(machine, call, settings) for call in calls]
+    explorers: list[_Explorer] = []
+    groups_agree = False
     while True:
+        explorers = explorers or [
+            _Explorer(machine, call, settings, groups_agree) for call in calls
+        ]
         try:
             version = machine.version
             for explorer in explorers:
@@ -66,17 +86,25 @@ def capture(machine: Machine, calls: Sequence[Call], settings: Settings) -> dict
             if machine.version == version:
                 return captures
         except Widened:
-            explorers = [_Explorer(machine, call, settings) for call in calls]
+            explorers = []
+        except _Entanglement:
+            if groups_agree or len(settings.options) < 2:
+                raise
+            explorers, groups_agree = [], True
 
 
 class _Explorer:
-    def __init__(self, machine: Machine, call: Call, settings: Settings) -> None:
+    """With `groups_agree`, the capture holds only while all groups take one side of each branch."""
+
+    def __init__(
+        self, machine: Machine, call: Call, settings: Settings, groups_agree: bool
+    ) -> None:
         self.call, self._machine, self._settings = call, machine, settings
+        self._groups_agree = groups_agree
         self._graph, self._capture = machine.graph, Capture(call.present)
-        self._sides: dict[tuple[int, ...], _Side | None] = {}
+        self._sides: dict[tuple[int, ...], _Side | _Raised] = {}
         self._forced: dict[Fork, bool] = {}  # where only one side does not raise
-        self._error: Exception | None = None
-        self._runs = 0
+        self._runs, self._has_run = 0, False
 
     # Phases
 
@@ -101,50 +129,80 @@ class _Explorer:
 
     def merged(self) -> Capture:
         side = self._merge_phases(())
-        if side is None:
-            assert self._error is not None
-            raise _failure(
-                self._error, f"`{self.call.method}` fails on plain gradients"
-            ) from self._error
+        if isinstance(side, _Raised):
+            error = side.error.__cause__ if isinstance(side.error, Refusal) else side.error
+            assert isinstance(error, Exception)
+            raise _failure(error, f"fails in `{self.call.method}` on plain gradients") from error
         self._capture.outputs = side.outputs
         if masked := [it for it in in_order(side.outputs.values()) if it.op == "masked"]:
             refusal = masking.dynamic_shape("index")
             refusal.site = masked[0].site
             raise refusal
         for trial in range(_TRIALS):
-            self._try_mixture(random.Random(trial), mix_phases=trial % 2 == 1, closure=trial == 0)
+            self._try_mixture(random.Random(trial), mix_phases=trial in (1, 3), closure=trial == 0)
+        if self._machine.habits.in_lockstep and self.call.present:
+            self._capture.outputs = self._graph.rewritten(side.outputs, self._with_first_count)
         return self._capture
 
-    def _merge_phases(self, start: tuple[int, ...]) -> _Side | None:
+    def _with_first_count(self, node: Node) -> Node:
+        if node.op != "input" or node.args[0].path != COMMON_COUNT:
+            return node
+        return self._graph.leaf(Key(Owner("param", min(self.call.present)), COUNT, node.kind))
+
+    def _merge_phases(self, start: tuple[int, ...]) -> _Side | _Raised:
         if len(start) == len(_LEVELS):
             return self._sides[tuple(self._phases(start).values())]
-        level, merged = _LEVELS[len(start)], None
-        for phase in reversed(range(self._depths()[len(start)])):
+        level, depth = _LEVELS[len(start)], self._depths()[len(start)]
+        layouts = {o: len(it) for o, it in self._machine.layouts.items() if o.level == level}
+        merged, failed = None, {}
+        for phase in reversed(range(depth)):
             side = self._merge_phases((*start, phase))
-            if side is None or merged is None:
-                merged = merged or side
+            if isinstance(side, _Raised):
+                failed[phase] = side
                 continue
-            owners = [
-                o
-                for o, it in self._machine.layouts.items()
-                if o.level == level and len(it) > phase + 1
-            ]
-            tests = [self._is_in(owner, phase) for owner in owners]
-            try:
-                merged = self._merge({(it.param, it.group): it for it in tests}, side, merged)
-            except Entangled:
-                first = next((it for it in tests if it.param in self.call.present), tests[0])
-                merged = self._merge({(None, None): first}, side, merged)
+            tests = [self._is_in(owner, phase) for owner, n in layouts.items() if n > phase + 1]
+            merged = side if merged is None else self._merge_phase(tests, side, merged)
+        if merged is None:
+            return failed[depth - 1]
+        for phase, raised in failed.items():
+            if not isinstance(raised.error, Refusal):
+                owners = [o for o, n in layouts.items() if n > phase and self._takes_part(o)]
+                merged = self._flagged(
+                    merged, _by_owner(self._is_in(o, phase) for o in owners), raised
+                )
+            elif level == "param" and phase == 0:  # a parameter's first step cannot come late
                 self._capture.in_step_only = True
         return merged
+
+    def _takes_part(self, owner: Owner) -> bool:
+        return owner.level != "param" or owner.number in self.call.present
+
+    def _merge_phase(self, tests: list[Node], side: _Side, others: _Side) -> _Side:
+        if not (self._machine.habits.in_lockstep and tests[0].param is not None):
+            with contextlib.suppress(Entangled):
+                return self._merge(_by_owner(tests), side, others)
+        first = next((it for it in tests if it.param in self.call.present), tests[0])
+        self._capture.in_step_only = True
+        return self._merge({(None, None): first}, side, others)
+
+    def _flagged(
+        self, side: _Side, conditions: Conditions, raised: _Raised, when: bool = True
+    ) -> _Side:
+        """`side`, which is not taken `when` any of the `conditions` holds, or fails."""
+        graph, outputs = self._graph, dict(side.outputs)
+        for owner, condition in conditions.items():
+            key = self._machine.flag(*owner, *raised)
+            sides = graph.const(1), outputs.get(key, graph.leaf(key))
+            outputs[key] = graph.select(condition, *(sides if when else sides[::-1]))
+        return _Side(outputs, side.conditions)
 
     def _is_in(self, owner: Owner, phase: int) -> Node:
         return self._graph.number("eq", self._graph.leaf(phase_key(owner)), phase)
 
     # Branches
 
-    def _explore(self, phases: Mapping[Owner, int], forced: dict[Fork, bool]) -> _Side | None:
-        """Merge all paths that agree with `forced`. None if the original raises on each."""
+    def _explore(self, phases: Mapping[Owner, int], forced: dict[Fork, bool]) -> _Side | _Raised:
+        """Merge all paths that agree with `forced`, unless the original raises on each."""
         met: dict[Fork, None] = {}
 
         def choose(fork: Fork, owner: Any) -> bool:
@@ -159,34 +217,58 @@ class _Explorer:
         while open_forks:
             fork = open_forks.pop()
             other = self._explore(phases, forced | dict.fromkeys(open_forks, False) | {fork: True})
-            if side is None or other is None:
-                self._forced[fork], side = side is None, side or other
-                continue
-            tested = other.conditions | side.conditions
+            live = [it for it in (other, side) if isinstance(it, _Side)]
+            tested = {key: node for it in live for key, node in it.conditions.items()}
             conditions = {key[1:]: node for key, node in tested.items() if key[0] == fork}
+            if isinstance(side, _Raised) or isinstance(other, _Raised):
+                raised: Any = side if isinstance(side, _Raised) else other
+                taken = self._forced[fork] = raised is side
+                side = self._flagged(live[0], conditions, raised, not taken) if live else side
+                continue
             self._capture.branches.add(fork.site)
             try:
-                side = self._merge(conditions, other, side)
+                if self._groups_agree and all(param is None for param, _ in conditions):
+                    side = self._merge_as_one(fork, list(conditions.values()), other, side)
+                else:
+                    side = self._merge(conditions, other, side)
             except Entangled:
-                raise _entangled(fork.site) from None
+                raise _Entanglement(fork.site) from None
+        return side
+
+    def _merge_as_one(self, fork: Fork, conditions: list[Node], yes: _Side, no: _Side) -> _Side:
+        first, *others = conditions
+        side = self._merge({(None, None): first}, yes, no)
+        reason = "has a branch at which its groups must all take one side, and they do not."
+        raised = _Raised(fork.site, Refusal("host-read", reason, "Give them one rate.", fork.site))
+        for other in others:
+            differs = self._graph.number("ne", first, other)
+            side = self._flagged(side, {(None, None): differs}, raised)
         return side
 
     def _refuse_branching(self, fork: Fork) -> None:
-        reason = "It branches on values of the device in more ways than can be followed."
+        reason = "branches on values of the device in more ways than can be followed."
         raise Refusal("host-read", reason, _ONE_SIDED, fork.site)
 
-    def _run(self, phases: Mapping[Owner, int], choose: Any) -> _Side | None:
+    def _run(self, phases: Mapping[Owner, int], choose: Any) -> _Side | _Raised:
         try:
             outputs, recorder = self._machine.run(self.call, self._settings, phases, choose)
         except Widened:
             raise
         except Exception as error:
-            if not _is_the_originals(error):
-                raise _failure(error, "It cannot be followed") from error
-            self._error = self._error or error
+            if not _may_be_the_originals(error):
+                raise _failure(error, "cannot be followed") from error
             self._capture.guards |= self._machine.recorder.guards
-            return None
+            if _is_deliberate(error):
+                return _Raised(_site(error), error)
+            refusal = _failure(error, "fails on these values")
+            refusal.__cause__ = error
+            return _Raised(refusal.site, refusal)
         self._capture.guards |= recorder.guards
+        params = self._machine.instance.params
+        dropped = frozenset(place for place in self.call.present if params[place].grad is None)
+        if self._has_run and dropped != self._capture.dropped:
+            raise Refusal("python-state", "sets a gradient to None in some steps, and not in all.")
+        self._capture.dropped, self._has_run = dropped, True
         return _Side(outputs, {it[:3]: node for node, it in recorder.decisions.items()})
 
     def _merge(self, conditions: Conditions, yes: _Side, no: _Side) -> _Side:
@@ -195,7 +277,12 @@ class _Explorer:
         for key in no.outputs | yes.outputs:
             old = leaf(key)
             pair = yes.outputs.get(key, old), no.outputs.get(key, old)
-            outputs[key] = merger.merge(*pair, old.param, old.group)
+            try:
+                outputs[key] = merger.merge(*pair, old.param, old.group)
+            except Entangled:
+                if key.path[0] != RAISES:
+                    raise
+                outputs[key] = self._on_any_side(conditions.values(), *pair, old)
         # A condition further out may be tested after this one, for a later parameter.
         tested = no.conditions | yes.conditions
         for it in yes.conditions.keys() & no.conditions.keys():
@@ -203,17 +290,25 @@ class _Explorer:
                 tested[it] = merger.merge(yes.conditions[it], no.conditions[it], *it[1:])
         return _Side(outputs, tested)
 
+    def _on_any_side(self, conditions: Iterable[Node], yes: Node, no: Node, clear: Node) -> Node:
+        """A flag that is set if it is on a side which some parameter takes."""
+        graph = self._graph
+        for condition in conditions:
+            clear = graph.number("max", clear, graph.select(condition, yes, no))
+        return clear
+
     # The test of the merge
 
     def _try_mixture(self, draws: random.Random, mix_phases: bool, closure: bool) -> None:
         """Run it with each parameter going its own way, which the merged graph must foresee."""
         machine, capture, graph = self._machine, self._capture, self._graph
+        mix_phases &= not machine.habits.in_lockstep
         if not (mix_phases or closure or capture.branches):
             return
         starts = [
             it
             for it in itertools.product(*map(range, self._depths()))
-            if self._sides[tuple(self._phases(it).values())]
+            if isinstance(self._sides[tuple(self._phases(it).values())], _Side)
         ]
         phases = self._phases(starts[-1])
         for owner, layouts in machine.layouts.items() if mix_phases else ():
@@ -221,8 +316,16 @@ class _Explorer:
                 phases[owner] if owner.level == "self" else draws.randrange(len(layouts))
             )
 
+        last: dict[Fork, list[bool]] = {}
+
         def choose(fork: Fork, owner: Any) -> bool:
-            return self._forced.get(fork, draws.random() < 0.5)
+            sides = last.setdefault(fork, [])
+            if sides and self._groups_agree and owner[0] is None:
+                return sides[0]
+            # The second goes another way than the first, so that even two are surely mixed.
+            side = not sides[0] if len(sides) == 1 else draws.random() < 0.5
+            sides.append(self._forced.get(fork, side))
+            return sides[-1]
 
         closure &= self.call.method == "step"
         try:
@@ -231,7 +334,7 @@ class _Explorer:
             raise
         except Exception:  # the original cannot go that way
             return
-        except ReadsLoss as refusal:
+        except NeedsNoClosure as refusal:
             capture.against_closures = refusal.with_traceback(None)
             return
         known = {node: it.taken for node, it in recorder.decisions.items()}
@@ -243,35 +346,48 @@ class _Explorer:
                 return known.get(condition)
             return bool(evaluate([condition], self._settings.values)[0])
 
-        unchanged = {key: graph.leaf(key) for key in outputs | capture.outputs}
-        if agrees(graph, unchanged | capture.outputs, unchanged | outputs, outcome):
+        keys = [key for key in outputs | capture.outputs if key.path[0] != RAISES]
+        merged, run = (
+            {key: it.get(key) or graph.leaf(key) for key in keys}
+            for it in (capture.outputs, outputs)
+        )
+        if agrees(graph, merged, run, outcome):
             return
         if mix_phases:
             capture.in_step_only = True
         elif closure:
             self._try_mixture(random.Random(0), mix_phases=False, closure=False)
-            reason = "Its step depends on having a closure, or on something that changes unseen."
-            raise Refusal("python-state", reason)
+            reason = "takes another step when it is given a closure."
+            capture.against_closures = Refusal("python-state", reason, NO_CLOSURE)
         else:
-            raise _entangled(min(capture.branches))
+            raise _Entanglement(min(capture.branches))
 
 
-def _entangled(site: Site) -> Refusal:
-    reason = "The side that one parameter takes at this branch changes what others get."
-    return Refusal("host-read", reason, _ONE_SIDED, site)
+def _by_owner(conditions: Iterable[Node]) -> Conditions:
+    return {(condition.param, condition.group): condition for condition in conditions}
 
 
-def _is_the_originals(error: Exception) -> bool:
-    """Whether it would raise this with real values too, so that it has no step to take here."""
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if last is None or not objects.is_users(last.tb_frame.f_code.co_filename):
-        return False
-    deliberate = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+def _is_deliberate(error: Exception) -> bool:
+    """Whether the original's own `raise` or `assert` made it, or a check that it called for."""
+    frame, offset = _origin(error)
+    operation, _ = watching.instruction_at(frame.f_code, offset)
+    ours = frame.f_code is Recorder.raise_if.__code__
+    return ours or (operation == "RAISE_VARARGS" and objects.is_users(frame.f_code.co_filename))
+
+
+def _may_be_the_originals(error: Exception) -> bool:
+    """If so, the refusal waits until a step goes that way, which it may never do."""
     missing = isinstance(error, LookupError | NameError | ZeroDivisionError)
     unset = isinstance(error, AttributeError) and "'Number'" not in str(error)
-    return deliberate or missing or unset or "NoneType" in str(error)
+    is_users = objects.is_users(_origin(error)[0].f_code.co_filename)
+    return _is_deliberate(error) or (is_users and (missing or unset or "NoneType" in str(error)))
+
+
+def _origin(error: Exception) -> tuple[FrameType, int]:
+    last: Any = error.__traceback__
+    while last.tb_next is not None:
+        last = last.tb_next
+    return last.tb_frame, last.tb_lasti
 
 
 def _site(error: BaseException) -> Site:

@@ -13,8 +13,9 @@ from samestep.engine.optimizer import Optimizer
 from samestep.engine.schedules import ParamGroup
 from samestep.porting import objects
 from samestep.porting.graph import Key, Owner, TensorKind
+from samestep.porting.instances import Recipe
 from samestep.porting.layouts import phase_key
-from samestep.porting.machine import Machine
+from samestep.porting.machine import Machine, copied
 from samestep.porting.numbers import is_followed
 from samestep.porting.pipeline import Pipeline
 from samestep.porting.program import Program
@@ -23,8 +24,18 @@ from samestep.porting.tensors import Traced
 
 
 def first_groups(machine: Machine) -> tuple[list[ParamGroup], ParamGroup]:
-    """The groups and defaults that the constructor made, with the user's names and schedules."""
-    recipe = machine.recipe
+    """The groups and defaults that the constructor made, as the port is to have them."""
+    recipe, defaults = machine.recipe, plain_options(machine.instance.original.defaults)
+    groups = [
+        plain_options(group) | {"params": [recipe.params[place] for place in members]}
+        for group, members in zip(machine.first_groups, machine.instance.members, strict=True)
+    ]
+    rate = add_names_and_schedules(recipe, groups)
+    return groups, defaults | ({"lr": rate} if callable(rate) else {})
+
+
+def add_names_and_schedules(recipe: Recipe, groups: list[ParamGroup]) -> Any:
+    """Put into `groups` what the user gave and the original could not take. Gives the rate."""
     given = [it.holder for it in _held((recipe.args, recipe.kwargs)) if type(it) is objects.Branch]
     pairs = (it for it in given if type(it) is tuple and len(it) == 2)
     names = {it: name for name, it in pairs if isinstance(name, str) and isinstance(it, Tensor)}
@@ -37,24 +48,19 @@ def first_groups(machine: Machine) -> tuple[list[ParamGroup], ParamGroup]:
         for param in _held(group["params"])
         if isinstance(param, Tensor)
     }
-
-    def options(group: ParamGroup, rate: Any) -> ParamGroup:
-        return plain_options(group) | ({"lr": rate} if callable(rate) else {})
-
-    groups = []
-    for group, members in zip(machine.first_groups, machine.instance.members, strict=True):
-        params = [recipe.params[it] for it in members]
-        own_rate = rates.get(params[0], rate) if params else rate
-        groups.append(options(group, own_rate) | {"params": params})
+    for group in groups:
+        params = group["params"]
+        if callable(own_rate := rates.get(params[0], rate) if params else rate):
+            group["lr"] = own_rate
         if names and all(param in names for param in params):
-            groups[-1]["param_names"] = [names[param] for param in params]
-    return groups, options(machine.instance.original.defaults, rate)
+            group["param_names"] = [names[param] for param in params]
+    return rate
 
 
 def plain_options(group: ParamGroup) -> ParamGroup:
     """Those that have values, unlike what a recording makes. A rate of None is left out."""
     return {
-        name: value
+        name: copied(value)
         for name, value in group.items()
         if name != "params" and (name != "lr" or value is not None)
         if not any(is_followed(it) or type(it) is Traced for it in _held(value))
@@ -68,6 +74,8 @@ def _held(value: Any) -> list[Any]:
 class OwnedOptions:
     """The options that the original sets itself. They are slots, and the groups show a copy."""
 
+    _are_current = False
+
     def __init__(self) -> None:
         self._shown: dict[tuple[int, str], Any] = {}
 
@@ -78,6 +86,12 @@ class OwnedOptions:
         for place in {place for place, _ in owned} if readable else ():
             groups[place].update(_values(optimizer, pipeline, Owner("group", place)))
         self._shown = {(place, name): groups[place].get(name) for place, name in owned}
+        self._are_current = readable
+
+    def edited(self, groups: list[ParamGroup]) -> set[tuple[int, str]]:
+        """Those that the user has set since they were shown."""
+        shown = ((*key, value) for key, value in self._shown.items() if key[0] < len(groups))
+        return {(n, name) for n, name, value in shown if groups[n].get(name) is not value}
 
     def take(self, optimizer: Optimizer, pipeline: Pipeline, program: Program) -> None:
         """Put into the slots whatever the user has set since."""
@@ -96,9 +110,11 @@ class OwnedOptions:
                 continue
             names = pipeline.table.names[Owner("group", place)]
             slots = [slot for key, slot in names.items() if key.path == (name,)]
-            current = reads_freely(backend) or optimizer.state_store.updates == 0
+            current = (
+                self._are_current or reads_freely(backend) or optimizer.state_store.updates == 0
+            )
             if len(slots) != 1 or not objects.is_plain_number(value) or not current:
-                reason = f'It sets `group["{name}"]` itself, and so has something on the host.'
+                reason = f'sets `group["{name}"]` itself, and something else has set it too.'
                 raise Refusal("python-state", reason, f"Leave `{name}` to the optimizer.")
             with backend.initializing():
                 slot = optimizer.state_store.shared[slots[0]]

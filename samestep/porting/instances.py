@@ -1,11 +1,12 @@
-"""Builds the original on stand-ins for the parameters, and sorts what it holds by owner."""
+"""Builds the original on the user's parameters, and sorts what it holds by owner."""
 
 from __future__ import annotations
 
-import copy
 import inspect
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from torch import Tensor, nn
 from samestep.engine.schedules import ParamGroup, rate_at
 from samestep.porting import objects
 from samestep.porting.graph import SELF, Key, Owner, TensorKind
-from samestep.porting.mentions import marks_on
 from samestep.porting.numbers import is_followed, plain
 from samestep.porting.refusal import Refusal
+from samestep.porting.stand_ins import StandIns
 
 NUMBER = "a number"
 
@@ -30,7 +31,10 @@ class Recipe:
         members: each group's parameters, or None for those that the constructor makes.
         added: the options with which groups were added later, by the group's place.
         attributes: those that the user has set. Of `defaults`, only the entries that they have.
-        marks: the attributes of parameters that it could read.
+        strays: by a parameter's place, the keys that others have added to its state, each with
+            whether it is there even while the original keeps nothing.
+        built: a checksum of the numbers that the constructor left, when it first ran.
+        lenient: only the form of its state is wanted, so nothing outside it is guarded.
     """
 
     kind: Any
@@ -40,7 +44,9 @@ class Recipe:
     members: list[list[int]] | None = None
     added: dict[int, ParamGroup] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
-    marks: dict[tuple[int, str], Any] = field(default_factory=dict)
+    strays: tuple[tuple[int, Any, bool], ...] = ()
+    built: int | None = None
+    lenient: bool = False
 
     @classmethod
     def of(cls, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe:
@@ -52,13 +58,26 @@ class Recipe:
                 found[value] = None
             elif isinstance(value, nn.Module):
                 found.update(dict.fromkeys(value.parameters()))
-        return cls(kind, args, kwargs, list(found), marks=marks_on(kind, list(found)))
+        return cls(kind, args, kwargs, list(found))
+
+    @property
+    def given(self) -> list[Any]:
+        """The objects that remain the user's, such as a function or a configuration."""
+        values = (*self.args, *self.kwargs.values(), *self.attributes.values())
+        return [value for value in values if _mapped(value, lambda leaf: leaf) is value]
+
+    def construct(self) -> Any:
+        """A new instance of the original, as the user called for it."""
+        args, kwargs = _mapped((self.args, self.kwargs), lambda value: value)
+        return _constructed(self.kind, *_with_first_rates(self.kind, args, kwargs))
 
 
 def _mapped(value: Any, leaf: Callable[[Any], Any], unroll: bool = False) -> Any:
     """Nested arguments with other leaves. A container in which nothing changes is not copied."""
-    if unroll and isinstance(value, Iterator | nn.ParameterList | type({}.values())):
+    if unroll and isinstance(value, Iterator | type({}.values())):
         value = list(value)
+    if unroll and type(value) is dict and isinstance(value.get("params"), nn.ParameterList):
+        value = value | {"params": list(value["params"])}
     if type(value) not in (list, tuple, dict):
         return leaf(value)
     old = value if type(value) is dict else dict(enumerate(value))
@@ -76,31 +95,62 @@ def _without_names(value: Any) -> Any:
     return type(value)(map(_without_names, value)) if type(value) in (list, tuple) else value
 
 
-class Instance:
-    """The original, on `params` in place of the recipe's."""
+class _Stray:
+    """Stands for what others have put in the original's state, which a step must not read."""
 
-    def __init__(self, recipe: Recipe, params: Sequence[Tensor]) -> None:
-        self.params = params
+    def __init__(self, key: Any) -> None:
+        def refuse(*args: Any) -> Any:
+            reason = f"uses `state[{key!r}]`, which was set from outside."
+            raise Refusal("late-state", reason, "Have it make that entry itself.")
+
+        self.refuse = refuse
+
+    def __getattr__(self, name: str) -> Any:
+        return self.refuse()
+
+    __class__ = property(lambda self: self.refuse())
+    __bool__ = __eq__ = __getitem__ = __iter__ = lambda self, *args: self.refuse()
+
+
+class Instance:
+    """The original on the recipe's parameters, whose values `params` supply.
+
+    Args:
+        foreign: gives the ids of the objects that are not the original's own.
+
+    Attributes:
+        has_tables: it indexes lists by a count, and None in a list is a number yet to come.
+    """
+
+    has_tables = False
+
+    def __init__(
+        self, recipe: Recipe, params: Sequence[Tensor], foreign: Callable[[], set[int]]
+    ) -> None:
+        self.params, self._recipe, self._foreign = params, recipe, foreign
+        self._foreign_ids: set[int] = set()
         for param, real in zip(params, recipe.params, strict=True):
             param.requires_grad_(real.requires_grad)
-            marks = {k: v for k, v in vars(real).items() if isinstance(v, int | float | str)}
-            vars(param).update(marks, _is_param=True)  # with which it passes for a Parameter
-        self._places = {id(param): place for place, param in enumerate(params)}
+        self._places = {id(param): place for place, param in enumerate(recipe.params)}
         #: By their id, what parameters are called where they are keys.
         self.names = {key: ("param", place) for key, place in self._places.items()}
-        stand_ins = {id(real): it for real, it in zip(recipe.params, params, strict=True)}
-        #: The arguments that remain the user's, such as a function or a configuration.
-        self.given: list[Any] = []
+        self._stand_ins = StandIns(recipe.params, params)
 
-        def replaced(value: Any) -> Any:
-            if isinstance(value, nn.Module):
-                return copy.deepcopy(value, dict(stand_ins))
-            return stand_ins.get(id(value), value)
+    def build(self) -> Instance:
+        self._stand_ins.call(self._build)
+        return self
 
-        args, kwargs = _mapped((recipe.args, recipe.kwargs), replaced)
-        before = (*recipe.args, *recipe.kwargs.values())
-        self.given = [a for a, b in zip((*args, *kwargs.values()), before, strict=True) if a is b]
-        self.original = _constructed(recipe.kind, *_with_first_rates(recipe.kind, args, kwargs))
+    def _build(self) -> None:
+        recipe, params = self._recipe, self._recipe.params
+        self.original = recipe.construct()
+        attributes = objects.take(vars(self.original), self._foreign() | {id(self.original)})
+        plain = (
+            repr((objects.sketch(path), self.names.get(leaf, leaf) if type(leaf) is int else leaf))
+            for path, leaf in objects.walk(attributes, self.names)
+            if isinstance(leaf, int | float | str | None) and not is_followed(leaf)
+            if path[0] != "param_groups"
+        )
+        self.built = zlib.crc32("".join(sorted(plain)).encode())
         groups = self.original.param_groups
         for place, members in enumerate(recipe.members or ()):
             if place < len(groups):
@@ -114,7 +164,7 @@ class Instance:
             setattr(self.original, name, value)
         if any(id(param) not in self._places for group in groups for param in group["params"]):
             fix = "Port the inner optimizer, and wrap the port."
-            raise Refusal("late-state", "It takes its parameters from another object.", fix)
+            raise Refusal("late-state", "takes its parameters from another object.", fix)
         self.members = [[self._places[id(p)] for p in group["params"]] for group in groups]
         self._state, self._groups = self.original.state, list(groups)
 
@@ -127,29 +177,38 @@ class Instance:
         return {*map(id, parts), *self._places}
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """One of its methods, without the hooks that torch has for every optimizer's step."""
-        method = getattr(self.original, name)
-        if getattr(method, "hooked", False):
-            return method.__wrapped__(self.original, *args, **kwargs)
-        return method(*args, **kwargs)
+        """One of its methods."""
+        method, strays = method_of(self.original, name), []
+        for place, key, always in self._recipe.strays:
+            param = self._recipe.params[place]
+            if (always or self._state.get(param)) and key not in self._state[param]:
+                strays.append((self._state[param], key, _Stray(key)))
+                self._state[param][key] = strays[-1][2]
+        result = self._stand_ins.call(lambda: method(*args, **kwargs))
+        for state, key, stray in strays:
+            if state.pop(key, None) is not stray:
+                stray.refuse()
+        return result
 
-    def take(self, owned: Collection[tuple[int, str]], foreign: set[int]) -> dict[Owner, Any]:
+    def take(self, owned: Collection[tuple[int, str]]) -> dict[Owner, Any]:
         """All that it holds. Of a group, that is only the options that it has `owned`."""
         original, state = self.original, self._state
         members = [[self._places.get(id(p)) for p in it["params"]] for it in original.param_groups]
         if original.state is not state or members != self.members:
-            raise Refusal("python-state", "It rearranges its own groups, or replaces its state.")
+            raise Refusal("python-state", "rearranges its own groups, or replaces its state.")
         held: dict[Owner, Any] = {}
         for places in members:
             for place in places:
-                param = self.params[place or 0]
-                parts = {"state": state.get(param, {}), "attributes": vars(param)}
+                param = self._recipe.params[place or 0]
+                attributes = vars(param) if self._recipe.lenient else {}
+                parts = {"state": state.get(param, {}), "attributes": attributes}
                 held[Owner("param", place or 0)] = parts
         for place, group in enumerate(self._groups):
             held[Owner("group", place)] = {k: v for k, v in group.items() if (place, k) in owned}
         shared = {key: it for key, it in state.items() if id(key) not in self._places}
         held[SELF] = {"attributes": vars(original), "state": shared}
-        seen = self.own_ids | foreign
+        self._foreign_ids = self._foreign()
+        seen = self.own_ids | self._foreign_ids
         return {owner: objects.take(it, seen) for owner, it in held.items()}
 
     def put(
@@ -170,15 +229,23 @@ class Instance:
                 group.clear()
                 group.update({"params": params, **options[owner.number], **held})
             elif not isinstance(held["state"], dict) or held["state"]:
-                self._state[self.params[owner.number]] = held["state"]
+                self._state[self._recipe.params[owner.number]] = held["state"]
 
     def form(self, value: Any) -> Any:
         """A leaf, without any value that a slot could hold."""
         if is_followed(value) or objects.is_plain_number(value):
             return NUMBER
-        if isinstance(value, Tensor) and not any(value is it for it in self.given):
-            return self.names.get(id(value)) or TensorKind(tuple(value.shape), value.dtype)
+        if id(value) in self.names or id(value) in self._foreign_ids:
+            return self.names.get(id(value), id(value))
+        if isinstance(value, Tensor):
+            return TensorKind(tuple(value.shape), value.dtype)
         return objects.identity(value)
+
+
+def method_of(original: Any, name: str) -> Any:
+    """A method, without the hooks that torch has for every optimizer's step."""
+    method = getattr(original, name)
+    return partial(method.__wrapped__, original) if getattr(method, "hooked", False) else method
 
 
 def _with_first_rates(kind: type, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -205,7 +272,7 @@ def _constructed(kind: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         original = kind.__new__(kind)
         vars(original)["_patch_step_function"] = lambda: None  # that would change the class
         original.__init__(*args, **kwargs)
-        del vars(original)["_patch_step_function"]
+        vars(original).pop("_patch_step_function", None)
         return original
 
     try:

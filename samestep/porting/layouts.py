@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from samestep.porting import objects, watching
+from samestep.porting import objects
 from samestep.porting.graph import Key, Owner, TensorKind
 from samestep.porting.instances import Instance
 from samestep.porting.refusal import Refusal
 from samestep.porting.tensors import Traced
 
 WEIGHT, GRAD, PHASE, COUNT = ("weight",), ("grad",), ("phase",), ("state", "step")
+RATE, COMMON_COUNT = ("option", "lr"), ("common count",)
+RAISES = "raises"  # with the number of an error, the path of a flag that is 1 if a call raises it
 Place = tuple[Owner, objects.Path]
 _MOST_LAYOUTS = 16
 
@@ -37,6 +40,9 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, instance: Instance, tree: Any) -> Layout:
         leaves = dict(objects.walk(tree, instance.names))
+        if instance.has_tables:  # or each place that is filled would make another layout
+            empty = (path for path, leaf in leaves.items() if leaf is None)
+            leaves |= {path: math.nan for path in empty if type(path[-1]) is int}
         return cls(tree, leaves, {path: instance.form(it) for path, it in leaves.items()}, {})
 
     def matches(self, other: Layout) -> bool:
@@ -83,10 +89,6 @@ def overlapping(instance: Instance, layouts: Mapping[Owner, Layout]) -> set[Plac
 
 def require_bounded(layouts: list[Layout], new: Layout) -> None:
     """Refuse a further layout, if that shows state which no slots could hold."""
-    for path, leaf in new.leaves.items():
-        if watching.has_hidden_state(leaf):
-            reason = f"`{path[-1]}` is a {type(leaf).__name__}, whose state no slot can hold."
-            raise Refusal("python-state", reason, "Keep a number or a tensor in its place.")
     if len(layouts) >= _MOST_LAYOUTS:
         last = layouts[-1].forms
         path = next((it for it, form in new.forms.items() if last.get(it) != form), ("state",))

@@ -7,7 +7,9 @@ numbers that have been seen to change. Which layout an owner is in is one more s
 
 from __future__ import annotations
 
+import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,10 +17,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from samestep.backends.findings import Site
 from samestep.engine.schedules import ParamGroup
 from samestep.porting import objects, watching
 from samestep.porting.graph import (
     CONSTANT,
+    MANY,
+    SELF,
     Graph,
     Key,
     Node,
@@ -27,10 +32,13 @@ from samestep.porting.graph import (
     evaluate,
     in_order,
 )
+from samestep.porting.guards import Outside
 from samestep.porting.instances import NUMBER, Instance, Recipe, followed_options
 from samestep.porting.layouts import (
+    COMMON_COUNT,
     COUNT,
     GRAD,
+    RAISES,
     WEIGHT,
     Layout,
     Place,
@@ -40,7 +48,7 @@ from samestep.porting.layouts import (
     require_bounded,
 )
 from samestep.porting.numbers import Number, is_followed, plain
-from samestep.porting.recording import LOSS, Fork, Recorder
+from samestep.porting.recording import LOSS, NO_CLOSURE, Fork, NeedsNoClosure, Probed, Recorder
 from samestep.porting.refusal import Refusal
 from samestep.porting.tensors import Memory, Traced, aten, read
 from samestep.state.slots import working_dtype
@@ -84,11 +92,17 @@ class Habits:
         owned: the options that it sets itself, with their group's place.
         miscounting: the parameters whose `state["step"]` is not the number of their steps.
         irregular: those whose phase is not simply 0 before their first step and 1 after it.
+        names: the attributes that it has looked up.
+        has_tables: it indexes a list by a count, as a cache does.
+        in_lockstep: that count is each parameter's own, so all must have the same.
     """
 
     owned: set[tuple[int, str]] = field(default_factory=set)
     miscounting: set[int] = field(default_factory=set)
     irregular: set[int] = field(default_factory=set)
+    names: frozenset[str] = frozenset()
+    has_tables: bool = False
+    in_lockstep: bool = False
 
 
 class Widened(Exception):
@@ -113,25 +127,42 @@ class Machine:
         self._overwritten: set[Place] = set()
         self._counts: dict[tuple[Node, Node | None], bool] = {}
 
+        self.errors: list[BaseException] = []  # by the number in the path of each one's flag
+        self._error_numbers: dict[tuple[Site, type], int] = {}
+        self._handled: dict[Any, bool] = {}
+        self._new_layouts: list[tuple[Owner, Layout]] = []
+
         params = [Traced(self._leaf(n, WEIGHT), it.stride()) for n, it in enumerate(like)]
-        watch = watching.Watch(self.graph, watching.Outside((), ()), self._lines, lenient=True)
-        self.recorder = Recorder(self.graph, {}, _refuse_branch)  # the latest run's
+        for param in params:
+            vars(param)["_is_param"] = True
+        # A constructor runs once, so what it reads needs no guard afterwards.
+        first, self.outside = Outside(lenient=True), Outside(recipe.lenient)
+        for outside in (first, self.outside):
+            outside.add_parameters(() if recipe.lenient else recipe.params)
+            outside.own.update(map(id, recipe.params))
+            outside.add("", recipe.kind)
+        first.add("an argument", recipe.given)
+        self.foreign = lambda: first.ids | self.outside.ids
+        self.instance = Instance(recipe, params, self.foreign)
+        self.instance.has_tables = habits.has_tables
+        self.recorder = Recorder(self.graph, {}, _refuse_branch, first)  # the latest run's
+        watch = watching.Watch(self.graph, first, self._lines, recipe.lenient)
         with torch.no_grad():
-            self.instance = self.recorder.run(lambda: watch.call(lambda: Instance(recipe, params)))
-        self.outside = watching.Outside(
-            (*self.instance.given, *recipe.kind.__mro__), self.instance.own_ids
-        )
-        self.first_groups = [dict(group) for group in self.instance.original.param_groups]
+            self.recorder.run(lambda: watch.call(self.instance.build))
+        self.outside.own |= self.instance.own_ids
+        groups = self.instance.original.param_groups
+        self.first_groups = [{name: copied(it) for name, it in group.items()} for group in groups]
         for number, members in enumerate(self.instance.members):
             self.graph.group_of.update(dict.fromkeys(members, number))
             for name, value in self.first_groups[number].items():
                 held = (it for _, it in objects.walk(objects.take(value, set()), {}))
                 if name != "params" and any(is_followed(it) or type(it) is Traced for it in held):
                     habits.owned.add((number, name))
-        trees = self.instance.take(habits.owned, self.outside.ids)
+        trees = self.instance.take(habits.owned)
         for owner, layout in layouts_of(self.instance, trees).items():
             self.layouts[owner] = []
             self._phase_of(owner, layout)
+        self._guard_leaves()
         self._note_aliases({owner: layouts[0] for owner, layouts in self.layouts.items()})
 
     # What it has learnt
@@ -147,6 +178,15 @@ class Machine:
         """That of a parameter's weight or gradient."""
         return Key(Owner("param", place), path, self.kinds[place])
 
+    def flag(self, param: int | None, group: int | None, site: Site, error: BaseException) -> Key:
+        """That of the flag which says that `error` is raised for a parameter, a group or all."""
+        number = self._error_numbers.setdefault((site, type(error)), len(self.errors))
+        if number == len(self.errors):
+            self.errors.append(error)
+        levels = {"param": param, "group": group}
+        owners = (Owner(level, n) for level, n in levels.items() if n is not None and n != MANY)
+        return Key(next(owners, SELF), (RAISES, number), int)
+
     def slots_in(self, owner: Owner, layout: Layout) -> dict[objects.Path, Key]:
         kinds = {
             path: form if type(form) is TensorKind else self.variables.get((owner, path))
@@ -159,7 +199,7 @@ class Machine:
         if isinstance(value, Traced):
             return read(self.graph, value)
         if isinstance(value, Tensor):
-            reason = "It keeps a tensor that was made outside the optimizer."
+            reason = "keeps a tensor that was made outside it."
             raise Refusal("host-tensor", reason, "Make it in `__init__`, or pass a number.")
         return value.node if is_followed(value) else self.graph.const(plain(value))
 
@@ -174,24 +214,56 @@ class Machine:
         with_closure: bool = False,
     ) -> tuple[dict[Key, Node], Recorder]:
         """The new value of all that `call` changes. Raises what the original does, or `Widened`."""
-        recorder = self.recorder = Recorder(self.graph, settings.values, choose)
-        options, memories = self._set_up(call, settings, phases, recorder)
-        given = [{name: _copied(it) for name, it in group.items()} for group in options]
-        closure = _Closure(self, memories)
-        takes_closure = (
-            with_closure and "closure" in inspect.signature(self.recipe.kind.step).parameters
-        )
-        kwargs = dict(call.kwargs) | ({"closure": closure} if takes_closure else {})
-        watch = watching.Watch(self.graph, self.outside, self._lines)
-        with torch.no_grad(), watching.no_python_draws():
-            result = recorder.run(
-                lambda: watch.call(lambda: self.instance.call(call.method, *call.args, **kwargs))
+        while True:
+            has_tables = self.habits.has_tables
+            recorder = self.recorder = Recorder(
+                self.graph, settings.values, choose, self.outside, self._handled, has_tables
             )
+            options, memories = self._set_up(call, settings, phases, recorder)
+            given = [{name: copied(it) for name, it in group.items()} for group in options]
+            escaped = None
+            try:
+                result = self._call(call, _Closure(self, memories) if with_closure else None)
+            except (Exception, Probed) as error:
+                if recorder.probe is None:
+                    raise
+                escaped = error
+            if recorder.probe is None:
+                break
+            self._handled[recorder.probe[0]] = escaped is not recorder.probe[1]
+        if recorder.text_site is not None and not self.recipe.lenient:
+            reason = "turns a value that changes from step to step into text."
+            raise Refusal("host-read", reason, "Log it from the loop.", recorder.text_site)
         if call.method != "step" and result is not None and result is not self.instance.original:
             reason = f"`{call.method}` returns a value, which is on the device in a port."
             raise Refusal("host-read", reason, "Read `optimizer.state` or `state_dict()` instead.")
         self._overwritten.update(place for place, memory in memories.items() if memory.written)
-        return self._outputs(call, settings, phases, given), recorder
+        outputs = self._outputs(call, settings, phases, given)
+        for condition, failure in recorder.failures.items():
+            key = self.flag(condition.param, condition.group, *failure)
+            otherwise = outputs.get(key, self.graph.leaf(key))
+            outputs[key] = self.graph.select(condition, self.graph.const(1), otherwise)
+        return outputs, recorder
+
+    def _call(self, call: Call, closure: _Closure | None) -> Any:
+        kwargs = dict(call.kwargs)
+        if closure and "closure" in inspect.signature(self.recipe.kind.step).parameters:
+            kwargs["closure"] = closure
+        self.outside.add_name(call.method)
+        self.outside.add("an argument", (call.args, call.kwargs))
+        watch = watching.Watch(self.graph, self.outside, self._lines, self.recipe.lenient)
+        method = functools.partial(self.instance.call, call.method, *call.args, **kwargs)
+        try:
+            with torch.no_grad():
+                return self.recorder.run(lambda: watch.call(method))
+        finally:
+            self.habits.names |= self.outside.names
+
+    def _common_count(self, key: Key, call: Call) -> Key:
+        """In lockstep, the parameters of a step all have one count. `exploring` says whose."""
+        is_count = key.path == COUNT and key.owner.level == "param"
+        shares = self.habits.in_lockstep and is_count and key.owner.number in call.present
+        return Key(SELF, COMMON_COUNT, key.kind) if shares else key
 
     def _set_up(
         self, call: Call, settings: Settings, phases: Mapping[Owner, int], recorder: Recorder
@@ -204,6 +276,7 @@ class Machine:
         def leaf(owner: Owner, path: objects.Path, old: Any) -> Any:
             if (key := slots[owner].get(path)) is None:
                 return old
+            key = self._common_count(key, call)
             if not isinstance(key.kind, TensorKind):
                 return Number(graph.leaf(key), recorder)
             shared = memories.get(starts[owner].aliases.get(path, (owner, path)))
@@ -221,9 +294,14 @@ class Machine:
             )
             for n, it in enumerate(settings.options)
         ]
+        for group in options:
+            for name, value in group.items():
+                for item in _flattened(value):  # a step is given copies of the lists
+                    self._reach(f'group["{name}"]', item)
         params: Any = self.instance.params
         for place, param in enumerate(params):
-            param.memory, param.views = Memory(self._leaf(place, WEIGHT)), ()
+            is_outside = place not in graph.group_of
+            param.memory, param.views = Memory(self._leaf(place, WEIGHT), is_outside), ()
             memories[Owner("param", place), WEIGHT] = param.memory
             param.requires_grad_(place in call.present or place not in settings.frozen)
             present = place in call.present
@@ -231,14 +309,20 @@ class Machine:
         self.instance.put({owner: it.tree for owner, it in starts.items()}, leaf, options)
         return options, memories
 
+    def _reach(self, label: str, value: Any, attribute: str | None = None) -> None:
+        """Guard what an option or a leaf of a layout refers to."""
+        if not (is_followed(value) or type(value) is Traced):
+            self.outside.add(label, value, attribute)
+
     def _outputs(
         self, call: Call, settings: Settings, phases: Mapping[Owner, int], given: list[ParamGroup]
     ) -> dict[Key, Node]:
         graph, variables = self.graph, dict(self.variables)
         took_options = self._note_owned(settings, given)
-        trees = self.instance.take(self.habits.owned, self.outside.ids)
+        trees = self.instance.take(self.habits.owned)
         ends = layouts_of(self.instance, trees)
         reached = {owner: self._phase_of(owner, end) for owner, end in ends.items()}
+        self._guard_leaves()
         if took_options or variables != self.variables:
             raise Widened
         self._note_aliases(ends)
@@ -260,17 +344,24 @@ class Machine:
                     self.instance.params[place]
                 )
                 if weight.kind != self.kinds[place]:
-                    raise Refusal("dynamic-shape", "It changes a parameter's shape or dtype.")
-                if stepped:
-                    grad, key = self.instance.params[place].grad, self.key(place, GRAD)
-                    outputs[key] = zero(graph, key) if grad is None else self.node_of(grad)
+                    raise Refusal("dynamic-shape", "changes a parameter's shape or dtype.")
+                if stepped and (grad := self.instance.params[place].grad) is not None:
+                    outputs[self.key(place, GRAD)] = self.node_of(grad)
+                if call.method == "zero_grad" and place in call.present:
+                    self._require_cleared(self.instance.params[place].grad)
                 if reached[owner] != (1 if stepped else phases[owner]):
                     self.habits.irregular.add(place)
                 count = outputs[after[COUNT]] if COUNT in after else None
                 constant = COUNT in end.forms and count is None  # so far
-                if not (constant or self._counts_steps(before.get(COUNT), count, stepped)):
+                start = before.get(COUNT) and self._common_count(before[COUNT], call)
+                if not (constant or self._counts_steps(start, count, stepped)):
                     self.habits.miscounting.add(place)
         return {key: node for key, node in outputs.items() if node is not graph.leaf(key)}
+
+    def _require_cleared(self, grad: Any) -> None:
+        node = None if grad is None else self.node_of(grad)
+        if node is not None and node is not self.graph.fill(self.graph.const(0), node.kind):
+            raise Refusal("python-state", "has a `zero_grad` that keeps some of a gradient.")
 
     def _leaf(self, place: int, path: objects.Path) -> Node:
         return self.graph.leaf(self.key(place, path))
@@ -283,12 +374,27 @@ class Machine:
         if phase == len(layouts):
             require_bounded(layouts, layout)
             layouts.append(layout)
+            self._new_layouts.append((owner, layout))
         for path, form in layout.forms.items():
             if form is NUMBER:
                 new, old = layout.leaves[path], layouts[phase].leaves[path]
-                if (owner, path) in self.variables or not _same_number(new, old):
+                awaited = self.habits.has_tables and type(new) is float and math.isnan(new)
+                if (owner, path) in self.variables or awaited or not _same_number(new, old):
                     self._widen(owner, path, new)
         return phase
+
+    def _guard_leaves(self) -> None:
+        """Whatever a new layout refers to and does not own is outside."""
+        layouts, self._new_layouts = self._new_layouts, []
+        leaves = [(owner, *pair) for owner, layout in layouts for pair in layout.leaves.items()]
+        self.outside.own.update(id(it.holder) for *_, it in leaves if type(it) is objects.Branch)
+        for owner, path, leaf in leaves:
+            attribute = (
+                path[1] if owner == SELF and path[:1] == ("attributes",) and path[1:] else None
+            )
+            value = type(leaf.holder) if type(leaf) is objects.Branch else leaf
+            label = next((part for part in reversed(path) if isinstance(part, str)), "state")
+            self._reach(label, value, attribute)
 
     def _widen(self, owner: Owner, path: objects.Path, new: Any) -> None:
         if self.variables.get((owner, path)) is float:
@@ -365,7 +471,8 @@ class _Closure:
 
     def __call__(self) -> Tensor:
         if self._called or any(memory.written for memory in self._weights):
-            raise Refusal("python-state", "It calls its closure again, or after changing weights.")
+            reason = "calls its closure again, or after changing weights."
+            raise NeedsNoClosure("python-state", reason, NO_CLOSURE)
         self._called = True
         return Traced(self._graph.leaf(LOSS))
 
@@ -382,7 +489,7 @@ def _working_kind(param: Tensor) -> TensorKind:
 
 
 def _refuse_branch(fork: Fork, owner: Any) -> bool:
-    raise Refusal("host-read", "Its constructor branches on the values of the weights.")
+    raise Refusal("host-read", "has a constructor that branches on the values of the weights.")
 
 
 def _same_number(one: Any, other: Any) -> bool:
@@ -391,12 +498,18 @@ def _same_number(one: Any, other: Any) -> bool:
     return bool(one == other or (one != one and other != other))
 
 
-def _copied(option: Any) -> Any:
-    return [*map(_copied, option)] if type(option) in (list, tuple) else option
+def copied(option: Any) -> Any:
+    """An option whose lists are its own."""
+    return type(option)(map(copied, option)) if type(option) in (list, tuple) else option
+
+
+def _flattened(option: Any) -> list[Any]:
+    nested = type(option) in (list, tuple)
+    return [item for part in option for item in _flattened(part)] if nested else [option]
 
 
 def _same_option(now: Any, before: Any) -> bool:
-    if type(now) in (list, tuple) and type(before) is list:
+    if type(now) in (list, tuple) and type(before) in (list, tuple):
         return len(now) == len(before) and all(map(_same_option, now, before))
     if is_followed(now) and is_followed(before):
         return now.node is before.node

@@ -6,14 +6,15 @@ import builtins
 import functools
 import math
 import numbers
-import operator
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from samestep.porting.graph import COMPARISONS, MATH, NUMBER_OPS, Graph, Node
+from samestep.porting.graph import COMPARISONS, MATH, NUMBER_OPS, VARYING, Graph, Node
+from samestep.porting.refusal import Refusal
 
 
 class Follower(Protocol):
@@ -25,7 +26,11 @@ class Follower(Protocol):
 
     def value_of(self, node: Node, use: str) -> Any: ...
 
-    def may_be_caught(self) -> bool: ...
+    def index_of(self, number: Any) -> int: ...
+
+    def text_of(self, node: Node, specification: str) -> str: ...
+
+    def raise_if(self, condition: Node, error: BaseException, checked: bool = True) -> None: ...
 
 
 class Number(torch.SymFloat):
@@ -53,7 +58,7 @@ class Number(torch.SymFloat):
         return int(self.follower.value_of(self.node, "is given to code that is not Python's"))
 
     def __index__(self) -> int:
-        return operator.index(self.follower.value_of(self.node, "is used as an index or a count"))
+        return self.follower.index_of(self)
 
     def __hash__(self) -> int:
         return hash(self.follower.value_of(self.node, "is used as a key"))
@@ -80,7 +85,7 @@ class Number(torch.SymFloat):
     __copy__ = __deepcopy__
 
     def __format__(self, specification: str = "") -> str:
-        return "<a number on the device>"
+        return self.follower.text_of(self.node, specification)
 
     __repr__ = __str__ = __format__
 
@@ -114,6 +119,7 @@ _FAILURES = {
     **dict.fromkeys(("log", "log2", "log10"), (0, "le", ValueError)),
     "sqrt": (0, "lt", ValueError),
 }
+_MESSAGES = {ZeroDivisionError: "division by zero", ValueError: "math domain error"}
 
 
 def is_followed(value: object) -> bool:
@@ -131,28 +137,37 @@ def calculate(op: str, *operands: Any) -> Any:
         return NUMBER_OPS[op](*operands)
     if not all(is_followed(it) or isinstance(it, numbers.Real) for it in operands):
         return NotImplemented
-    if op in _FAILURES and follower.may_be_caught():
-        place, comparison, error = _FAILURES[op]
-        if calculate(comparison, operands[place], 0):
-            raise error(op)
-    if op in ("pow", "exp") and follower.may_be_caught():
-        _raise_as_python_would(op, *operands)
-    node = follower.graph.number(
-        op, *(it.node if is_followed(it) else plain(it) for it in operands)
-    )
+    graph = follower.graph
+    nodes = [it.node if is_followed(it) else graph.const(plain(it)) for it in operands]
+    if op in COMPARISONS and nodes[0] is nodes[1] and nodes[0].kind is int:
+        return NUMBER_OPS[op](0, 0)
+    _raise_as_python_would(follower, op, *nodes)
+    node = graph.number(op, *nodes)
     return follower.decide(node) if op in COMPARISONS else Number(node, follower)
 
 
-def _raise_as_python_would(op: str, base: Any, exponent: Any = None) -> None:
-    if op == "pow" and base == 0 and exponent < 0:
-        raise ZeroDivisionError(op)
-    if op == "pow":
-        follower = (base if is_followed(base) else exponent).follower
-        size = base.node if is_followed(base) else base
-        size = follower.graph.number("max", follower.graph.number("abs", size), 1e-300)
-        base = Number(follower.graph.number("log", size), follower) * exponent
-    if base > 709.78:  # the logarithm of the largest float
-        raise OverflowError(op)
+def _raise_as_python_would(follower: Follower, op: str, *operands: Node) -> None:
+    number, first, last = follower.graph.number, operands[0], operands[-1]
+    if op in _FAILURES:
+        place, comparison, error = _FAILURES[op]
+        follower.raise_if(number(comparison, operands[place], 0), error(_MESSAGES[error]))
+    elif op == "pow" and last.op == "const" and last.args[0] < 0:
+        follower.raise_if(number("eq", first, 0), ZeroDivisionError(_MESSAGES[ZeroDivisionError]))
+    if op in ("pow", "exp"):
+        size = number("log", number("max", number("abs", first), 1e-300))
+        logarithm = first if op == "exp" else number("mul", size, last)
+        too_large = number("gt", logarithm, math.log(sys.float_info.max))
+        follower.raise_if(too_large, OverflowError("math range error"), last.op != "const")
+    elif first.kind is last.kind is int and _can_outgrow(op, first, last):
+        exact = number(op, number("float", first), number("float", last))
+        reason = "computes a whole number that needs more than 64 bits."
+        overflow = Refusal("python-counter", reason, "Make it a float, or bound it.")
+        follower.raise_if(number("gt", number("abs", exact), 2.0**62), overflow)
+
+
+def _can_outgrow(op: str, *operands: Node) -> bool:
+    """Whether whole numbers may grow faster than by counting."""
+    return op == "mul" or (op in ("add", "sub") and all(it.level == VARYING for it in operands))
 
 
 def plain(number: Any) -> Any:
@@ -260,6 +275,6 @@ _MATH: dict[str, Callable[..., Any]] = {
     "isfinite": lambda x: abs(x) < math.inf,
 }
 #: By the id of each function of `math`, what replaces it.
-FUNCTIONS = {
+FUNCTIONS: dict[int, Any] = {
     id(getattr(math, name)): _following(getattr(math, name), it) for name, it in _MATH.items()
 }

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from samestep.backends.findings import VENDOR_FOLDERS
+
 Path = tuple[Any, ...]
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__))
@@ -28,10 +30,13 @@ def is_users(file: str) -> bool:
     """Whether a source file can be part of an optimizer, and not of what it is built on."""
     if file.startswith(_LIBRARIES):
         return file.startswith(_TORCH_OPTIM) and not file.endswith("optimizer.py")
-    return "-packages" + os.sep in file or not file.startswith((_STANDARD, "<frozen"))
+    is_installed = "-packages" + os.sep in file
+    if is_installed and any(folder in file for folder in VENDOR_FOLDERS):
+        return f"{os.sep}optim{os.sep}" in file
+    return is_installed or not file.startswith((_STANDARD, "<frozen"))
 
 
-def _is_users_class(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     built_in = kind.__module__ in sys.stdlib_module_names
     return not built_in and is_users(getattr(module, "__file__", None) or "<string>")
@@ -66,15 +71,38 @@ def contents(value: Any) -> dict[Any, Any] | None:
     if kind is functools.partial:
         return {"function": value.func, "args": value.args, "keywords": value.keywords}
     if issubclass(kind, type):
-        members = vars(value).items() if _is_users_class(value) else ()
+        members = vars(value).items() if is_users_class(value) else ()
         return {name: it for name, it in members if not name.startswith(("__", "_abc"))} or None
     if issubclass(kind, torch.Tensor | nn.Module | int | float | str):
         return None
-    if kind is types.SimpleNamespace or _is_users_class(kind):
-        slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
-        held = {name: getattr(value, name) for name in slots if hasattr(value, name)}
-        return held | getattr(value, "__dict__", {})
+    if kind is types.SimpleNamespace or is_users_class(kind):
+        return dict(attributes_of(value))
     return None
+
+
+def attributes_of(value: Any) -> Mapping[str, Any]:
+    """Those in its `__slots__` and its `__dict__`, without running any code of its class."""
+    held: Mapping[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        held = (
+            vars(value) if isinstance(value, type) else object.__getattribute__(value, "__dict__")
+        )
+    slots = {}
+    for name, member in _slots_of(type(value)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            slots[name] = member.__get__(value)
+    return slots | dict(held) if slots else held
+
+
+@functools.cache
+def _slots_of(kind: type) -> list[tuple[str, Any]]:
+    bases = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [
+        (name, members[name])
+        for members in bases
+        for name in (*members["__slots__"], *members)
+        if isinstance(members.get(name), types.MemberDescriptorType)
+    ]
 
 
 def take(value: Any, seen: set[int]) -> Any:
@@ -104,6 +132,12 @@ def put(tree: Any, names: Mapping[int, Any], leaf: Callable[..., Any], path: Pat
         if all(a is b for a, b in zip(holder, new.values(), strict=True)):
             return holder
         return getattr(holder, "_make", type(holder))(new.values())
+    refill(holder, new)
+    return holder
+
+
+def refill(holder: Any, new: dict[Any, Any]) -> None:
+    """Give a container or an object the `contents` that are `new`."""
     if isinstance(holder, dict | set):
         holder.clear()
         holder.update(new)
@@ -111,18 +145,38 @@ def put(tree: Any, names: Mapping[int, Any], leaf: Callable[..., Any], path: Pat
         holder.clear()
         holder.extend(new.values())
     elif isinstance(holder, types.CellType):
-        holder.cell_contents = new["contents"]
+        holder.cell_contents = new.get("contents")
     elif not isinstance(
         holder, types.FunctionType | staticmethod | classmethod | functools.partial
     ):
-        owner: Any = type if isinstance(holder, type) else object
-        now = contents(holder) or {}
-        for name in now.keys() - new.keys():
-            owner.__delattr__(holder, name)
-        for name, value in new.items():
-            if name not in now or now[name] is not value:
-                owner.__setattr__(holder, name, value)
-    return holder
+        put_attributes(holder, contents(holder) or {}, new)
+
+
+def put_attributes(holder: Any, now: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Change the attributes of `holder`, or the names in a namespace, from `now` to `new`."""
+    base: Any = type if isinstance(holder, type) else object
+    is_namespace = type(holder) is dict
+    for name in now.keys() - new.keys():
+        (dict.__delitem__ if is_namespace else base.__delattr__)(holder, name)
+    for name, value in new.items():
+        if name not in now or now[name] is not value:
+            (dict.__setitem__ if is_namespace else base.__setattr__)(holder, name, value)
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Tensors are themselves in this block, whatever modes are in force."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # noqa: SLF001
+        yield
+
+
+def sketch(value: Any) -> Any:
+    """Plain data as it is, and any other object by its identity. Equal sketches have one repr."""
+    if type(value) in (list, tuple):
+        return tuple(map(sketch, value))
+    if type(value) is dict:
+        return tuple(map(sketch, value.items()))
+    return repr(value) if isinstance(value, int | float | str | np.generic | None) else id(value)
 
 
 def _named(key: Any, names: Mapping[int, Any]) -> Any:

@@ -6,7 +6,7 @@ import copy
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,11 +14,15 @@ import torch
 from torch import Tensor
 
 from samestep.engine.modes import collector_paused
+from samestep.engine.schedules import ParamGroup
 from samestep.porting import exploring, verification
-from samestep.porting.graph import SELF, Owner
-from samestep.porting.instances import Recipe
+from samestep.porting.graph import SELF, Key, Owner
+from samestep.porting.instances import Recipe, followed_options
+from samestep.porting.layouts import RATE
 from samestep.porting.machine import Call, Habits, Machine, Settings
+from samestep.porting.objects import sketch
 from samestep.porting.program import Program
+from samestep.porting.recording import IndexesByCount
 from samestep.porting.refusal import Refusal, reported
 from samestep.porting.slots import SlotTable, constant_in
 from samestep.state.slots import working_dtype
@@ -41,21 +45,48 @@ class Pipeline:
 
     Attributes:
         gap: the largest that verification has found.
-        forbidden: what the original's step raises before `train()` (None), or after `eval()`.
+        only_clears: whether the original's `zero_grad` is known to do no more than torch's.
     """
 
     def __init__(self, recipe: Recipe, habits: Habits) -> None:
         import torch._dynamo  # noqa: F401  # torch.optim would import it in mid-recording
 
         self.recipe, self.gap = recipe, 0.0
-        self.forbidden: dict[str | None, Exception] = {}
-        self.machine = self._guarded(lambda: Machine(recipe, recipe.params, habits))
-        self.table = self._guarded(lambda: SlotTable(self.machine))
-        self._small: Machine | None = None
+        self._guarded(lambda: self._start(habits))
         self._programs: dict[Hashable, list[Program]] = {}
         self._rules: dict[Hashable, Any] = {}
         self._separable: weakref.WeakKeyDictionary[Program, bool] = weakref.WeakKeyDictionary()
-        self._version, self._patterns_met = self.machine.version, 0
+        self._patterns_met = 0
+        self.only_clears = False
+
+    def _start(self, habits: Habits) -> None:
+        recipe = self.recipe
+        self.machine = Machine(recipe, recipe.params, habits)
+        self.table, self._version = SlotTable(self.machine), self.machine.version
+        self._small: Machine | None = None
+        recipe.built = recipe.built or self.machine.instance.built
+        if recipe.built != self.machine.instance.built and not recipe.lenient:
+            reason = "must be captured again, but something that its constructor read has changed."
+            raise Refusal("python-state", reason, "Leave the constructor's arguments as they are.")
+
+    def settings(
+        self, groups: Sequence[ParamGroup], scheduled: Iterable[Key] = ()
+    ) -> tuple[Settings, Hashable]:
+        """The groups' options as a capture takes them, and all among them that is no number."""
+        first, owned = self.machine.first_groups, self.machine.habits.owned
+        options = [
+            {k: v for k, v in (first[n] | group).items() if k != "params" and (n, k) not in owned}
+            for n, group in enumerate(groups)
+        ]
+        values: dict[Key, Any] = {}
+        shaping = [followed_options(*it, values.__setitem__) for it in enumerate(options)]
+        # Schedulers change the rate in every step, which must not cost the host any work.
+        on_device = frozenset(
+            [*scheduled, *(k for k, v in values.items() if k.path == RATE or torch.is_tensor(v))]
+        )
+        frozen = frozenset(n for n, it in enumerate(self.recipe.params) if not it.requires_grad)
+        values = {key: _on_host(value) for key, value in values.items()}
+        return Settings(options, values, on_device, frozen), sketch(shaping)
 
     def program(self, call: Call, settings: Settings, shaping: Hashable, float64: bool) -> Program:
         """A verified program. `shaping` stands for all the options that are not numbers."""
@@ -73,13 +104,30 @@ class Pipeline:
                 self._separable[whole] = self._guarded(lambda: self._is_separable(whole, settings))
             if self._separable[whole] and whole.table is self.table:
                 return whole
-        self._patterns_met += call.method == "step" and call.present != self.trainable
+        self._patterns_met += call.method == "step" and frozenset() < call.present < self.trainable
         programs = self._guarded(lambda: self._verified(call, settings, float64))
         for each, program in programs.items():
             self._programs.setdefault((each, key), []).insert(0, program)
         while len(self._programs) > _KEPT_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         return programs[call]
+
+    def table_for(self, settings: Settings) -> SlotTable:
+        """The slots of a step, which is neither lowered nor verified."""
+        self._guarded(lambda: self.captured([Call("step", self.trainable)], settings))
+        return self._guarded(lambda: SlotTable(self.machine))
+
+    def require_only_clears(self, settings: Settings) -> None:
+        """Refuse a `zero_grad` of the original's own that does more than torch's."""
+        call = Call("zero_grad", self.trainable)
+
+        def check() -> None:
+            if self.captured([call], settings)[call].outputs:
+                reason = "has a `zero_grad` that does more than clear gradients."
+                raise Refusal("python-state", reason, "Move that into `step`, or another method.")
+
+        self._guarded(check)
+        self.only_clears = True
 
     def _spans_the_groups(self, call: Call) -> bool:
         """Whether some gradients are missing, but no group is left without any."""
@@ -96,6 +144,8 @@ class Pipeline:
         probes = exploring.capture(self.machine, [Call("step", it) for it in halves], settings)
         return (
             not whole.grad_writes
+            and whole.check is None
+            and not whole.capture.dropped
             and self.machine.version == self._version
             and all(
                 probe.outputs
@@ -108,30 +158,28 @@ class Pipeline:
             )
         )
 
-    def is_for(
-        self, params: Sequence[Tensor], members: list[list[int]], attributes: Any, marks: Any
-    ) -> bool:
-        """Whether the user, or anything outside the original, has changed no more than options."""
+    def is_for(self, recipe: Recipe) -> bool:
+        """Whether the user has changed no more than options."""
+        params, members = recipe.params, recipe.members
         machine = self.machine
         return (
             members == machine.instance.members
             and [tuple(param.shape) for param in params] == [it.shape for it in machine.kinds]
             and [working_dtype(p.dtype) for p in params]
             == [working_dtype(it.dtype) for it in machine.kinds]
-            and repr(attributes) == repr(self.recipe.attributes)
-            and marks == self.recipe.marks
-            and machine.outside.change() is None
+            and sketch(recipe.attributes) == sketch(self.recipe.attributes)
+            and recipe.strays == self.recipe.strays
         )
 
     def restarted(self, old: Pipeline) -> list[tuple[Owner, str]]:
         """The slots that start from another value than in `old`, since the user has set one."""
-        edits = [repr((it.recipe.attributes, it.recipe.marks)) for it in (old, self)]
+        edits = [sketch(it.recipe.attributes) for it in (old, self)]
         before, now = old.table.initial, self.table.initial
         return [
             (owner, name)
             for owner, names in (self.table.names.items() if edits[0] != edits[1] else ())
             for key, name in names.items()
-            if key in before and constant_in(before[key]) != constant_in(now[key])
+            if key in before and repr(constant_in(before[key])) != repr(constant_in(now[key]))
         ]
 
     def require_continues(self, old: Pipeline) -> None:
@@ -164,11 +212,27 @@ class Pipeline:
         if slots := [it for key, it in self.table.names[SELF].items() if key.path == path]:
             return shared[slots[0]]
         values = [it.leaves.get(path, self) for it in self.machine.layouts[SELF]]
-        if isinstance(values[0], bool | int | float | str | None) and len(set(values)) == 1:
+        is_plain = isinstance(values[0], bool | int | float | str | None)
+        if (is_plain or id(values[0]) in self.machine.foreign()) and len(
+            {*map(sketch, values)}
+        ) == 1:
             return values[0]
         if values[0] is self and not callable(getattr(self.recipe.kind, name, callable)):
             return getattr(self.recipe.kind, name)
         raise AttributeError(f"The port of {self.recipe.kind.__name__} has no attribute {name!r}.")
+
+    def slot_for(self, name: str, value: Any) -> str | None:
+        """The one slot that holds an attribute in every phase, if `value` is a number like it."""
+        path, machine = ("attributes", name), self.machine
+        keys = {machine.slots_in(SELF, layout).get(path) for layout in machine.layouts[SELF]}
+        if len(keys) > 1 or (key := keys.pop()) not in self.table.names[SELF]:
+            return None
+        is_scalar = isinstance(value, Tensor) and not value.ndim
+        fits = key.kind in (int, float) and (is_scalar or type(value) in (int, key.kind))
+        return self.table.names[SELF][key] if fits else None
+
+    def has_attribute(self, name: str) -> bool:
+        return any(("attributes", name) in it.leaves for it in self.machine.layouts[SELF])
 
     def _guarded(self, work: Callable[[], R]) -> R:
         def run() -> R:
@@ -177,12 +241,28 @@ class Pipeline:
 
         return apart(run)
 
-    def _verified(self, call: Call, settings: Settings, float64: bool) -> dict[Call, Program]:
-        machine = self.machine
-        step = call if call.method == "step" else Call("step", self.trainable)
+    def captured(self, calls: Sequence[Call], settings: Settings) -> dict[Call, exploring.Capture]:
+        """Capture `calls`, and with them whatever else leads to a phase."""
         modes = [Call(name) for name in MODES if callable(getattr(self.recipe.kind, name, None))]
-        others = list(dict.fromkeys([call] * (call is not step and call not in modes) + modes))
-        captures = exploring.capture(machine, [*reversed(others), step], settings)
+        while True:
+            try:
+                return exploring.capture(
+                    self.machine, [*dict.fromkeys([*modes[::-1], *calls])], settings
+                )
+            except IndexesByCount as indexing:
+                habits = self.machine.habits
+                if self.machine.in_use or habits.in_lockstep:
+                    reason = "uses a number that changes from step to step as an index."
+                    raise Refusal("host-read", reason, site=self.machine.graph.site) from None
+                habits.has_tables, habits.in_lockstep = True, indexing.is_own
+                habits.miscounting.clear()
+                habits.irregular.clear()
+                self._start(habits)
+
+    def _verified(self, call: Call, settings: Settings, float64: bool) -> dict[Call, Program]:
+        step = call if call.method == "step" else Call("step", self.trainable)
+        captures, machine = self.captured([call, step], settings), self.machine
+        others = sorted(captures.keys() - {step}, key=lambda it: (it.method in MODES, it.method))
         if machine.version != self._version:
             self.table, self._version, self._programs = SlotTable(machine), machine.version, {}
         programs = self._lowered(machine, self.table, captures, settings, float64)
@@ -194,15 +274,11 @@ class Pipeline:
             )
             captures = exploring.capture(machine, list(captures), settings)
             tried = self._lowered(machine, SlotTable(machine), captures, settings, float64)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # its warnings would be about our random numbers
             trial = verification.Trial(machine, settings, tried)
             trial.run(step, others)
             self.gap = max(self.gap, trial.gap)
-            if modes:
-                self._find_forbidden(verification.Trial(machine, settings, tried), step, modes)
-        if machine.outside.change() is not None:
-            machine.outside.restore()
         return programs
 
     @property
@@ -224,9 +300,9 @@ class Pipeline:
             for call, it in captures.items()
         }
 
-    def _find_forbidden(self, trial: verification.Trial, step: Call, modes: Sequence[Call]) -> None:
-        errors = {None: trial.raises(step)}
-        for call in (modes[-1], step, modes[0]):
-            trial.raises(call)
-        found = errors | {modes[0].method: trial.raises(step)}
-        self.forbidden = {mode: it.with_traceback(None) for mode, it in found.items() if it}
+
+def _on_host(value: Any) -> float:
+    """An option's value, or a likely one where reading it would stall the device."""
+    if not isinstance(value, Tensor):
+        return float(value)
+    return apart(lambda: float(value)) if value.is_cpu else 0.01

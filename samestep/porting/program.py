@@ -12,6 +12,8 @@ from torch import Tensor
 from samestep.backends.findings import Finding
 from samestep.backends.strict import operations
 from samestep.engine.rules import Options, Rule, State, Update
+from samestep.porting.checks import Check
+from samestep.porting.counting import Counts
 from samestep.porting.exploring import Capture
 from samestep.porting.graph import (
     CONSTANT,
@@ -27,10 +29,11 @@ from samestep.porting.graph import (
     in_order,
     joined,
 )
-from samestep.porting.layouts import GRAD, PHASE, WEIGHT, phase_key
+from samestep.porting.layouts import GRAD, PHASE, RAISES, WEIGHT, phase_key
 from samestep.porting.machine import Machine
 from samestep.porting.rewrites import REWRITES
-from samestep.porting.routines import Routine, dtype_of, name_of
+from samestep.porting.routines import Routine, dtype_of, is_pointwise, name_of
+from samestep.porting.signs import Signs
 from samestep.porting.slots import SlotTable, constant_in, step_key
 from samestep.state.slots import STEP
 
@@ -84,6 +87,7 @@ class Program:
         written: the names of the slots that it changes.
         shared_writes: the new value of each shared slot that changes, by name.
         grad_writes: what it leaves in gradients, as one that keeps its momentum there does.
+        check: what finds out whether the original would raise, unless it never does.
     """
 
     def __init__(
@@ -99,16 +103,25 @@ class Program:
         self.guards = dict(capture.guards)
         self._machine, self._options, self._rules = machine, options, rules
         graph = machine.graph
+        counts = Counts(graph, capture.outputs, table.derived, options, self.guards)
         outputs = {key: node for key, node in capture.outputs.items() if key not in table.derived}
+        flags = {key: outputs.pop(key) for key in list(outputs) if key.path[0] == RAISES}
+        flags = graph.rewritten(flags, self._with_clear_flags)
+        flags = graph.rewritten(flags, Signs(graph, options, self.guards).simplified)
+        flags = {key: flag for key, flag in flags.items() if not counts.is_never_set(flag)}
+        if not float64:
+            outputs = graph.rewritten(outputs, counts.without_ties)
         needed = in_order(node for key, node in outputs.items() if not _is_grad(key))
         used = {node for node in needed if node.level == VARYING}
         # What it leaves in a gradient matters only if this step has no use for it.
         outputs = {key: it for key, it in outputs.items() if not (_is_grad(key) and it in used)}
         for stage in (self._without_first_zeros, self._with_derived, self._with_stable_powers):
-            outputs = graph.rewritten(outputs, stage)
+            outputs, flags = graph.rewritten(outputs, stage), graph.rewritten(flags, stage)
+        checks = [graph.number("mul", flag, key.path[1] + 1) for key, flag in flags.items()]
         outputs = {key: node for key, node in outputs.items() if node is not graph.leaf(key)}
         self.written = {table.names[key.owner].get(key, "") for key in outputs} - {""}
-        self._nodes = in_order(outputs.values(), _OnHost())
+        readers = _readers(in_order(outputs.values(), _OnHost()), outputs)
+        self._nodes = in_order([*outputs.values(), *checks], _OnHost())
         self.uploads = [node for node in self._nodes if node in _OnHost()]
 
         own: dict[int, dict[Key, Node]] = {}
@@ -121,7 +134,6 @@ class Program:
                 own.setdefault(key.owner.number, {})[key] = node
             else:
                 self.shared_writes[table.names[key.owner][key]] = node
-        readers = _readers(self._nodes, outputs)
         self.parts = {n: self._part(n, it, _Boundary(n, readers)) for n, it in own.items()}
         taken = [node for part in self.parts.values() for node in part.takes]
         self._shared = list(
@@ -129,6 +141,7 @@ class Program:
         )
         given = {*self.uploads, *(node for node in self._nodes if node.op == "input")}
         self._routine = Routine(self._shared, given, float64)
+        self.check = Check(checks, given, float64, machine.errors) if checks else None
 
     def holds(self, options: Mapping[Key, float]) -> bool:
         """Whether the original would go the way that was captured, with these options."""
@@ -188,6 +201,10 @@ class Program:
         held = self._machine.slots_in(key.owner, layout).values()
         is_slot = key in self.table.initial and key.path != PHASE
         return node.args[2] if is_slot and key not in held else node
+
+    def _with_clear_flags(self, node: Node) -> Node:
+        is_flag = node.op == "input" and node.args[0].path[0] == RAISES
+        return self._machine.graph.const(0) if is_flag else node
 
     def _with_derived(self, node: Node) -> Node:
         return self.table.derived.get(node.args[0], node) if node.op == "input" else node
@@ -292,11 +309,7 @@ def _keeps_entries_apart(node: Node, shape: tuple[int, ...]) -> bool:
         return False
     if node.is_scalar and not all(it.is_scalar for it in node.inputs):
         return False
-    return (
-        isinstance(node.op, str)
-        or name_of(node.op) in _ENTRY_BY_ENTRY
-        or torch.Tag.pointwise in node.op.tags
-    )
+    return is_pointwise(node) or name_of(node.op) in _ENTRY_BY_ENTRY
 
 
 def _reduces_all(node: Node, shape: tuple[int, ...]) -> bool:

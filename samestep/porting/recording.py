@@ -7,11 +7,12 @@ that the dispatch mode knows again.
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,22 +20,46 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.backends.findings import Site
-from samestep.porting import masking, schemas, watching
+from samestep.porting import masking, objects, schemas, watching
 from samestep.porting.graph import MANY, SELF, VARYING, Graph, Key, Node, TensorKind, evaluate
+from samestep.porting.guards import Outside
 from samestep.porting.numbers import Number, is_followed
 from samestep.porting.refusal import Refusal
 from samestep.porting.rewrites import TAKE_TENSORS
-from samestep.porting.tensors import Traced, aten, converted, read, view_of, write
+from samestep.porting.tensors import (
+    Memory,
+    Traced,
+    aten,
+    changes_outside,
+    converted,
+    read,
+    view_of,
+    write,
+)
 
 _MOST_TURNS = 24  # of one branch, for one parameter
 _MOST_ENTRIES = 256  # of a tensor that is made from numbers, or turned into them
+_MOST_PLACES = 16  # of a table that a count indexes
+# These raise for a matrix that they cannot decompose, and have no form that says so.
+_DECOMPOSITIONS = ("_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_pinv")
 _FILLS = {"zeros": 0, "empty": 0, "empty_strided": 0, "zero": 0, "ones": 1}
 LOSS = Key(SELF, ("loss",), TensorKind((), torch.float32))
-_NO_CLOSURE = "Call `step()` without a closure, or use the original on an eager backend."
+NO_CLOSURE = "Call `step()` without a closure."
 
 
-class ReadsLoss(Refusal):
+class NeedsNoClosure(Refusal):
     """Holds only for steps that are given a closure."""
+
+
+class Probed(BaseException):
+    """An error was raised on trial, to see whether the original handles it."""
+
+
+class IndexesByCount(BaseException):
+    """A list is indexed by a count, which `is_own` if it is each parameter's."""
+
+    def __init__(self, is_own: bool) -> None:
+        self.is_own = is_own
 
 
 class Fork(NamedTuple):
@@ -57,14 +82,28 @@ class Recorder:
     Attributes:
         decisions: the way that it went at each condition on the device's values.
         guards: what it found of expressions of the options. The run holds while they do.
+        failures: each condition under which it would have raised an error, and that error.
+        probe: the error that it raised on trial, and where.
+        text_site: where it made text of a number on the device.
     """
 
     def __init__(
-        self, graph: Graph, options: Mapping[Key, float], choose: Callable[[Fork, Any], bool]
+        self,
+        graph: Graph,
+        options: Mapping[Key, float],
+        choose: Callable[[Fork, Any], bool],
+        outside: Outside,
+        handled: Mapping[Any, bool] | None = None,
+        has_tables: bool = False,
     ) -> None:
+        """`handled` says of each error that has been probed whether the original catches it."""
         self.graph, self._options, self._choose = graph, options, choose
+        self._outside, self._handled, self._has_tables = outside, handled, has_tables
         self.decisions: dict[Node, Decision] = {}
         self.guards: dict[Node, Any] = {}
+        self.failures: dict[Node, tuple[Site, BaseException]] = {}
+        self.probe: tuple[Any, BaseException] | None = None
+        self.text_site: Site | None = None
         self._turns: Counter[Any] = Counter()
         self._focus: int | None = None  # the parameter that it last worked on
         self._markers: dict[float, Node] = {}
@@ -79,14 +118,19 @@ class Recorder:
     def decide(self, condition: Node) -> bool:
         if condition.level != VARYING:
             return bool(self.value_of(condition, ""))
+        if self.probe is not None:  # it has gone on, so it handles that error
+            raise Probed
         if condition not in self.decisions:
             param, group = condition.param, condition.group
             if param == MANY and self._focus is not None:
                 param, group = self._focus, self.graph.group_of.get(self._focus)
+            elif param is None and group == MANY:  # as where one group's rate meets the largest
+                group = next((it.group for it in condition.inputs if it.group != MANY), None)
+                group = MANY if group is None else group
             fork = Fork(self.graph.site, self._turns[self.graph.site, param, group])
             self._turns[self.graph.site, param, group] += 1
             if fork.turn > _MOST_TURNS:
-                reason = "It loops for as long as a value on the device says, without a bound."
+                reason = "loops for as long as a value on the device says, without a bound."
                 raise Refusal("host-read", reason, "Give the loop a fixed length.")
             taken = self._choose(fork, (param, group))
             self.decisions[condition] = Decision(fork, param, group, taken)
@@ -94,23 +138,57 @@ class Recorder:
 
     def value_of(self, node: Node, use: str) -> Any:
         if node.level == VARYING:
-            reason = f"A number that changes from step to step {use}, where it cannot be followed."
+            reason = f"has a number that changes from step to step and {use}."
             raise Refusal("host-read", reason, "Use arithmetic, `math` or tensor operations on it.")
         if node not in self.guards:
             self.guards[node] = self._on_host(lambda: evaluate([node], self._options)[0])
         return self.guards[node]
 
-    def may_be_caught(self) -> bool:
-        return watching.may_be_caught(sys._getframe())  # noqa: SLF001
+    def index_of(self, number: Any) -> int:
+        """A count modulo a few is followed as a branch with as many sides."""
+        node = number.node.args[0] if number.node.op == "trunc" else number.node
+        size = node.args[1].args[0] if node.op == "mod" and node.args[1].op == "const" else 0
+        if node.level != VARYING or not 0 < size <= _MOST_PLACES or node.param == MANY:
+            return operator.index(self.value_of(number.node, "is used as an index or a count"))
+        if not self._has_tables or node.param is not None:
+            raise IndexesByCount(is_own=node.param is not None)
+        return next((place for place in range(int(size) - 1) if number == place), int(size) - 1)
+
+    def text_of(self, node: Node, specification: str) -> str:
+        if node.level != VARYING and node.is_number:
+            return format(self.value_of(node, ""), specification)
+        self.text_site = self.text_site or self.graph.site  # harmless only in an error's message
+        return "<a number on the device>"
+
+    def raise_if(self, condition: Node, error: BaseException, checked: bool = True) -> None:
+        """Branch if the original handles `error`. If not, the step is to be `checked` for it."""
+        handled: bool | None = condition.level != VARYING
+        if not handled and self._handled is not None and isinstance(error, Exception):
+            frames = watching.user_frames(sys._getframe())  # noqa: SLF001
+            where = type(error), *((frame.f_code, frame.f_lineno) for frame in frames)
+            if (handled := self._handled.get(where)) is None:
+                self._probe(where, error)
+        if handled and self.decide(condition):
+            raise error
+        if checked and not handled:
+            self.failures.setdefault(condition, (self.graph.site, error))
+
+    def _probe(self, where: Any, error: BaseException) -> NoReturn:
+        if self.probe is not None:
+            raise Probed
+        self.probe = where, error
+        raise error
 
     def _on_host(self, function: Callable[[], Any]) -> Any:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # noqa: SLF001
+        with objects.unrecorded():
             return function()
 
     # Calls, as Python makes them
 
     def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
+        if name in ("__get__", "__set__", "requires_grad_") or name.startswith("register_"):
+            self._require_own(name, getattr(function, "__self__", None), *args, *kwargs.values())
         if name == "__get__":
             return function(*args)
         if name in ("promote_types", "result_type", "can_cast"):
@@ -132,6 +210,18 @@ class Recorder:
             reason = f"`{name}` uses a number that can change in a way that cannot be followed."
             raise Refusal("host-read", reason, "Write it with arithmetic on tensors.")
         return result
+
+    def _require_own(self, name: str, member: Any, tensor: Any, value: Any = True, *_: Any) -> None:
+        """Only a weight, a gradient and the state are in the graph."""
+        what = getattr(member, "__name__", name).removesuffix("_")
+        is_outside = not isinstance(tensor, Traced) or tensor.memory.is_outside
+        if is_outside and (name != "__get__" or what == "grad"):
+            raise Refusal("late-state", f"uses `{what}` of a tensor that is not in its groups.")
+        if name != "__get__" and vars(tensor).get("_is_param"):
+            if name.startswith("register_"):
+                raise changes_outside("a parameter's hooks")
+            if what == "requires_grad" and value != tensor.requires_grad:
+                raise changes_outside("a parameter's `requires_grad`")
 
     def _marked(self, value: Any) -> Any:
         if type(value) in (list, tuple):
@@ -188,15 +278,15 @@ class Recorder:
         return [self.to_list(row) for row in tensor.unbind()] if tensor.ndim else self.item(tensor)
 
     def leave(self, tensor: Traced, *args: Any, **kwargs: Any) -> Any:
-        reason = "It takes a tensor's values or memory out of torch, where they cannot be followed."
+        reason = "takes a tensor's values or memory out of torch, where they cannot be followed."
         raise Refusal("host-read", reason, "Use torch's operations on it.")
 
     def _differentiate(self) -> None:
-        raise Refusal("operation", "It differentiates inside its step, as for a Hessian.")
+        raise Refusal("operation", "differentiates inside its step, as for a Hessian.")
 
     def rebind(self, tensor: Traced, other: Traced) -> Traced:
-        if not (isinstance(tensor, Traced) and isinstance(other, Traced)):
-            raise Refusal("late-state", "It assigns `.data` of a tensor that is not its own.")
+        if not all(isinstance(it, Traced) and not it.memory.is_outside for it in (tensor, other)):
+            raise Refusal("late-state", "assigns `.data` of a tensor that is not its own.")
         if (tensor.shape, tensor.dtype, tensor.stride()) != (
             other.shape,
             other.dtype,
@@ -217,8 +307,19 @@ class Recorder:
         if name == "_local_scalar_dense":  # a tensor is given where a number is expected
             node = self.graph.item(self._read(args[0]))
             return self.decide(node) if node.kind is bool else self._marker(node)
-        if name == "_linalg_check_errors" or name.startswith("_assert"):
+        if name == "_linalg_check_errors":
+            error = torch.linalg.LinAlgError(f"{args[1]}: The matrix cannot be factorized.")
+            return self._raise_unless(self._read(args[0]), aten.eq.Scalar, 0, error)
+        if name == "_assert_async":
+            error = RuntimeError(*args[1:2] or ["Expected a tensor with a nonzero value."])
+            return self._raise_unless(self._read(args[0]), aten.ne.Scalar, 0, error)
+        if name.startswith("_assert"):
             return None
+        if name in _DECOMPOSITIONS:
+            matrix = self._read(args[0])
+            size = self.graph.node(aten.abs.default, (matrix,), matrix.kind)
+            error = torch.linalg.LinAlgError("The matrix to decompose is not finite.")
+            self._raise_unless(size, aten.lt.Scalar, math.inf, error)
         schemas.require_followable(op, name)
         if is_view:
             return self._view(op, name, args)
@@ -229,17 +330,21 @@ class Recorder:
         targets = [args[0]] if in_place else [kwargs.pop(key) for key in out_names]
         results = self._compute(schemas.functional(op), name, args, kwargs)
         for target, (node, stride) in zip(targets, results, strict=True):
-            if not isinstance(target, Traced):
-                reason = "It changes a tensor that was made outside the optimizer."
-                raise Refusal("late-state", reason, "Keep it in `self.state`.")
             if out_names and target.shape != node.kind.shape:
                 self.rebind(target, Traced(node, stride))
             write(self.graph, target, node)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
+    def _raise_unless(self, node: Node, op: Any, bound: float, error: Exception) -> None:
+        graph = self.graph
+        holds = graph.node(op, (node, graph.const(bound)), TensorKind(node.kind.shape, torch.bool))
+        everywhere = graph.node(aten.all.default, (holds,), TensorKind((), torch.bool))
+        self.raise_if(graph.number("eq", graph.item(everywhere), 0), error)
+
     def _view(self, op: Any, name: str, args: tuple[Any, ...]) -> Any:
         source, rest = args[0], self._frozen(args[1:], False)
-        source = source if isinstance(source, Traced) else Traced(self._constant(source))
+        if not isinstance(source, Traced):
+            source = Traced.of(Memory(self._read(source), is_outside=True), (), None)
         results = schemas.result_kinds(op, schemas.described((source, *rest)), ())
         if name in ("unbind", "split", "split_with_sizes"):
             dim = (*rest, 0)[name != "unbind"]
@@ -304,16 +409,18 @@ class Recorder:
 
     def _read(self, tensor: Tensor) -> Node:
         node = read(self.graph, tensor) if isinstance(tensor, Traced) else self._constant(tensor)
+        if not isinstance(tensor, Traced):
+            self._on_host(lambda: self._outside.add_values(tensor))
         if node.op == "input" and node.args[0] == LOSS:
-            raise ReadsLoss("host-read", "Its step depends on the closure's loss.", _NO_CLOSURE)
+            raise NeedsNoClosure("host-read", "reads its closure's loss.", NO_CLOSURE)
         if node.param is not None and node.param != MANY:
             self._focus = node.param
         return node
 
     def _constant(self, tensor: Tensor) -> Node:
         """A real tensor, from `torch.tensor` or from outside, as the numbers that it holds."""
-        if tensor.numel() > _MOST_ENTRIES or tensor.requires_grad:
-            reason = "It reads a tensor that is neither a parameter, a gradient nor its own state."
+        if tensor.numel() > _MOST_ENTRIES or tensor.requires_grad or not tensor.is_cpu:
+            reason = "reads a tensor that is neither a parameter, a gradient nor its own state."
             raise Refusal("host-tensor", reason, "Make the tensor in the optimizer's `__init__`.")
         graph, kind = self.graph, TensorKind(tuple(tensor.shape), tensor.dtype)
         values = self._on_host(lambda: tensor.reshape(-1).tolist()) or [0]
@@ -341,7 +448,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "__float__": _conversion(float),
     "__int__": _conversion(int),
     "__index__": _conversion(operator.index),
-    "__format__": lambda self, tensor, specification: repr(tensor),
+    "__format__": lambda self, tensor, specification: self.text_of(self._read(tensor), ""),
     "__deepcopy__": lambda self, tensor, memo: tensor.detach().clone(),
     "equal": lambda self, a, b: a.shape == b.shape and self.item((a == b).all()),
     "allclose": lambda self, *args, **named: self.item(

@@ -8,15 +8,22 @@ from collections.abc import Iterator
 
 from samestep.backends.findings import NOWHERE, Finding, Kind, PortabilityError, Site
 
-REWRITE = "Write it as an `ss.Optimizer`, or use the original on an eager backend."
+REWRITE = "Write it as an `ss.Optimizer`, or choose a backend that runs every step's Python."
 
 
 class Refusal(BaseException):
-    """Is no `Exception`, so that no handler in the original's code can swallow it."""
+    """Is no `Exception`, so that the original's handlers let it pass.
+
+    A `reason` that begins in lower case follows the name of the optimizer.
+    """
 
     def __init__(self, kind: Kind, reason: str, fix: str = REWRITE, site: Site = NOWHERE) -> None:
         super().__init__(reason)
         self.kind, self.reason, self.fix, self.site = kind, reason, fix, site
+
+
+class CaptureError(PortabilityError):
+    """The original's step cannot be captured. Where Python runs every step, it need not be."""
 
 
 @contextlib.contextmanager
@@ -25,9 +32,13 @@ def reported(original: type) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        site = step_site(original) if refusal.site == NOWHERE else refusal.site
-        finding = Finding(refusal.kind, *site, refusal.reason, refusal.fix)
-        raise PortabilityError([finding]) from refusal.__cause__
+        raise as_error(refusal, original) from refusal.__cause__
+
+
+def as_error(refusal: Refusal, original: type) -> CaptureError:
+    site, reason = step_site(original) if refusal.site == NOWHERE else refusal.site, refusal.reason
+    subject = original.__name__ if reason[0].islower() else f"In {original.__name__}:"
+    return CaptureError([Finding(refusal.kind, *site, f"{subject} {reason}", refusal.fix)])
 
 
 def step_site(original: type) -> Site:

@@ -47,6 +47,11 @@ def name_of(op: Any) -> str:
     return op if isinstance(op, str) else op.overloadpacket.__name__
 
 
+def is_pointwise(node: Node) -> bool:
+    """Whether it works on numbers, or does the same to each element."""
+    return isinstance(node.op, str) or torch.Tag.pointwise in node.op.tags
+
+
 class Routine:
     """Computes `outputs` from the nodes that are `given`, and equals any that does the same.
 
@@ -87,6 +92,12 @@ class Routine:
     def form(self) -> Any:
         """Equal for routines that do the same to their inputs."""
         return self._code, self._results
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Routine) and self.form == other.form
+
+    def __hash__(self) -> int:
+        return hash(self.form)
 
     def __call__(
         self, read: Callable[[int], Tensor], device: torch.device, shape: Any = None

@@ -32,7 +32,7 @@ def run(
         sets: the parameters that have gradients, if it is a step.
     """
     params, store = list(places), optimizer.state_store
-    read = _reader(optimizer, params, program, numbers, sets)
+    read = reader(optimizer, params, program, numbers, sets)
     shared = program.shared_values(read, store.counter.device)
     for step in sets:
         parts = [program.parts.get(places[param]) for param in step.params]
@@ -67,13 +67,14 @@ def held_value(
     return exact_weight(param.detach(), state) if key.path == WEIGHT else state[program.name(key)]
 
 
-def _reader(
+def reader(
     optimizer: Optimizer,
     params: Sequence[Tensor],
     program: Program,
     numbers: Mapping[Node | Key, float | Tensor],
     sets: Sequence[ParamSetStep],
 ) -> Callable[[Node], Tensor]:
+    """Gives a program's leaves and uploads, for the same arguments as `run`."""
     backend, dtype = optimizer.step_config.backend, dtype_of(float, program.float64)
     plain = {key: float(it) for key, it in numbers.items() if not isinstance(it, Tensor)}
     scalars = dict(zip(plain, backend.scalars(list(plain.values()), dtype), strict=True))

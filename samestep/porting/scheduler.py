@@ -24,7 +24,7 @@ def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:
 
     The device looks each option up by its count of updates, so it works on a wafer, and resumes
     with the optimizer. Use what this returns in the scheduler's place: an update that would
-    leave the scheduler's curve then raises a `RuntimeError`.
+    leave the scheduler's curve then raises a `SetupError`.
 
     Raises:
         PortabilityError: the scheduler reads a metric.
@@ -182,9 +182,7 @@ def _require_no_metric(scheduler: Any) -> None:
         for it in parameters
         if it.kind is it.POSITIONAL_OR_KEYWORD
     ):
-        reason = (
-            f"{type(scheduler).__name__} reads a metric, so nothing can know its rates beforehand."
-        )
+        reason = "reads a metric, so nothing can know its rates beforehand."
         fix = 'Set `group["lr"]` yourself, between two calls of `backend.batches()`.'
         raise Refusal("host-read", reason, fix)
 

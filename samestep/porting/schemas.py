@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.porting import masking, watching
+from samestep.porting import guards, masking
 from samestep.porting.graph import TensorKind
 from samestep.porting.refusal import Refusal
 from samestep.porting.tensors import aten
@@ -16,8 +16,8 @@ from samestep.porting.tensors import aten
 
 def require_followable(op: Any, name: str) -> None:
     if torch.Tag.nondeterministic_seeded in op.tags:
-        reason = f"`{name}` draws random numbers, which no two backends draw alike."
-        raise Refusal("operation", reason, watching.NO_RANDOM)
+        reason = f"draws random numbers with `{name}`, which no two backends draw alike."
+        raise Refusal("operation", reason, guards.NO_RANDOM)
     if torch.Tag.dynamic_output_shape in op.tags and name != "index":
         raise masking.dynamic_shape(name)
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags or name.startswith("_fused"):

@@ -32,7 +32,7 @@ class SlotTable:
         self.names: dict[Owner, dict[Key, str]] = {}
         self.derived: dict[Key, Node] = {}
         self.initial: dict[Key, Node] = {}
-        self._machine, graph = machine, machine.graph
+        self.machine, graph = machine, machine.graph
         for owner, layouts in machine.layouts.items():
             keys = {key: None for it in layouts for key in machine.slots_in(owner, it).values()}
             if len(layouts) > 1 or owner == SELF:  # which also marks a state dict as a port's
@@ -56,7 +56,7 @@ class SlotTable:
 
     def from_count(self, key: Key) -> Node:
         """A phase or a count, for as long as it is regular."""
-        graph = self._machine.graph
+        graph = self.machine.graph
         steps = graph.item(graph.leaf(step_key(key.owner)))
         if key.path == PHASE:
             return graph.number("min", steps, 1)
@@ -65,7 +65,7 @@ class SlotTable:
         return graph.number("float", steps) if key.kind is float else steps
 
     def _follows_count(self, key: Key) -> bool:
-        habits, (level, place) = self._machine.habits, key.owner
+        habits, (level, place) = self.machine.habits, key.owner
         if level != "param" or key.path not in (PHASE, COUNT):
             return False
         if key.path == PHASE:
@@ -74,7 +74,7 @@ class SlotTable:
 
     def values_of(self, owner: Owner, phase: int, leaves: Mapping[Any, Any]) -> dict[Key, Any]:
         """An owner's slots, derived ones too, from the original's `leaves` in `phase`."""
-        machine = self._machine
+        machine = self.machine
         held = machine.slots_in(owner, machine.layouts[owner][phase])
         return {key: leaves[path] for path, key in held.items()} | {phase_key(owner): phase}
 

@@ -8,16 +8,50 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.porting import mentions, objects
+from samestep.engine.schedules import ParamGroup
+from samestep.engine.state_dicts import match_groups
+from samestep.porting import objects
 from samestep.porting.graph import SELF, Key, Owner, TensorKind
 from samestep.porting.groups import plain_options
 from samestep.porting.instances import NUMBER
 from samestep.porting.layouts import COUNT, PHASE, Layout, phase_key
 from samestep.porting.pipeline import Pipeline
+from samestep.porting.refusal import Refusal, as_error
 from samestep.porting.slots import SlotTable
 from samestep.state.slots import MASK, REMAINDER, STEP
 
+ATTRIBUTES = "attributes"  # those that the steps of an uncaptured original have changed
 _OURS = {COUNT, ("state", REMAINDER.name), ("state", MASK.name)}  # which ours save beside it
+
+
+def is_captured(saved: Mapping[str, Any]) -> bool:
+    """Whether a state dict holds slots, as a captured step's does."""
+    return "shared_state" in saved
+
+
+def updates_in(saved: Mapping[str, Any]) -> int:
+    """How many updates a state dict has seen. The original's may only show that in its counts."""
+    holders = (*saved.get("state", {}).values(), *saved.get("param_groups", ()))
+    steps = (int(held.get(STEP.name, 0)) for held in holders if isinstance(held, dict))
+    return int(saved.get("samestep", {}).get("updates") or max(steps, default=0))
+
+
+def require_fit(saved: Mapping[str, Any], groups: list[ParamGroup], lineage: list[str]) -> None:
+    """Raise a `ValueError` for what an original that steps as itself could not go on from."""
+    if (saved_by := saved.get("samestep", {}).get("optimizer")) not in (None, *lineage):
+        raise ValueError(f"This is the state of {saved_by}, which {lineage[0]} cannot continue.")
+    in_order_of(groups, saved)
+
+
+def in_order_of(groups: list[ParamGroup], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """`saved`, with its groups and parameters as in `groups`, by name where both have names."""
+    if "param_groups" not in saved:  # it is in a form of the original's own
+        return dict(saved)
+    ordered = [
+        {name: value for name, value in theirs.items() if name != "param_names"} | {"params": keys}
+        for _, theirs, keys in match_groups(groups, saved["param_groups"])
+    ]
+    return {**saved, "param_groups": ordered}
 
 
 def in_our_form(
@@ -26,14 +60,13 @@ def in_our_form(
     """A state dict of the original's or of its port's, with the slots that the port has now."""
     if not {"state", "param_groups"} <= saved.keys():
         return saved
-    if "shared_state" in saved:
+    if is_captured(saved):
         return _with_phases(saved, pipeline.table)
-    more = sorted(saved.keys() - {"state", "param_groups", "samestep"})
-    if more and mentions.overrides(pipeline.recipe.kind, "load_state_dict"):
-        raise ValueError(
-            f"The state has {more}, which only the original's own `load_state_dict` can "
-            "place. Take them out, and set them on the port before its first step."
-        )
+    more = sorted(saved.keys() - {"state", "param_groups", "samestep", ATTRIBUTES})
+    if more and pipeline.recipe.kind.load_state_dict is not torch.optim.Optimizer.load_state_dict:
+        reason = f"has saved {more}, which only its own `load_state_dict` can place."
+        fix = "Take them out, and set them on the port before its first step."
+        raise as_error(Refusal("python-state", reason, fix), pipeline.recipe.kind)
     saved = _translated(saved, pipeline, first_value)
     groups = [plain_options(it) | {"params": it["params"]} for it in saved["param_groups"]]
     return saved | {"param_groups": groups}
@@ -77,7 +110,8 @@ def _translated(
         owned = {name: it for name, it in group.items() if (place, name) in machine.habits.owned}
         shared |= _slots(pipeline, Owner("group", place), owned, first_value)
     others = {key: it for key, it in saved["state"].items() if key not in keys}
-    shared |= _slots(pipeline, SELF, {"state": others}, first_value)
+    held = {"state": others, ATTRIBUTES: saved.get(ATTRIBUTES, {})}
+    shared |= _slots(pipeline, SELF, held, first_value)
     header = {"samestep": saved["samestep"]} if "samestep" in saved else {}
     return {"state": state, "param_groups": groups, "shared_state": shared} | header
 
@@ -109,13 +143,13 @@ def _slots(
 
 
 def _misses(layout: Layout, given: Layout) -> set[objects.Path]:
-    """Where saved state differs from a layout. Attributes are never saved."""
+    """Where saved state differs from a layout. Few attributes are saved."""
 
     def loosely(it: Layout) -> dict[objects.Path, Any]:
         return {
             path: () if form is NUMBER else form.shape if type(form) is TensorKind else form
             for path, form in it.forms.items()
-            if path[:1] != ("attributes",)
+            if (path[:1] != (ATTRIBUTES,) or path[:2] in given.forms)
             and form is not None
             and type(it.leaves[path]) is not objects.Branch
         }

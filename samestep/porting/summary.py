@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from samestep.backends.findings import Finding, Site, distinct
-from samestep.porting.optimizer import Ported
+from samestep.porting.captured import Captured
 
 
 class Summary(NamedTuple):
@@ -18,7 +18,7 @@ class Summary(NamedTuple):
     written: set[str]  # the slots that it changes
 
 
-def summary(optimizer: Ported) -> Summary:
+def summary(optimizer: Captured) -> Summary:
     """Describe the step that a port took last, or would take first."""
     program, pipeline = optimizer._program, optimizer._pipeline  # noqa: SLF001
     troubles = distinct(finding for _, finding in program.troubles())

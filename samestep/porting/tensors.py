@@ -24,10 +24,10 @@ _SCATTERS = {
 class Memory:
     """Stands for a storage: what it holds now, and whether that has been changed in place."""
 
-    __slots__ = ("node", "written")
+    __slots__ = ("is_outside", "node", "written")
 
-    def __init__(self, node: Node) -> None:
-        self.node, self.written = node, False
+    def __init__(self, node: Node, is_outside: bool = False) -> None:
+        self.node, self.written, self.is_outside = node, False, is_outside
 
 
 class Traced(Tensor):
@@ -53,17 +53,15 @@ class Traced(Tensor):
         tensor.memory, tensor.views = memory, views
         return tensor
 
-    @property
-    def stands_for(self) -> type:
-        return torch.nn.Parameter if vars(self).get("_is_param") else Tensor
+    stands_for = Tensor
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        reason = "It keeps a tensor from one step to the next where no slot can hold it."
+        reason = "keeps a tensor from one step to the next where no slot can hold it."
         raise Refusal("late-state", reason, "Keep it in `self.state`.")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"<a tensor of shape {tuple(self.shape)}>"
+        return format(self, "") if torch.overrides.has_torch_function((self,)) else "<a tensor>"
 
 
 def read(graph: Graph, tensor: Traced) -> Node:
@@ -73,6 +71,8 @@ def read(graph: Graph, tensor: Traced) -> Node:
 
 def write(graph: Graph, tensor: Traced, value: Node) -> None:
     """Put `value` into `tensor`, and so into every view of its memory."""
+    if not isinstance(tensor, Traced) or tensor.memory.is_outside:
+        raise changes_outside("a tensor that is neither its state nor in its groups")
     value = converted(graph, value, TensorKind(tuple(tensor.shape), tensor.dtype))
     for (op, args, _), base in zip(tensor.views[::-1], _along(graph, tensor)[-2::-1], strict=True):
         if op is aten.reshape.default:
@@ -84,8 +84,12 @@ def write(graph: Graph, tensor: Traced, value: Node) -> None:
             value = graph.node(_SCATTERS[op], (base, value, *args), base.kind)
         else:
             fix = "Compute the new tensor whole, and `copy_` it."
-            raise Refusal("operation", f"It writes through a view made by `{op}`.", fix)
+            raise Refusal("operation", f"writes through a view made by `{op}`.", fix)
     tensor.memory.node, tensor.memory.written = value, True
+
+
+def changes_outside(what: str) -> Refusal:
+    return Refusal("late-state", f"changes {what}.", "Do that in the training loop instead.")
 
 
 def converted(graph: Graph, node: Node, kind: TensorKind) -> Node:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from samestep.porting.graph import COMPARISONS, Key, Node, TensorKind, evaluate, in_order
 from samestep.porting.instances import Instance, followed_options
-from samestep.porting.layouts import GRAD, PHASE, WEIGHT, layouts_of
+from samestep.porting.layouts import GRAD, PHASE, RAISES, RATE, WEIGHT, layouts_of
 from samestep.porting.machine import Call, Machine, Settings
 from samestep.porting.numbers import plain
 from samestep.porting.program import PortedRule, Program
@@ -68,7 +68,8 @@ class Trial:
         params = [
             nn.Parameter(self._random(it, 0.1), it.dtype.is_floating_point) for it in machine.kinds
         ]
-        self._instance = Instance(machine.recipe, params)
+        self._instance = Instance(machine.recipe, params, machine.foreign).build()
+        self._instance.has_tables = machine.habits.has_tables
         self._steps = dict.fromkeys(range(len(params)), 0)
         self._history: list[Values] = []
         self._now = self._values()
@@ -92,31 +93,24 @@ class Trial:
                 if not self.check(step, may_raise=True):
                     return
 
-    def raises(self, call: Call) -> Exception | None:
-        """Make the call unchecked, and give the original's error, if any."""
-        self._feed(call)
-        try:
-            self._instance.call(call.method, *call.args, **dict(call.kwargs))
-        except Exception as error:
-            return error
-        return None
-
     def check(self, call: Call, may_raise: bool = False) -> bool:
         program, machine = self._programs[call], self._machine
         given = self._feed(call)
         before = self._now | given
+        if program.check is not None and any(evaluate(program.check.flags, before)):
+            return True  # the original would raise, and leave half a step
         try:
             self._instance.call(call.method, *call.args, **dict(call.kwargs))
         except Exception as error:
             if may_raise:
                 return False
-            reason = f"The original's `{call.method}` fails on random gradients: {error!r}."
+            reason = f"fails in `{call.method}` on random gradients: {error!r}."
             raise Refusal("operation", reason) from error
         for place in call.present if call.method == "step" else ():
             self._steps[place] += 1
         after = self._now = self._values()
         self._history = [*self._history[-2:], after]
-        outputs = program.capture.outputs
+        outputs = {k: it for k, it in program.capture.outputs.items() if k.path[0] != RAISES}
         captured = dict(zip(outputs, evaluate(list(outputs.values()), before), strict=True))
         self._compare(before, before | captured, after, _CAPTURED, outputs)
         kept = {key: it for key, it in after.items() if key not in self._table.derived}
@@ -140,7 +134,7 @@ class Trial:
                 param.grad = grad.clone()
 
         def value(key: Key, _: Any) -> float:
-            scale = _RATE_SCALES[self._calls % 3] if key.path == ("option", "lr") else 1
+            scale = _RATE_SCALES[self._calls % 3] if key.path == RATE else 1
             given[key] = settings.values[key] * scale
             return given[key]
 
@@ -159,8 +153,9 @@ class Trial:
     def _values(self) -> Values:
         """The original's weights and state, as the machine has them."""
         machine, instance = self._machine, self._instance
-        values: Values = {}
-        trees = instance.take(machine.habits.owned, machine.outside.ids)
+        weights = enumerate(instance.params)
+        values: Values = {machine.key(n, WEIGHT): it.detach().clone() for n, it in weights}
+        trees = instance.take(machine.habits.owned)
         for owner, layout in layouts_of(instance, trees).items():
             phases = [n for n, it in enumerate(machine.layouts[owner]) if it.matches(layout)]
             if not phases:
@@ -169,18 +164,13 @@ class Trial:
                     key=len,
                 )
                 name = min((str(path[-1]) for path, _ in nearest), default="state")
-                raise Refusal(
-                    "python-state", f"The original's `{name}` is not what was captured. {_WHY}"
-                )
+                raise Refusal("python-state", f"leaves another `{name}` than was captured. {_WHY}")
             held = self._table.values_of(owner, phases[0], layout.leaves)
             values |= {
                 key: it.detach().clone() if isinstance(it, Tensor) else plain(it)
                 for key, it in held.items()
             }
             if owner.level == "param":
-                values[machine.key(owner.number, WEIGHT)] = (
-                    instance.params[owner.number].detach().clone()
-                )
                 values[step_key(owner)] = torch.tensor(self._steps[owner.number], dtype=torch.int32)
         for key in self._table.initial.keys() - values.keys():
             values[key] = (
@@ -207,9 +197,11 @@ class Trial:
                 continue
             if gap > limit:
                 count = max(self._steps.values())
-                what = "The captured step" if nodes is not None else "In portable operations, it"
+                what = "its captured step" if nodes is not None else "portable operations"
                 miss = f"the original's `{key.path[-1]}` by {gap:.2g} of its change"
-                reason = f"{what} misses {miss}, at step {count}."
+                reason = (
+                    f"cannot be verified: with {what}, the port misses {miss}, at step {count}."
+                )
                 raise Refusal(
                     "python-state", f"{reason} {_WHY if nodes is not None else _ROUNDING}"
                 )
@@ -243,14 +235,14 @@ class Trial:
                 return old
             return old.add_(offset) if isinstance(old, Tensor) else old + offset
 
-        trees = instance.take(self._machine.habits.owned, self._machine.outside.ids)
+        trees = instance.take(self._machine.habits.owned)
         instance.put(trees, moved, [dict(group) for group in instance.original.param_groups])
         self._steps = {place: count and count + offset for place, count in self._steps.items()}
         self._now = self._values()
 
 
-_WHY = "Something that it depends on was not followed, such as the clock or a number's type."
-_ROUNDING = "It is too sensitive to rounding for this backend's precision."
+_WHY = "Something that the step depends on was not followed, such as a number's type."
+_ROUNDING = "The step is too sensitive to rounding for this backend's precision."
 
 
 def _simulated(machine: Machine, program: Program, values: Values) -> Values:

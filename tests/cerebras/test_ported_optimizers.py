@@ -2,10 +2,13 @@
 
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 
 import samestep as ss
+from benchmarks import porting
+from tests.porting import specimens
 
 
 def test_the_state_is_carried_and_the_table_is_an_input(tracer):
@@ -13,6 +16,15 @@ def test_the_state_is_carried_and_the_table_is_an_input(tracer):
     names = {name.rpartition(".")[2] for name in carried}
     assert {"step", "exp_avg", "exp_avg_sq", "mu_product", "updates"} <= names
     assert any("option_table" in name for name in constant | carried) and not frozen
+
+
+@pytest.mark.parametrize("kind", [specimens.OtherSideFails, specimens.IndexesByTheCount])
+def test_a_check_and_a_table_lower(tracer, kind):
+    assert tracer.run(verdict, kind) == [porting.PASSED]
+
+
+def verdict(backend, kind):
+    return porting.on_cerebras(kind, porting.SHAPES, backend)
 
 
 def lowered(backend):

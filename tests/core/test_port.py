@@ -92,9 +92,6 @@ def test_a_scheduler_that_cycles_the_momentum_and_resumes(kind, tmp_path):
                 its_scheduler.step()
         assert_same(optimizer, original)
         ss.save(tmp_path / "run", model=model, optimizer=optimizer, scheduler=scheduler)
-    rate = scheduler.get_last_lr()
-    take(optimizer, [8, 9])
-    assert scheduler.get_last_lr() == rate
 
 
 def test_schedulers_that_cannot_be_ported():

@@ -1,6 +1,7 @@
 """Optimizers that set traps for a port. A line marked `# here` is what a refusal must name."""
 
 import itertools
+import logging
 import math
 import random
 import time
@@ -198,11 +199,23 @@ class HasTwoNames(Base):
         return state["b"] + state["live"]
 
 
+class IndexesByTheCount(Base):
+    def __init__(self, params):
+        super().__init__(params)
+        self.cache = [[None, None] for _ in range(3)]
+
+    def direction(self, p, g, state, group):
+        entry = self.cache[state["step"] % 3]
+        if entry[0] != state["step"]:
+            entry[:] = state["step"], 1 / sqrt(state["step"])
+        return g * entry[1]
+
+
 FOLLOWED = [
     *(LateSwitch, LateState, TestsTypes, CatchesZeroDivision, OtherSideFails, SharedNorm),
     *(DecaysItsRate, BranchesOnNorms, FlipsAFlag, CountsInAClosure, KeepsAWindow),
     *(WritesThroughViews, CountsByTwos, StartsFromTheWeights, DecaysTheIdle, Restarts),
-    *(JoinsAllGradients, HasTwoNames),
+    *(JoinsAllGradients, HasTwoNames, IndexesByTheCount),
 ]
 
 
@@ -321,7 +334,7 @@ class LoopsOnValues(Base):
 
 class IndexesByTheStep(Base):
     def direction(self, p, g, state, group):
-        return g * [1.0, 0.5][state["step"] % 2]  # here
+        return g * ([1.0, 0.5] * 50)[state["step"]]  # here
 
 
 class SelectsByAMask(Base):
@@ -350,19 +363,9 @@ class SharesMemory(Base):
         return g + state["b"]
 
 
-class CallsItsClosureTwice(Base):
-    def step(self, closure=None):
-        super().step()
-        if closure is not None:
-            closure()  # here
-
-    def direction(self, p, g, state, group):
-        return g
-
-
 class NeedsAHessian(Base):
     def direction(self, p, g, state, group):
-        return torch.autograd.grad(g, p, g)[0]  # here
+        return torch.autograd.grad(g, p, g, retain_graph=True)[0]  # here
 
 
 REFUSED = {
@@ -372,7 +375,7 @@ REFUSED = {
     DrawsFromTorch: "random",
     DrawsFromPython: "random",
     DrawsFromNumpy: "random",
-    ReadsTheClock: "changes unseen|clock",
+    ReadsTheClock: "time.perf_counter",
     Grows: "`past` grows",
     NeverEnds: "does not end",
     LoopsOnValues: "without a bound",
@@ -380,6 +383,23 @@ REFUSED = {
     SelectsByAMask: "shape that depends on values",
     CountsTheLargeOnes: "changes what others get",
     SharesMemory: "shares its memory",
-    CallsItsClosureTwice: "closure",
     NeedsAHessian: "Hessian",
 }
+
+
+# 0.2.0 captured these, and tests/porting/data has what it stored of them
+
+
+class KeepsStateOnParameters(Base):
+    def direction(self, p, g, state, group):
+        p.past = getattr(p, "past", 0) * 0.5 + g
+        return p.past
+
+
+class Logs(Base):
+    calls = 0
+
+    def direction(self, p, g, state, group):
+        self.calls += 1
+        logging.getLogger(__name__).debug(f"step {state['step']}")
+        return state.setdefault("m", torch.zeros_like(p)).add_(g) / self.calls

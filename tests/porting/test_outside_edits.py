@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import samestep as ss
-from tests.porting.harness import Pair, params_of, weights
+from tests.porting.harness import Pair, params_of, take, weights
 
 
 class Tunable(torch.optim.Optimizer):
@@ -51,28 +51,40 @@ def test_an_edit_in_mid_run_is_followed(edit):
     pair.take(range(2, 4))
 
 
-def test_a_counter_can_be_set_only_before_the_first_step():
-    pair = Pair(Tunable)
-    pair.original.count = pair.port.count = 50
+@pytest.mark.parametrize("backend", ["cpu", "strict"])
+def test_a_counter_can_be_set_again_and_again(backend):
+    pair = Pair(Tunable, backend)
+    for start in (0, 2, 4):
+        pair.original.count = pair.port.count = 50
+        pair.take(range(start, start + 2))
+        assert pair.port.count == 52
+
+
+@pytest.mark.filterwarnings("error:.*steps as itself")
+@pytest.mark.parametrize("name", ["own", "boost"])
+def test_a_small_tensor_from_outside_is_followed(name):
+    pair, gain = Pair(Tunable), torch.tensor(0.5)
+    for optimizer in pair:
+        setattr(params_of(optimizer)[0] if name == "own" else optimizer, name, gain)
     pair.take(range(2))
-    pair.port.count = 0
-    with pytest.raises(ss.PortabilityError, match="before the first step"):
+    gain.data.mul_(3)
+    pair.take(range(2, 4))
+
+
+def test_a_key_that_others_add_to_its_state():
+    pair, traced = Pair(Tunable), Pair(Tunable, "strict")
+    for each in (pair, traced):
+        each.take([0])
+        for optimizer in each:
+            optimizer.state[params_of(optimizer)[0]]["unread"] = torch.ones(3)
+        each.take([1])
+        for optimizer in each:
+            optimizer.state[params_of(optimizer)[0]]["curvature"] = torch.full((4, 3), 2.0)
+    with pytest.warns(ss.SamestepWarning, match="curvature"):
         pair.take([2])
-
-
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (lambda it, p: setattr(p, "own", torch.ones_like(p)), "parameter's `own`"),
-        (lambda it, p: it.state[p].update(curvature=torch.ones_like(p)), "curvature"),
-        (lambda it, p: setattr(it, "boost", torch.ones(())), "made outside"),
-    ],
-)
-def test_a_tensor_from_outside_is_refused(edit, message):
-    pair = Pair(Tunable)
-    edit(pair.port, params_of(pair.port)[0])
-    with pytest.raises(ss.PortabilityError, match=message):
-        pair.take([0])
+    with pytest.raises(ss.PortabilityError, match="curvature"):
+        take(traced.port, [2])
+    traced.assert_same()
 
 
 class WithMethods(Tunable):
@@ -83,12 +95,23 @@ class WithMethods(Tunable):
         self.count = saved["count"]
 
 
-def test_its_own_versions_of_torchs_methods_are_not_passed_over():
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda it, saved: it.zero_grad(), "has a `zero_grad` that"),
+        (lambda it, saved: it.load_state_dict(saved), r"\['count'\], which only its own"),
+    ],
+)
+def test_its_own_versions_of_torchs_methods_are_not_passed_over(use, message):
     pair = Pair(WithMethods)
-    with pytest.raises(ss.PortabilityError, match="`zero_grad` does more"):
-        pair.port.zero_grad()
-    with pytest.raises(ValueError, match=r"\['count'\], which only the original's own"):
-        pair.port.load_state_dict(pair.original.state_dict() | {"count": 3})
+    pair.take(range(2))
+    saved = pair.original.state_dict() | {"count": 7}
+    use(pair.original, saved)
+    with pytest.warns(ss.SamestepWarning, match=message):
+        use(pair.port, saved)
+    pair.take(range(2, 4))
+    with pytest.raises(ss.PortabilityError, match=message):
+        use(Pair(WithMethods, "strict").port, saved)
 
 
 REWINDS = {

@@ -49,7 +49,7 @@ def test_it_is_refused_and_leaves_all_as_it_was(kind):
     params = weights()
     before = surroundings()
     with pytest.raises(ss.PortabilityError, match=specimens.REFUSED[kind]) as caught:
-        ss.port(kind)(params)
+        ss.port(kind)(params, backend="strict")
     assert surroundings() == before
     (finding,) = caught.value.findings
     assert finding.file == specimens.__file__ and finding.fix
@@ -63,7 +63,7 @@ def test_a_wrong_rewrite_is_caught_before_any_step(monkeypatch):
     routines._function.cache_clear()
     try:
         with pytest.raises(ss.PortabilityError, match="misses the original's"):
-            ss.port(specimens.SharedNorm)(weights())
+            ss.port(specimens.SharedNorm)(weights(), fused=True)
     finally:
         routines._function.cache_clear()
 
@@ -71,11 +71,11 @@ def test_a_wrong_rewrite_is_caught_before_any_step(monkeypatch):
 def test_a_difference_that_only_far_counters_show():
     class Hidden(specimens.Base):
         def direction(self, p, g, state, group):
-            real = __import__("builtins").type
+            real = type(None).__class__
             return -g if state["step"] > 5000 and real(state["step"]) is real(1) else g
 
     with pytest.raises(ss.PortabilityError, match="at step 100001"):
-        ss.port(Hidden)(weights())
+        ss.port(Hidden)(weights(), backend="strict")
 
 
 def test_bias_correction_keeps_its_digits_in_float32():
@@ -99,17 +99,31 @@ def test_attributes_and_globals_that_the_user_changes(monkeypatch):
     pair.take([2])
 
 
-def test_a_rate_that_both_the_optimizer_and_the_user_set():
-    pair = Pair(specimens.DecaysItsRate)
+@pytest.mark.parametrize("backend", ["cpu", "strict"])
+def test_a_rate_that_both_the_optimizer_and_the_user_set(backend):
+    pair = Pair(specimens.DecaysItsRate, backend)
     pair.take(range(2))
     assert pair.port.param_groups[0]["lr"] == pytest.approx(0.081)
-    pair.set(lr=0.5)
+    for optimizer in pair:
+        optimizer.param_groups[0]["lr"] /= 2
     pair.take(range(2, 4))
-    on_a_device = ss.port(specimens.DecaysItsRate)(weights(), backend="strict")
-    take(on_a_device, [0])
-    on_a_device.param_groups[0]["lr"] /= 2
+
+
+def test_such_a_rate_cannot_be_set_while_a_trace_is_replayed():
+    backend = ss.get_backend("strict")
+    model = backend.prepare(torch.nn.Linear(2, 2))
+    optimizer = ss.port(specimens.DecaysItsRate)(model.parameters(), backend=backend)
+
+    @backend.step
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
     with pytest.raises(ss.PortabilityError, match="sets `group"):
-        take(on_a_device, [1])
+        for (x,) in backend.batches([(torch.ones(2, 2),)], steps=2):
+            step(x)
+            optimizer.param_groups[0]["lr"] /= 2
 
 
 def test_train_and_eval():
@@ -142,7 +156,7 @@ def test_a_step_that_reads_the_loss_is_refused_only_with_a_closure():
         def direction(self, p, g, state, group):
             return g * self.loss
 
-    pair = Pair(ScalesByTheLoss)
+    pair = Pair(ScalesByTheLoss, ss.get_backend("strict"))
     pair.take(range(2))
     with pytest.raises(ss.PortabilityError, match="closure's loss"):
         pair.port.step(lambda: torch.ones(()))
@@ -178,5 +192,5 @@ def test_a_counter_that_all_instances_share_through_a_closure():
             return g if calls < 5000 else -g
 
     with pytest.raises(ss.PortabilityError, match="outside the optimizer"):
-        ss.port(Counts)(weights())
+        ss.port(Counts)(weights(), backend="strict")
     assert calls == 0

@@ -2,9 +2,11 @@
 
 import json
 
+import prodigyopt
 import pytest
 import pytorch_optimizer
 import torch
+import torch_optimizer
 import transformers
 from torch import nn
 
@@ -15,12 +17,15 @@ from samestep.compat_tests.checking.ports import try_port
 from samestep.compat_tests.runner.conformance import run_suite
 from tests.porting import specimens
 from tests.porting.harness import assert_same, params_of, take, weights
+from tests.porting.test_uncaptured import regression
 
 SAMPLE = [
     torch.optim.Adafactor,
     transformers.Adafactor,
     pytorch_optimizer.Prodigy,
     pytorch_optimizer.ScheduleFreeAdamW,
+    prodigyopt.Prodigy,
+    torch_optimizer.RAdam,
 ]
 
 
@@ -38,6 +43,30 @@ def test_a_scheduler_of_transformers():
             take(optimizer, [step])
             scheduler.step()
     assert_same(*pair)
+
+
+@pytest.mark.filterwarnings("ignore:.*steps as itself")
+def test_a_hessian_and_a_wrapper():
+    def sam(kind, params):
+        return kind(params, torch.optim.SGD, lr=0.1, momentum=0.9)
+
+    runs = []
+    for ported in (lambda kind: kind, ss.port):
+        model, loss_of = regression()
+        optimizer = ported(specimens.NeedsAHessian)(model.parameters())
+        (model.weight.grad,) = torch.autograd.grad(loss_of(), model.weight, create_graph=True)
+        optimizer.step()
+        optimizer = sam(ported(pytorch_optimizer.SAM), model.parameters())
+        for half in [optimizer.first_step, optimizer.second_step] * 2:
+            optimizer.zero_grad()
+            loss_of().backward()
+            half()
+        optimizer = ported(pytorch_optimizer.Lookahead)(
+            torch.optim.SGD(model.parameters(), 0.1), k=2
+        )
+        take(optimizer, range(3))
+        runs.append(model.weight)
+    torch.testing.assert_close(*runs)
 
 
 def test_masks_hold():

@@ -28,7 +28,7 @@ class PortReport:
     Attributes:
         slots: each slot's shape and dtype, by the parameter that it is for, or "shared".
         gap: the largest error that verification found, as a share of one step.
-        backends: those that it suits, of "eager", "xla" and "cerebras".
+        backends: those that its captured step suits, of "eager", "xla" and "cerebras".
         findings: why it was refused, or does not suit a backend.
     """
 
@@ -52,7 +52,8 @@ def try_port(target: Any, arguments: Mapping[str, Any]) -> PortReport:
     if port(kind) is kind:
         raise UsageError(f"{report.target} is one of ours already. Try `samestep check` on it.")
     for name, backend in [("eager", None), (XLA, [XLA]), (CEREBRAS, [CEREBRAS])]:
-        common = {"backend": create_backend("strict", vendors=backend)} if backend else {}
+        common: dict[str, Any] = {"fused": True}  # which lets no original step as itself
+        common |= {"backend": create_backend("strict", vendors=backend)} if backend else {}
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")

@@ -1,0 +1,141 @@
+"""Whatever an original reads, writes or raises, its port takes the same step or is refused."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch_optimizer
+from torch import nn
+
+import samestep as ss
+from tests.porting import grammar, specimens
+from tests.porting.harness import Pair, params_of, take, weights
+
+captured = pytest.mark.filterwarnings("error:.*steps as itself")
+#: These are captured where Python's floats stay float64, or where a matrix can be factorized.
+NOT_ON_A_WAFER = ("math.floor(t * 0.7)", "self.warmth", "cholesky")
+PIECES = [
+    *(("factors", it) for it in grammar.FACTORS),
+    *(("each", it) for it in grammar.EACH),
+    *(("before", it) for it in grammar.BEFORE),
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "piece"), PIECES, ids=[" ".join(it.split())[:40] for _, it in PIECES]
+)
+def test_each_thing_that_people_do(kind, piece):
+    events = [(3, f"v = 0.5; {grammar.FACTORS.get(piece, 'pass')}")]
+    program = grammar.program(**{kind: [piece]}, events=events)
+    is_open = piece in grammar.OPEN
+    assert grammar.outcome(*program, "cpu") == ("itself" if is_open else "captured")
+    is_refused = is_open or any(part in piece for part in NOT_ON_A_WAFER)
+    assert grammar.outcome(*program, "strict") == ("refused" if is_refused else "captured")
+
+
+@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("backend", ["cpu", "strict"])
+def test_random_programs(seed, backend):
+    assert grammar.outcome(*grammar.written(seed), backend) in ("captured", "itself", "refused")
+
+
+def test_the_comparison_can_fail(monkeypatch):
+    monkeypatch.setattr("samestep.porting.guards.Outside.change", lambda self: None)
+    program = grammar.program(["self.args.gain"], events=[(3, "args.gain = 0.5")])
+    with pytest.raises(AssertionError, match="not close"):
+        grammar.outcome(*program, "cpu")
+
+
+def test_a_value_that_changes_in_every_step_is_not_captured_in_every_step():
+    events = [(step, f"args.gain = 1 / {step + 2}") for step in range(grammar.STEPS)]
+    assert grammar.outcome(*grammar.program(["self.args.gain"], events=events), "cpu") == "itself"
+
+
+def test_what_the_constructor_read_keeps_the_value_that_it_had():
+    events = [(2, "args.first = 0.5"), (4, "GAIN = 2.0")]
+    program = grammar.program(["self.first", "GAIN"], events=events)
+    assert grammar.outcome(*program, "cpu") == "itself"
+    assert grammar.outcome(*program, "strict") == "refused"
+
+
+class DividesByTheNorm(specimens.Base):
+    def direction(self, p, g, state, group):
+        return g * (1 / g.norm().item())
+
+
+@captured
+@pytest.mark.parametrize("backend", ["cpu", "strict"])
+@pytest.mark.parametrize(
+    ("kind", "value", "error"),
+    [(specimens.OtherSideFails, torch.nan, RuntimeError), (DividesByTheNorm, 0, ZeroDivisionError)],
+)
+def test_a_check_raises_and_the_run_goes_on_as_if_that_step_had_not_come(
+    kind, value, error, backend
+):
+    pair = Pair(kind, backend)
+    pair.take(range(2))
+    params_of(pair.port)[2].grad.fill_(value)
+    with pytest.raises(error, match=r"overflow|by zero"):
+        pair.port.step()
+    pair.assert_same()
+    pair.take(range(2, 6))
+
+
+@captured
+def test_a_step_that_is_skipped_raises_nothing():
+    optimizer = ss.port(specimens.OtherSideFails)(weights(), skip_nonfinite=True)
+    take(optimizer, [0])
+    params_of(optimizer)[0].grad.fill_(torch.nan)
+    optimizer.step()
+    assert optimizer.step_skipped
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RAdam, specimens.SharedNorm])
+def test_errors_that_cannot_come_cost_no_check(kind):
+    assert ss.port(kind)(weights(), backend="strict")._program.check is None
+
+
+@captured
+def test_another_thread_may_draw_random_numbers_meanwhile():
+    done, drawn = threading.Event(), []
+
+    def draw():
+        while not done.wait(0.001):
+            drawn.append(np.random.rand())
+
+    np.random.seed(0)
+    (thread := threading.Thread(target=draw)).start()
+    try:
+        Pair(torch.optim.Adamax).take(range(2))
+    finally:
+        done.set()
+        thread.join()
+    assert drawn == np.random.RandomState(0).rand(len(drawn)).tolist()
+
+
+@captured
+def test_a_frozen_copy_that_is_an_argument_may_be_large_and_may_change():
+    class Anchored(specimens.Base):
+        def __init__(self, params, anchor):
+            super().__init__(params)
+            self.anchors = dict(zip(params_of(self), anchor.parameters(), strict=True))
+
+        def direction(self, p, g, state, group):
+            return g + p - self.anchors[p]
+
+    shapes = [(30, 20), (3,), (2, 3)]
+    anchor = nn.ParameterList(weights(shapes)).requires_grad_(False)
+    pair = Pair(Anchored, "strict", shapes, anchor=anchor)
+    pair.take(range(2))
+    anchor[0].mul_(0.5)
+    pair.take(range(2, 4))
+
+
+def test_a_cache_goes_on_when_the_counts_part():
+    pair = Pair(torch_optimizer.RAdam, lr=0.05)
+    pair.take(range(12))
+    with pytest.warns(ss.SamestepWarning, match="those counts differ"):
+        pair.take([12], absent=lambda step, place: place == 1)
+    pair.set(lr=0.01)
+    pair.take(range(13, 16))
