@@ -3,8 +3,9 @@
     python -m benchmarks.porting --results FOLDER     # needs `make envs`; resumes from FOLDER
     python -m benchmarks.porting --cost               # time and memory on ResNet-50's shapes
 
-It takes torch.optim, pytorch-optimizer, transformers' Adafactor and, with `--timm FOLDER` from
-`pip install --no-deps --target FOLDER timm`, timm.optim. Each gets its default arguments.
+It takes torch.optim, pytorch-optimizer, transformers' Adafactor, prodigyopt's Prodigy, the caching
+RAdam of torch-optimizer and, with `--timm FOLDER`, timm.optim, which comes from
+`pip install --no-deps --target FOLDER timm`. Each gets its default arguments.
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ import gc
 import importlib
 import importlib.util
 import inspect
+import itertools
 import json
 import os
+import pkgutil
 import random
 import resource
 import subprocess
@@ -27,7 +30,7 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,6 +51,9 @@ COLUMNS = {
 }
 SHAPES = [(6, 4), (4,), (3, 2, 2, 2), (5, 6)]
 STEPS, VENDOR_STEPS = 30, 5
+#: These are pure Python, so the vendors' environments can borrow this one's copies.
+BORROWED = ("pytorch_optimizer", "prodigyopt:Prodigy", "torch_optimizer:RAdam")
+OTHERS = ("transformers", "prodigyopt", "torch_optimizer")
 PASSED, OUT = "passes", "out of scope"
 
 
@@ -70,6 +76,7 @@ def corpus(timm: Path | None = None) -> dict[str, Any]:
         if value.__module__.startswith(package) and value is not torch.optim.Optimizer
     }
     found["transformers:Adafactor"] = adafactor
+    found |= {name: pkgutil.resolve_name(name) for name in BORROWED[1:]}
     return {
         name: kind for kind, name in {kind: name for name, kind in reversed(found.items())}.items()
     }
@@ -91,16 +98,25 @@ def build(kind: Any, params: list[Any], **common: Any) -> Any:
     return optimizer
 
 
-def train(kind: Any, shapes: Any, steps: int, backend: Any = None, noise: float = 0) -> Tensor:
+class Job(NamedTuple):
+    """What an original can train. The second group's rate is the first's over `ratio`."""
+
+    shapes: list[tuple[int, ...]]
+    ratio: int
+
+
+def train(kind: Any, job: Job, steps: int, backend: Any = None, noise: float = 0) -> Tensor:
     """The weights after each step, under a rate that changes in every one."""
-    model = nn.ParameterList(drawn(0, shapes))
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
+    model, shapes = nn.ParameterList(drawn(0, job.shapes)), job.shapes
     params = list(model if backend is None else backend.prepare(model))
     optimizer = build(kind, params, **({} if backend is None else {"backend": backend}))
     rates, weights = [group.get("lr") for group in optimizer.param_groups], []
     for step in range(steps):
         for place, (group, rate) in enumerate(zip(optimizer.param_groups, rates, strict=True)):
             if rate:
-                group["lr"] = rate * (1 - step / 50) / (1 + place)
+                group["lr"] = rate * (1 - step / 50) / job.ratio**place
         for param, grad, shake in zip(
             params, drawn(step + 1, shapes), drawn(step + 99, shapes), strict=True
         ):
@@ -119,29 +135,31 @@ def random_states() -> Any:
     )
 
 
-def shapes_for(kind: Any) -> tuple[Any, Tensor] | None:
-    """Shapes that it trains on plain gradients without random numbers, and the weights it gives."""
-    for shapes in (SHAPES, [(6, 4), (4, 4), (3, 5), (5, 6)]):
-        before = random_states()
+def job_for(kind: Any, may_draw: bool) -> tuple[Job, Tensor] | None:
+    """A job that it trains on plain gradients, and the weights that it gives."""
+    train(torch.optim.SGD, Job(SHAPES, 1), 1)
+    seeded = random_states()
+    for ratio, shapes in itertools.product((2, 1), (SHAPES, [(6, 4), (4, 4), (3, 5), (5, 6)])):
         try:
-            weights = train(kind, shapes, STEPS)
+            weights = train(kind, job := Job(shapes, ratio), STEPS)
         except Exception:
             continue
-        return (shapes, weights) if random_states() == before and weights.isfinite().all() else None
+        is_in_scope = weights.isfinite().all() and (may_draw or random_states() == seeded)
+        return (job, weights) if is_in_scope else None
     return None
 
 
-def compare(kind: Any, shapes: Any, right: Tensor, ours: Tensor) -> str:
+def compare(kind: Any, job: Job, right: Tensor, ours: Tensor) -> str:
     if torch.allclose(ours, right, rtol=1e-5, atol=1e-6):
         return PASSED
     gap = (ours - right).abs().max().item()
     # Some turn the last bit of a gradient into as much, by themselves.
-    shaken = (train(kind, shapes, len(right), noise=2e-7) - right).abs().max().item()
+    shaken = (train(kind, job, len(right), noise=2e-7) - right).abs().max().item()
     outcome = PASSED if gap <= 4 * shaken else "WRONG"
     return f"{outcome} by {gap:.1e}, where rounding the gradients moves it by {shaken:.1e}"
 
 
-def on_xla(kind: Any, shapes: Any, right: Tensor, backend: Any) -> str:
+def on_xla(kind: Any, job: Job, right: Tensor, backend: Any) -> str:
     counts, ported = [], ss.port(kind)
 
     class Counted(ported):  # type: ignore[misc, valid-type]
@@ -157,15 +175,13 @@ def on_xla(kind: Any, shapes: Any, right: Tensor, backend: Any) -> str:
                 }
             )
 
-    ours = train(Counted, shapes, VENDOR_STEPS, backend)
+    ours = train(Counted, job, VENDOR_STEPS, backend)
     if any(counts[2:]) or any(it.keys() - {"compilations"} for it in counts):
         return f"compiles or reads the host: {counts}"
-    return compare(kind, shapes, right[:VENDOR_STEPS], ours)
+    return compare(kind, job, right[:VENDOR_STEPS], ours)
 
 
-def on_cerebras(kind: Any, shapes: Any) -> str:
-    backend: Any = ss.get_backend("cerebras:validate")
-
+def on_cerebras(kind: Any, shapes: Any, backend: Any) -> str:
     class Model(nn.ParameterList):
         def forward(self, x: Tensor) -> Tensor:
             return sum((param * param).sum() for param in self) * x.mean()
@@ -193,15 +209,20 @@ def on_cerebras(kind: Any, shapes: Any) -> str:
 
 def verdict(kind: Any, backend_name: str) -> str:
     """What becomes of one optimizer on one backend."""
-    if (found := shapes_for(kind)) is None:
+    if (found := job_for(kind, may_draw=backend_name == "cpu")) is None:
         return OUT
     try:
-        if backend_name == "cerebras:validate":
-            return on_cerebras(kind, found[0])
         backend = ss.get_backend(backend_name)
+        if backend_name == "cerebras:validate":
+            return on_cerebras(kind, found[0].shapes, backend)
         if backend_name == "xla":
             return on_xla(kind, *found, backend)
-        return compare(kind, *found, train(ss.port(kind), found[0], STEPS, backend))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            ours = train(ss.port(kind), found[0], STEPS, backend)
+        notes = (str(warning.message) for warning in caught)
+        why = next((note.partition("once. ")[2] for note in notes if "as itself" in note), "")
+        return compare(kind, *found, ours) + (why and f" as itself: {why}")
     except ss.PortabilityError as error:
         first = error.findings[0]
         return f"refused at {Path(first.file).name}:{first.line}: {first.reason}"
@@ -219,9 +240,7 @@ def measure(column: str, args: argparse.Namespace) -> None:
     backend, results = COLUMNS[column][1], args.results / f"{column}.json"
     verdicts, kinds = read(results), corpus(args.timm)
     ported = read(args.results / "strict.json")
-    if column == "cpu":  # those that strict refuses
-        kinds = {name: kinds[name] for name, it in ported.items() if it.startswith("refused")}
-    elif column != "strict":  # those that it passes
+    if column not in ("strict", "cpu"):  # those that strict passes
         names = [name for name in sorted(kinds) if ported.get(name, PASSED).startswith(PASSED)]
         torchs = [name for name in names if name.startswith("torch.")]
         kinds = {name: kinds[name] for name in [*torchs, *names[:: args.every]]}
@@ -240,9 +259,9 @@ def measure(column: str, args: argparse.Namespace) -> None:
 
 def run_in_environment(column: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        # It is pure Python, so the vendors' environments can borrow this one's copy.
-        spec: Any = importlib.util.find_spec("pytorch_optimizer")
-        Path(folder, "pytorch_optimizer").symlink_to(Path(spec.origin).parent)
+        for package in (*(name.partition(":")[0] for name in BORROWED), "pytorch_ranger"):
+            spec: Any = importlib.util.find_spec(package)
+            Path(folder, package).symlink_to(Path(spec.origin).parent)
         python = ROOT / ".envs" / COLUMNS[column][0] / "bin" / "python"
         environment = os.environ | {"PYTHONPATH": folder, "PJRT_DEVICE": "CPU"}
         environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # counts stay the same
@@ -255,7 +274,7 @@ def tabulate(results: Path) -> Iterator[str]:
         it: {k: v for k, v in read(results / f"{it}.json").items() if v != OUT} for it in COLUMNS
     }
     yield f"| Package | {' | '.join(columns)} |"
-    for package in ("torch.optim", "pytorch_optimizer", "timm.optim", "transformers", ""):
+    for package in ("torch.optim", "pytorch_optimizer", "timm.optim", *OTHERS, ""):
         rows = [[v for k, v in it.items() if k.startswith(package)] for it in columns.values()]
         cells = (f"{sum(it.startswith(PASSED) for it in row)} of {len(row)}" for row in rows)
         yield f"| {package or 'All'} | {' | '.join(cells)} |"
