@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+RECOMPUTED = "_checkpoint_wrapped_module."  # in a parameter's name, but not in the model's keys
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))_orig_mod\.|^(?:(?:module|_orig_mod)\.)+")
 
 

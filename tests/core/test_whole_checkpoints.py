@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing._internal.two_tensor import TwoTensor
 
 import samestep as ss
@@ -240,6 +241,17 @@ def test_a_url_is_no_folder(tmp_path, monkeypatch, url):
     assert not list(tmp_path.iterdir())
     ss.save("12:30/run", net())
     ss.save("step:3/run", net())
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, checkpoint_wrapper])
+def test_a_buffer_that_the_model_no_longer_saves_is_passed_over(tmp_path, wrap):
+    saved, model = net(0), net(1)
+    saved[0].register_buffer("table", torch.ones(1))
+    model[0].register_buffer("table", torch.zeros(1), persistent=False)
+    ss.save(tmp_path, saved)
+    ss.load(tmp_path, nn.Sequential(wrap(model[0]), *model[1:]))
+    assert_identical(list(model.parameters()), list(saved.parameters()))
+    assert model[0].table == 0
 
 
 # strict=False

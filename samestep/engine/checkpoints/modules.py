@@ -21,7 +21,7 @@ from samestep.engine.checkpoints.checkpointable import (
 )
 from samestep.state import pieces
 from samestep.state.errors import CheckpointError, some
-from samestep.state.names import plain_name, plain_names
+from samestep.state.names import RECOMPUTED, plain_name, plain_names
 from samestep.state.parts import Part
 from samestep.state.shards import bytes_of
 
@@ -168,7 +168,8 @@ def reshard(model: nn.Module) -> None:
 def _submodules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
     """Each one's prefix in a checkpoint, and with its wrappers' marks. Wrappers come first."""
     for name, module in model.named_modules(remove_duplicate=False):
-        yield plain_name(marked := f"{name}.".lstrip(".")), marked, module
+        marked = f"{name}.".lstrip(".").replace(RECOMPUTED, "")
+        yield plain_name(marked), marked, module
 
 
 def _loads_in_its_own_way(module: nn.Module) -> bool:

@@ -25,7 +25,7 @@ from samestep.engine.checkpoints.wrappers import Wrapper
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.state import pieces
 from samestep.state.errors import some
-from samestep.state.names import plain_name, plain_names
+from samestep.state.names import RECOMPUTED, plain_name, plain_names
 from samestep.state.parts import (
     Part,
     drop_our_slots,
@@ -42,7 +42,6 @@ from samestep.state.values import Residual
 # State that has its parameter's shape in all of torch's optimizers, which check none.
 _TORCH_SLOTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")
 _NEWER_TORCH_OPTIONS = {*state_dicts.NOT_OPTIONS, "maximize", "decoupled_weight_decay"}
-_RECOMPUTED = "_checkpoint_wrapped_module."  # in a parameter's name, but not in the model's keys
 
 
 class OptimizerState(Checkpointable):
@@ -68,7 +67,7 @@ class OptimizerState(Checkpointable):
                 for key, param in zip(keys, group["params"], strict=True):
                     self._names[param].append(plain_name(key))
         for names in self._names.values():
-            names[:0] = [name.replace(_RECOMPUTED, "") for name in names]
+            names[:0] = [name.replace(RECOMPUTED, "") for name in names]
 
     def weights(self) -> Iterable[Tensor]:
         return self._params
