@@ -9,6 +9,7 @@ The stages, in order:
   down both sides of each branch, and `merging` joins those runs into one.
 - `program` cuts that into a rule for each parameter, which `rewrites` puts in portable operations.
 - `verification` compares the result with the original, and `captured` hands it to the engine.
+  `following` starts again whenever the user has changed something.
 
 Where a stage refuses, `optimizer` lets the original step as itself, `uncaptured`. In mid-run,
 `hand_over` gives it the state.

@@ -22,14 +22,24 @@ from samestep.porting.graph import (
 from samestep.porting.layouts import PHASE
 from samestep.porting.refusal import Refusal
 from samestep.porting.routines import Routine, dtype_of, is_pointwise
+from samestep.porting.tensors import aten
 
+_COUNTING = ("add", "const", "fill", "cast", "item", "float", aten.add.Tensor, aten.add.Scalar)
 _EVERY_COUNT = 1 << 17  # beyond this, a thousand more are tried
 _PHASES = (0, 1, 2, 3)
 _ROUNDINGS = ("floor", "ceil", "trunc", "round", "floordiv")
 _Sources = frozenset[Node] | None  # the slots that a number is made of, or None if data is in it
 
 
-class Counts:
+def adds_one(after: Node, leaf: Node) -> bool:
+    """Whether `after` is a count's old value, `leaf`, plus 1."""
+    if any(it.op not in _COUNTING and it is not leaf for it in in_order([after])):
+        return False
+    starts = [n if leaf.is_number else torch.tensor(n, dtype=leaf.kind.dtype) for n in (3, 10)]
+    return all(float(evaluate([after], {leaf.args[0]: n})[0]) == float(n) + 1 for n in starts)
+
+
+class Sweep:
     """Answers for one capture, whose `guards` it adds to.
 
     Args:

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 from samestep.backends.findings import NOWHERE, Site
 from samestep.porting import masking, objects, watching
+from samestep.porting.branching import Branching, Fork
+from samestep.porting.calls import Call, Settings
 from samestep.porting.graph import VARYING, Key, Node, Owner, evaluate, in_order
 from samestep.porting.layouts import COMMON_COUNT, COUNT, RAISES, phase_key
-from samestep.porting.machine import Call, Machine, Settings, Widened
+from samestep.porting.machine import Machine, Widened
 from samestep.porting.merging import Conditions, Entangled, Merger, agrees
-from samestep.porting.recording import NO_CLOSURE, Fork, NeedsNoClosure, Recorder
+from samestep.porting.recording import NO_CLOSURE, NeedsNoClosure
 from samestep.porting.refusal import Refusal
 
 _LEVELS = ("self", "group", "param")
@@ -371,7 +373,7 @@ def _is_deliberate(error: Exception) -> bool:
     """Whether the original's own `raise` or `assert` made it, or a check that it called for."""
     frame, offset = _origin(error)
     operation, _ = watching.instruction_at(frame.f_code, offset)
-    ours = frame.f_code is Recorder.raise_if.__code__
+    ours = frame.f_code is Branching.raise_if.__code__
     return ours or (operation == "RAISE_VARARGS" and objects.is_users(frame.f_code.co_filename))
 
 

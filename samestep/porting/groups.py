@@ -12,10 +12,11 @@ from samestep.engine.config import reads_freely
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.schedules import ParamGroup
 from samestep.porting import objects
+from samestep.porting.calls import copied
 from samestep.porting.graph import Key, Owner, TensorKind
 from samestep.porting.instances import Recipe
 from samestep.porting.layouts import phase_key
-from samestep.porting.machine import Machine, copied
+from samestep.porting.machine import Machine
 from samestep.porting.numbers import is_followed
 from samestep.porting.pipeline import Pipeline
 from samestep.porting.program import Program

@@ -12,7 +12,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from torch import Tensor
 from samestep.backends.findings import Site
 from samestep.engine.schedules import ParamGroup
 from samestep.porting import objects, watching
+from samestep.porting.branching import Fork, Probed
+from samestep.porting.calls import Call, Closure, Settings, copied, flattened, same_option
+from samestep.porting.counting import adds_one
 from samestep.porting.graph import (
     CONSTANT,
     MANY,
@@ -30,7 +33,6 @@ from samestep.porting.graph import (
     Owner,
     TensorKind,
     evaluate,
-    in_order,
 )
 from samestep.porting.guards import Outside
 from samestep.porting.instances import NUMBER, Instance, Recipe, followed_options
@@ -48,40 +50,10 @@ from samestep.porting.layouts import (
     require_bounded,
 )
 from samestep.porting.numbers import Number, is_followed, plain
-from samestep.porting.recording import LOSS, NO_CLOSURE, Fork, NeedsNoClosure, Probed, Recorder
+from samestep.porting.recording import Recorder
 from samestep.porting.refusal import Refusal
-from samestep.porting.tensors import Memory, Traced, aten, read
+from samestep.porting.tensors import Memory, Traced, read
 from samestep.state.slots import working_dtype
-
-_COUNTING = (
-    "add",
-    "input",
-    "const",
-    "fill",
-    "cast",
-    "item",
-    "float",
-    aten.add.Tensor,
-    aten.add.Scalar,
-)
-
-
-class Call(NamedTuple):
-    """A method of the original, and the parameters that have a gradient as it is called."""
-
-    method: str
-    present: frozenset[int] = frozenset()
-    args: tuple[Any, ...] = ()
-    kwargs: tuple[tuple[str, Any], ...] = ()
-
-
-class Settings(NamedTuple):
-    """Each group's options, and those of their numbers that only the device will know."""
-
-    options: Sequence[ParamGroup]
-    values: Mapping[Key, float]
-    on_device: frozenset[Key]
-    frozen: frozenset[int]  # the parameters that do not require gradients
 
 
 @dataclass
@@ -145,7 +117,7 @@ class Machine:
         self.foreign = lambda: first.ids | self.outside.ids
         self.instance = Instance(recipe, params, self.foreign)
         self.instance.has_tables = habits.has_tables
-        self.recorder = Recorder(self.graph, {}, _refuse_branch, first)  # the latest run's
+        self.recorder = Recorder(first, True, self.graph, {}, _refuse_branch)  # the latest run's
         watch = watching.Watch(self.graph, first, self._lines, recipe.lenient)
         with torch.no_grad():
             self.recorder.run(lambda: watch.call(self.instance.build))
@@ -215,15 +187,14 @@ class Machine:
     ) -> tuple[dict[Key, Node], Recorder]:
         """The new value of all that `call` changes. Raises what the original does, or `Widened`."""
         while True:
-            has_tables = self.habits.has_tables
-            recorder = self.recorder = Recorder(
-                self.graph, settings.values, choose, self.outside, self._handled, has_tables
-            )
+            branching = self.graph, settings.values, choose, self._handled, self.habits.has_tables
+            has_gradients = call.method in ("step", "zero_grad")
+            recorder = self.recorder = Recorder(self.outside, has_gradients, *branching)
             options, memories = self._set_up(call, settings, phases, recorder)
             given = [{name: copied(it) for name, it in group.items()} for group in options]
             escaped = None
             try:
-                result = self._call(call, _Closure(self, memories) if with_closure else None)
+                result = self._call(call, Closure(self.graph, memories) if with_closure else None)
             except (Exception, Probed) as error:
                 if recorder.probe is None:
                     raise
@@ -245,7 +216,7 @@ class Machine:
             outputs[key] = self.graph.select(condition, self.graph.const(1), otherwise)
         return outputs, recorder
 
-    def _call(self, call: Call, closure: _Closure | None) -> Any:
+    def _call(self, call: Call, closure: Closure | None) -> Any:
         kwargs = dict(call.kwargs)
         if closure and "closure" in inspect.signature(self.recipe.kind.step).parameters:
             kwargs["closure"] = closure
@@ -296,7 +267,7 @@ class Machine:
         ]
         for group in options:
             for name, value in group.items():
-                for item in _flattened(value):  # a step is given copies of the lists
+                for item in flattened(value):  # a step is given copies of the lists
                     self._reach(f'group["{name}"]', item)
         params: Any = self.instance.params
         for place, param in enumerate(params):
@@ -418,7 +389,7 @@ class Machine:
             zip(self.instance.original.param_groups, given, strict=True)
         ):
             for name in (group.keys() | before.keys()) - {"params"}:
-                kept = name in group and name in before and _same_option(group[name], before[name])
+                kept = name in group and name in before and same_option(group[name], before[name])
                 if kept or (place, name) in self.habits.owned:
                     continue
                 self.habits.owned.add((place, name))
@@ -451,30 +422,8 @@ class Machine:
         if leaf is None:
             return after.level == CONSTANT and float(evaluate([after], {})[0]) == stepped
         if (after, leaf) not in self._counts:
-            nodes, key = in_order([after]), leaf.args[0]
-            only_adds = all(it.op in _COUNTING and (it.op != "input" or it is leaf) for it in nodes)
-            starts = [
-                n if leaf.is_number else torch.tensor(n, dtype=key.kind.dtype) for n in (3, 10)
-            ]
-            self._counts[after, leaf] = only_adds and all(
-                float(evaluate([after], {key: start})[0]) == float(start) + 1 for start in starts
-            )
+            self._counts[after, leaf] = adds_one(after, leaf)
         return stepped and self._counts[after, leaf]
-
-
-class _Closure:
-    """Stands for the user's, which the engine calls once, before the step."""
-
-    def __init__(self, machine: Machine, memories: Mapping[Place, Memory]) -> None:
-        self._graph, self._called = machine.graph, False
-        self._weights = [it for (_, path), it in memories.items() if path == WEIGHT]
-
-    def __call__(self) -> Tensor:
-        if self._called or any(memory.written for memory in self._weights):
-            reason = "calls its closure again, or after changing weights."
-            raise NeedsNoClosure("python-state", reason, NO_CLOSURE)
-        self._called = True
-        return Traced(self._graph.leaf(LOSS))
 
 
 def zero(graph: Graph, key: Key) -> Node:
@@ -496,23 +445,3 @@ def _same_number(one: Any, other: Any) -> bool:
     if is_followed(one) or is_followed(other):
         return False
     return bool(one == other or (one != one and other != other))
-
-
-def copied(option: Any) -> Any:
-    """An option whose lists are its own."""
-    return type(option)(map(copied, option)) if type(option) in (list, tuple) else option
-
-
-def _flattened(option: Any) -> list[Any]:
-    nested = type(option) in (list, tuple)
-    return [item for part in option for item in _flattened(part)] if nested else [option]
-
-
-def _same_option(now: Any, before: Any) -> bool:
-    if type(now) in (list, tuple) and type(before) in (list, tuple):
-        return len(now) == len(before) and all(map(_same_option, now, before))
-    if is_followed(now) and is_followed(before):
-        return now.node is before.node
-    return now is before or (
-        type(now) is type(before) and type(now) in (int, str) and now == before
-    )

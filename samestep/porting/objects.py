@@ -28,7 +28,7 @@ _TORCH_OPTIM = os.path.join(torch.__path__[0], "optim", "")
 @functools.cache
 def is_users(file: str) -> bool:
     """Whether a source file can be part of an optimizer, and not of what it is built on."""
-    if file.startswith(_LIBRARIES):
+    if file.startswith(_LIBRARIES) or file.endswith(f"{os.sep}typing_extensions.py"):
         return file.startswith(_TORCH_OPTIM) and not file.endswith("optimizer.py")
     is_installed = "-packages" + os.sep in file
     if is_installed and any(folder in file for folder in VENDOR_FOLDERS):

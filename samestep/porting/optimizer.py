@@ -22,11 +22,12 @@ from samestep.engine.optimizer import Optimizer
 from samestep.engine.param_sets import ParamSet, SetInputs
 from samestep.engine.schedules import ParamGroup, Schedules, rate_at
 from samestep.porting import counts, state_dicts, uncaptured
-from samestep.porting.captured import REMADE, Captured
+from samestep.porting.calls import Call
+from samestep.porting.captured import Captured
+from samestep.porting.following import REMADE
 from samestep.porting.groups import add_names_and_schedules
 from samestep.porting.hand_over import Slots, from_slots, stored_table
 from samestep.porting.instances import Recipe
-from samestep.porting.machine import Call
 from samestep.porting.refusal import CaptureError, Refusal, as_error
 from samestep.porting.uncaptured import Uncaptured
 from samestep.state import changes

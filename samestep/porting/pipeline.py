@@ -16,13 +16,14 @@ from torch import Tensor
 from samestep.engine.modes import collector_paused
 from samestep.engine.schedules import ParamGroup
 from samestep.porting import exploring, verification
+from samestep.porting.branching import IndexesByCount
+from samestep.porting.calls import Call, Settings
 from samestep.porting.graph import SELF, Key, Owner
 from samestep.porting.instances import Recipe, followed_options
 from samestep.porting.layouts import RATE
-from samestep.porting.machine import Call, Habits, Machine, Settings
+from samestep.porting.machine import Habits, Machine
 from samestep.porting.objects import sketch
 from samestep.porting.program import Program
-from samestep.porting.recording import IndexesByCount
 from samestep.porting.refusal import Refusal, reported
 from samestep.porting.slots import SlotTable, constant_in
 from samestep.state.slots import working_dtype

@@ -13,7 +13,7 @@ from samestep.backends.findings import Finding
 from samestep.backends.strict import operations
 from samestep.engine.rules import Options, Rule, State, Update
 from samestep.porting.checks import Check
-from samestep.porting.counting import Counts
+from samestep.porting.counting import Sweep
 from samestep.porting.exploring import Capture
 from samestep.porting.graph import (
     CONSTANT,
@@ -103,14 +103,14 @@ class Program:
         self.guards = dict(capture.guards)
         self._machine, self._options, self._rules = machine, options, rules
         graph = machine.graph
-        counts = Counts(graph, capture.outputs, table.derived, options, self.guards)
+        sweep = Sweep(graph, capture.outputs, table.derived, options, self.guards)
         outputs = {key: node for key, node in capture.outputs.items() if key not in table.derived}
         flags = {key: outputs.pop(key) for key in list(outputs) if key.path[0] == RAISES}
         flags = graph.rewritten(flags, self._with_clear_flags)
         flags = graph.rewritten(flags, Signs(graph, options, self.guards).simplified)
-        flags = {key: flag for key, flag in flags.items() if not counts.is_never_set(flag)}
+        flags = {key: flag for key, flag in flags.items() if not sweep.is_never_set(flag)}
         if not float64:
-            outputs = graph.rewritten(outputs, counts.without_ties)
+            outputs = graph.rewritten(outputs, sweep.without_ties)
         needed = in_order(node for key, node in outputs.items() if not _is_grad(key))
         used = {node for node in needed if node.level == VARYING}
         # What it leaves in a gradient matters only if this step has no use for it.

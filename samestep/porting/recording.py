@@ -10,18 +10,17 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.backends.findings import Site
-from samestep.porting import masking, objects, schemas, watching
-from samestep.porting.graph import MANY, SELF, VARYING, Graph, Key, Node, TensorKind, evaluate
+from samestep.porting import masking, schemas
+from samestep.porting.branching import Branching
+from samestep.porting.graph import MANY, SELF, Key, Node, TensorKind
 from samestep.porting.guards import Outside
 from samestep.porting.numbers import Number, is_followed
 from samestep.porting.refusal import Refusal
@@ -37,9 +36,7 @@ from samestep.porting.tensors import (
     write,
 )
 
-_MOST_TURNS = 24  # of one branch, for one parameter
 _MOST_ENTRIES = 256  # of a tensor that is made from numbers, or turned into them
-_MOST_PLACES = 16  # of a table that a count indexes
 # These raise for a matrix that they cannot decompose, and have no form that says so.
 _DECOMPOSITIONS = ("_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_pinv")
 _FILLS = {"zeros": 0, "empty": 0, "empty_strided": 0, "zero": 0, "ones": 1}
@@ -51,136 +48,21 @@ class NeedsNoClosure(Refusal):
     """Holds only for steps that are given a closure."""
 
 
-class Probed(BaseException):
-    """An error was raised on trial, to see whether the original handles it."""
-
-
-class IndexesByCount(BaseException):
-    """A list is indexed by a count, which `is_own` if it is each parameter's."""
-
-    def __init__(self, is_own: bool) -> None:
-        self.is_own = is_own
-
-
-class Fork(NamedTuple):
-    """A branch that all parameters take alike: a line, and how often each has met it before."""
-
-    site: Site
-    turn: int
-
-
-class Decision(NamedTuple):
-    fork: Fork
-    param: int | None
-    group: int | None
-    taken: bool
-
-
-class Recorder:
+class Recorder(Branching):
     """One run of the original.
 
-    Attributes:
-        decisions: the way that it went at each condition on the device's values.
-        guards: what it found of expressions of the options. The run holds while they do.
-        failures: each condition under which it would have raised an error, and that error.
-        probe: the error that it raised on trial, and where.
-        text_site: where it made text of a number on the device.
+    Args:
+        has_gradients: False for a method other than the step, which is captured without any.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        options: Mapping[Key, float],
-        choose: Callable[[Fork, Any], bool],
-        outside: Outside,
-        handled: Mapping[Any, bool] | None = None,
-        has_tables: bool = False,
-    ) -> None:
-        """`handled` says of each error that has been probed whether the original catches it."""
-        self.graph, self._options, self._choose = graph, options, choose
-        self._outside, self._handled, self._has_tables = outside, handled, has_tables
-        self.decisions: dict[Node, Decision] = {}
-        self.guards: dict[Node, Any] = {}
-        self.failures: dict[Node, tuple[Site, BaseException]] = {}
-        self.probe: tuple[Any, BaseException] | None = None
-        self.text_site: Site | None = None
-        self._turns: Counter[Any] = Counter()
-        self._focus: int | None = None  # the parameter that it last worked on
+    def __init__(self, outside: Outside, has_gradients: bool, *branching: Any) -> None:
+        super().__init__(*branching)
+        self._outside, self._has_gradients = outside, has_gradients
         self._markers: dict[float, Node] = {}
         self._unseen: set[float] = set()
 
     def run(self, function: Callable[[], Any]) -> Any:
         with _Calls(self), _Operations(self):
-            return function()
-
-    # What numbers ask
-
-    def decide(self, condition: Node) -> bool:
-        if condition.level != VARYING:
-            return bool(self.value_of(condition, ""))
-        if self.probe is not None:  # it has gone on, so it handles that error
-            raise Probed
-        if condition not in self.decisions:
-            param, group = condition.param, condition.group
-            if param == MANY and self._focus is not None:
-                param, group = self._focus, self.graph.group_of.get(self._focus)
-            elif param is None and group == MANY:  # as where one group's rate meets the largest
-                group = next((it.group for it in condition.inputs if it.group != MANY), None)
-                group = MANY if group is None else group
-            fork = Fork(self.graph.site, self._turns[self.graph.site, param, group])
-            self._turns[self.graph.site, param, group] += 1
-            if fork.turn > _MOST_TURNS:
-                reason = "loops for as long as a value on the device says, without a bound."
-                raise Refusal("host-read", reason, "Give the loop a fixed length.")
-            taken = self._choose(fork, (param, group))
-            self.decisions[condition] = Decision(fork, param, group, taken)
-        return self.decisions[condition].taken
-
-    def value_of(self, node: Node, use: str) -> Any:
-        if node.level == VARYING:
-            reason = f"has a number that changes from step to step and {use}."
-            raise Refusal("host-read", reason, "Use arithmetic, `math` or tensor operations on it.")
-        if node not in self.guards:
-            self.guards[node] = self._on_host(lambda: evaluate([node], self._options)[0])
-        return self.guards[node]
-
-    def index_of(self, number: Any) -> int:
-        """A count modulo a few is followed as a branch with as many sides."""
-        node = number.node.args[0] if number.node.op == "trunc" else number.node
-        size = node.args[1].args[0] if node.op == "mod" and node.args[1].op == "const" else 0
-        if node.level != VARYING or not 0 < size <= _MOST_PLACES or node.param == MANY:
-            return operator.index(self.value_of(number.node, "is used as an index or a count"))
-        if not self._has_tables or node.param is not None:
-            raise IndexesByCount(is_own=node.param is not None)
-        return next((place for place in range(int(size) - 1) if number == place), int(size) - 1)
-
-    def text_of(self, node: Node, specification: str) -> str:
-        if node.level != VARYING and node.is_number:
-            return format(self.value_of(node, ""), specification)
-        self.text_site = self.text_site or self.graph.site  # harmless only in an error's message
-        return "<a number on the device>"
-
-    def raise_if(self, condition: Node, error: BaseException, checked: bool = True) -> None:
-        """Branch if the original handles `error`. If not, the step is to be `checked` for it."""
-        handled: bool | None = condition.level != VARYING
-        if not handled and self._handled is not None and isinstance(error, Exception):
-            frames = watching.user_frames(sys._getframe())  # noqa: SLF001
-            where = type(error), *((frame.f_code, frame.f_lineno) for frame in frames)
-            if (handled := self._handled.get(where)) is None:
-                self._probe(where, error)
-        if handled and self.decide(condition):
-            raise error
-        if checked and not handled:
-            self.failures.setdefault(condition, (self.graph.site, error))
-
-    def _probe(self, where: Any, error: BaseException) -> NoReturn:
-        if self.probe is not None:
-            raise Probed
-        self.probe = where, error
-        raise error
-
-    def _on_host(self, function: Callable[[], Any]) -> Any:
-        with objects.unrecorded():
             return function()
 
     # Calls, as Python makes them
@@ -217,6 +99,8 @@ class Recorder:
         is_outside = not isinstance(tensor, Traced) or tensor.memory.is_outside
         if is_outside and (name != "__get__" or what == "grad"):
             raise Refusal("late-state", f"uses `{what}` of a tensor that is not in its groups.")
+        if what == "grad" and not self._has_gradients:
+            raise Refusal("python-state", "uses gradients in a method other than `step`.")
         if name != "__get__" and vars(tensor).get("_is_param"):
             if name.startswith("register_"):
                 raise changes_outside("a parameter's hooks")

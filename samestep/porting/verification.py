@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samestep.porting.calls import Call, Settings
 from samestep.porting.graph import COMPARISONS, Key, Node, TensorKind, evaluate, in_order
 from samestep.porting.instances import Instance, followed_options
 from samestep.porting.layouts import GRAD, PHASE, RAISES, RATE, WEIGHT, layouts_of
-from samestep.porting.machine import Call, Machine, Settings
+from samestep.porting.machine import Machine
 from samestep.porting.numbers import plain
 from samestep.porting.program import PortedRule, Program
 from samestep.porting.refusal import Refusal

@@ -10,7 +10,8 @@ from torch import nn
 
 import samestep as ss
 from tests.porting import grammar, specimens
-from tests.porting.harness import Pair, params_of, take, weights
+from tests.porting.harness import Pair, assert_same, params_of, take, weights
+from tests.ranks.bodies import on_ranks
 
 captured = pytest.mark.filterwarnings("error:.*steps as itself")
 #: These are captured where Python's floats stay float64, or where a matrix can be factorized.
@@ -139,3 +140,26 @@ def test_a_cache_goes_on_when_the_counts_part():
         pair.take([12], absent=lambda step, place: place == 1)
     pair.set(lr=0.01)
     pair.take(range(13, 16))
+
+
+class HoldsAnother(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+        self.inner = torch.optim.SGD(self.param_groups, momentum=0.9)
+
+    def step(self):
+        self.inner.step()
+        for param in params_of(self):
+            param.data.mul_(0.99)
+
+
+@on_ranks
+def test_an_inner_optimizer_is_not_averaged_for_while_it_is_captured(backend):
+    model, original = backend.prepare(nn.ParameterList(weights())), HoldsAnother(weights())
+    port = ss.port(HoldsAnother)(model.parameters(), backend=backend)
+    for _ in range(3):
+        for optimizer, factor in [(original, 1.5), (port, 1 + backend.rank)]:
+            optimizer.zero_grad()
+            sum(factor * param.sin().sum() for param in params_of(optimizer)).backward()
+            optimizer.step()
+    assert_same(port, original)

@@ -230,3 +230,26 @@ def test_hooks_that_a_constructor_adds_are_added_once():
     optimizer = ss.port(Hooked)(model.parameters(), model)
     loss_of()
     assert len(model._forward_pre_hooks) == len(optimizer.inputs) == 1
+
+
+class KeepsCurvature(specimens.Base):
+    """As Sophia does."""
+
+    def update_curvature(self, scales=None):
+        for place, p in enumerate(params_of(self)):
+            if p.grad is not None:
+                self.state[p]["h"] = p.grad.abs() * (scales[place] if scales else 1)
+
+    def direction(self, p, g, state, group):
+        return g / (1 + state.setdefault("h", torch.zeros_like(p)))
+
+
+@pytest.mark.parametrize("args", [(), ([1.0, 2.0, 3.0],)])
+def test_another_method_that_reads_gradients(args):
+    pair, traced = Pair(KeepsCurvature), Pair(KeepsCurvature, "strict").port
+    pair.take(range(2))
+    for optimizer in pair:
+        optimizer.update_curvature(*args)
+    pair.take(range(2, 4))
+    with pytest.raises(ss.PortabilityError, match=r"uses gradients|given an object"):
+        traced.update_curvature(*args)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from typing import Any
 
 from torch import Tensor
@@ -121,8 +120,7 @@ def _by_lowering(job: CheckedJob) -> Verdict:
     graphs: list[Any] = []
     for _ in range(_LOWERINGS):
         try:
-            with foreign.leaving_no_debris(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The step captured")
+            with foreign.leaving_no_debris():
                 job.train(steps=1)
         except PortabilityError as error:
             return distinct([*findings, *error.findings]), []
@@ -142,16 +140,11 @@ def _by_lowering(job: CheckedJob) -> Verdict:
 def _lost_state(job: CheckedJob, before: dict[ValuePath, Any], lowering: Any) -> list[Finding]:
     optimizer, inputs = job.optimizer, lowering.carried | lowering.constant
     known = {part for name in inputs if name.startswith("optimizer") for part in name.split(".")}
-    findings = [
+    return [
         late_state(place, site_of(optimizer, place))
         for place, value in holdings(optimizer, state_only=True).items()
         if isinstance(value, Tensor) and place not in before and place.key not in known
     ]
-    if lowering.frozen:
-        reason = f"The lowered step has {lowering.frozen} input(s) that nothing would feed."
-        site = job.site()
-        findings.append(Finding("host-tensor", *site, reason, _SEE_STRICT, (CEREBRAS,)))
-    return findings
 
 
 def _rejection(error: Exception, vendor: str) -> Finding:

@@ -1,0 +1,76 @@
+"""What the original is given in one call: gradients, options and a closure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from samestep.engine.schedules import ParamGroup
+from samestep.porting.graph import (
+    Graph,
+    Key,
+)
+from samestep.porting.layouts import (
+    WEIGHT,
+    Place,
+)
+from samestep.porting.numbers import is_followed
+from samestep.porting.recording import LOSS, NO_CLOSURE, NeedsNoClosure
+from samestep.porting.tensors import Memory, Traced
+
+
+class Call(NamedTuple):
+    """A method of the original, and the parameters that have a gradient as it is called."""
+
+    method: str
+    present: frozenset[int] = frozenset()
+    args: tuple[Any, ...] = ()
+    kwargs: tuple[tuple[str, Any], ...] = ()
+
+
+class Settings(NamedTuple):
+    """Each group's options, and those of their numbers that only the device will know."""
+
+    options: Sequence[ParamGroup]
+    values: Mapping[Key, float]
+    on_device: frozenset[Key]
+    frozen: frozenset[int]  # the parameters that do not require gradients
+
+
+class Closure:
+    """Stands for the user's, which the engine calls once, before the step."""
+
+    def __init__(self, graph: Graph, memories: Mapping[Place, Memory]) -> None:
+        self._graph, self._called = graph, False
+        self._weights = [it for (_, path), it in memories.items() if path == WEIGHT]
+
+    def __call__(self) -> Tensor:
+        if self._called or any(memory.written for memory in self._weights):
+            reason = "calls its closure again, or after changing weights."
+            raise NeedsNoClosure("python-state", reason, NO_CLOSURE)
+        self._called = True
+        return Traced(self._graph.leaf(LOSS))
+
+
+def copied(option: Any) -> Any:
+    """An option whose lists are its own."""
+    return type(option)(map(copied, option)) if type(option) in (list, tuple) else option
+
+
+def flattened(option: Any) -> list[Any]:
+    """All that is in an option's lists."""
+    nested = type(option) in (list, tuple)
+    return [item for part in option for item in flattened(part)] if nested else [option]
+
+
+def same_option(now: Any, before: Any) -> bool:
+    """Whether a call has left an option as it was."""
+    if type(now) in (list, tuple) and type(before) in (list, tuple):
+        return len(now) == len(before) and all(map(same_option, now, before))
+    if is_followed(now) and is_followed(before):
+        return now.node is before.node
+    return now is before or (
+        type(now) is type(before) and type(now) in (int, str) and now == before
+    )

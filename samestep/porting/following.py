@@ -1,0 +1,259 @@
+"""Keeps a capture current with all that the user changes: groups, options, attributes, counts."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor
+
+from samestep._warnings import warn
+from samestep.backends import devices
+from samestep.backends.findings import CEREBRAS, XLA, PortabilityError, distinct
+from samestep.engine.modes import full_precision
+from samestep.engine.optimizer import Optimizer
+from samestep.engine.schedules import ParamGroup
+from samestep.porting import counts
+from samestep.porting.calls import Call, Settings
+from samestep.porting.graph import Key, Node, Owner, evaluate
+from samestep.porting.groups import OwnedOptions, first_groups
+from samestep.porting.guards import EVERY_NAME
+from samestep.porting.instances import Recipe, followed_options
+from samestep.porting.layouts import phase_key
+from samestep.porting.machine import Habits
+from samestep.porting.objects import sketch
+from samestep.porting.pipeline import Pipeline, apart
+from samestep.porting.program import Program
+from samestep.porting.refusal import Refusal, as_error
+from samestep.porting.slots import SlotTable
+from samestep.state.slots import STEP, is_dtensor
+
+_MOST_CHANGES = 3  # of what the original reads. Each costs a capture.
+#: Attributes that torch's loss scalers and schedulers set, and that the engine answers to.
+SET_BY_TORCH = {"found_inf", "grad_scale", "step", "_opt_called"}
+#: What a copy makes for itself.
+REMADE = {"_counts", "_pipeline", "_program", "_latest", "_laid_out", "_held_by", "_uploads"}
+REMADE |= {"_is_trying", "_places", "_group_places"}
+_OWN = {"_ours", "_changes", "_counts_differ", "_uncaptured", "_rate", *REMADE}
+
+
+class Following(Optimizer):
+    """Holds the pipeline for things as they are, and gives the program for a call."""
+
+    _original: ClassVar[Any]
+    _pipeline: Pipeline
+    _program: Program
+    _places: dict[Tensor, int]
+    _laid_out: object  # the table of slots that the state has been made for
+    _held_by: SlotTable | None = None  # the same, even while a new one is in the making
+    _uploads: dict[Node, float]
+
+    _ours: set[str] | None = None  # the attributes that are not the user's, once it is built
+    _changes = 0
+    _counts_differ = False
+
+    def _capture(self, recipe: Recipe) -> tuple[list[ParamGroup], ParamGroup]:
+        """Run the constructor, and give the groups and the defaults that it makes."""
+        self._recipe, self._habits = recipe, Habits()
+        self._counted: set[Key] = set()  # what has followed from the engine's count so far
+        self._owned = OwnedOptions()
+        self._first_present: frozenset[int] | None = None
+        self._slot_names: set[str] = set()  # all that it has ever had
+        self._forget()
+        self._pipeline = Pipeline(self._recipe, self._habits)
+        groups, defaults = first_groups(self._pipeline.machine)
+        self._first_defaults = dict(defaults)
+        return groups, defaults
+
+    def _refuse(self, refusal: Refusal) -> NoReturn:
+        raise as_error(refusal, self._original)
+
+    @property
+    def _can_do_without_capture(self) -> bool:
+        return False
+
+    def _forget(self) -> None:
+        self._laid_out = None
+        self._latest: tuple[object, Program] | None = None
+        self._places = {param: place for place, param in enumerate(self._recipe.params)}
+        self._group_places: dict[int, int] = {}
+
+    def _follow_groups(self, anew: bool = False) -> None:
+        """Start again from the original's constructor, if more than options has changed."""
+        old, groups = vars(self).get("_pipeline"), self.param_groups
+        self._group_places = {id(group["params"]): place for place, group in enumerate(groups)}
+        params = list(dict.fromkeys([*self._recipe.params, *self._params()]))
+        if any(map(is_dtensor, params)) or len({param.device for param in self._params()}) > 1:
+            reason = "has parameters that are sharded, or are on several devices."
+            self._refuse(Refusal("host-tensor", reason, "Put them whole on one device."))
+        if old is not None and self._held_by is old.table:
+            self._fill_attribute_slots(old)
+        places = {param: place for place, param in enumerate(params)}
+        members = [[places[param] for param in group["params"]] for group in groups]
+        recipe = replace(
+            self._recipe,
+            params=params,
+            members=members,
+            attributes=self._attributes(),
+            strays=self._strays(places),
+        )
+        if old is not None and not anew:
+            changed = old.machine.outside.change()
+            if changed is None and old.is_for(recipe):
+                return
+            self._changes += changed is not None or old.is_for(
+                replace(recipe, attributes=old.recipe.attributes)
+            )
+            if self._changes > _MOST_CHANGES and self._can_do_without_capture:
+                reason = f"reads `{changed or min(recipe.attributes)}`, which keeps changing."
+                self._refuse(Refusal("python-state", reason, "Make that an option of its groups."))
+        recipe.added = {n: self._options_of(n, it) for n, it in enumerate(groups)} | recipe.added
+        before = dict(vars(self))
+        try:
+            self._recipe, self._pipeline = recipe, Pipeline(recipe, self._habits)
+            self._forget()
+            self._group_places = before["_group_places"]
+            self._program = self._program_for(Call("step", self._pipeline.trainable))
+            if old is not None and self._first_present is not None:
+                self._pipeline.require_continues(old)
+        except BaseException:
+            vars(self).update(before)
+            raise
+        for owner, name in self._pipeline.restarted(old) if old is not None else ():
+            is_own = owner.level == "param"
+            held = self.state[params[owner.number]] if is_own else self.state_store.shared
+            held.pop(name, None)
+
+    def _fill_attribute_slots(self, pipeline: Pipeline) -> None:
+        """Move what the user has set into its slot, if the step changes it too."""
+        backend = self.step_config.backend
+        for name in set(self._set_by_the_user()) - self._recipe.attributes.keys():
+            if slot := pipeline.slot_for(name, vars(self)[name]):
+                value = torch.as_tensor(vars(self).pop(name), dtype=torch.float64)
+                with backend.initializing():
+                    backend.assign(self.state_store.shared[slot], value)
+
+    def _follow_edited_counts(self) -> None:
+        if self.step_config.backend.capabilities.retrace:  # no edit can reach a replayed step
+            self._follow_counts(self._counts.touched(self))
+
+    def _follow_counts(self, places: Sequence[int]) -> None:
+        """Give a phase of their own to those of `places` whose count was set back."""
+        if places and self._is_readable and self._habits.in_lockstep:
+            to_host, states = self.step_config.backend.to_host, self.state
+            steps = {
+                n: states.get(param, {}).get(STEP.name, 0) for param, n in self._places.items()
+            }
+            steps = {n: int(to_host(torch.as_tensor(step))) for n, step in steps.items()}
+            self._counts_differ = len(set(steps.values()) - {0}) > 1
+            self._first_present = frozenset(n for n, step in steps.items() if step) or None
+        if self._is_readable and (rewound := counts.rewound(self, self._pipeline, places)):
+            self._habits.irregular.update(rewound)
+            self._follow_groups(anew=True)
+            for place in rewound:
+                owner = Owner("param", place)
+                name = self._pipeline.table.names[owner][phase_key(owner)]
+                self.state[self._recipe.params[place]][name] = 1
+            self.preinitialize()
+
+    def _strays(self, places: Mapping[Tensor, int]) -> tuple[tuple[int, Any, bool], ...]:
+        """What others, such as a wrapper, keep in the parameters' state."""
+        known = {(place, key): always for place, key, always in self._recipe.strays}
+        layouts = self._pipeline.machine.layouts if "_pipeline" in vars(self) else {}
+
+        def is_always_there(place: int) -> bool:  # else a first step has found the state empty
+            return self._first_present is None or len(layouts.get(Owner("param", place), ())) == 1
+
+        return tuple(
+            (places[param], key, known.get((places[param], key), is_always_there(places[param])))
+            for param, slots in self.state_store.slots.items()
+            if len(state := self.state.get(param, {})) > len(slots)
+            for key in state
+            if key not in self._slot_names
+        )
+
+    def _set_by_the_user(self) -> list[str]:
+        return sorted(vars(self).keys() - (self._ours or vars(self).keys()) - SET_BY_TORCH - _OWN)
+
+    def _attributes(self) -> dict[str, Any]:
+        """Those of the original's that the user has set on the port."""
+        theirs = self._pipeline.attributes if "_pipeline" in vars(self) else self._recipe.attributes
+        read, first = self._habits.names, self._first_defaults
+        found = {
+            name: vars(self)[name]
+            for name in self._set_by_the_user()
+            if name in theirs or hasattr(self._original, name) or read & {name, EVERY_NAME}
+        }
+        defaults = {k: v for k, v in self.defaults.items() if v is not first.get(k, self)}
+        changed = {k: v for k, v in defaults.items() if sketch(v) != sketch(first.get(k, self))}
+        return found | ({"defaults": changed} if changed and "defaults" in read else {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "_pipeline" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if isinstance(member := getattr(self._original, name, None), property):
+            return member.__get__(self)
+        return self._pipeline.attribute(name, self.state_store.shared)
+
+    def _options_of(self, place: int, group: ParamGroup) -> ParamGroup:
+        owned = self._habits.owned
+        return {k: v for k, v in group.items() if k != "params" and (place, k) not in owned}
+
+    def _settings(self) -> tuple[Settings, Hashable]:
+        table, scheduled = self.state_store.table, list[Key]()
+        for place, group in enumerate(self.param_groups if table else ()):
+            keys = self._followed(place, group)
+            scheduled += (key for n, key in enumerate(keys) if n in table.columns_of(place))
+        return self._pipeline.settings(self.param_groups, scheduled)
+
+    def _followed(self, place: int, group: ParamGroup) -> list[Key]:
+        """Those of a group's numbers, in the order that `hyperparameters` gives them."""
+        keys: dict[Key, Any] = {}
+        followed_options(place, self._options_of(place, group), keys.__setitem__)
+        return list(keys)
+
+    def _program_for(self, call: Call) -> Program:
+        """The program for the options as they are. `_uploads` is then its numbers."""
+        settings, shaping = self._settings()
+        fixed = {key: it for key, it in settings.values.items() if key not in settings.on_device}
+        situation = call, shaping, fixed, settings.on_device, settings.frozen, self._float64
+        if self._latest is None or self._latest[0] != situation:
+            with full_precision(self._device):  # it is compared with the original
+                program = self._pipeline.program(call, settings, shaping, self._float64)
+            self._require_supported(program)
+            values = apart(lambda: evaluate(program.uploads, settings.values))
+            self._uploads = dict(zip(program.uploads, values, strict=True))
+            self._latest = situation, program
+        return self._latest[1]
+
+    def _require_supported(self, program: Program) -> None:
+        can = self.step_config.backend.capabilities
+        if can.eager:
+            return
+        troubles = list(program.troubles())
+        fatal = [
+            it
+            for row, it in troubles
+            if row.xla in ("error", "wrong") or (CEREBRAS in it.vendors and not can.retrace)
+        ]
+        if fatal:
+            raise PortabilityError(distinct(fatal))
+        for finding in distinct(it for _, it in troubles if XLA in it.vendors):
+            warn(str(finding))
+
+    @property
+    def _float64(self) -> bool:
+        wide = any(param.dtype == torch.float64 for param in self._recipe.params)
+        can = self.step_config.backend.capabilities
+        return wide or (can.float64 and devices.computes_in_float64(self._device))
+
+    @property
+    def _is_readable(self) -> bool:
+        return self.step_config.backend.capabilities.numbers and self._device.type != "meta"
+
+    @property
+    def _device(self) -> torch.device:
+        first = self._first_param()
+        return self.step_config.backend.device if first is None else first.device
