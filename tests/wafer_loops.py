@@ -1,6 +1,7 @@
 """Loops that a wafer would get wrong, and their sound neighbours, for strict and for Cerebras."""
 
 import itertools
+from collections import deque
 from functools import partial
 
 import torch
@@ -80,7 +81,7 @@ LOOPS = {
     "nested": (nested, "End the training loop"),
     "short last batch": (partial(train, loader=DataLoader(torch.ones(6, 3), 4)), "drop_last"),
     "two sizes": (partial(train, loader=[torch.ones(n, 3) for n in (2, 2, 5)]), "(5, 3)"),
-    "a short stream": (partial(train, loader=lambda: iter(torch.ones(6, 3).split(4))), "(2, 3)"),
+    "a short stream": (partial(train, loader=deque(torch.ones(6, 3).split(4))), "(2, 3)"),
     "dropped last batch": (
         partial(train, loader=DataLoader(torch.ones(6, 3), 4, drop_last=True)),
         None,
