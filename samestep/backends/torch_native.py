@@ -220,7 +220,6 @@ class AcceleratorBackend(Backend):
 
     name = "accelerator"
     mends_used = cells.used
-    _has_autocast = _casts = True  # for a backend from an older pickle
 
     def __init__(self, *, timeout: float | None = None) -> None:
         device = self._take_device()

@@ -14,6 +14,7 @@ from samestep._errors import SetupError
 from samestep.distributed.buckets import send_in_turn
 from samestep.distributed.collectives import Group
 from samestep.distributed.fingerprints import uncounted
+from samestep.state.slots import is_dtensor
 
 _SHARES_BETWEEN_AGREEMENTS = 100
 
@@ -74,8 +75,8 @@ class SharedBuffers:
     one shape, and where one has lost that shape, its last tensor that had it stands in.
     """
 
-    def __init__(self, group: Any) -> None:
-        self._group, self._count = group, 0
+    def __init__(self, group: Group, can_read: bool) -> None:
+        self._group, self._can_read, self._count = group, can_read, 0
         self._places: list[tuple[dict[str, Any], str]] = []
         self._tensors: list[Tensor] = []
 
@@ -101,13 +102,14 @@ class SharedBuffers:
             if self._can_send(tensor)
         }
         everyone = [list(found)]
-        if self._group.capabilities.eager:  # else all ranks run one graph
+        if self._can_read:  # else all ranks run one graph
             with uncounted(self._group):
                 everyone = gather_json(self._group, everyone[0], "buffers")
         self._places = [found[key] for key in sorted(set(found).intersection(*everyone))]
         self._tensors = [buffers[name].detach() for buffers, name in self._places]
 
     def _can_send(self, tensor: Any) -> bool:
-        if type(tensor) is not Tensor or tensor.device.type != self._group.device.type:
+        if tensor is None or is_dtensor(tensor) or nn.parameter.is_lazy(tensor):
             return False
-        return tensor.layout is torch.strided and not (tensor.is_complex() or tensor.is_inference())
+        dense = tensor.layout is torch.strided and tensor.device.type == self._group.device.type
+        return dense and not (tensor.is_complex() or tensor.is_inference())

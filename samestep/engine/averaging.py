@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ class GradientAverager:
         self._elsewhere: set[int] = set()  # those that a wrapper averaged in the last pass
         self._params: list[Tensor] = []  # the others
         self._running: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        self._guard = type("LocalGradient", (guards.Guarded,), {"on_use": self._on_use})
+        self._guard: Any = type("LocalGradient", (guards.Guarded,), {"on_use": self._on_use})
         self._local = False  # whether `.grad` is this rank's own
         reducers.watch_ddp()
         self.reset()
@@ -140,7 +140,7 @@ class GradientAverager:
     def _take_in_new_gradients(self) -> None:
         for param in () if self._backend.capabilities.eager else self._params:
             # XLA keeps an expanded gradient as it comes, and writing into one goes wrong.
-            if type(grad := param.grad) is Tensor and grad not in _clones and not is_sparse(grad):
+            if _is_unguarded(grad := param.grad) and grad not in _clones and not is_sparse(grad):
                 param.grad = grad.clone()
                 _clones[param.grad] = True
         guards.release(self._grads())
@@ -164,7 +164,7 @@ class GradientAverager:
         if not set(map(id, used)).isdisjoint(map(id, self._grads())):
             self.ensure_averaged()
         for grad in used:
-            if type(grad) is self._guard:  # it has been taken out of `.grad`
+            if isinstance(grad, self._guard):  # it has been taken out of `.grad`
                 guards.release([grad])
                 grad.detach().copy_(self._backend.all_reduce(grad, "mean", name="a kept gradient"))
 
@@ -172,7 +172,7 @@ class GradientAverager:
         return [param.grad for param in self._params]
 
     def _is_guarding(self) -> bool:
-        return any(type(param.grad) is self._guard for param in self._params)
+        return any(isinstance(param.grad, self._guard) for param in self._params)
 
     def _averaged_elsewhere(self, first: Tensor) -> set[int]:
         claimed = reducers.claimed_by_ddp()
@@ -205,7 +205,7 @@ class GradientAverager:
         """Whether this rank's own gradients were changed where no guard could see it."""
         backend, stamps = self._backend, self._stamps.values()
         if asked or self._passes or self._averaged or self._is_guarding():
-            guarded = (stamp for stamp in stamps if type(stamp.grad) is self._guard)
+            guarded = (stamp for stamp in stamps if isinstance(stamp.grad, self._guard))
             with torch_internals.without_subclasses():
                 return any(stamp.is_outdated() for stamp in guarded)
         guards.release(grads := [g for g in self._grads() if g is not None and not is_sparse(g)])
@@ -225,7 +225,7 @@ class GradientAverager:
         pairs = [(param, self._stamps[id(param)]) for param in self._params]
         with torch_internals.without_subclasses():
             if self._local or free:
-                changed = any(type(p.grad) is Tensor or not s.holds_for(p) for p, s in pairs)
+                changed = any(_is_unguarded(p.grad) or not s.holds_for(p) for p, s in pairs)
             else:
                 changed = any(param.grad is not stamp.grad for param, stamp in pairs)
         news = [2 if edited_early else int(changed)]
@@ -264,6 +264,10 @@ class Hook:
     def __call__(self, param: Tensor) -> None:
         if isinstance(averager := self.owner or self.home, GradientAverager):
             averager.on_gradient(param, final=torch_internals.keep_last(param, self))
+
+
+def _is_unguarded(grad: Tensor | None) -> TypeGuard[Tensor]:
+    return grad is not None and not isinstance(grad, guards.Guarded)
 
 
 def can_have_gradient(param: Tensor) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -28,6 +28,8 @@ _BLIND = {
 
 class Guarded(Tensor):
     """Tells `on_use` before a function uses it."""
+
+    unguarded: ClassVar[type[Tensor]]
 
     @staticmethod
     def on_use(name: str, used: list[Tensor], args: Any) -> AbstractContextManager[object]:
@@ -59,13 +61,19 @@ class UntouchedMean(Guarded):
         return contextlib.nullcontext()
 
 
-def guard(grads: Iterable[Tensor | None], kind: type[Tensor]) -> None:
-    """Make the plain or guarded tensors among `grads` of this `kind`."""
+def guard(grads: Iterable[Tensor | None], kind: type[Guarded]) -> None:
+    """Make `grads` of this `kind`, beside any subclass that they have."""
+    variants = {variant.unguarded: variant for variant in kind.__subclasses__()}
     for grad in grads:
-        if (now := type(grad)) is not kind and (now is Tensor or Guarded in now.__bases__):
-            grad.__class__ = kind
+        if grad is not None:
+            plain: Any = grad.unguarded if isinstance(grad, Guarded) else type(grad)
+            if plain not in variants:
+                variants[plain] = type(kind.__name__, (kind, plain), {"unguarded": plain})
+            grad.__class__ = variants[plain]
 
 
 def release(grads: Iterable[Tensor | None]) -> None:
-    """Make them plain tensors again."""
-    guard(grads, Tensor)
+    """Give them their own classes back."""
+    for grad in grads:
+        if isinstance(grad, Guarded):
+            grad.__class__ = grad.unguarded  # type: ignore[assignment]

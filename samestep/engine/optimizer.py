@@ -28,6 +28,7 @@ from samestep.engine.rules import Options, Rule, State, Update
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.gradients import GradientScatterer
 from samestep.engine.sharding.shards import Shards, division_for
+from samestep.state import changes
 from samestep.state.slots import MASK, REMAINDER, STEP, Slot, working_dtype
 
 
@@ -156,6 +157,7 @@ class Optimizer(ManagedOptimizer):
         if not work:
             self._explain_idleness()
             return
+        changes.begin(self)
         with self._whole_state(self.state_store.slots):
             self.apply_step([ParamSetStep(it, decision, self.step_config.backend) for it in work])
         for inputs in work:

@@ -18,6 +18,7 @@ from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.ownership import Owner
 from samestep.engine.rules import Options
 from samestep.engine.schedules import ParamGroup
+from samestep.state import changes
 
 
 class Preconditioner(ManagedOptimizer):
@@ -73,6 +74,7 @@ class Preconditioner(ManagedOptimizer):
             averager.ensure_averaged()
         self._compare_replicas()
         (options,) = self._host_options()
+        changes.begin(self)
         self.apply_step(OptionUploader(backend, torch.float32).upload(options).named)
         StepDecision().advance(self.state_store.counter)
         for averager in averagers:

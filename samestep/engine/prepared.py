@@ -21,7 +21,7 @@ from samestep.backends.loop.records import models_of
 from samestep.distributed import replicas
 from samestep.engine import reducers, torch_internals
 from samestep.engine.averaging import GradientAverager, can_have_gradient, existing_hook, hook_of
-from samestep.engine.config import StepConfig
+from samestep.engine.config import StepConfig, shows_values
 from samestep.engine.divergence import ReplicaCheck
 from samestep.engine.gradients import GradientBuckets, average_sparse
 from samestep.state.slots import is_dtensor
@@ -42,7 +42,7 @@ class ModelAverager(GradientAverager):
         self.number = next(_counts[backend.rank])
         self._parts = list(map(weakref.ref, model.modules()))
         self._survivors: list[weakref.ref[Tensor]] = []
-        self._buffers = replicas.SharedBuffers(backend)
+        self._buffers = replicas.SharedBuffers(backend, shows_values(backend))
         self._check = ReplicaCheck(self.config, "`average_gradients=False` to `prepare`")
         self._stepped: set[int] = set()  # the optimizers, since the last exchange
         self._unspent: dict[Tensor, Tensor | None] = {}  # its results that none of them has used
@@ -59,10 +59,8 @@ class ModelAverager(GradientAverager):
     def before_step(self, optimizer: object, params: list[Tensor]) -> None:
         """An optimizer that does not communicate is about to step `params`."""
         if torch_internals.in_backward():  # from a hook, where only these are complete
-            buckets, ours = (
-                GradientBuckets(self._backend, fp16=False),
-                set(self._params or self.unowned()),
-            )
+            ours = set(self._params or self.unowned())
+            buckets = GradientBuckets(self._backend, fp16=False)
             buckets.begin([param for param in params if param in ours])
             average_sparse(self._backend, buckets.finish())
             return
@@ -73,13 +71,9 @@ class ModelAverager(GradientAverager):
                 self._stepped = set()
                 self._unspent = {param: param.grad for param in set(self._params) - set(params)}
                 self.reset()
-                if (
-                    trained := [p for p in self._params if p.requires_grad]
-                ) and self._check.count_step():
-                    compare = functools.partial(
-                        self._check.require_equal, [{"params": trained}], ()
-                    )
-                    self._backend.on_host(compare)
+                groups = [{"params": [param for param in self._params if param.requires_grad]}]
+                if groups[0]["params"] and self._check.count_step():
+                    self._backend.on_host(lambda: self._check.require_equal(groups, ()))
         self._stepped.add(id(optimizer))
 
     def unowned(self) -> list[Tensor]:

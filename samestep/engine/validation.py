@@ -196,14 +196,12 @@ def check_shared(slots: Collection[Slot]) -> list[Slot]:
 
 
 def separate_names(group: ParamGroup) -> None:
-    """Accept named parameters as newer torch does, and a tied weight only once."""
+    """Accept named parameters as newer torch does."""
     entries = list(group["params"])
     named = [isinstance(entry, tuple) for entry in entries]
     if any(named) and not all(named):
         raise ValueError("Either all parameters of a group have names, or none has.")
     names = [name for name, _ in entries] if any(named) else group.get("param_names")
-    params = [param for _, param in entries] if any(named) else entries
-    first_places = sorted({id(p): place for place, p in reversed(list(enumerate(params)))}.values())
-    group["params"] = [params[place] for place in first_places]
+    group["params"] = [param for _, param in entries] if any(named) else entries
     if names is not None:
-        group["param_names"] = [names[place] for place in first_places]
+        group["param_names"] = list(names)
