@@ -243,8 +243,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         backend = self.step_config.backend
         refuse_scheduler(self, backend)
         with lasting_tensors(self._first_param()), full_precision(backend.device):
-            changes.begin(self)
-            try:
+            try:  # `_update` marks the state once it begins to change it
                 backend.run_update(self, self._update)
             except (DivergenceError, SetupError, UsageError):  # refusals come before any change
                 changes.end(self)

@@ -128,7 +128,16 @@ def test_a_cut_step_is_remembered_after_its_exception(tmp_path, kind, error, rem
     assert_identical(loaded(tmp_path, kind), state_of(optimizer))
 
 
-def test_so_is_a_cut_update_of_an_ema(tmp_path):
+def test_a_step_that_fails_before_any_change_leaves_a_run_to_save(tmp_path):
+    model, optimizer, good = saved_once(tmp_path / "first", ss.AdamW)
+    model.weight.grad = model.weight.grad.to_sparse()
+    with pytest.raises(RuntimeError, match="parse"):
+        optimizer.step()
+    ss.save(tmp_path / "second", model, optimizer)
+    assert_identical(loaded(tmp_path / "second"), good)
+
+
+def test_a_cut_update_of_an_ema_is_remembered(tmp_path):
     ema = ss.EMA(build()[0])
     with pytest.raises(KeyboardInterrupt):
         in_the_update(SimpleNamespace(step=ema.update), ctrl_c)
