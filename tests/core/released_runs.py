@@ -306,6 +306,7 @@ def check_pickled_run(backend, folder):
     """The backend, the model, the optimizer, the scheduler and the EMA go on together."""
     stored = _stored(folder, backend)["pickles"]
     objects = pickle.loads(stored["objects"])
+    check_attributes(objects, in_mid_run(backend))
     assert_identical(_outcome(objects), stored["then"])
     _train_on_fixed_rows(objects, range(3, 6))
     assert_agree(_outcome(objects), stored["later"])
@@ -322,6 +323,30 @@ def names_in(obj):
 
     Listing(io.BytesIO(pickle.dumps(obj))).load()
     return {name for name in names if name.startswith("samestep")}
+
+
+def _instances_in(obj):
+    found = []
+
+    class Listing(pickle.Pickler):
+        def persistent_id(self, part):
+            if type(part).__module__.startswith("samestep") and hasattr(part, "__dict__"):
+                found.append(part)
+
+    Listing(io.BytesIO()).dump(obj)
+    return found
+
+
+def check_attributes(released, today):
+    """An attribute that came after the release may be read only on a path that no test takes."""
+    names = {type(part): vars(part) for part in _instances_in(pickle.loads(pickle.dumps(today)))}
+    missing = {
+        f"{type(part).__name__}.{name}"
+        for part in _instances_in(released)
+        for name in names.get(type(part), ())
+        if not hasattr(part, name) and name != "_opt_called"  # which torch's schedulers set
+    }
+    assert not missing, f"Give these a default in their class, or an upgrade: {missing}"
 
 
 def check_names(obj):

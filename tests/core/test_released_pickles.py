@@ -7,6 +7,7 @@ import torch
 
 import samestep as ss
 from tests.core.released_optimizers import AFTER, BEFORE, BUILDERS, DATA, advance, contents
+from tests.core.released_runs import check_attributes
 from tests.support import assert_agree, assert_identical
 
 CASES = {
@@ -35,6 +36,15 @@ def test_a_state_dict_goes_on(case):
     optimizer.load_state_dict(pickle.loads(case["state_dict"]))
     advance(optimizer, AFTER)
     assert_agree(contents(optimizer), case["later"])
+    check_attributes(pickle.loads(case["pickle"]), optimizer)
+
+
+def test_a_missing_attribute_is_found():
+    released = pickle.loads(CASES["pickles-0.2.0-lion"]["pickle"])
+    today = BUILDERS["lion"]()
+    today.state_store.newer = 1
+    with pytest.raises(AssertionError, match=r"StateStore\.newer"):
+        check_attributes(released, today)
 
 
 def test_a_subclass_keeps_its_own_attributes():
