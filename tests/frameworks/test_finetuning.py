@@ -68,6 +68,23 @@ def test_a_finished_run_takes_no_more_steps(job, tmp_path):
     assert in_this_process(*job, "--steps", 1, "--resume", tmp_path / "run") == ([], [])
 
 
+@pytest.fixture(scope="module")
+def saved(job, tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "run"
+    in_this_process(*job, "--dropout", 0.2, "--steps", 2, "--save", path)
+    return [*job, "--dropout", 0.2, "--steps", 7, "--resume", path]
+
+
+def test_a_resumed_run_has_the_checkpoints_seed_and_decay(saved):
+    assert in_this_process(*saved, "--seed", 9, "--ema", 0.9) == in_this_process(*saved)
+
+
+@pytest.mark.parametrize("flags", [["--batch-size", 2], ["--context", 8]])
+def test_a_resume_on_other_batches_is_refused(saved, flags):
+    with pytest.raises((ValueError, ss.CheckpointError), match="batches"):
+        in_this_process(*saved, *flags)
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
