@@ -306,10 +306,10 @@ def check_pickled_run(backend, folder):
     """The backend, the model, the optimizer, the scheduler and the EMA go on together."""
     stored = _stored(folder, backend)["pickles"]
     objects = pickle.loads(stored["objects"])
-    check_attributes(objects, in_mid_run(backend))
     assert_identical(_outcome(objects), stored["then"])
     _train_on_fixed_rows(objects, range(3, 6))
     assert_agree(_outcome(objects), stored["later"])
+    check_attributes(pickle.loads(stored["objects"]), in_mid_run(backend))
 
 
 def names_in(obj):
