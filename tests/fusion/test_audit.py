@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import samestep as ss
 from samestep.engine.fusion import kernels, native
@@ -186,6 +187,12 @@ def test_options_as_python_numbers_and_writes_in_place_stay_fused(fused):
 def test_weights_made_in_inference_mode_stay_fused():
     with torch.inference_mode():
         assert_right(lambda w, g: g.double().float() * g.new_tensor(2) / g.norm())
+
+
+@fused_throughout
+def test_a_step_under_a_dispatch_mode_stays_fused():
+    with FlopCounterMode(display=False):
+        assert_right(lambda w, g: g * 2)
 
 
 def test_operations_that_keep_changing_end_the_compiling(built, monkeypatch):

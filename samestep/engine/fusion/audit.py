@@ -115,7 +115,8 @@ class AuditedParamSet(ParamSet):
         for scalar in options.scalars:  # the real ones, in case it keeps what it derives from them
             dummy = torch.ones((), dtype=scalar.dtype, device=device)
             inputs.append(dummy.copy_(scalar) if scalar.device == device else dummy)
-        inputs[0] = inputs[0] if device == "meta" else inputs[0].as_subclass(_Anonymous)
+        if device != "meta" and type(inputs[0]) is Tensor:
+            inputs[0].__class__ = _Anonymous  # `as_subclass` fails under a user's dispatch mode
         tape = record(call, inputs)
         before = last.constants if last else ()
         change = hash((tape.nodes, *map(tuple.__eq__, tape.constants, before)))
