@@ -180,4 +180,6 @@ def _kept_apart(groups: Sequence[ParamGroup], states: Mapping[Tensor, State]) ->
 
 def _extent(tensor: Tensor) -> int:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+    wanted = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+    # A storage that has been shrunk overlaps nothing, so that a kernel sees it and refuses.
+    return min(wanted, tensor.untyped_storage().nbytes())

@@ -127,3 +127,12 @@ def test_a_lazy_copy_of_a_weight_keeps_its_values():
     copy, before = param.detach()._lazy_clone(), param.detach().clone()
     optimizer.step()
     assert copy.equal(before) and not param.equal(before)
+
+
+def test_two_freed_weights_are_refused_though_both_lie_at_address_0():
+    optimizer, params = stepped(fused=True)
+    for param in params:
+        param.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed or shrunk") as caught:
+        optimizer.step()
+    caught.value.__traceback__ = None
