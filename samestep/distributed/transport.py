@@ -89,10 +89,11 @@ def sum_scatter_by_all_to_all(transport: Transport, tensor: Tensor, name: str) -
     output = tensor.new_empty(len(tensor) // transport.size)
     shares = [output.nbytes] * transport.size
     moved = transport.all_to_all(as_bytes(tensor), shares, shares, name)
+    rows = moved.output.view(tensor.dtype).view(transport.size, -1)
 
     def wait(seconds: float) -> bool:
         if done := moved.wait(seconds):
-            torch.sum(moved.output.view(tensor.dtype).view(transport.size, -1), 0, out=output)
+            torch.sum(rows, 0, out=output)
         return done
 
     return Transfer(output, wait)
