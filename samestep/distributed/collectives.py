@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.distributed import notices
 from samestep.distributed.deadline import Call, resolve_timeout, wait_for
@@ -32,6 +34,10 @@ class Pending:
             self._result = self._finish()
             del self._finish  # which holds the buffers that were sent
         return self._result
+
+
+#: The thread that made each group of several ranks. A world comes before its subgroups.
+makers = WeakIdKeyDictionary()
 
 
 class Group:
@@ -60,6 +66,8 @@ class Group:
         self._subgroups: dict[tuple[tuple[int, ...], ...], Group] = {}
         self._calls = 0
         self._bytes_sent = 0
+        if self._transport is not None:
+            makers[self] = threading.get_ident()
 
     @property
     def bytes_sent(self) -> int:
