@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +32,7 @@ from samestep.state.slots import is_dtensor
 _homes = WeakIdKeyDictionary()
 _averagers: weakref.WeakSet[ModelAverager] = weakref.WeakSet()
 _counts: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)  # ranks may be threads
+_thread = threading.local()
 
 
 class ModelAverager(GradientAverager):
@@ -127,6 +130,16 @@ def backend_of(params: list[Tensor]) -> Backend | None:
     return next((home.config.backend for home in homes), None)
 
 
+@contextlib.contextmanager
+def left_alone() -> Iterator[None]:
+    """Within this, a step that this thread takes is a trial: nothing is averaged or checked."""
+    before, _thread.left_alone = getattr(_thread, "left_alone", False), True
+    try:
+        yield
+    finally:
+        _thread.left_alone = before
+
+
 def _is_replicated(param: Tensor) -> bool:
     return not (is_dtensor(param) or nn.parameter.is_lazy(param)) and can_have_gradient(param)
 
@@ -163,7 +176,7 @@ def _before_any_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     """Sees to what no `backward()` has, such as gradients that were set or edited by hand."""
     if (config := getattr(optimizer, "step_config", None)) and config.backend.world_size > 1:
         return None
-    if not (homes := _homes_for(optimizer)):
+    if getattr(_thread, "left_alone", False) or not (homes := _homes_for(optimizer)):
         return None
 
     def settle() -> None:
