@@ -29,9 +29,11 @@ from samestep.backends.batches import (
     stream,
     to_device,
 )
+from samestep.backends.batches.equal_shapes import out_of_line
 from samestep.backends.inspector import Inspector
 from samestep.backends.loop import evaluation, means, randomness, runner
 from samestep.backends.loop.records import record_of
+from samestep.backends.loop.rows import mark_lost
 from samestep.distributed import replicas
 from samestep.distributed.collectives import Group
 from samestep.distributed.transport import Transport
@@ -243,7 +245,10 @@ class Backend(Group):
         def on_device() -> Iterator[Any]:
             plan = self._plan(make_loader, sharded, split)  # a load may have set a portable seed
             for share in stream(make_loader, steps, plan, position, self._upload_early):
-                yield to_device(share, self.device)
+                moved = to_device(share, self.device)
+                if plan.sharing and record_of(self).portable:
+                    mark_lost(out_of_line(position.cursor.latest, plan, moved))
+                yield moved
 
         return Batches(self, position, on_device(), steps)
 
@@ -255,9 +260,10 @@ class Backend(Group):
             )
         if sharded:
             return ReadPlan()
+        portable, records = record_of(self).portable is not None, not self.capabilities.eager
         if self.world_size == 1:
-            return ReadPlan(None, split, seeded=record_of(self).portable is not None)
-        return ReadPlan(Sharing(self, self._calls_here), split, True, not self.capabilities.eager)
+            return ReadPlan(None, split, seeded=portable)
+        return ReadPlan(Sharing(self, self._calls_here), split, True, records, records or portable)
 
     def _calls_here(self) -> int:
         # To a thread that prefetches batches, the loop's collectives come at no fixed time.

@@ -59,6 +59,12 @@ def frozen_input(site: Site) -> Finding:
     return Finding("host-tensor", *site, reason, fix, (CEREBRAS,))
 
 
+def frozen_draw(site: Site) -> Finding:
+    reason = "The step draws from `random` or `numpy.random`, and a wafer would keep that one draw."
+    fix = "Draw on the device, as `torch.rand_like(x)` does, or in the loader."
+    return Finding("python-state", *site, reason, fix, (CEREBRAS,))
+
+
 def other_shape(site: Site, difference: str) -> Finding:
     reason = f"{difference}, but a wafer runs one graph for all the batches of a loop."
     fix = "Pad every batch to one length, and leave out a short last one with `drop_last=True`."

@@ -1,5 +1,6 @@
 """A tensor that a step takes from the host would be frozen, and is refused at its line."""
 
+import random
 from functools import partial
 
 import numpy as np
@@ -29,6 +30,22 @@ def refused_line(backend, name):
 
 def apart(backend, name):
     return forked(partial(refused_line, backend, name))
+
+
+def refused_kinds(backend, draw):
+    with pytest.raises(ss.PortabilityError, match="keep that one draw") as caught:
+        train(backend, call=lambda model, x: model(x * draw()))
+    return [finding.kind for finding in caught.value.findings]
+
+
+def draws_apart(backend):
+    return [
+        forked(partial(refused_kinds, backend, draw)) for draw in (random.random, np.random.rand)
+    ]
+
+
+def test_a_number_drawn_in_python_is_refused(tracer):
+    assert tracer.run(draws_apart) == [[["python-state"]] * 2]
 
 
 @pytest.mark.parametrize("name", NOISE)

@@ -20,6 +20,7 @@ def xla():
 
 
 def test_one_device_follows_the_cpu(xla, tmp_path):
+    metrics.clear_counters()  # they are the process's, and other tests read values
     loops.assert_follows_one_cpu(partial(loops.train, xla), tmp_path)
     assert not [name for name in metrics.counter_names() if name.startswith("aten::")]
 

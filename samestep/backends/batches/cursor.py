@@ -72,10 +72,12 @@ class Cursor:
 
     Attributes:
         loader: the one that is being read, if it is in sight.
+        latest: the batch that it gave last.
         idle: its run has given all its steps, and another can go on from there.
     """
 
     passes: Passes
+    latest: Read
 
     def __init__(self, source: Any) -> None:
         self.source, self.place, self.idle = source, Bookmark(), False
@@ -106,6 +108,7 @@ class Cursor:
                     self._open()
                     self._begin_pass()
                 if (read := self._next()) is not None:
+                    self.latest = read
                     yield read.share
                     continue
                 if steps is not None and not place.in_pass:

@@ -57,7 +57,8 @@ def crew_of(loader: Any, plan: ReadPlan) -> Crew:
     """The one that has served `loader` before, if its workers persist."""
     if not getattr(loader, "persistent_workers", False):
         return Crew()
-    use = plan.rank, plan.ranks, plan.seeded, plan.same_shapes, not plan.split, not plan.pick
+    use: tuple[int, ...] = plan.rank, plan.ranks, plan.seeded, plan.same_shapes, plan.same_padding
+    use += not plan.split, not plan.pick
     crew: Crew = _crews.setdefault(loader, {}).setdefault(use, Crew())
     return crew
 
@@ -78,10 +79,12 @@ class IndexedPass:
     ) -> None:
         self._loader, self._plan, self._resume, self._agreed = loader, plan, resume, agreed
         self._crew, self._workers = crew_of(loader, plan), loader.num_workers
-        pads = plan.same_shapes and loader.collate_fn is not default_collate
+        pads = plan.same_padding and loader.collate_fn is not default_collate
         self._collate, self._loads_all = loader.collate_fn, plan.split is not None or pads
         if pads and plan.split is None:
-            self._collate = partial(collate_equally, loader.collate_fn, plan.rank, plan.ranks)
+            self._collate = partial(
+                collate_equally, loader.collate_fn, plan.rank, plan.ranks, plan.same_shapes
+            )
         self._skipped = self._seed = 0
         self._expected: deque[Read | UsageError] = deque()  # what each task is to become
         self._of_loop: Snapshot | None = None  # the global generators, while they serve examples

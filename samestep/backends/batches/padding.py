@@ -37,7 +37,8 @@ class Padded:
         return self
 
     def __iter__(self) -> Iterator[Any]:
-        passes = Passes(self._source, self._plan._replace(same_shapes=False, pick=self._rows))
+        plan = self._plan._replace(same_shapes=False, same_padding=False, pick=self._rows)
+        passes = Passes(self._source, plan)
         for number, read in enumerate(passes.read(passes.loader())):
             self.latest = None if read.size is None else (len(read.rows), len(self._own(read.size)))
             self.sizes[number : number + 1] = [self.latest]

@@ -25,7 +25,7 @@ from samestep.backends.batches.loaders import (
 )
 from samestep.backends.batches.plans import Read, ReadPlan, Resume
 from samestep.backends.batches.shuffling import SharedDraws
-from samestep.backends.batches.splitting import Splitter
+from samestep.backends.batches.splitting import Splitter, require_rows_of_examples
 
 _END = object()
 
@@ -114,6 +114,8 @@ class Passes:
                 read = self._split(read)
             elif number >= skipped and (plan.ranks > 1 or plan.pick):
                 read = self._by_rule(read, splitter)
+                if not number and not plan.pick:
+                    require_rows_of_examples(loader, read.size)
             yield read
 
     def _split(self, read: Read) -> Read:
@@ -122,8 +124,8 @@ class Passes:
         if self.plan.same_shapes:
             share = equal_share((split(copied(read.share), r, ranks) for r in range(ranks)), rank)
         else:
-            share = split(read.share, rank, ranks)
-        return read._replace(share=share, size=None)
+            share = split(copied(read.share) if self.plan.same_padding else read.share, rank, ranks)
+        return read._replace(share=share, size=None, whole=read.share)
 
     def _by_rule(self, read: Read, splitter: Splitter) -> Read:
         try:

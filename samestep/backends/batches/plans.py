@@ -24,6 +24,7 @@ class ReadPlan(NamedTuple):
     Attributes:
         seeded: each example of a `DataLoader` is loaded under a seed of its own.
         same_shapes: the ranks' shares of a batch must have equal shapes.
+        same_padding: a share is padded as the whole batch would be, where that can be done.
         pick: for the size of a batch, this rank's rows, in place of an equal share.
     """
 
@@ -31,6 +32,7 @@ class ReadPlan(NamedTuple):
     split: Split | None = None
     seeded: bool = False
     same_shapes: bool = False
+    same_padding: bool = False
     pick: Callable[[int], Sequence[int]] | None = None
 
     @property
@@ -63,6 +65,7 @@ class Read(NamedTuple):
         size: the examples in the whole batch, if they were counted.
         rows: those of them that are in `share`.
         workers: the RNG states of the loader's workers after this batch.
+        whole: what `split=` made the share of.
     """
 
     share: Any
@@ -70,6 +73,7 @@ class Read(NamedTuple):
     size: int | None = None
     rows: Sequence[int] = ()
     workers: Sequence[str | None] = ()
+    whole: Any = None
 
 
 class Resume(NamedTuple):

@@ -11,13 +11,24 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from samestep._errors import UsageError
 from samestep.backends.batches.digests import checksum
 from samestep.backends.batches.parts import Part, form_of, rows_of, take_apart
 
 _OR_SPLIT = "or pass split=fn, where fn(batch, rank, world_size) gives a rank's share."
+
+
+def require_rows_of_examples(loader: Any, rows: int | None) -> None:
+    """Refuse a first batch whose first dimension is not what its `DataLoader` has collated."""
+    size = loader.batch_size if isinstance(loader, DataLoader) else None
+    if size not in (None, 1, rows) and loader.collate_fn is not default_collate:
+        raise UsageError(
+            f"The loader's batch_size is {size}, but its collate function gave {rows} rows, so "
+            "cutting them may cut through examples. Give tensors or lists with a row for each "
+            f"example, {_OR_SPLIT}"
+        )
 
 
 class Splitter:

@@ -27,6 +27,7 @@ from samestep._errors import SetupError
 from samestep.backends import reads, replay
 from samestep.backends.base import Backend, Capabilities
 from samestep.backends.batches import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
+from samestep.backends.batches.generators import GLOBAL, snapshot
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_tables
@@ -182,6 +183,7 @@ class _CerebrasMode(Backend):
             if vendor._active_model_id is None:  # noqa: SLF001
                 _announce_model(part if part in at_first else model, ())
 
+        before = snapshot(GLOBAL[1:])  # Python's and numpy's, whose draws `watch` cannot see
         with (
             self._run.stepping(function, self._stand_ins),
             replay.hearing_calls(models, announce),
@@ -191,6 +193,8 @@ class _CerebrasMode(Backend):
         carried = [vendor.state_dict(), at_first.get(vendor.model)]
         noise = map(replay.frozen_input, watch.noise)
         self._refuse(distinct([*map(replay.lost_update, watch.lost(carried)), *noise]))
+        if snapshot(GLOBAL[1:]) != before:
+            self._refuse([replay.frozen_draw(calling_site())])
         self._captures += watch.uploads + watch.constants(carried)
 
     def _refuse(self, findings: list[Finding]) -> None:

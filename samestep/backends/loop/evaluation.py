@@ -29,17 +29,23 @@ def evaluate(
     if record_of(backend).in_step:
         raise UsageError("backend.evaluate runs steps of its own. Call it outside @backend.step.")
     results: list[Any] = []
+    refusals: list[str] = []
 
     @backend.step
     def step(batch: Any) -> Any:
         rows, real = padded.latest or (None, None)
         # A collate function may drop examples, or make several of one.
         others = {shape[0] for shape in shapes_in(batch).values()} if real in (0, rows) else set()
-        return _checked(fn(batch), rows, others)
+        if refusal := _refusal_of(result := fn(batch), rows, others):
+            if backend.world_size == 1:
+                raise UsageError(refusal)
+            refusals.append(refusal)  # the other ranks may have none, and hear of it at the end
+        return result
 
     def keep(result: Any) -> None:
         rows, real = padded.sizes[len(results)] or (None, None)
-        results.append(map_tensors(lambda x: x[: None if real == rows else real].clone(), result))
+        own = slice(None if real == rows else real)
+        results.append(None if refusals else map_tensors(lambda x: x[own].clone(), result))
 
     # A loader draws as it starts, which must not change the order of the training data.
     with generators.put_back(), _in_eval_mode(models_of(backend)), torch.no_grad():
@@ -53,7 +59,7 @@ def evaluate(
         raise UsageError("The loader gave no batch to evaluate. Pass a function that makes one.")
     if not can.numbers:
         return map_tensors(lambda x: torch.empty(0, *x.shape[1:], dtype=x.dtype), last)
-    return _joined(backend, results)
+    return _joined(backend, results, refusals[:1])
 
 
 @contextlib.contextmanager
@@ -71,7 +77,7 @@ def _in_eval_mode(models: Sequence[nn.Module]) -> Iterator[None]:
             module.training = training
 
 
-def _checked(result: Any, rows: int | None, others: set[int]) -> Any:
+def _refusal_of(result: Any, rows: int | None, others: set[int]) -> str | None:
     for path, leaf in leaves(result):
         if isinstance(leaf, Tensor) and leaf.ndim and (not rows or len(leaf) in {rows, *others}):
             continue
@@ -79,17 +85,17 @@ def _checked(result: Any, rows: int | None, others: set[int]) -> Any:
             is_tensor = isinstance(leaf, Tensor)
             what = f"shape {tuple(leaf.shape)}" if is_tensor else f"a {type(leaf).__name__}"
             batch = "a batch" if rows is None else f"{rows} examples"
-            raise UsageError(f"For {batch}, fn gave {what}{_at(path)}. {_ROW_EACH}")
-    if next(tensors_in(result), None) is None:
-        raise UsageError(f"fn gave no tensor. {_ROW_EACH}")
-    return result
+            return f"For {batch}, fn gave {what}{_at(path)}. {_ROW_EACH}"
+    return f"fn gave no tensor. {_ROW_EACH}" if next(tensors_in(result), None) is None else None
 
 
-def _joined(backend: Runner, results: list[Any]) -> Any:
+def _joined(backend: Runner, results: list[Any], refusals: list[str]) -> Any:
     """The rows of all ranks. They are sent last, so that no step needs a collective."""
     found = [{_at(path): x for path, x in leaves(result) if x is not None} for result in results]
     own = [{place: list(x.shape) for place, x in tensors.items()} for tensors in found]
-    everyone = from_all(backend, own, "evaluate") if backend.world_size > 1 else [own]
+    everyone = from_all(backend, refusals or own, "evaluate") if backend.world_size > 1 else [own]
+    if refusals := [theirs[0] for theirs in everyone if isinstance(theirs[0], str)]:
+        raise UsageError(refusals[0])
     first = {place: tuple(shape[1:]) for place, shape in everyone[0][0].items()}
     columns: dict[str, list[Tensor]] = {place: [] for place in first}
     for number, (tensors, *shapes) in enumerate(zip(found, *everyone, strict=True), start=1):

@@ -71,6 +71,12 @@ class Trail(NamedTuple):
 
 _Inputs = list[tuple[Tensor, Trail]]
 _observations: dict[object, list[int] | None] = {}
+_lost = WeakIdKeyDictionary()
+
+
+def mark_lost(tensors: Sequence[Tensor]) -> None:
+    """Note tensors of a batch whose first axis is known not to be its examples."""
+    _lost.update(dict.fromkeys(tensors))
 
 
 class RowTracker:
@@ -82,7 +88,7 @@ class RowTracker:
 
     def __init__(self, arguments: object) -> None:
         self._trails = WeakIdKeyDictionary()
-        inputs = [tensor for tensor in _with_axes(arguments) if len(tensor)]
+        inputs = [tensor for tensor in _with_axes(arguments) if len(tensor) and tensor not in _lost]
         # Beside the batch there may be class weights or a mask. A tie goes to the first.
         lengths = [len(tensor) for tensor in inputs if len(tensor) > 1 or len(inputs[0]) == 1]
         self.size = statistics.mode(lengths) if inputs else 0
@@ -97,7 +103,7 @@ class RowTracker:
             self._trails[tensor] = Trail(rows, is_sure)
 
     def trail_of(self, tensor: Tensor) -> Trail:
-        trail: Trail | None = self._trails.get(tensor)
+        trail: Trail | None = Trail(LOST, False) if tensor in _lost else self._trails.get(tensor)
         return trail or Trail(None, isinstance(tensor, nn.Parameter) or not self._roomy(tensor))
 
     def _roomy(self, tensor: Tensor) -> set[int]:

@@ -1,0 +1,86 @@
+"""Whatever a collate function or `split=` makes, the ranks do what one would, or all raise."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, IterableDataset
+
+import samestep as ss
+from tests.ranks.bodies import on_ranks
+from tests.support import assert_agree
+
+SEQUENCES = [torch.ones(length, 3) for length in (2, 3, 6, 4)]
+IMAGES = [(torch.ones(6, 5), torch.ones(6))] * 4
+
+
+class Stream(IterableDataset):
+    def __init__(self, examples):
+        self.examples = examples
+
+    def __iter__(self):
+        return iter(self.examples)
+
+
+def padded(examples):
+    return pad_sequence(examples, batch_first=True)
+
+
+def zipped(examples):
+    return tuple(zip(*examples, strict=True))
+
+
+def dropped(backend, loader, split=None, prepare=lambda batch: batch):
+    backend.seed(3, portable=True)
+    try:
+        step = backend.step(lambda batch: F.dropout(prepare(batch), 0.5))
+        (result,) = [step(batch) for batch in backend.batches(loader, split=split)]
+        return backend.to_host(result)
+    finally:
+        backend.seed(0)
+
+
+@on_ranks
+def test_portable_masks_are_one_rank_s_however_a_share_would_be_padded(backend):
+    loader = DataLoader(SEQUENCES, 4, collate_fn=padded)
+    expected = dropped(ss.Backend(), loader).chunk(2)[backend.rank]
+    assert_agree(dropped(backend, loader), expected)
+    assert_agree(dropped(backend, loader, lambda x, rank, ranks: x.chunk(ranks)[rank]), expected)
+
+
+@on_ranks
+def test_portable_dropout_refuses_rows_that_are_not_the_rank_s_examples(backend):
+    rows = [torch.arange(24.0).view(4, 6)]
+    for arguments in [
+        (DataLoader([torch.ones(6)] * 4, 4, collate_fn=pad_sequence),),
+        (DataLoader(IMAGES, 4, collate_fn=zipped), None, lambda batch: torch.stack(batch[0])),
+        (rows, lambda x, rank, ranks: x.chunk(ranks, dim=1)[rank]),
+        (rows, lambda x, rank, ranks: x[rank::ranks]),
+    ]:
+        with pytest.raises(ss.SetupError, match="cannot tell where the examples are"):
+            dropped(backend, *arguments)
+
+
+@on_ranks
+def test_a_portable_seed_leaves_shares_that_cannot_be_padded_alike(backend):
+    if backend.capabilities.eager:
+        backend.seed(3, portable=True)
+        (share,) = backend.batches(DataLoader(SEQUENCES, 4, collate_fn=pad_sequence))
+        backend.seed(0)
+        assert_agree(share, pad_sequence(SEQUENCES[2 * backend.rank :][:2]))
+
+
+@on_ranks
+def test_a_stream_is_not_cut_through_its_examples(backend):
+    for examples, collate in [(SEQUENCES, pad_sequence), (IMAGES, zipped)]:
+        with pytest.raises(ValueError, match=r"batch_size is 4, but .* gave 6 rows"):
+            next(backend.batches(DataLoader(Stream(examples), 4, collate_fn=collate)))
+    (share,) = backend.batches(DataLoader(Stream(SEQUENCES), 4, collate_fn=padded))
+    assert_agree(backend.to_host(share), padded(SEQUENCES).chunk(2)[backend.rank])
+
+
+@on_ranks
+def test_all_raise_if_one_rank_evaluates_to_the_wrong_rows(backend):
+    with pytest.raises(ValueError, match=r"For 2 examples, fn gave shape \(1,\)"):
+        backend.evaluate(lambda x: x[: 2 - backend.rank], [torch.ones(4)])
+    assert backend.evaluate(lambda x: x, [torch.arange(3)]).tolist() == [0, 1, 2]

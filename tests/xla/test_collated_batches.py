@@ -1,0 +1,3 @@
+"""Collated batches on two replicas."""
+
+from tests.ranks.test_collated_batches import *  # noqa: F403
