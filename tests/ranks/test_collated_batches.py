@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import samestep as ss
 from tests.ranks.bodies import on_ranks
@@ -84,3 +84,21 @@ def test_all_raise_if_one_rank_evaluates_to_the_wrong_rows(backend):
     with pytest.raises(ValueError, match=r"For 2 examples, fn gave shape \(1,\)"):
         backend.evaluate(lambda x: x[: 2 - backend.rank], [torch.ones(4)])
     assert backend.evaluate(lambda x: x, [torch.arange(3)]).tolist() == [0, 1, 2]
+
+
+@on_ranks
+def test_collated_batches_in_a_list_hold_fields(backend):
+    fields = torch.arange(24).view(3, 4, 2)
+    for count in (1, 3):
+        loader = list(DataLoader(TensorDataset(*fields[:count]), 4))
+        (share,) = backend.batches(loader)
+        assert [x.tolist() for x in share] == fields[:count].chunk(2, 1)[backend.rank].tolist()
+        assert torch.equal(backend.evaluate(lambda batch: batch[0], loader), fields[0])
+
+
+@on_ranks
+def test_a_short_last_list_of_examples_is_not_taken_for_fields(backend):
+    rows = torch.arange(24).view(6, 4)
+    assert torch.equal(backend.evaluate(torch.stack, [list(rows[:4]), list(rows[4:])]), rows)
+    loader = DataLoader(Stream(rows), 3, collate_fn=list)
+    assert torch.equal(backend.evaluate(torch.stack, loader), rows)

@@ -40,10 +40,12 @@ class Splitter:
 
     def __init__(self, loader: Iterable[Any] = ()) -> None:
         self._collated = getattr(loader, "collate_fn", None) is default_collate
+        self._batch_size = getattr(loader, "batch_size", None)
         self._first: dict[str, tuple[Any, int]] | None = None  # its columns, with their checksums
         self._constant: set[str] | None = None  # the places of those that every batch has had
         self._unread = loader if isinstance(loader, list | tuple) else None
         self._is_stream, self.is_ragged = self._unread is None, False
+        self._lists_examples = False  # a batch of this pass has been a list of them
 
     def count(self, batch: Any) -> int:
         """How many examples the pass's next batch has."""
@@ -122,7 +124,12 @@ class Splitter:
             return part.length > 0
         if isinstance(part.value, tuple) or self._collated:
             return False
-        # A collated list is known without its loader if it is `[x, y]`, or its items are unlike.
+        # A collated list is known without its loader if its items are unlike, or it is `[x, y]`.
         lengths = [child.length for child in part.children if isinstance(child.value, Tensor)]
-        is_pair = part.place == "batch" and part.length == 2 and lengths[:1] * 2 == lengths != []
-        return not is_pair and len(set(map(form_of, part.value)) - {None}) <= 1
+        is_short = part.length <= 3 and lengths == lengths[:1] * part.length != []
+        is_short = is_short and not part.length == self._batch_size != lengths[0]
+        is_alike = len(set(map(form_of, part.value)) - {None}) <= 1
+        if part.place != "batch":
+            return is_alike
+        self._lists_examples |= is_alike and not is_short  # then a short last batch does too
+        return is_alike and self._lists_examples

@@ -194,7 +194,8 @@ class _CerebrasMode(Backend):
         noise = map(replay.frozen_input, watch.noise)
         self._refuse(distinct([*map(replay.lost_update, watch.lost(carried)), *noise]))
         if snapshot(GLOBAL[1:]) != before:
-            self._refuse([replay.frozen_draw(calling_site())])
+            uploads = distinct(map(replay.frozen_input, watch.uploads))  # which have a line
+            self._refuse(uploads or [replay.frozen_draw(calling_site())])
         self._captures += watch.uploads + watch.constants(carried)
 
     def _refuse(self, findings: list[Finding]) -> None:
