@@ -1,5 +1,9 @@
 """Whatever a collate function or `split=` makes, the ranks do what one would, or all raise."""
 
+import contextlib
+import random
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -34,7 +38,8 @@ def dropped(backend, loader, split=None, prepare=lambda batch: batch):
     backend.seed(3, portable=True)
     try:
         step = backend.step(lambda batch: F.dropout(prepare(batch), 0.5))
-        (result,) = [step(batch) for batch in backend.batches(loader, split=split)]
+        with contextlib.closing(backend.batches(loader, split=split)) as batches:
+            (result,) = [step(batch) for batch in batches]
         return backend.to_host(result)
     finally:
         backend.seed(0)
@@ -48,8 +53,7 @@ def test_portable_masks_are_one_rank_s_however_a_share_would_be_padded(backend):
     assert_agree(dropped(backend, loader, lambda x, rank, ranks: x.chunk(ranks)[rank]), expected)
 
 
-@on_ranks
-def test_portable_dropout_refuses_rows_that_are_not_the_rank_s_examples(backend):
+def check_misplaced_examples(backend):
     rows = [torch.arange(24.0).view(4, 6)]
     for arguments in [
         (DataLoader([torch.ones(6)] * 4, 4, collate_fn=pad_sequence),),
@@ -59,6 +63,11 @@ def test_portable_dropout_refuses_rows_that_are_not_the_rank_s_examples(backend)
     ]:
         with pytest.raises(ss.SetupError, match="cannot tell where the examples are"):
             dropped(backend, *arguments)
+
+
+@on_ranks
+def test_portable_dropout_refuses_rows_that_are_not_the_rank_s_examples(backend):
+    check_misplaced_examples(backend)
 
 
 @on_ranks
@@ -102,3 +111,57 @@ def test_a_short_last_list_of_examples_is_not_taken_for_fields(backend):
     assert torch.equal(backend.evaluate(torch.stack, [list(rows[:4]), list(rows[4:])]), rows)
     loader = DataLoader(Stream(rows), 3, collate_fn=list)
     assert torch.equal(backend.evaluate(torch.stack, loader), rows)
+
+
+@on_ranks
+def test_a_wrapped_loader_s_lists_hold_fields(backend):
+    fields = torch.arange(16).view(4, 4)
+    (share,) = backend.batches(Stream(DataLoader(TensorDataset(*fields), 4)))
+    assert [x.tolist() for x in share] == fields.chunk(2, 1)[backend.rank].tolist()
+    ((views, _),) = backend.batches(Stream(DataLoader([([n, -n], 0) for n in range(4)], 4)))
+    assert views[1].tolist() == [-2 * backend.rank, -2 * backend.rank - 1]
+
+
+class Noise:
+    """Each example is drawn from generators that all ranks have seeded alike."""
+
+    def __init__(self):
+        self.numpy, self.python = np.random.default_rng(0), random.Random(0)
+        self.torch = torch.Generator().manual_seed(0)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        draws = self.numpy.random(), self.python.random(), torch.rand((), generator=self.torch)
+        return torch.tensor(draws, dtype=torch.float32)
+
+
+@on_ranks
+def test_a_dataset_s_own_generators_give_no_two_examples_the_same(backend):
+    def drawn(backend, workers):
+        backend.seed(3, portable=True)
+        loader = DataLoader(
+            Noise(), 4, num_workers=workers, multiprocessing_context="fork" if workers else None
+        )
+        batches = [backend.to_host(batch) for batch in backend.batches(loader, 4)]
+        backend.seed(0)
+        return torch.stack(batches)
+
+    whole = drawn(ss.Backend(), 0)
+    assert whole.unique().numel() == 4 * 4 * 3
+    for workers in (0, 1) if backend.capabilities.eager else (0,):
+        assert torch.equal(drawn(backend, workers), whole.chunk(2, 1)[backend.rank])
+
+
+@on_ranks
+def test_a_dataset_that_ranks_reorder_apart_between_passes_is_refused(backend):
+    loader = DataLoader(rows := list(range(8)), 4)
+    assert len(list(backend.batches(loader))) == 2
+    rows[:] = rows[backend.rank :] + rows[: backend.rank]
+    with pytest.raises(ValueError, match="differs between the ranks"):
+        next(backend.batches(loader))
+
+
+def test_strict_s_copy_of_a_batch_hides_no_misplaced_examples(pools):
+    pools("strict", 2).run(check_misplaced_examples)

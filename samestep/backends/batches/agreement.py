@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import UsageError
 from samestep.backends.batches.digests import checksum, checksums
+from samestep.backends.batches.generators import snapshot
 from samestep.backends.batches.loaders import length_of
 from samestep.backends.batches.messages import from_all, from_first
 from samestep.backends.batches.workers import read_twice
@@ -23,7 +24,7 @@ from samestep.distributed.collectives import Group
 
 _END = object()
 _MAX_BYTES = 1 << 18  # beyond which reading an example costs less than pickling the dataset
-_audited = WeakIdKeyDictionary()  # datasets
+_audited = WeakIdKeyDictionary()  # datasets, with their pickles' checksums as a pass ended
 
 
 def audited(group: Group, batches: Iterator[Any], may_meet: Callable[[], bool]) -> Iterator[Any]:
@@ -45,8 +46,15 @@ def shared_indices(
         size = length_of(loader.dataset) or 0
         order += map(list, itertools.islice(batches, size))
         order = _first_ranks_order(group, order, size)
-    _require_same_dataset(group, loader, order[0][:8] if order else [])
+    key = loader.dataset if type(loader.dataset).__weakrefoffset__ else loader
+    _require_same_dataset(group, loader, key, order[0][:8] if order else [])
     yield from audited(group, itertools.chain(order, batches), may_meet)
+    _audited[key] = _pickled(loader.dataset)
+
+
+def draw_alike(group: Group, generators: list[Any]) -> bool:
+    """Whether these are in the same states on all ranks."""
+    return _agree(group, zlib.crc32(repr(snapshot(generators)).encode()))
 
 
 def _first_ranks_order(group: Group, order: list[list[Any]], size: int) -> list[list[Any]]:
@@ -60,10 +68,10 @@ def _first_ranks_order(group: Group, order: list[list[Any]], size: int) -> list[
     return first
 
 
-def _require_same_dataset(group: Group, loader: Any, rows: list[Any]) -> None:
-    dataset = loader.dataset
-    key = dataset if type(dataset).__weakrefoffset__ else loader
-    own = [length_of(dataset), key in _audited or _pickled(dataset)]
+def _require_same_dataset(group: Group, loader: Any, key: Any, rows: list[Any]) -> None:
+    pickled = _pickled(loader.dataset)
+    is_unchanged = key in _audited and _audited[key] in (None, pickled)
+    own = [length_of(loader.dataset), is_unchanged or pickled]
     lengths, pickles = map(set, zip(*from_all(group, own, "dataset"), strict=True))
     if len(lengths) > 1:
         raise _refusal("The loader's dataset has another length on each rank")

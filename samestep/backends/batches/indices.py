@@ -15,12 +15,13 @@ from torch.utils.data import default_collate
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import UsageError
+from samestep.backends.batches.agreement import draw_alike
 from samestep.backends.batches.digests import checksum
 from samestep.backends.batches.equal_shapes import collate_equally
 from samestep.backends.batches.generators import GLOBAL, Snapshot, put_back, restore, snapshot
 from samestep.backends.batches.loaders import STORED
 from samestep.backends.batches.plans import Read, ReadPlan, Resume
-from samestep.backends.batches.workers import Reporter, Task, altered
+from samestep.backends.batches.workers import Reporter, Task, altered, generators_of_examples
 
 
 class _Sampler:
@@ -87,7 +88,10 @@ class IndexedPass:
             )
         self._skipped = self._seed = 0
         self._expected: deque[Read | UsageError] = deque()  # what each task is to become
-        self._of_loop: Snapshot | None = None  # the global generators, while they serve examples
+        private = generators_of_examples(loader.dataset, loader.collate_fn) if plan.seeded else []
+        is_own = plan.sharing is not None and not draw_alike(plan.sharing.group, private)
+        self._seeds_private, self._private = not is_own, [] if is_own else private
+        self._of_loop: Snapshot | None = None  # the generators, while they serve examples
 
     def __iter__(self) -> Iterator[Read]:
         loader, crew = self._loader, self._crew
@@ -106,7 +110,7 @@ class IndexedPass:
                 try:
                     batch = None if number < self._skipped else next(batches, None)
                 finally:
-                    restore(GLOBAL, self._of_loop)
+                    restore([*GLOBAL, *self._private], self._of_loop)
                     self._of_loop = None
                 if not self._expected:
                     return
@@ -169,10 +173,11 @@ class IndexedPass:
                 indices if rows == range(size) else [indices[row] for row in rows],
                 self._seeds(number, rows) if self._plan.seeded else (),
                 states[number % workers] if states and number < skipped + workers else None,
+                self._seeds_private,
             )
             if task.seeds and not workers:
-                self._of_loop = snapshot(GLOBAL)
-            yield task if workers else task.begin()
+                self._of_loop = snapshot([*GLOBAL, *self._private])
+            yield task if workers else task.begin(self._private)
 
     def _seeds(self, number: int, rows: Sequence[int]) -> list[int]:
         stored = type(self._loader.dataset) in STORED

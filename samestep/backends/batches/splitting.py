@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from samestep._errors import UsageError
 from samestep.backends.batches.digests import checksum
-from samestep.backends.batches.parts import Part, form_of, rows_of, take_apart
+from samestep.backends.batches.parts import Part, attributes_of, form_of, rows_of, take_apart
 
 _OR_SPLIT = "or pass split=fn, where fn(batch, rank, world_size) gives a rank's share."
 
@@ -40,6 +40,10 @@ class Splitter:
 
     def __init__(self, loader: Iterable[Any] = ()) -> None:
         self._collated = getattr(loader, "collate_fn", None) is default_collate
+        members = attributes_of(loader).values()  # a wrapper's, such as a progress bar's
+        self._wraps = any(
+            isinstance(m, DataLoader) and m.collate_fn is default_collate for m in members
+        )
         self._batch_size = getattr(loader, "batch_size", None)
         self._first: dict[str, tuple[Any, int]] | None = None  # its columns, with their checksums
         self._constant: set[str] | None = None  # the places of those that every batch has had
@@ -126,8 +130,12 @@ class Splitter:
             return False
         # A collated list is known without its loader if its items are unlike, or it is `[x, y]`.
         lengths = [child.length for child in part.children if isinstance(child.value, Tensor)]
-        is_short = part.length <= 3 and lengths == lengths[:1] * part.length != []
-        is_short = is_short and not part.length == self._batch_size != lengths[0]
+        is_even = lengths == lengths[:1] * part.length != []
+        if is_even and self._wraps:
+            return False
+        is_short = (
+            is_even and part.length <= 3 and not part.length == self._batch_size != lengths[0]
+        )
         is_alike = len(set(map(form_of, part.value)) - {None}) <= 1
         if part.place != "batch":
             return is_alike

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import json
-import random
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -30,22 +29,29 @@ def generators_of_examples(dataset: Any, collate: Any) -> list[Any]:
     return generators_in([dataset, collate, methods])
 
 
-def _seed(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
+def _seed(seed: int, private: Sequence[Any]) -> None:
+    """Left alone, the `private` generators would give each rank's examples the same numbers."""
+    others = [(generator, hash((seed, place)) % 2**32) for place, generator in enumerate(private)]
+    for generator, number in [*((generator, seed) for generator in GLOBAL), *others]:
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(number).state
+        else:
+            (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(
+                number
+            )
 
 
 class _SeededIndices(list[Any]):
-    """Seeds the global generators as each index is taken, and so before its example is loaded."""
+    """Seeds the generators as each index is taken, and so before its example is loaded."""
 
     seeds: Sequence[int]
+    private: Sequence[Any]
 
     def __iter__(self) -> Iterator[Any]:
         for seed, index in zip(self.seeds[1:], super().__iter__(), strict=False):
-            _seed(seed)
+            _seed(seed, self.private)
             yield index
-        _seed(self.seeds[0])
+        _seed(self.seeds[0], self.private)
 
 
 class Task(NamedTuple):
@@ -54,28 +60,37 @@ class Task(NamedTuple):
     Attributes:
         seeds: none, or one for the collate function and then perhaps one for each example.
         states: those that the worker's generators are to have.
+        seeds_private: the seeds are also for the generators that the loader refers to.
     """
 
     indices: Any
     seeds: Sequence[int] = ()
     states: str | None = None
+    seeds_private: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _begin, tuple(self)  # a worker unpickles its task just before it loads
 
-    def begin(self) -> Any:
-        """Set all that, and give the indices."""
-        return _begin(*self)
+    def begin(self, private: Sequence[Any] = ()) -> Any:
+        """Set all that, with the loader's `private` generators, and give the indices."""
+        return _begin(*self, private)
 
 
-def _begin(indices: Any, seeds: Sequence[int], states: str | None) -> Any:
+def _begin(
+    indices: Any,
+    seeds: Sequence[int],
+    states: str | None,
+    seeds_private: bool,
+    private: Sequence[Any] = _of_worker,
+) -> Any:
     if states is not None:
         restore(_of_worker, json.loads(states))
+    private = private if seeds_private else ()
     if seeds:
-        _seed(seeds[0])
+        _seed(seeds[0], private)
     if seeds[1:]:
         indices = _SeededIndices(indices)
-        indices.seeds = seeds
+        indices.seeds, indices.private = seeds, private
     return indices
 
 

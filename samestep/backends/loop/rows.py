@@ -79,6 +79,13 @@ def mark_lost(tensors: Sequence[Tensor]) -> None:
     _lost.update(dict.fromkeys(tensors))
 
 
+def cloned(tensor: Tensor) -> Tensor:
+    """A copy of a batch's tensor, which is lost if that is."""
+    copy = tensor.clone()
+    mark_lost([copy] if tensor in _lost else [])
+    return copy
+
+
 class RowTracker:
     """Knows the `Trail` of a step's arguments, and of what is computed in the step.
 

@@ -28,6 +28,7 @@ from samestep.backends.findings import (
     calling_site,
     distinct,
 )
+from samestep.backends.loop.rows import cloned
 from samestep.backends.mends import Mender, suspended
 from samestep.backends.strict.carrying import watching_models
 from samestep.backends.strict.history import History
@@ -163,7 +164,7 @@ class StrictBackend(CPUBackend):
         try:
             for batch in batches:
                 self._report(run.reshaped(batch, site))
-                batch = map_tensors(Tensor.clone, batch)  # a transfer would end any sharing too
+                batch = map_tensors(cloned, batch)  # a transfer would end any sharing too
                 self._reads = watch
                 if watch is not None:
                     watch.begin_round(batch)
