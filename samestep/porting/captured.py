@@ -158,6 +158,11 @@ class Captured(Following):
         params, first = self._recipe.params, self._first_present
         present = frozenset(n for n in self._pipeline.trainable if params[n].grad is not None)
         self._begin(Call("step", present))
+        if self._pipeline.machine.returns_value and self._can_do_without_capture:
+            self._refuse(Refusal("host-read", "returns a value from `step`."))
+        names = self._habits.names
+        if marks := set().union(*(vars(params[n].grad).keys() & names for n in present)):
+            self._refuse(Refusal("python-state", f"may read `{min(marks)}` of a gradient."))
         if present and first is not None:
             is_late = self._program.capture.in_step_only and not present <= first
             if is_late or (self._habits.in_lockstep and (present != first or self._counts_differ)):

@@ -36,7 +36,7 @@ SET_BY_TORCH = {"found_inf", "grad_scale", "step", "_opt_called"}
 #: What a copy makes for itself.
 REMADE = {"_counts", "_pipeline", "_program", "_latest", "_laid_out", "_held_by", "_uploads"}
 REMADE |= {"_is_trying", "_places", "_group_places"}
-_OWN = {"_ours", "_changes", "_counts_differ", "_uncaptured", "_rate", *REMADE}
+_OWN = {"_ours", "_changes", "_counts_differ", "_has_stepped", "_uncaptured", "_rate", *REMADE}
 
 
 class Following(Optimizer):
@@ -191,11 +191,10 @@ class Following(Optimizer):
         return found | ({"defaults": changed} if changed and "defaults" in read else {})
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "_pipeline" not in vars(self):
+        pipeline = vars(self).get("_pipeline")
+        if pipeline is None or (name.startswith("_") and not pipeline.has_attribute(name)):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if isinstance(member := getattr(self._original, name, None), property):
-            return member.__get__(self)
-        return self._pipeline.attribute(name, self.state_store.shared)
+        return pipeline.attribute(name, self.state_store.shared)
 
     def _options_of(self, place: int, group: ParamGroup) -> ParamGroup:
         owned = self._habits.owned

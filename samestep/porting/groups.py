@@ -12,7 +12,6 @@ from samestep.engine.config import reads_freely
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.schedules import ParamGroup
 from samestep.porting import objects
-from samestep.porting.calls import copied
 from samestep.porting.graph import Key, Owner, TensorKind
 from samestep.porting.instances import Recipe
 from samestep.porting.layouts import phase_key
@@ -26,7 +25,10 @@ from samestep.porting.tensors import Traced
 
 def first_groups(machine: Machine) -> tuple[list[ParamGroup], ParamGroup]:
     """The groups and defaults that the constructor made, as the port is to have them."""
-    recipe, defaults = machine.recipe, plain_options(machine.instance.original.defaults)
+    recipe, defaults = (
+        machine.recipe,
+        machine.unshared(plain_options(machine.instance.original.defaults)),
+    )
     groups = [
         plain_options(group) | {"params": [recipe.params[place] for place in members]}
         for group, members in zip(machine.first_groups, machine.instance.members, strict=True)
@@ -61,7 +63,7 @@ def add_names_and_schedules(recipe: Recipe, groups: list[ParamGroup]) -> Any:
 def plain_options(group: ParamGroup) -> ParamGroup:
     """Those that have values, unlike what a recording makes. A rate of None is left out."""
     return {
-        name: copied(value)
+        name: value
         for name, value in group.items()
         if name != "params" and (name != "lr" or value is not None)
         if not any(is_followed(it) or type(it) is Traced for it in _held(value))

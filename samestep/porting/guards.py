@@ -89,6 +89,8 @@ class DrawsRandom(Refusal):
 class _Guard:
     """What one object held when it was reached. `look` gives what it holds now."""
 
+    is_ordered = True
+
     def __init__(
         self, label: str, look: Callable[[], dict[Any, Any]], put: Callable[..., Any]
     ) -> None:
@@ -98,10 +100,12 @@ class _Guard:
     def change(self) -> str | None:
         now, held = self.look(), self.held
         if now.keys() == held.keys() and all(_same(now[key], held[key]) for key in held):
-            return None
+            return None if not self.is_ordered or all(map(_same, now, held)) else "an order"
         keys = (key for key in now | held if not _same(now.get(key, self), held.get(key, self)))
         key = next(keys)
-        return f"{self.label}.{key}".lstrip(".") if isinstance(key, str) else self.label
+        return (
+            f"{self.label}.{key}".lstrip(".") if isinstance(key, str) else self.label or "an item"
+        )
 
     def restore(self) -> None:
         self._put(self.held)
@@ -109,6 +113,8 @@ class _Guard:
 
 class _Attributes(_Guard):
     """Those of an object, or the globals of a module, that have one of `names`."""
+
+    is_ordered = False
 
     def __init__(self, label: str, holder: Any, names: Set[str] | None) -> None:
         self.holder, self.names = holder, names
@@ -148,6 +154,7 @@ class Outside:
         names: the attributes that the original has looked up, on any object.
         ids: those of all that has been reached, but for tuples, which anyone may share.
         own: the ids of the original's own parts, at which the search ends.
+        codes: those of the functions whose closures are guarded, or are the original's own.
         refusal: what cut a search short, after which the guards are incomplete for good.
     """
 
@@ -156,6 +163,7 @@ class Outside:
         self.ids: set[int] = set()
         self.own: set[int] = set()
         self._reached: dict[int, Any] = {}
+        self.codes: set[types.CodeType] = set()
         self.refusal: Refusal | None = None
         self._guards: list[_Guard] = []
         self._objects: dict[int, _Attributes] = {}
@@ -272,6 +280,7 @@ class Outside:
         if cls is types.FunctionType:
             if not objects.is_users(value.__code__.co_filename):  # judged if it is called
                 return [(label, getattr(value, "__wrapped__", None))]
+            self.codes.add(value.__code__)
             cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             defaults = (label, (value.__defaults__, value.__kwdefaults__))
             return [*cells, defaults, *self._guard_attributes(label, value)]
@@ -330,6 +339,7 @@ class Outside:
 
     def _guard_attributes(self, label: str, value: Any, guarded: bool = True) -> list[Any]:
         everything = EVERY_NAME in self.names and not isinstance(value, types.ModuleType)
+        everything |= isinstance(value, types.SimpleNamespace)  # its `==` and `repr` are unseen
         guard = _Attributes(label, value, None if everything else self.names)
         self._objects[id(value)] = guard
         self._guards += [guard] * guarded

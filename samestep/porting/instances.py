@@ -66,10 +66,26 @@ class Recipe:
         values = (*self.args, *self.kwargs.values(), *self.attributes.values())
         return [value for value in values if _mapped(value, lambda leaf: leaf) is value]
 
-    def construct(self) -> Any:
-        """A new instance of the original, as the user called for it."""
+    def construct(self, given: Sequence[ParamGroup] = ()) -> Any:
+        """A new instance of the original. Its groups are the `given` dicts, and else copies."""
         args, kwargs = _mapped((self.args, self.kwargs), lambda value: value)
-        return _constructed(self.kind, *_with_first_rates(self.kind, args, kwargs))
+        args, kwargs = _with_first_rates(self.kind, args, kwargs)
+        return _constructed(self.kind, args, kwargs, given)
+
+
+def given_groups(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[ParamGroup]:
+    """The dicts that the user has passed as groups. As in torch, editing one edits its group."""
+    params: Any = args[0] if args else kwargs.get("params")
+    return [it for it in params if type(it) is dict] if type(params) in (list, tuple) else []
+
+
+def adopted(groups: Any, given: Sequence[ParamGroup]) -> Any:
+    """`groups`, moved into the `given` dicts if there is one for each."""
+    if not given or type(groups) not in (list, tuple) or len(groups) != len(given):
+        return groups
+    for holder, group in zip(given, groups, strict=True):
+        objects.refill(holder, dict(group))
+    return list(given)
 
 
 def _mapped(value: Any, leaf: Callable[[Any], Any], unroll: bool = False) -> Any:
@@ -143,6 +159,10 @@ class Instance:
     def _build(self) -> None:
         recipe, params = self._recipe, self._recipe.params
         self.original = recipe.construct()
+        shared = self.original.param_groups, self.original.state, *self.original.param_groups
+        if not self._foreign().isdisjoint(map(id, shared)):
+            fix = "Port the inner optimizer, and wrap the port."
+            raise Refusal("late-state", "shares its groups or its state with another object.", fix)
         attributes = objects.take(vars(self.original), self._foreign() | {id(self.original)})
         plain = (
             repr((objects.sketch(path), self.names.get(leaf, leaf) if type(leaf) is int else leaf))
@@ -267,8 +287,10 @@ def _with_first_rates(kind: type, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return args, first({name: groups(it) for name, it in kwargs.items()})
 
 
-def _constructed(kind: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _constructed(kind: Any, args: Any, kwargs: dict[str, Any], given: Sequence[ParamGroup]) -> Any:
     def construct(args: Any, kwargs: dict[str, Any]) -> Any:
+        args = [*(adopted(groups, given) for groups in args[:1]), *args[1:]]
+        kwargs = {k: adopted(v, given) if k == "params" else v for k, v in kwargs.items()}
         original = kind.__new__(kind)
         vars(original)["_patch_step_function"] = lambda: None  # that would change the class
         original.__init__(*args, **kwargs)

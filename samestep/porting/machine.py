@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,7 +53,7 @@ from samestep.porting.layouts import (
 from samestep.porting.numbers import Number, is_followed, plain
 from samestep.porting.recording import Recorder
 from samestep.porting.refusal import Refusal
-from samestep.porting.tensors import Memory, Traced, read
+from samestep.porting.tensors import Memory, Traced, changes_outside, read
 from samestep.state.slots import working_dtype
 
 
@@ -93,7 +94,7 @@ class Machine:
         self.kinds = [_working_kind(it) for it in like]
         self.variables: dict[Place, type] = {}
         self.layouts: dict[Owner, list[Layout]] = {}
-        self.in_use = False
+        self.in_use = self.returns_value = False
         self._lines = 100_000 + 5_000 * len(like)
         self._aliased: set[Place] = set()
         self._overwritten: set[Place] = set()
@@ -121,9 +122,11 @@ class Machine:
         watch = watching.Watch(self.graph, first, self._lines, recipe.lenient)
         with torch.no_grad():
             self.recorder.run(lambda: watch.call(self.instance.build))
+        if not recipe.lenient:
+            self._require_only_built()
         self.outside.own |= self.instance.own_ids
         groups = self.instance.original.param_groups
-        self.first_groups = [{name: copied(it) for name, it in group.items()} for group in groups]
+        self.first_groups = list(map(self.unshared, groups))
         for number, members in enumerate(self.instance.members):
             self.graph.group_of.update(dict.fromkeys(members, number))
             for name, value in self.first_groups[number].items():
@@ -137,6 +140,15 @@ class Machine:
         self._guard_leaves()
         self._note_aliases({owner: layouts[0] for owner, layouts in self.layouts.items()})
 
+    def _require_only_built(self) -> None:
+        """Refuse a constructor that does what a port, which never really runs it, would not."""
+        weights = enumerate(map(self.node_of, self.instance.params))
+        if any(node is not self._leaf(place, WEIGHT) for place, node in weights):
+            raise Refusal("python-state", "changes the weights in its constructor.")
+        hooks = vars(self.instance.original).items()
+        if any(value for name, value in hooks if name.startswith("_optimizer_step_")):
+            raise Refusal("python-state", "has hooks on its own step.")
+
     # What it has learnt
 
     @property
@@ -145,6 +157,11 @@ class Machine:
         habits, floats = self.habits, sum(it is float for it in self.variables.values())
         sizes = map(len, (self.variables, habits.owned, habits.miscounting, habits.irregular))
         return sum(map(len, self.layouts.values())), floats, *sizes
+
+    def unshared(self, options: ParamGroup) -> ParamGroup:
+        """A copy that no run will change. A list that is the user's stays theirs."""
+        foreign = self.foreign()
+        return {name: it if id(it) in foreign else copied(it) for name, it in options.items()}
 
     def key(self, place: int, path: objects.Path) -> Key:
         """That of a parameter's weight or gradient."""
@@ -205,6 +222,7 @@ class Machine:
         if recorder.text_site is not None and not self.recipe.lenient:
             reason = "turns a value that changes from step to step into text."
             raise Refusal("host-read", reason, "Log it from the loop.", recorder.text_site)
+        self.returns_value |= call.method == "step" and result is not None and not with_closure
         if call.method != "step" and result is not None and result is not self.instance.original:
             reason = f"`{call.method}` returns a value, which is on the device in a port."
             raise Refusal("host-read", reason, "Read `optimizer.state` or `state_dict()` instead.")
@@ -364,6 +382,8 @@ class Machine:
                 path[1] if owner == SELF and path[:1] == ("attributes",) and path[1:] else None
             )
             value = type(leaf.holder) if type(leaf) is objects.Branch else leaf
+            if value is types.FunctionType:
+                self.outside.codes.add(leaf.holder.__code__)
             label = next((part for part in reversed(path) if isinstance(part, str)), "state")
             self._reach(label, value, attribute)
 
@@ -392,6 +412,11 @@ class Machine:
                 kept = name in group and name in before and same_option(group[name], before[name])
                 if kept or (place, name) in self.habits.owned:
                     continue
+                if (
+                    id(settings.options[place].get(name)) in self.foreign()
+                    and type(group.get(name)) is list
+                ):
+                    raise changes_outside(f"the list that it was given as `{name}`")
                 self.habits.owned.add((place, name))
                 if name in before:
                     taken_over, layouts = True, self.layouts[Owner("group", place)]

@@ -27,11 +27,13 @@ from samestep.porting.captured import Captured
 from samestep.porting.following import REMADE
 from samestep.porting.groups import add_names_and_schedules
 from samestep.porting.hand_over import Slots, from_slots, stored_table
-from samestep.porting.instances import Recipe
+from samestep.porting.instances import Recipe, adopted, given_groups
+from samestep.porting.pipeline import MODES
 from samestep.porting.refusal import CaptureError, Refusal, as_error
 from samestep.porting.uncaptured import Uncaptured
-from samestep.state import changes
+from samestep.state import changes, pieces
 from samestep.state.slots import OPTION_TABLE, Slot
+from samestep.state.trees import map_tensors
 
 
 @functools.cache
@@ -49,18 +51,18 @@ def port(cls: type[torch.optim.Optimizer]) -> type[Optimizer]:
     if issubclass(cls, ManagedOptimizer):
         return cls  # type: ignore[return-value]
     members: dict[str, Any] = {
-        name: _ported_method(name, inspect.getattr_static(cls, name))
-        for name in dir(cls)
-        if not name.startswith("_") and not hasattr(Ported, name)
-        if inspect.isfunction(getattr(cls, name))
+        name: _ported_member(name, inspect.getattr_static(cls, name))
+        for name in set(dir(cls)) - {*dir(Ported), "param_groups", "state", "defaults"}
+        if not name.startswith("_")
+        if inspect.isfunction(member := getattr(cls, name)) or isinstance(member, property)
     }
     # The class that has `rule_for` is the one whose name goes into checkpoints.
     members |= {"_original": cls, "rule_for": Ported.rule_for, "__doc__": cls.__doc__}
     return type(cls.__name__, (Ported,), members | {"__module__": __name__})
 
 
-def _ported_method(name: str, method: Any) -> Any:
-    if isinstance(method, staticmethod):
+def _ported_member(name: str, method: Any) -> Any:
+    if isinstance(method, staticmethod | property):
         return method
 
     @functools.wraps(method)
@@ -89,8 +91,10 @@ class Ported(Captured):
             kwargs["capturable"] = False
         if common.get("backend") is not None:
             common["backend"] = chosen_backend(common["backend"])
+        self._given_groups = given_groups(args, kwargs)
         try:
             groups, defaults = self._capture(Recipe.of(self._original, args, kwargs))
+            groups = adopted(groups, self._given_groups)
         except Exception as error:  # if the arguments are at fault, the original will say so
             if not _allows_uncaptured(common):
                 raise
@@ -100,6 +104,7 @@ class Ported(Captured):
             self._counts = counts.Counts(self, self._recipe.params)
         else:
             self._share()
+        del self._given_groups
         self._ours = set(vars(self))
 
     # From a captured step to the original's own
@@ -135,11 +140,11 @@ class Ported(Captured):
             self.preinitialize()
 
     def _build_uncaptured(self, error: Exception) -> tuple[list[ParamGroup], ParamGroup]:
-        original = self._recipe.construct()
+        original = self._recipe.construct(self._given_groups)
         if not isinstance(error, CaptureError):
             reason = f"has a constructor that cannot be followed: {error!r}."
             error = as_error(Refusal("operation", reason), self._original)
-        self._take_original(Uncaptured(original, error.findings[0]))
+        self._take_original(Uncaptured(original, error.findings[0], self._recipe.given))
         self._rate = add_names_and_schedules(self._recipe, original.param_groups)
         return original.param_groups, getattr(original, "defaults", {})
 
@@ -157,7 +162,9 @@ class Ported(Captured):
                 del vars(self)[name]
         self._rate = self.defaults.get("lr")
         original.defaults |= {k: v for k, v in self.defaults.items() if v is not self._rate}
-        self._take_original(Uncaptured(original, error.findings[0], slots.changing_attributes))
+        self._take_original(
+            Uncaptured(original, error.findings[0], self._recipe.given, slots.changing_attributes)
+        )
         self._share()
         return True
 
@@ -174,8 +181,7 @@ class Ported(Captured):
         """Have one list of groups, one state and one set of attributes with the original."""
         assert self._uncaptured is not None
         original = self._uncaptured.original
-        for name in ("param_groups", "state", "defaults"):
-            vars(self)[name] = getattr(original, name, vars(self)[name])
+        self._uncaptured.share(vars(self))
         for name in self._set_by_the_user():
             setattr(original, name, vars(self).pop(name))
 
@@ -184,11 +190,22 @@ class Ported(Captured):
             with self._or_uncaptured():
                 return super()._call(call)
         assert self._uncaptured is not None
-        if call.method != "zero_grad":  # as SAM's `first_step`, it may read the gradients
-            self.average_gradients()
+        stepper, config = self._uncaptured, self.step_config
         self._share()
+        has_gradients = any(param.grad is not None for param in self._params())
+        if call.method not in (*MODES, "zero_grad") and has_gradients:  # as SAM's `first_step`
+            schedules = self._schedules.of(self.param_groups, self.state_store.updates)
+            extras = config.max_grad_norm, config.skip_nonfinite, self.state_store.table, *schedules
+            if any(extras) and not self._has_stepped:
+                fix = (
+                    f"Our clipping, skipping and schedules act in `step()`, and `{call.method}` "
+                    "may be updating in its place. Call `step(closure)`, or do them in the loop."
+                )
+                raise PortabilityError([replace(stepper.finding, fix=fix)])
+            self._has_stepped = False
+            self.average_gradients()
         try:
-            result = self._uncaptured.call(call.method, *call.args, **dict(call.kwargs))
+            result = getattr(stepper.original, call.method)(*call.args, **dict(call.kwargs))
         finally:
             self._share()
         return self if result is self._uncaptured.original else result
@@ -234,7 +251,7 @@ class Ported(Captured):
         rate, count = param_group.get("lr", self._rate), len(self.param_groups)
         if callable(rate):
             param_group["lr"] = rate_at(rate, self.state_store.updates)
-        self._uncaptured.call("add_param_group", param_group)
+        self._uncaptured.original.add_param_group(param_group)
         try:
             for group in self.param_groups[count:]:
                 self._check_params(group["params"], self.step_config)
@@ -273,8 +290,8 @@ class Ported(Captured):
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Take one step. Returns what `closure` returns, or what the original's `step` does."""
-        if closure is not None and not callable(closure):  # some take the loss itself
-            closure, args = None, (closure, *args)
+        if isinstance(closure, torch.nn.Module) or not (closure is None or callable(closure)):
+            closure, args = None, (closure, *args)  # some take the loss, or the model
         elif closure is None and args:
             args = (None, *args)
         if self._uncaptured is None:
@@ -306,13 +323,14 @@ class Ported(Captured):
             self._compare_replicas()
             if decision.proceed is None or backend.to_host(decision.proceed):
                 changes.begin(self)
-                result = original.call("step", *args, **kwargs)
+                result = original.step(*args, **kwargs)
         self._share()
         with backend.graph():
             decision.advance(self.state_store.counter)
             if backend.world_size > 1 and config.check_replicas:
                 backend.on_host(uncaptured.follow_first_rank, backend, self._params)
         changes.end(self)
+        self._has_stepped = True
         backend.after_step(self._after_step)
         return result
 
@@ -372,11 +390,16 @@ class Ported(Captured):
             state_dict = before(self, state_dict) or state_dict
         self.check_state_dict(state_dict)
         self._share()
-        saved = state_dicts.in_order_of(self.param_groups, state_dict)
+        stepper, saved = self._uncaptured, state_dicts.in_order_of(self.param_groups, state_dict)
         if state_dicts.is_captured(saved):
             original, changed = from_slots(self._recipe, self._habits, self.param_groups, saved)
-            saved = Uncaptured(original, self._uncaptured.finding, changed).state_dict()
-        self._uncaptured.load_state_dict(saved)
+            stepper.load_state_dict(
+                Uncaptured(original, stepper.finding, self._recipe.given, changed).state_dict()
+            )
+        elif "samestep" in saved:
+            stepper.load_state_dict(saved)
+        else:  # the original's own, in whatever form it chose
+            stepper.original.load_state_dict(map_tensors(pieces.copy_of, saved))
         self._share()
         updates, backend = state_dicts.updates_in(state_dict), self.step_config.backend
         with backend.initializing():

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.modes import collector_paused
+from samestep.engine.prepared import left_alone
 from samestep.engine.schedules import ParamGroup
 from samestep.porting import exploring, verification
 from samestep.porting.branching import IndexesByCount
@@ -218,9 +219,15 @@ class Pipeline:
             {*map(sketch, values)}
         ) == 1:
             return values[0]
-        if values[0] is self and not callable(getattr(self.recipe.kind, name, callable)):
+        if (
+            values[0] is self
+            and not hasattr(getattr(self.recipe.kind, name, len), "__get__")
+            and not callable(getattr(self.recipe.kind, name, len))
+        ):
             return getattr(self.recipe.kind, name)
-        raise AttributeError(f"The port of {self.recipe.kind.__name__} has no attribute {name!r}.")
+        why = " Its slots are in `state_store.shared`, and an object that you pass stays yours."
+        absent = f"The port of {self.recipe.kind.__name__} has no attribute {name!r}."
+        raise AttributeError(absent + why * self.has_attribute(name))
 
     def slot_for(self, name: str, value: Any) -> str | None:
         """The one slot that holds an attribute in every phase, if `value` is a number like it."""
@@ -237,7 +244,7 @@ class Pipeline:
 
     def _guarded(self, work: Callable[[], R]) -> R:
         def run() -> R:
-            with _ONE_AT_A_TIME, collector_paused(), reported(self.recipe.kind):
+            with _ONE_AT_A_TIME, collector_paused(), left_alone(), reported(self.recipe.kind):
                 return work()
 
         return apart(run)

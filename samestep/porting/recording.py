@@ -84,7 +84,7 @@ class Recorder(Branching):
         if name == "__set__" and function.__self__.__name__ == "data":
             return self.rebind(*args)
         if name in ("tensor", "as_tensor", "Tensor") and args and isinstance(args[0], list | tuple):
-            args = ([self.item(it) if isinstance(it, Traced) else it for it in args[0]], *args[1:])
+            args = ([self.item(it) if isinstance(it, Tensor) else it for it in args[0]], *args[1:])
         self._markers.clear()
         self._unseen.clear()
         result = function(*self._marked(args), **{k: self._marked(v) for k, v in kwargs.items()})
@@ -148,7 +148,7 @@ class Recorder(Branching):
             return number
         return self.on_call(torch.full, ((), number), {"dtype": dtype})
 
-    def item(self, tensor: Traced) -> Any:
+    def item(self, tensor: Tensor) -> Any:
         if tensor.numel() != 1:
             raise RuntimeError(f"A tensor with {tensor.numel()} entries is no number.")
         node = self._on_host(lambda: self.graph.item(self._read(tensor)))

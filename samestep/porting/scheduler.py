@@ -16,6 +16,7 @@ from samestep.engine.schedules import ParamGroup
 from samestep.engine.state_dicts import left_in_parts
 from samestep.engine.tables import OptionTable
 from samestep.engine.validation import require_integer
+from samestep.porting import objects
 from samestep.porting.refusal import Refusal, reported
 
 
@@ -69,9 +70,10 @@ def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:
     return PortedScheduler(scheduler, store.table)
 
 
-class PortedScheduler:
+class PortedScheduler(torch.optim.lr_scheduler.LRScheduler):
     """Has a scheduler's methods, so that a loop need not change."""
 
+    optimizer: Any
     _position = 0  # the row at which the original is
     _first_state: Any = None
 
@@ -84,13 +86,13 @@ class PortedScheduler:
         )
 
     @property
-    def last_epoch(self) -> int:
+    def last_epoch(self) -> int:  # type: ignore[override]
         """How often the scheduler would have stepped by now."""
         return int(
             self._first_epoch + self.optimizer.state_store.updates - self._table.first_update
         )
 
-    def step(self, epoch: None = None) -> None:
+    def step(self, epoch: int | None = None) -> None:
         """Step the original, with which the next update's options must then agree."""
         if epoch is not None:
             raise ValueError("A ported scheduler follows the optimizer's updates, and no epoch.")
@@ -120,11 +122,11 @@ class PortedScheduler:
             ]
             table.scheduler_at = self._position, reached
         finally:
-            for group, was in zip(groups, before, strict=True):
+            for group, was in zip(groups[: len(table.rows)], before, strict=False):
                 group.update({k: v for k, v in was.items() if not torch.is_tensor(group[k])})
             table.show(groups, optimizer.state_store.updates)
 
-    def get_last_lr(self) -> list[float]:
+    def get_last_lr(self) -> list[Any]:
         """Each group's rate in the next update."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
@@ -143,6 +145,10 @@ class PortedScheduler:
         self._table.first_update = self._first_epoch - offset
         self._table.restart()
         self._table.show(self.optimizer.param_groups, updates)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = name.startswith("_") or name == "optimizer"
+        object.__setattr__(self if is_ours else self._scheduler, name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -196,11 +202,14 @@ def _run_ahead(scheduler: Any, steps: int) -> list[list[ParamGroup]]:
     ]
     empty = torch.optim.Optimizer([{"params": []} for _ in groups], {})
     empty.param_groups, empty.defaults = groups, optimizer.defaults
-    ahead = copy.deepcopy(scheduler, {id(optimizer): empty})
+    twins = dict(zip(map(id, optimizer.param_groups), groups, strict=True))
+    ahead = copy.deepcopy(scheduler, {id(optimizer): empty} | twins)
 
     series = [_options(groups)]
+    closures = objects.take(vars(scheduler), {id(optimizer)})  # which the copy shares
     with _stepped_apart(empty):
         for _ in range(steps - 1):
             ahead.step()
             series.append(_options(groups))
+    objects.put(closures, {}, lambda path, leaf: leaf)
     return series

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.state_dicts import match_groups
 from samestep.porting import objects
+from samestep.porting.attributes import as_dicts
 from samestep.porting.graph import SELF, Key, Owner, TensorKind
 from samestep.porting.groups import plain_options
 from samestep.porting.instances import NUMBER
@@ -20,7 +22,8 @@ from samestep.porting.refusal import Refusal, as_error
 from samestep.porting.slots import SlotTable
 from samestep.state.slots import MASK, REMAINDER, STEP
 
-ATTRIBUTES = "attributes"  # those that the steps of an uncaptured original have changed
+#: An uncaptured original saves its changing attributes as text, with their tensors beside them.
+ATTRIBUTES, TENSORS = "attributes", "attribute_tensors"
 _OURS = {COUNT, ("state", REMAINDER.name), ("state", MASK.name)}  # which ours save beside it
 
 
@@ -62,7 +65,7 @@ def in_our_form(
         return saved
     if is_captured(saved):
         return _with_phases(saved, pipeline.table)
-    more = sorted(saved.keys() - {"state", "param_groups", "samestep", ATTRIBUTES})
+    more = sorted(saved.keys() - {"state", "param_groups", "samestep", ATTRIBUTES, TENSORS})
     if more and pipeline.recipe.kind.load_state_dict is not torch.optim.Optimizer.load_state_dict:
         reason = f"has saved {more}, which only its own `load_state_dict` can place."
         fix = "Take them out, and set them on the port before its first step."
@@ -95,10 +98,15 @@ def _translated(
         for group, members in zip(groups, machine.instance.members, strict=True)
         for key, place in zip(group["params"], members, strict=True)
     }
+    params = {key: pipeline.recipe.params[place] for key, place in keys.items()}
+    attributes = {
+        name: as_dicts(json.loads(text), params, saved[TENSORS])
+        for name, text in saved.get(ATTRIBUTES, {}).items()
+    }
     state = {}
     shared: dict[str, Tensor] = {}
     for key, place in keys.items():
-        if held := saved["state"].get(key):
+        if held := saved["state"].get(key, {}) | attributes.get("state", {}).get(params[key], {}):
             slots = _slots(pipeline, Owner("param", place), {"state": held}, first_value)
             kept = {
                 name: held[name]
@@ -110,7 +118,7 @@ def _translated(
         owned = {name: it for name, it in group.items() if (place, name) in machine.habits.owned}
         shared |= _slots(pipeline, Owner("group", place), owned, first_value)
     others = {key: it for key, it in saved["state"].items() if key not in keys}
-    held = {"state": others, ATTRIBUTES: saved.get(ATTRIBUTES, {})}
+    held = {"state": others, ATTRIBUTES: {k: v for k, v in attributes.items() if k != "state"}}
     shared |= _slots(pipeline, SELF, held, first_value)
     header = {"samestep": saved["samestep"]} if "samestep" in saved else {}
     return {"state": state, "param_groups": groups, "shared_state": shared} | header

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,9 +16,11 @@ from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine.decision import StepDecision
 from samestep.porting import objects
+from samestep.porting.attributes import Decoder, Encoder
 from samestep.porting.instances import method_of
-from samestep.porting.state_dicts import ATTRIBUTES
+from samestep.porting.state_dicts import ATTRIBUTES, TENSORS
 from samestep.state import pieces
+from samestep.state.errors import CheckpointError
 from samestep.state.slots import is_dtensor
 from samestep.state.trees import map_tensors
 
@@ -27,104 +30,129 @@ _TORCHS = ("defaults", "state", "param_groups")
 class Uncaptured:
     """Calls the original's methods, and saves and loads what they keep.
 
-    Attributes:
+    Args:
         finding: why its step is not captured.
-        changed: the attributes that its own methods have changed, which are saved with it.
+        given: the objects that are the user's to save.
+        changed: the attributes that steps have changed already.
     """
 
-    def __init__(self, original: Any, finding: Finding, changed: Iterable[str] = ()) -> None:
-        self.original, self.finding, self.changed = original, finding, set(changed)
+    def __init__(
+        self, original: Any, finding: Finding, given: Iterable[Any], changed: Iterable[str] = ()
+    ) -> None:
+        self.original, self.finding, self._changed = original, finding, set(changed)
+        self._given = [value for value in given if not isinstance(value, torch.optim.Optimizer)]
+        self._shared: dict[str, Any] = {}
+        self._first: dict[str, str] = {}
+        with contextlib.suppress(CheckpointError):  # which can wait for a save
+            self._first = {name: text for name, text, _ in self._attributes(self._encoder())}
 
     def __getstate__(self) -> dict[str, Any]:
-        # torch pickles an optimizer without its attributes.
-        attributes = {k: v for k, v in vars(self.original).items() if not k.endswith("_hooks")}
-        return vars(self) | {ATTRIBUTES: attributes}
+        return vars(self) | {ATTRIBUTES: vars(self.original).copy()}  # torch pickles none of them
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         vars(self.original).update(vars(self).pop(ATTRIBUTES))
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        before = self._attributes()
-        try:
-            return method_of(self.original, name)(*args, **kwargs)
-        finally:
-            self.changed |= {key for key, _ in self._attributes().items() - before.items()}
+    def share(self, port: dict[str, Any]) -> None:
+        """Have one list of groups, one state and one set of defaults, whoever replaces them."""
+        for name in _TORCHS:
+            if port[name] is not self._shared.get(name, port[name]):
+                setattr(self.original, name, port[name])
+            port[name] = self._shared[name] = getattr(self.original, name, port[name])
 
-    def _attributes(self) -> dict[str, Any]:
-        attributes = vars(self.original).items()
-        return {name: objects.sketch(value) for name, value in attributes if name not in _TORCHS}
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """With the hooks that the original has registered on itself."""
+        original, args = self.original, (self.original, *args)
+        for before in getattr(original, "_optimizer_step_pre_hooks", {}).values():
+            args, kwargs = before(original, args, kwargs) or (args, kwargs)
+        result = method_of(original, "step")(*args[1:], **kwargs)
+        for after in getattr(original, "_optimizer_step_post_hooks", {}).values():
+            after(original, args, kwargs)
+        return result
+
+    def _keys(self) -> dict[Tensor, int]:
+        params = (param for group in self.original.param_groups for param in group["params"])
+        return {param: key for key, param in enumerate(params)}
+
+    def _encoder(self) -> Encoder:
+        original = self.original
+        shared = [getattr(original, name, None) for name in _TORCHS]
+        kept = {*map(id, (original, *shared, *original.param_groups, *self._given))}
+        return Encoder(self._keys(), kept)
+
+    def _attributes(self, encode: Encoder) -> Iterator[tuple[str, str, bool]]:
+        """Each one's name, its tree as text, and whether it has tensors."""
+        for name, value in vars(self.original).items():
+            if not name.startswith("_optimizer_"):  # torch's hooks
+                count, text = len(encode.tensors), json.dumps(encode(value, name))
+                yield name, text, len(encode.tensors) > count
 
     def state_dict(self) -> dict[str, Any]:
-        """The original's, with the attributes that it keeps its own numbers and tensors in."""
-        saved: dict[str, Any] = {}
-        for name, value in vars(self.original).items():
-            leaves = list(_leaves(value))
-            has_tensors = any(isinstance(leaf, Tensor) for leaf in leaves)
-            if name not in _TORCHS and (name in self.changed or has_tensors):
-                saved |= {name: value} if all(map(_is_data, leaves)) else {}
-        return dict(self.original.state_dict()) | ({ATTRIBUTES: saved} if saved else {})
+        """In torch's form, with every attribute that has tensors or is not as it began."""
+        keys, encode = self._keys(), self._encoder()
+        attributes = {
+            name: text
+            for name, text, has_tensors in self._attributes(encode)
+            if name in self._changed or has_tensors or text != self._first.get(name)
+        }
+        state, others = {}, {}
+        for holder, held in getattr(self.original, "state", {}).items():
+            plain = {k: v for k, v in held.items() if _is_data(v)} if type(held) is dict else held
+            if _is_data(plain):
+                state[keys.get(holder, holder)] = plain
+            if not _is_data(held):  # such as a deque, or a projector of the original's own class
+                rest = (
+                    {k: v for k, v in held.items() if k not in plain} if plain is not held else held
+                )
+                others[holder] = rest
+        attributes |= {"state": json.dumps(encode(others, "state"))} if others else {}
+        groups = [
+            {name: value for name, value in group.items() if _is_data(value)}
+            | {"params": [keys[param] for param in group["params"]]}
+            for group in self.original.param_groups
+        ]
+        more = {ATTRIBUTES: attributes, TENSORS: encode.tensors} if attributes else {}
+        return {"state": state, "param_groups": groups} | more
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Load it as the original does, but in place and without torch's casts."""
-        original, groups = self.original, list(self.original.param_groups)
-        saved = {key: value for key, value in saved.items() if key != "samestep"}
-        attributes = map_tensors(pieces.copy_of, saved.pop(ATTRIBUTES, {}))
-        keys = [key for group in saved.get("param_groups", ()) for key in group["params"]]
-        params = dict(zip(keys, (p for group in groups for p in group["params"]), strict=False))
-        exact = {
-            key: {name: _placed(name, value, params[key]) for name, value in state.items()}
-            for key, state in saved.get("state", {}).items()
-            if key in params and isinstance(state, dict)
+        """Load what `state_dict` gave, in place and without torch's casts."""
+        original, live = self.original, vars(self.original)
+        pairs = list(zip(saved["param_groups"], original.param_groups, strict=True))
+        params = {
+            k: p for its, ours in pairs for k, p in zip(its["params"], ours["params"], strict=True)
         }
-        rest = {key: value for key, value in saved.get("state", {}).items() if key not in exact}
-        if exact or rest:
-            saved["state"] = rest
-        saved = map_tensors(pieces.copy_of, saved)
-        if exact:
-            saved["state"] |= {key: dict(state) for key, state in exact.items()}
-        held = original.param_groups
-        original.load_state_dict(saved)
-        if original.param_groups is not held and "param_groups" in vars(original):
-            for group, loaded in zip(groups, original.param_groups, strict=True):
-                group.update(loaded)
-            original.param_groups = held
-        if type(original).load_state_dict is torch.optim.Optimizer.load_state_dict:
-            for key, state in exact.items():
-                live = original.state[params[key]]
-                live.update({k: v for k, v in state.items() if k != "step" or k not in live})
-        for name, value in attributes.items():
-            self._set(name, value, next(iter(params.values())).device)
-
-    def _set(self, name: str, value: Any, device: torch.device) -> None:
-        live = vars(self.original).get(name)
-        self.changed.add(name)
-        if isinstance(live, Tensor) and getattr(value, "shape", None) == live.shape:
-            live.detach().copy_(value)
-        elif type(live) in (list, dict) and type(value) is type(live):  # others may refer to it
-            objects.refill(live, objects.contents(map_tensors(lambda t: t.to(device), value)) or {})
-        else:
-            setattr(self.original, name, map_tensors(lambda tensor: tensor.to(device), value))
+        decode = Decoder(
+            params, saved.get(TENSORS, ()), type(original).__module__.partition(".")[0]
+        )
+        attributes = {
+            name: decode(json.loads(text), None if name == "state" else live.get(name))
+            for name, text in saved.get(ATTRIBUTES, {}).items()
+        }
+        state = {params.get(k, k): _placed(v, params.get(k)) for k, v in saved["state"].items()}
+        decode.commit()
+        for holder, rest in attributes.pop("state", {}).items():
+            state[holder] = state[holder] | rest if holder in state else rest
+        live.update(attributes)
+        self._changed.update(attributes)
+        objects.refill(getattr(original, "state", {}), state)
+        for theirs, ours in pairs:
+            ours.update(map_tensors(pieces.copy_of, theirs) | {"params": ours["params"]})
 
 
-def _placed(name: str, value: Any, param: Tensor) -> Any:
-    return (
-        map_tensors(pieces.copy_of, value) if name == "step" else pieces.copies_beside(value, param)
-    )
+def _placed(state: Any, param: Tensor | None) -> Any:
+    """A copy of what is saved under one key, beside its parameter. Counts stay on the host."""
+    if param is None or not isinstance(state, dict):
+        return map_tensors(pieces.copy_of, state)
+    counts = {name: value for name, value in state.items() if name == "step"}
+    return pieces.copies_beside(state, param) | map_tensors(pieces.copy_of, counts)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _is_data(value: Any) -> bool:
+    """Whether a checkpoint can hold it as it is."""
     if type(value) in (list, tuple, dict):
-        for item in value.items() if type(value) is dict else value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
-def _is_data(leaf: Any) -> bool:
-    if isinstance(leaf, Tensor):
-        return not (isinstance(leaf, torch.nn.Parameter) or leaf.requires_grad)
-    return isinstance(leaf, int | float | str | None)
+        return all(map(_is_data, value.values() if type(value) is dict else value))
+    is_tensor = isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter)
+    return is_tensor or isinstance(value, int | float | str | None)
 
 
 @contextlib.contextmanager

@@ -84,6 +84,8 @@ class Watch:
             self._importing = True
             return self._on_import
         if objects.is_users(code.co_filename):
+            if id(code) not in self._entered:
+                self._enter(code)
             if id(frame.f_globals) not in self._entered:
                 self._entered.add(id(frame.f_globals))
                 self._rebind(frame.f_globals, _BUILTINS)
@@ -94,6 +96,14 @@ class Watch:
         if by_the_original and not module.startswith(__package__ or ""):
             self._noting(self._on_library_call, frame, module)
         return None
+
+    def _enter(self, code: types.CodeType) -> None:
+        outside, cells = self._outside, set(code.co_freevars) - {"__class__"}
+        self._entered.add(id(code))
+        if cells and code not in outside.codes and not outside.lenient:
+            reason = f"calls `{code.co_name}` by a way that hides `{min(cells)}` from the guards."
+            self._stop(reason, "Call it directly.")
+        outside.codes.update(it for it in code.co_consts if isinstance(it, types.CodeType))
 
     def _on_import(self, frame: types.FrameType, event: str, arg: object) -> Any:
         self._importing = event != "return"

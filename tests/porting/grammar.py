@@ -51,7 +51,7 @@ class Defaults:
 
 model = nn.ParameterList([nn.Parameter(START[0]), Special(START[1]), nn.Parameter(START[2])])
 model.register_buffer("gain", torch.tensor(1.0))
-params = list(model)
+params, p0 = list(model), model[0]
 teacher = copy.deepcopy(model).requires_grad_(False)
 twins = dict(zip(params, teacher))
 no_decay, scales, ids = {params[1]}, {params[0]: 0.5}, [id(params[2])]
@@ -72,12 +72,18 @@ def counter():
     return get, put
 
 get, put = counter()
+dispatched = functools.singledispatch(lambda other: 1.0)
+dispatched.register(torch.Tensor, (lambda read: lambda p: read())(get))
 
 class Mine(torch.optim.Optimizer):
     boost = 1.0
+    share = property(
+        lambda self: self.param_groups[0]["beta"],
+        lambda self, value: self.param_groups[0].update(beta=value),
+    )
 
     def __init__(self, groups, args, given):
-        super().__init__(groups, {"lr": 0.05, "beta": 0.9, "kind": "a"})
+        super().__init__(groups, {"lr": 0.05, "beta": 0.9, "kind": "a", "factors": given})
         self.args, self.given, self.config, self.model = args, given, config, model
         self.first, self.gain, self.calls, self.warmth, self.power = args.first, 1.0, 0, 0.0, 1
         self.cache = [[None, None] for _ in range(3)]
@@ -129,6 +135,15 @@ FACTORS = {
     "getattr(self, 'extra', 1.0)": "optimizer.extra = v",
     "self.defaults['beta']": "optimizer.defaults['beta'] = v",
     "get()": "put(v)",
+    "torch.tensor([tensor, tensor]).mean()": "tensor.fill_(v)",
+    "(0.5 if plain == types.SimpleNamespace(gain=1.0) else 1.0)": "plain.gain = v",
+    "next(iter(scales.values()))": "scales[params[1]] = v; scales[p0] = scales.pop(p0)",
+    "group['factors'][0]": "given[0] = v",
+    "(1.0 if teacher[0].requires_grad else 0.5)": "teacher.requires_grad_()",
+    "getattr(p.grad, 'gain', 1.0)": "params[0].grad is None or setattr(params[0].grad, 'gain', v)",
+    "dispatched(p)": "put(v)",
+    "group['beta']": "groups[0]['beta'] = v",
+    "self.share": "optimizer.share = v",
     "helpers.GAIN": "helpers.GAIN = v",
     "helpers.marked(p)": "params[1].gain = v",
     "helpers.marked(p) * 1": "params[0].gain = torch.tensor(v)",
@@ -190,6 +205,8 @@ BEFORE = [
 OPEN = {
     "operator.attrgetter('gain')(args)",
     "globals()['GAIN']",
+    "getattr(p.grad, 'gain', 1.0)",
+    "dispatched(p)",
     "state.get('given', 1.0)",
     *(it for it in FACTORS if "str(t)" in it or "f'{" in it or "rand" in it or "time" in it),
     *EACH[1:5],
@@ -251,7 +268,7 @@ def run(source, events, backend=None):
     helpers = module_of("written_helpers", HELPERS)
     world = module_of("written", source, START=drawn(0), helpers=helpers, VARIABLE="WRITTEN_GAIN")
     groups, history = [{"params": world.params[:2]}, {"params": world.params[2:]}], []
-    world.given = [1.0]
+    world.given, world.groups = [1.0], groups
     try:
         if backend is None:
             world.optimizer = world.Mine(groups, world.args, world.given)

@@ -156,7 +156,7 @@ class HoldsAnother(torch.optim.Optimizer):
 @on_ranks
 def test_an_inner_optimizer_is_not_averaged_for_while_it_is_captured(backend):
     model, original = backend.prepare(nn.ParameterList(weights())), HoldsAnother(weights())
-    port = ss.port(HoldsAnother)(model.parameters(), backend=backend)
+    port = ss.port(HoldsAnother)(model.parameters(), backend=backend, fused=True)
     for _ in range(3):
         for optimizer, factor in [(original, 1.5), (port, 1 + backend.rank)]:
             optimizer.zero_grad()

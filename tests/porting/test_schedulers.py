@@ -132,3 +132,26 @@ def test_in_a_replayed_step(is_inside):
             if not is_inside:
                 scheduler.step()
     assert optimizer.state_store.updates == 4
+
+
+def test_an_attribute_that_the_loop_sets():
+    runs = Runs(halving(1), 9)
+    runs.take(range(2))
+    for scheduler in runs.schedulers:
+        scheduler.gamma = 0.9
+    runs.refuses("reads something that has changed", range(2, 5))
+
+
+def test_a_group_that_joins_and_a_function_with_a_memory():
+    def schedule(optimizer):
+        factors = [1.0]
+        return lr_scheduler.LambdaLR(
+            optimizer, lambda _: factors.append(factors[-1] / 2) or factors[-1]
+        )
+
+    Runs(schedule, 5).take(range(5))
+    runs = Runs(halving(1), 9)
+    runs.take(range(2))
+    for optimizer in (runs.original, runs.ours):
+        optimizer.add_param_group({"params": weights([(2,)])})
+    runs.take(range(2, 5))

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import random
+from collections import defaultdict, deque
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 
 import samestep as ss
 from tests.porting import specimens
-from tests.porting.harness import Pair, assert_same, drawn, params_of, weights
+from tests.porting.harness import Pair, assert_same, drawn, params_of, take, weights
 from tests.ranks.bodies import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*steps as itself")
@@ -253,3 +255,111 @@ def test_another_method_that_reads_gradients(args):
     pair.take(range(2, 4))
     with pytest.raises(ss.PortabilityError, match=r"uses gradients|given an object"):
         traced.update_curvature(*args)
+
+
+class Tally:
+    count = 0
+
+
+class KeepsObjects(Open):
+    def __init__(self, params):
+        super().__init__(params)
+        self.inner = torch.optim.Adam(params_of(self), lr=0.01)
+        self.tally, self.window, self.by_param = Tally(), deque(maxlen=2), {}
+        self.noise, self.draws = torch.Generator().manual_seed(0), random.Random(0)
+
+    def begin(self):
+        super().begin()
+        self.inner.step()
+        self.tally.count += 1
+        self.window.append(self.draws.random())
+
+    def direction(self, p, g, state, group):
+        self.by_param[p] = self.by_param.get(p, 0) + torch.randn(p.shape, generator=self.noise)
+        state.setdefault("tally", Tally()).count += 2
+        state.setdefault("queue", deque(maxlen=2)).append(g.clone())
+        scale = sum(self.window) / (self.tally.count + state["tally"].count)
+        return (
+            super().direction(p, g, state, group) + self.by_param[p] + state["queue"][0]
+        ) * scale
+
+
+@pytest.mark.parametrize("resumed", [via_a_checkpoint, via_a_state_dict, via_copies])
+def test_it_resumes_with_all_the_objects_that_it_keeps(resumed, tmp_path):
+    pair = Pair(KeepsObjects)
+    pair.take(range(3))
+    pair.port = resumed(pair.port, Pair(KeepsObjects).port, tmp_path)
+    pair.take(range(3, 6))
+
+
+def test_state_that_cannot_be_saved_is_refused(tmp_path):
+    with pytest.raises(ss.CheckpointError, match="`ticks` is a count"):
+        ss.save(tmp_path / "run", optimizer=ss.port(specimens.CountsWithAnIterator)(weights()))
+    assert not (tmp_path / "run").exists()
+
+
+class Wraps(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
+        self.defaults = inner.defaults
+
+    def step(self):
+        self.inner.step()
+
+
+def test_a_refused_wrapper_leaves_its_inner_optimizer_alone():
+    inner, original = torch.optim.Adam(weights()), torch.optim.Adam(weights())
+    with pytest.raises(ss.PortabilityError, match="shares its groups"):
+        ss.port(Wraps)(inner, backend="strict")
+    for optimizer in (ss.port(Wraps)(inner), original):
+        take(optimizer, range(2))
+    assert_same(inner, original)
+
+
+class Halves(torch.optim.SGD):
+    def __init__(self, params):
+        super().__init__(params)
+        for param in params_of(self):
+            param.data.mul_(0.5)
+
+
+class Clamps(torch.optim.SGD):
+    def __init__(self, params):
+        super().__init__(params)
+        self.register_step_post_hook(lambda *_: params_of(self)[0].data.clamp_(-1, 1))
+
+
+@pytest.mark.parametrize("kind", [Halves, Clamps])
+def test_what_a_constructor_does_is_done(kind):
+    Pair(kind).take(range(2))
+    with pytest.raises(ss.PortabilityError, match=r"in its constructor|hooks on its own step"):
+        Pair(kind, "strict")
+
+
+def test_a_step_gives_what_the_originals_returns():
+    class Measures(torch.optim.SGD):
+        def step(self):
+            return params_of(self)[0].grad.norm()
+
+    optimizer = ss.port(Measures)(weights())
+    take(optimizer, [0])
+    assert optimizer.step() == drawn(1)[0].norm()
+
+
+def test_state_and_groups_may_be_replaced():
+    pair = Pair(Open)
+    pair.take(range(2))
+    for optimizer in pair:
+        optimizer.state = defaultdict(dict)
+        optimizer.param_groups = [group | {"lr": 0.5} for group in optimizer.param_groups]
+    pair.take(range(2, 4))
+
+
+def test_clipping_is_refused_where_another_method_may_update():
+    optimizer = ss.port(KeepsCurvature)(weights(), max_grad_norm=1.0)
+    params_of(optimizer)[0].grad = drawn(1)[0]
+    with pytest.raises(ss.PortabilityError, match="`update_curvature` may be updating"):
+        optimizer.update_curvature()
+    take(optimizer, [0])
+    optimizer.update_curvature()
+    assert "h" in optimizer.state[params_of(optimizer)[0]]
