@@ -165,3 +165,24 @@ def test_a_dataset_that_ranks_reorder_apart_between_passes_is_refused(backend):
 
 def test_strict_s_copy_of_a_batch_hides_no_misplaced_examples(pools):
     pools("strict", 2).run(check_misplaced_examples)
+
+
+class Periodic:
+    """Its examples are 0, 1, 0, 1, by their indices or else by the count of its reads."""
+
+    def __init__(self, heeds_index):
+        self.heeds_index, self.reads = heeds_index, 0
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return (index if self.heeds_index else self.reads) % 2
+
+
+@on_ranks
+def test_a_dataset_that_ignores_its_index_is_refused(backend):
+    assert [x.tolist() for x in backend.batches(DataLoader(Periodic(True), 4))] == [[0, 1]] * 2
+    with pytest.raises(ValueError, match="whatever the index"):
+        next(backend.batches(DataLoader(Periodic(False), 4)))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, strided
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import UsageError
@@ -21,6 +21,7 @@ from samestep.backends.batches.loaders import length_of
 from samestep.backends.batches.messages import from_all, from_first
 from samestep.backends.batches.workers import read_twice
 from samestep.distributed.collectives import Group
+from samestep.state.trees import tensors_in
 
 _END = object()
 _MAX_BYTES = 1 << 18  # beyond which reading an example costs less than pickling the dataset
@@ -55,6 +56,20 @@ def shared_indices(
 def draw_alike(group: Group, generators: list[Any]) -> bool:
     """Whether these are in the same states on all ranks."""
     return _agree(group, zlib.crc32(repr(snapshot(generators)).encode()))
+
+
+def require_indices_heeded(group: Group, loader: Any, share: Any, indices: list[Any]) -> None:
+    """Refuse a dataset that has given all ranks one `share`, because it ignores their indices."""
+    pairs = [x[:2] for x in tensors_in(share) if x.layout is strided and not x.is_nested and x.ndim]
+    # Dummy data is all the same, and is spared the reading.
+    is_uniform = pairs and all(len(x) == 2 and checksum(x[0]) == checksum(x[1]) for x in pairs)
+    if _agree(group, None if is_uniform or not indices else checksum(share)):
+        with contextlib.closing(read_twice(loader, indices, checksums)) as reads:
+            if not _agree(group, next(reads) == next(reads) or None):
+                raise UsageError(
+                    "The dataset gives another example each time, whatever the index, so all "
+                    "ranks would train on the same. Make it an IterableDataset, or pass split=."
+                )
 
 
 def _first_ranks_order(group: Group, order: list[list[Any]], size: int) -> list[list[Any]]:

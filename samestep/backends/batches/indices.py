@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import UsageError
-from samestep.backends.batches.agreement import draw_alike
+from samestep.backends.batches.agreement import draw_alike, require_indices_heeded
 from samestep.backends.batches.digests import checksum
 from samestep.backends.batches.equal_shapes import collate_equally
 from samestep.backends.batches.generators import GLOBAL, Snapshot, put_back, restore, snapshot
@@ -118,6 +118,10 @@ class IndexedPass:
                     raise read
                 if self._workers and number >= self._skipped:
                     batch, crew.states[number % self._workers] = batch  # type: ignore[misc]
+                if (plan := self._plan).sharing and not (
+                    number or self._skipped or plan.split or plan.pick
+                ):
+                    require_indices_heeded(plan.sharing.group, loader, batch, self._first_indices)
                 yield read._replace(share=batch, workers=tuple(crew.states))
         finally:
             tasks.close()  # persistent workers would keep the loader alive
@@ -162,6 +166,8 @@ class IndexedPass:
         for number, indices in enumerate(batches, start=skipped):
             indices = indices if hasattr(indices, "__getitem__") else list(indices)
             size = len(indices)
+            if not number:
+                self._first_indices = list(indices)[:1]
             try:
                 rows = range(size) if self._plan.split else self._plan.rows(size)
             except UsageError as error:  # it is raised in its turn
