@@ -18,8 +18,10 @@ def test_the_state_is_carried_and_the_table_is_an_input(tracer):
     assert any("option_table" in name for name in constant | carried) and not frozen
 
 
-@pytest.mark.parametrize("kind", [specimens.OtherSideFails, specimens.IndexesByTheCount])
-def test_a_check_and_a_table_lower(tracer, kind):
+@pytest.mark.parametrize(
+    "kind", [specimens.OtherSideFails, specimens.IndexesByTheCount, specimens.LateState]
+)
+def test_a_check_a_table_and_a_clone_of_a_weight_lower(tracer, kind):
     assert tracer.run(verdict, kind) == [porting.PASSED]
 
 
