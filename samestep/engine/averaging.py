@@ -21,9 +21,10 @@ from samestep.engine.gradients import SPARSE_GRADIENT, GradientBuckets, Stamp, i
 
 _EARLY_EDIT = (
     "`.grad` was changed in place while each rank had its own, after it was set by hand or through "
-    "another view of its memory, so a clip would not be that of the mean. Call `optimizer."
-    "average_gradients()` once the gradients are complete and before any clip, or assign finished "
-    "ones, as in `param.grad = grad.clone()`. No weight or state has changed."
+    "another view of its memory, so a clip would not be that of the mean. Before any clip, set the "
+    "gradients with `torch.autograd.backward(params, grads)`, or call a samestep optimizer's "
+    "`average_gradients()`. Or assign finished ones, as in `param.grad = grad.clone()`. No weight "
+    "or state has changed."
 )
 _clones = WeakIdKeyDictionary()
 
@@ -255,13 +256,16 @@ class Hook:
     Attributes:
         owner: the averager of its optimizer, or weakly an optimizer that has its own exchange.
         home: the averager of its prepared model, which stands in where there is no owner.
+        passes: how many have added to its gradient, since an optimizer began a window.
     """
 
     owner: GradientAverager | weakref.ref[torch.optim.Optimizer] | None = None
     home: Any = None
+    passes = 0
 
     @torch_internals.hidden_from_dynamo
     def __call__(self, param: Tensor) -> None:
+        self.passes += 1
         if isinstance(averager := self.owner or self.home, GradientAverager):
             averager.on_gradient(param, final=torch_internals.keep_last(param, self))
 

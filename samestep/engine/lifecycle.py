@@ -14,7 +14,7 @@ from samestep._errors import DivergenceError, SetupError, UsageError
 from samestep._migrations import upgraded
 from samestep.backends.base import Backend, local_backend
 from samestep.engine import state_dicts, validation
-from samestep.engine.averaging import GradientAverager
+from samestep.engine.averaging import GradientAverager, Hook, can_have_gradient, hook_of
 from samestep.engine.config import StepConfig, chosen_backend, shows_values
 from samestep.engine.divergence import ReplicaCheck
 from samestep.engine.hyperparameters import HostOptions
@@ -184,6 +184,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         """Clear the gradients, and begin a new window of accumulation."""
         if self._averager is not None:
             self._averager.reset()
+        self._begin_window()
         super().zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
@@ -235,6 +236,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         self._connect()
         self.preinitialize()
         self._take_over(self._params())
+        self._begin_window()
 
     # The frame of a step
 
@@ -249,7 +251,24 @@ class ManagedOptimizer(torch.optim.Optimizer):
                 changes.end(self)
                 raise
             changes.end(self)
+        self._begin_window()
         backend.after_step(self._after_step)
+
+    def _window_hooks(self, params: Iterable[Tensor]) -> list[Hook]:
+        """What counts the passes of a window, where each `backward()` runs as it is called."""
+        config = self.step_config
+        counts = config.accumulation_steps > 1 and config.backend.capabilities.eager
+        return list(map(hook_of, filter(can_have_gradient, params))) if counts else []
+
+    def _begin_window(self) -> None:
+        for hook in self._window_hooks(p for group in self.param_groups for p in group["params"]):
+            hook.passes = 0
+
+    def _is_in_window(self) -> bool:
+        """Whether `.grad` holds the first passes of a window of accumulation."""
+        hooks = self._window_hooks(param for param in self._params() if param.grad is not None)
+        passes = max((hook.passes for hook in hooks), default=0)
+        return passes % self.step_config.accumulation_steps != 0
 
     def _update(self) -> None:
         """The device's part of a step."""
@@ -319,6 +338,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         finally:
             self._joining = None
         self._take_over(params)
+        self._window_hooks(params)
 
     def _take_over(self, params: list[Tensor]) -> None:
         """Settle who averages the gradients of parameters that have joined."""

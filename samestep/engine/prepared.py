@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -155,7 +156,7 @@ def _prepare(backend: Backend, model: nn.Module, average_gradients: bool) -> Non
         home.take_over(params)
         reducers.end_claims(set(map(id, params)))
         _averagers.add(home)
-        _watch_optimizers()
+        _watch_torch()
 
 
 def _before_evaluation(backend: Backend) -> None:
@@ -167,8 +168,21 @@ def _before_evaluation(backend: Backend) -> None:
 
 
 @functools.cache
-def _watch_optimizers() -> None:
+def _watch_torch() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
+    all_modules.register_module_parameter_registration_hook(_on_joining)
+    all_modules.register_module_module_registration_hook(_on_joining)
+
+
+def _on_joining(parent: nn.Module, name: str, new: nn.Module | Tensor | None) -> None:
+    """Hook a new head at once, since no other parameter may take part in its first pass."""
+    if new is None or torch.compiler.is_compiling() or not (home := _homes.get(parent)):
+        return
+    for module in new.modules() if isinstance(new, nn.Module) else [parent]:
+        if _homes.get(module, home) is home and not torch_internals.is_under_fsdp(module):
+            params = [new] if isinstance(new, Tensor) else module.parameters(recurse=False)
+            for hook in map(hook_of, filter(_is_replicated, params)):
+                hook.home = home if hook.home is None else hook.home
 
 
 @torch_internals.hidden_from_dynamo

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.checkpoints.checkpointable import Checkpointable
+from samestep.engine.optimizer import Optimizer
 from samestep.state import changes
 from samestep.state.errors import CheckpointError
 from samestep.state.parts import Part
@@ -58,6 +59,19 @@ def half_changed(path: object, cause: str) -> CheckpointError:
         "have a signal handler set a flag, and give a thread copies. To go on after a step "
         "was cut short, load the last checkpoint or take a whole step."
     )
+
+
+def require_no_open_window(path: object, objects: Iterable[Checkpointable]) -> None:
+    """A checkpoint has no gradients. A run that is being stopped keeps at least its last step."""
+    for each in objects:
+        if any(isinstance(o, Optimizer) and o._is_in_window() for o in each.optimizers):  # noqa: SLF001
+            cause = f"{each.name} is within a window of accumulation, whose gradients are not saved"
+            if not (interrupted_by_signal() or abandoned_by_exit()):
+                raise CheckpointError(
+                    f"{cause}, so {path} was left alone. Save after `step()`, or drop them with "
+                    "`zero_grad()`."
+                )
+            each.warnings.append(f"{cause}. {path} has the state after its last step.")
 
 
 def interrupted_by_signal() -> list[FrameType]:

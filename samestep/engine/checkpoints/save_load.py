@@ -88,6 +88,7 @@ def _write(path: Path, objects: Objects, backend: Backend) -> None:
 
     def capture() -> dict[str, Part]:
         watch.require_whole()
+        moments.require_no_open_window(path, objects.values())
         with left_in_parts():
             parts = {name: each.capture() for name, each in objects.items()}
         _put_own_weights(parts, objects)

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.engine.fusion import noise
 from samestep.engine.fusion.native import give_up
 from samestep.engine.fusion.operations import REDUCTIONS, VIEWS, is_pointwise, name_of
-from samestep.engine.fusion.recording import COUNT, Audited, Tape, Unfit, record, repeats
+from samestep.engine.fusion.recording import COUNT, Audited, Tape, Unfit, calls_id, record, repeats
 from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.modes import in_audit
 from samestep.engine.param_sets import ParamSet
@@ -57,16 +58,21 @@ class AuditedParamSet(ParamSet):
         self._dummies = shape, slots, "cpu" if is_recorded(param) else param.device
         self._dtype, self._repeatable = working_dtype(param.dtype), set[int]()
         self._tapes: dict[Hashable, Tape] = {}
+        self._calls_id = False  # if so, each step tries every parameter
+        self._is_noisy = False  # if so, it is not tried again, since a rewind is not atomic
 
     def tried(self, rule: Rule, options: DeviceOptions) -> Rule:
         function, layout = rule.function, options.layout
+        if self._is_noisy:
+            return Rule(function)
         if type(function) is Audited or not (rule.elementwise or rule.any_shape):
             return rule
         ours = _is_ours(function) and layout.is_frozen
         if ours and (type(function) is not FunctionType or rule in _passed):
             return rule
         audits, case = _shared.get(), (rule, layout, self._dtype, self._dummies)
-        if audits is None or not (layout.is_frozen and self._tapes):  # a first audit is its own
+        is_own = self._calls_id or not self._tapes  # as a first audit is
+        if audits is None or is_own or not layout.is_frozen:
             return self._audit(rule, options, ours)
         return audits.get(case) or audits.setdefault(case, self._audit(rule, options, ours))
 
@@ -75,6 +81,7 @@ class AuditedParamSet(ParamSet):
             tape = self._record(rule, options, *self._dummies)
             apart = _keeps_elements_apart(tape.nodes, self._dummies[0]) and rule.elementwise
         except Unfit as unfit:
+            self._is_noisy = unfit.reason == noise.DRAWS
             if self.fused is not False:
                 reason = f"{name_of_rule(rule.function)} {unfit.reason}"
                 give_up(reason, bool(self.fused) and unfit.is_error)
@@ -109,6 +116,8 @@ class AuditedParamSet(ParamSet):
         name = type(rule.function), name_of_rule(rule.function)
         case = name, options.layout.numbers, shape, device
         if (last := self._tapes.get(case)) and repeats(call, last):
+            if self._calls_id:
+                self._require_alike(call, last)
             return last
         kinds = [(self._dtype, shape)] * 2 + [slot[1:] for slot in slots]
         inputs = [torch.ones(size, dtype=dtype, device=device) for dtype, size in kinds]
@@ -123,11 +132,16 @@ class AuditedParamSet(ParamSet):
         if change not in self._repeatable:  # new operations, or other constants than changed before
             if record(call, inputs)[:3] != tape[:3]:
                 raise Unfit("does something else at each call, as if it drew noise.")
-            if repeats(call, tape) and not all(repeats(call, tape, p) for p in self.params):
-                raise Unfit(_WHICH)
+            self._calls_id = self._calls_id or calls_id(call, tape)
+        if self._calls_id or change not in self._repeatable:
+            self._require_alike(call, tape)
         self._repeatable.add(change)
         self._tapes[case] = tape
         return tape
+
+    def _require_alike(self, call: Any, tape: Tape) -> None:
+        if repeats(call, tape) and not all(repeats(call, tape, p) for p in self.params):
+            raise Unfit(_WHICH)
 
 
 class _Anonymous(Tensor):

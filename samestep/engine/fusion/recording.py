@@ -5,7 +5,9 @@ It uses only this thread's modes, where torch's own tracers set flags that every
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch as dispatch
 
+from samestep.engine.fusion import noise
 from samestep.engine.fusion.operations import POWERS, REDUCTIONS, name_of
 from samestep.engine.rules import Options, RuleFunction, State, Update, name_of_rule
 from samestep.state.trees import tensors_in
@@ -76,11 +79,12 @@ class Audited:
 
 
 def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Tape:
-    """Raises `Unfit` before a random number is drawn, or any other tensor is written."""
-    recorder = _Recorder(inputs)
+    """Raises `Unfit` before any other tensor is written, and takes back a global RNG's draws."""
+    recorder, states = _Recorder(inputs), noise.states()
+    questions = _Questions(recorder)
     dispatch._push_mode(recorder)  # noqa: SLF001  # `with` would set global flags
     try:
-        with torch.no_grad(), _Questions(recorder) as questions:
+        with torch.no_grad(), questions:
             result = function(*inputs)
         calls = [*questions.calls, (_key(result, recorder.alive), recorder)]
         result = recorder.frozen(result)
@@ -92,6 +96,7 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Tape:
         raise Unfit(where + unfit.reason, unfit.is_error) from None
     finally:
         dispatch._pop_mode()  # noqa: SLF001
+        _refuse_draws(states, function, inputs, questions.calls)
     return Tape(tuple(recorder.nodes), result, tuple(recorder.constants), inputs, calls)
 
 
@@ -100,14 +105,46 @@ def repeats(function: Callable[..., Any], tape: Tape, first: Tensor | None = Non
 
     `first` takes the place of the first input.
     """
-    (last, recorder), first = tape.calls[-1], tape.inputs[0] if first is None else first
+    if first is None:
+        states, same = noise.states(), repeats(function, tape, tape.inputs[0])
+        _refuse_draws(states, function, tape.inputs, tape.calls[:-1])
+        return same
+    last, recorder = tape.calls[-1]
     known = recorder.alive | {id(first): tape.inputs[0]}
     try:
-        with _Replay(tape, known) as replay:
+        with _Replay(tape.calls, known) as replay:
             result = function(first, *tape.inputs[1:])
         return next(replay.calls)[1] is recorder and _key(result, known) == last
     except (Exception, Unfit):
         return False
+
+
+def calls_id(function: Callable[..., Any], tape: Tape) -> bool:
+    """Whether the user's code may call `id`, which no tensor can see. This slows the thread."""
+    if sys.getprofile() is not None:  # a profiler has the place
+        return True
+    callers = []
+
+    def note(frame: Any, event: str, callee: Any) -> None:
+        if callee is id:
+            callers.append(frame.f_code.co_filename)
+
+    sys.setprofile(note)
+    try:
+        _run_idly(function, tape.inputs, tape.calls[:-1])
+    finally:
+        sys.setprofile(None)
+    return not all(file.startswith(_LIBRARIES[:2]) for file in callers)
+
+
+def _refuse_draws(states: list[Any], function: Any, inputs: Any, calls: Any) -> None:
+    if noise.take_back(states, lambda: _run_idly(function, inputs, calls)):
+        raise Unfit(noise.DRAWS) from None
+
+
+def _run_idly(function: Any, inputs: Any, calls: Any) -> None:
+    with contextlib.suppress(Exception, Unfit), _Replay(calls, None):
+        function(*inputs)
 
 
 def _key(value: Any, known: dict[int, Tensor]) -> Any:
@@ -120,12 +157,12 @@ def _key(value: Any, known: dict[int, Tensor]) -> Any:
 class _Replay(TorchFunctionMode):
     records_rule = True
 
-    def __init__(self, tape: Tape, known: dict[int, Tensor]) -> None:
-        self.calls, self._known = iter(tape.calls), known
+    def __init__(self, calls: Sequence[tuple[Any, Any]], known: dict[int, Tensor] | None) -> None:
+        self.calls, self._known = iter(calls), known  # without the latter, nothing is compared
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call, result = next(self.calls)
-        if call != (func, _key((*args, *(kwargs or {}).items()), self._known)):
+        if self._known and call != (func, _key((*args, *(kwargs or {}).items()), self._known)):
             raise Unfit("has changed.")
         return result
 
