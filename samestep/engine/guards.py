@@ -22,8 +22,9 @@ _BLIND = {
     *("dtype", "element_size", "nbytes", "is_floating_point", "is_complex", "layout", "is_sparse"),
     *("device", "is_cpu", "is_cuda", "is_meta", "is_inference", "_version", "__hash__"),
     *("grad_fn", "is_leaf", "requires_grad", "requires_grad_", "detach_"),
-    *("empty_like", "zeros_like", "ones_like"),
+    *("empty_like", "zeros_like", "ones_like", "_has_compatible_shallow_copy_type"),
 }
+_CASTS = {"to", "type", "cpu", "cuda", "float", "double", "half", "bfloat16"}
 
 
 class Guarded(Tensor):
@@ -41,6 +42,12 @@ class Guarded(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
+        if name == "__set__" and args[0] is args[1]:
+            return None
+        if name in _CASTS:  # as by a `model.to(device)` that has nothing to do, on one rank
+            with torch_internals.without_subclasses():
+                if func(*args, **(kwargs or {})) is args[0]:
+                    return args[0]
         with contextlib.ExitStack() as stack:
             for kind in () if name in _BLIND or torch_internals.is_being_compiled() else types:
                 if issubclass(kind, Guarded):

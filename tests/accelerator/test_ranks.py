@@ -9,6 +9,7 @@ from tests.ranks.test_gradients import (
     test_clipping_gradients_that_were_set_by_hand_is_refused,
     test_gradients_that_every_rank_replaces_after_backward,
 )
+from tests.ranks.test_joining import test_one_rank_may_move_a_model_to_where_it_is
 from tests.ranks.test_prepared import (
     test_an_example_has_one_result_on_whichever_rank,
     test_any_loop_follows_one_process,

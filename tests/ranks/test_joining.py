@@ -1,4 +1,4 @@
-"""What joins a prepared model is averaged from its first pass on."""
+"""What joins a prepared model is averaged from its first pass on, and nothing else is."""
 
 import copy
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import samestep as ss
 from samestep.engine.prepared import left_alone
 from tests.ranks.bodies import on_ranks
 from tests.support import assert_agree
@@ -35,7 +36,7 @@ def test_new_parameters_alone_in_a_pass_get_the_mean(backend, change):
         torch.manual_seed(1)
         change(each)
         each(batch).square().mean().backward()
-    assert_agree(model[1].weight.grad.cpu(), whole[1].weight.grad)
+    assert_agree(backend.to_host(model[1].weight.grad), whole[1].weight.grad)
 
 
 @on_ranks
@@ -57,3 +58,20 @@ def test_a_step_that_is_left_alone_exchanges_nothing(backend):
     assert model.weight.grad.item() == backend.rank
     torch.optim.SGD(model.parameters(), lr=0).step()
     assert model.weight.grad.item() == 0.5
+
+
+@pytest.mark.parametrize("options", [{"shard_state": True}, {"accumulation_steps": 2}], ids=str)
+@on_ranks
+def test_one_rank_may_move_a_model_to_where_it_is(backend, options):
+    whole, rows = model_and_rows(backend)
+    model = backend.prepare(copy.deepcopy(whole))
+    optimizer = ss.SGD(model.parameters(), lr=0.1, backend=backend, **options)
+    whole(rows).square().mean().backward()
+    model(rows[backend.rank].to(backend.device)).square().mean().backward()
+    if backend.rank == 0:
+        model.to(backend.device).float()
+    assert_agree(model[0].weight.grad.double().cpu().float(), whole[0].weight.grad)
+    optimizer.step()
+    assert_agree(
+        model[0].weight.detach().cpu(), whole[0].weight.detach() - 0.1 * whole[0].weight.grad
+    )

@@ -5,6 +5,7 @@
 import pytest
 
 from tests.ranks.bodies import on_ranks
+from tests.ranks.test_joining import test_new_parameters_alone_in_a_pass_get_the_mean
 from tests.ranks.test_prepared import (
     LOOPS,
     assert_follows_one_process,
