@@ -98,6 +98,8 @@ class SimulatedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if not all(issubclass(kind, SimulatedTensor) for kind in types):
+            return NotImplemented  # as on a real device, a wrapper such as sharded state goes first
         return _run(func, args, kwargs or {})
 
 

@@ -16,6 +16,7 @@ from tests.ranks.test_prepared import (
     test_buffers_follow_rank_0s_through_a_resume,
 )
 from tests.sharding.test_loops import test_gradients_that_only_some_ranks_have
+from tests.sharding.test_rules import test_a_false_claim_changes_no_step
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.backends.batches import Batches
 from samestep.engine.checkpoints.checkpointable import Checkpointable
 from samestep.engine.optimizer import Optimizer
 from samestep.state import changes
@@ -61,12 +62,16 @@ def half_changed(path: object, cause: str) -> CheckpointError:
     )
 
 
-def require_no_open_window(path: object, objects: Iterable[Checkpointable]) -> None:
-    """A checkpoint has no gradients. A run that is being stopped keeps at least its last step."""
+def require_no_open_window(path: object, objects: Collection[Checkpointable]) -> None:
+    """A checkpoint has no gradients, so its data position would pass over the window's batches.
+
+    A run that is being stopped keeps at least its last step.
+    """
+    has_position = any(isinstance(each.target, Batches) for each in objects)
     for each in objects:
         if any(isinstance(o, Optimizer) and o._is_in_window() for o in each.optimizers):  # noqa: SLF001
             cause = f"{each.name} is within a window of accumulation, whose gradients are not saved"
-            if not (interrupted_by_signal() or abandoned_by_exit()):
+            if has_position and not (interrupted_by_signal() or abandoned_by_exit()):
                 raise CheckpointError(
                     f"{cause}, so {path} was left alone. Save after `step()`, or drop them with "
                     "`zero_grad()`."
