@@ -89,7 +89,7 @@ class Sweep:
             return None
         phases = {leaf for leaf in sources if leaf.args[0].path == PHASE}
         counts = sources - phases
-        if len(counts) > 1 or len(phases) > 2 or not all(map(self._counts, counts)):
+        if len(counts) > 1 or len(phases) > 2 or not all(map(self.counts, counts)):
             return None
         fixed = [it for it in in_order([node], _Fixed()) if it.level != VARYING]
         given: dict[Node, Any] = dict.fromkeys(phases, _PHASES) | dict.fromkeys(counts, None)
@@ -113,7 +113,7 @@ class Sweep:
                 self._sources[it] = frozenset().union(*inputs)  # type: ignore[arg-type]
         return self._sources[node]
 
-    def _counts(self, leaf: Node) -> bool:
+    def counts(self, leaf: Node) -> bool:
         """Whether it only ever stays, gains 1 or starts again."""
         graph, sides = self._graph, [self._outputs.get(leaf.args[0], leaf)]
         if leaf.args[0] in self._derived or leaf.kind is not int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from samestep.backends.findings import Finding
 from samestep.backends.strict import operations
 from samestep.engine.rules import Options, Rule, State, Update
+from samestep.porting.bounds import Bounds
 from samestep.porting.checks import Check
 from samestep.porting.counting import Sweep
 from samestep.porting.exploring import Capture
@@ -33,7 +34,6 @@ from samestep.porting.layouts import GRAD, PHASE, RAISES, WEIGHT, phase_key
 from samestep.porting.machine import Machine
 from samestep.porting.rewrites import REWRITES
 from samestep.porting.routines import Routine, dtype_of, is_pointwise, name_of
-from samestep.porting.signs import Signs
 from samestep.porting.slots import SlotTable, constant_in, step_key
 from samestep.state.slots import STEP
 
@@ -107,7 +107,8 @@ class Program:
         outputs = {key: node for key, node in capture.outputs.items() if key not in table.derived}
         flags = {key: outputs.pop(key) for key in list(outputs) if key.path[0] == RAISES}
         flags = graph.rewritten(flags, self._with_clear_flags)
-        flags = graph.rewritten(flags, Signs(graph, options, self.guards).simplified)
+        bounds = Bounds(graph, outputs, self._start_of, sweep.counts, options, self.guards)
+        flags = graph.rewritten(flags, bounds.simplified)
         flags = {key: flag for key, flag in flags.items() if not sweep.is_never_set(flag)}
         if not float64:
             outputs = graph.rewritten(outputs, sweep.without_ties)
@@ -201,6 +202,9 @@ class Program:
         held = self._machine.slots_in(key.owner, layout).values()
         is_slot = key in self.table.initial and key.path != PHASE
         return node.args[2] if is_slot and key not in held else node
+
+    def _start_of(self, key: Key) -> Any:
+        return constant_in(self.table.initial[key]) if key in self.table.initial else None
 
     def _with_clear_flags(self, node: Node) -> Node:
         is_flag = node.op == "input" and node.args[0].path[0] == RAISES

@@ -92,7 +92,9 @@ def test_a_step_that_is_skipped_raises_nothing():
     assert optimizer.step_skipped
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RAdam, specimens.SharedNorm])
+@pytest.mark.parametrize(
+    "kind", [torch.optim.Adam, torch.optim.RAdam, torch.optim.NAdam, specimens.SharedNorm]
+)
 def test_errors_that_cannot_come_cost_no_check(kind):
     assert ss.port(kind)(weights(), backend="strict")._program.check is None
 
