@@ -54,6 +54,7 @@ STEPS, VENDOR_STEPS = 30, 5
 #: These are pure Python, so the vendors' environments can borrow this one's copies.
 BORROWED = ("pytorch_optimizer", "prodigyopt:Prodigy", "torch_optimizer:RAdam")
 OTHERS = ("transformers", "prodigyopt", "torch_optimizer")
+READS = "transfers to the host"
 PASSED, OUT = "passes", "out of scope"
 
 
@@ -160,13 +161,15 @@ def compare(kind: Any, job: Job, right: Tensor, ours: Tensor) -> str:
 
 
 def on_xla(kind: Any, job: Job, right: Tensor, backend: Any) -> str:
-    counts, ported = [], ss.port(kind)
+    counts, is_checked, ported = [], [], ss.port(kind)
 
     class Counted(ported):  # type: ignore[misc, valid-type]
         def step(self, closure: Any = None) -> None:
             before = backend.inspector.graph_counts()
             super().step()
-            after = backend.inspector.graph_counts()
+            after = dict(backend.inspector.graph_counts())
+            is_checked.append(summary(self).is_checked)
+            after[READS] = after.get(READS, 0) - is_checked[-1]
             counts.append(
                 {
                     name: n - before.get(name, 0)
@@ -178,7 +181,7 @@ def on_xla(kind: Any, job: Job, right: Tensor, backend: Any) -> str:
     ours = train(Counted, job, VENDOR_STEPS, backend)
     if any(counts[2:]) or any(it.keys() - {"compilations"} for it in counts):
         return f"compiles or reads the host: {counts}"
-    return compare(kind, job, right[:VENDOR_STEPS], ours)
+    return compare(kind, job, right[:VENDOR_STEPS], ours) + ", with a check" * any(is_checked)
 
 
 def on_cerebras(kind: Any, shapes: Any, backend: Any) -> str:

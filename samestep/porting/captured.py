@@ -148,10 +148,8 @@ class Captured(Following):
             self._recipe.params[place].grad = None
         backend = self.step_config.backend
         is_stale = self._is_readable and not reads_freely(backend) and backend.trace_id() is None
-        if is_stale and any(name in self._first_defaults for _, name in self._habits.owned):
-            backend.on_host(
-                self._owned.show, self, self._pipeline, True
-            )  # users read and set these
+        if is_stale and any(name == "lr" for _, name in self._habits.owned):  # loops set it too
+            backend.on_host(self._owned.show, self, self._pipeline, True)
 
     def _inputs(self) -> list[SetInputs]:
         self._follow_groups()

@@ -16,6 +16,7 @@ class Summary(NamedTuple):
     troubles: list[Finding]
     gap: float
     written: set[str]  # the slots that it changes
+    is_checked: bool  # whether each step reads back a flag that says if the original would raise
 
 
 def summary(optimizer: Captured) -> Summary:
@@ -23,4 +24,11 @@ def summary(optimizer: Captured) -> Summary:
     program, pipeline = optimizer._program, optimizer._pipeline  # noqa: SLF001
     troubles = distinct(finding for _, finding in program.troubles())
     branches = sorted(program.capture.branches)
-    return Summary(program.rewrites, branches, troubles, pipeline.gap, program.written)
+    return Summary(
+        program.rewrites,
+        branches,
+        troubles,
+        pipeline.gap,
+        program.written,
+        program.check is not None,
+    )
