@@ -113,8 +113,10 @@ def dropping(keyword):
     return construct
 
 
-class NeverCommunicates(Momentum):
-    __init__ = dropping("backend")
+class StepsByItsRank(Momentum):
+    def hyperparameters(self, group):
+        options = super().hyperparameters(group)
+        return options | {"lr": options["lr"] * (1 + self.step_config.backend.rank)}
 
 
 class NeverClips(Momentum):

@@ -85,7 +85,7 @@ OPTIMIZERS = [
     (o.HostRandomness, "reference::weights float32", "After step 1"),
     (o.NeverClips, "guards::weights", "After step 1"),
     (o.NeverSkips, "guards::weights", "After step 3"),
-    (o.NeverCommunicates, "replicas::weights", "rank 1 differs from rank 0"),
+    (o.StepsByItsRank, "replicas::weights", "rank 1 differs from rank 0"),
     (o.NeverShards, "sharding::weights", "holds 20 of the 20 entries of buffer"),
     (o.TakesTheNormOfAPart, "sharding::weights", "After step 1"),
     (o.CompressesUnsharded, "sharding::weights", "should refuse shard_state"),
