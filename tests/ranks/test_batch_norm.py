@@ -30,12 +30,13 @@ def pickled_whole(backend):
 
 def statistics(backend, stored):
     model = torch.load(io.BytesIO(stored), weights_only=False)
-    model(wave(6, 3) if backend is None else wave(6, 3).chunk(2)[backend.rank]).sum().backward()
+    model(wave(6, 3).chunk(backend.world_size)[backend.rank]).sum().backward()
     return model.state_dict()
 
 
-def test_a_model_saved_whole_trains_alone_or_on_ranks(pool):
+def test_a_model_saved_whole_trains_alone_or_on_ranks(pool, pools):
     stored, plain = pool.run(pickled_whole)[0], nn.BatchNorm1d(3)
     plain(wave(6, 3))
-    found = [statistics(None, stored), *pool.run(statistics, stored)]
+    alone = pools("cpu", 1).run(statistics, stored)  # here, other tests have left groups of ranks
+    found = [*alone, *pool.run(statistics, stored)]
     assert_agree(found, [plain.state_dict()] * 3)
