@@ -77,7 +77,7 @@ STUDIED = {
     "wav2vec2": Family("audio", AUDIO, WAVEFORM),
     "whisper": Family("audio", SPEECH, {"num_mel_bins": 4, "max_source_positions": 4}),
 }
-#: Chosen afterwards. docs/models.md has their first results, which led to further mends.
+#: Chosen afterwards. docs/evidence.md has their first pass rate, which led to further mends.
 HELD_OUT = {
     "falcon": Family("decoder", CAUSAL),
     "gptj": Family("decoder", CAUSAL, {"rotary_dim": 4}),

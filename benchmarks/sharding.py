@@ -42,8 +42,8 @@ def traffic_bytes(entries: float, ranks: int, weight_bytes: int) -> float:
 
 
 def computed_table() -> str:
-    """The manual's, for AdamW on bfloat16 weights, whose remainder is a third slot."""
-    lines = ["| Model | Ranks | State a rank | Sent a step | Unsharded state | Sent unsharded |"]
+    """The manual's, in GB, for AdamW on bfloat16 weights, whose remainder is a third slot."""
+    lines = ["| Model | Ranks | State | Sent | Unsharded state | Unsharded sent |"]
     lines.append("| --- | --- | --- | --- | --- | --- |")
     for billions in (7, 70):
         for ranks in (8, 64, 512):
@@ -53,7 +53,7 @@ def computed_table() -> str:
                 state_bytes(billions, 1, slots=3),
                 traffic_bytes(billions, ranks, weight_bytes=4),
             ]
-            cells = [f"{billions}B", str(ranks), *(f"{it:.3g} GB" for it in figures)]
+            cells = [f"{billions}B", str(ranks), *(f"{figure:.3g}" for figure in figures)]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -145,7 +145,7 @@ def main() -> None:
             f"{name} over the formula: state {ours.state / state_bytes(entries, RANKS, 2):.4f}, "
             f"traffic {ours.sent / traffic_bytes(entries, RANKS, 4):.4f}"
         )
-    print(computed_table())
+    print(f"Computed, in GB for each rank:\n{computed_table()}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Runs `samestep conform` on one configuration, and holds docs/conformance.md to the result.
+"""Runs `samestep conform` on one configuration, and holds docs/evidence.md to the result.
 
-With UPDATE_DOCS=1 it rewrites that configuration's column instead.
+A configuration's "column" has its verdict on each check and optimizer. The page gives only the
+commonest verdict and the exceptions, and joins equal columns. UPDATE_DOCS=1 rewrites the page.
 `python -m tests.conformance.support_matrix first-run.json` adds the column of a first run.
 """
 
@@ -8,15 +9,17 @@ import json
 import os
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 from samestep.compat_tests.runner.reports import markdown_table, worded
 from samestep.compat_tests.runner.results import BACKEND_ROW
 from tests.support import ROOT, samestep_json
 
-PAGE = ROOT / "docs" / "conformance.md"
+PAGE = ROOT / "docs" / "evidence.md"
 TABLE = re.compile(r"(?<=<!-- support matrix -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
 FACTS = ["evidence", "lacks"]
+COVERED = "It covers these backend checks and optimizers: "
 
 
 def assert_conforms(backend, ranks=1, sample=""):
@@ -48,20 +51,34 @@ def column_of(results):
 
 
 def read_columns():
-    heading, _, *rows = (
-        [cell.strip() for cell in line.split("|")[1:-1]]
-        for line in TABLE.search(PAGE.read_text())[0].splitlines()
-    )
-    return {
-        title: {row[0]: row[index] for row in rows if row[index] != "-"}
-        for index, title in enumerate(heading[1:], start=1)
-    }
+    covered, _, _, _, *rows = TABLE.search(PAGE.read_text())[0].splitlines()
+    names, columns = covered.removeprefix(COVERED).removesuffix(".").split(", "), {}
+    for row in rows:
+        titles, *facts, result = (cell.strip() for cell in row.split("|")[1:-1])
+        commonest, *exceptions = result.split("; ")
+        column = dict(zip(FACTS, facts, strict=True)) | dict.fromkeys(names, commonest)
+        for verdict, subjects in (exception.split(": ") for exception in exceptions):
+            column |= dict.fromkeys(subjects.split(", "), verdict)
+        for title in titles.split("; "):
+            columns[title] = {name: cell for name, cell in column.items() if cell != "-"}
+    return columns
 
 
 def write_columns(columns):
-    names = FACTS + sorted({name for column in columns.values() for name in column} - set(FACTS))
-    rows = [[name, *(column.get(name, "-") for column in columns.values())] for name in names]
-    PAGE.write_text(TABLE.sub(markdown_table([["", *columns], *rows]), PAGE.read_text()))
+    names = sorted({name for column in columns.values() for name in column} - set(FACTS))
+    titles = {}
+    for title, column in columns.items():
+        verdicts = {name: column.get(name, "-") for name in names}
+        commonest, *others = (verdict for verdict, _ in Counter(verdicts.values()).most_common())
+        exceptions = [
+            f"{verdict}: {', '.join(name for name in names if verdicts[name] == verdict)}"
+            for verdict in others
+        ]
+        cells = (*(column.get(fact, "-") for fact in FACTS), "; ".join([commonest, *exceptions]))
+        titles.setdefault(cells, []).append(title)
+    rows = [["; ".join(equal), *cells] for cells, equal in titles.items()]
+    table = markdown_table([["Backend", "Evidence", "Lacks", "Result"], *rows])
+    PAGE.write_text(TABLE.sub(f"{COVERED}{', '.join(names)}.\n\n{table}", PAGE.read_text()))
 
 
 def add_first_run(report):

@@ -18,10 +18,14 @@ from tests.support import ROOT
 OF_THE_DEVICE = {"running-variance", "autocast", "mixed-products"}
 
 
-def test_every_mend_has_cases_and_a_row_in_the_manual():
-    manual = (ROOT / "docs/models.md").read_text()
-    documented = re.findall(r"^\| `([a-z0-9-]+)` \| (?:XLA|Cerebras|both) \|", manual, re.M)
-    assert {mend.name for mend in MENDS} == set(CASES) == set(documented)
+def test_every_mend_has_cases_and_is_in_the_manual_under_its_vendors():
+    manual, documented = (ROOT / "docs/checking.md").read_text(), set()
+    headings = {"XLA": (XLA,), "both vendors": (XLA, CEREBRAS), "Cerebras": (CEREBRAS,)}
+    for heading, bullets in re.findall(r"^### For (.*)\n\n((?:.+\n)+)", manual, re.M):
+        names = " ".join(re.findall(r"^- ([^:]+):", bullets, re.M))
+        documented |= {(name, headings[heading]) for name in re.findall(r"[\w-]+", names)}
+    assert {(mend.name, mend.vendors) for mend in MENDS} == documented
+    assert {mend.name for mend in MENDS} == set(CASES)
 
 
 @pytest.mark.parametrize("name", CASES)

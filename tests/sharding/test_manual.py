@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks.sharding import computed_table
 
-PAGE = Path(__file__).parents[2] / "docs" / "sharding.md"
+PAGE = Path(__file__).parents[2] / "docs" / "evidence.md"
 
 
 def test_the_table_for_large_models_follows_the_formula():
