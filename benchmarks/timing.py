@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 import torch
 
 from benchmarks.sizes import sized
-from samestep.backends import devices
-from samestep.state.recording import RECORDING
+from samestep.utils import devices
+from samestep.utils.devices import RECORDING
 
 
 def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Write a PyTorch optimizer once, and take the same step on every accelerator."""
 
 from samestep import _migrations
-from samestep._errors import CollectiveError, DivergenceError, SetupError
+from samestep._errors import CheckpointError, CollectiveError, DivergenceError, SetupError
 from samestep._version import __version__
 from samestep._warnings import SamestepWarning
 from samestep.backends import Backend
@@ -35,7 +35,6 @@ from samestep.optimizers.sparsified_sgd import SparsifiedSGD
 from samestep.porting.optimizer import port
 from samestep.porting.scheduler import port_scheduler
 from samestep.state import Slot
-from samestep.state.errors import CheckpointError
 
 _migrations.install()
 

@@ -1,5 +1,9 @@
 """The errors that every layer shares."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
+
 
 class SetupError(RuntimeError):
     """This machine cannot do what was asked. The message gives the cause and the remedy."""
@@ -15,3 +19,28 @@ class CollectiveError(RuntimeError):
 
 class DivergenceError(RuntimeError):
     """Replicas that should be equal are not. Every rank raises it, and names the difference."""
+
+
+class CheckpointError(UsageError):
+    """A checkpoint cannot be written, read or used here. Nothing was changed."""
+
+
+class DamagedCheckpoint(CheckpointError):
+    """A checkpoint's files are not as they were written."""
+
+
+def damaged(file: object, how: str) -> DamagedCheckpoint:
+    """The error for a `file` that is not as it was written."""
+    return DamagedCheckpoint(f"{file} {how}. Copy the checkpoint again, or use an earlier one.")
+
+
+def every(names: Iterable[object]) -> str:
+    """All of `names`, for a report."""
+    return ", ".join(map(str, names))
+
+
+def some(names: Iterable[object], limit: int = 6) -> str:
+    """The first few of `names`, for a message."""
+    texts = [str(name)[:120] for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest

@@ -6,7 +6,6 @@ Everything here is named by a string, so nothing is imported until a pickle asks
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +27,11 @@ MOVED = {
     "samestep.optimizers.rates:Rates": "samestep._migrations:Retired",
     # 0.2.0
     "samestep.backends.drift:DriftWatch": "samestep._migrations:nothing",
+    "samestep.state.errors:CheckpointError": "samestep._errors:*",
 }
+
+#: A subclass of dict, which `convert` of 0.2.0 left in files for torch.
+UNORDERED = "samestep.state.foreign.torch_files.Unordered"
 
 
 class Retired:
@@ -42,9 +45,11 @@ def nothing(*args: object) -> None:
 def install() -> None:
     """Let the old modules give the names in `MOVED`."""
     for old in {path.partition(":")[0] for path in MOVED}:
-        if old not in sys.modules and importlib.util.find_spec(old) is None:
-            sys.modules[old] = ModuleType(old)
-        vars(importlib.import_module(old))["__getattr__"] = partial(_moved, old)
+        try:
+            module = importlib.import_module(old)
+        except ModuleNotFoundError:
+            module = sys.modules[old] = ModuleType(old)
+        vars(module)["__getattr__"] = partial(_moved, old)
 
 
 def _moved(module: str, name: str) -> Any:

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
 from samestep._migrations import upgraded
-from samestep.backends import devices
 from samestep.backends.batches import (
     Batches,
     LoaderSource,
@@ -37,9 +36,10 @@ from samestep.backends.loop.rows import mark_lost
 from samestep.distributed import replicas
 from samestep.distributed.collectives import Group
 from samestep.distributed.transport import Transport
-from samestep.state.recording import RECORDING
 from samestep.state.slots import Slot, is_dtensor
-from samestep.state.trees import map_tensors
+from samestep.utils import devices
+from samestep.utils.devices import RECORDING
+from samestep.utils.trees import map_tensors
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -10,8 +10,8 @@ import functools
 import torch
 from torch import Tensor
 
-from samestep.backends import devices
 from samestep.backends.mends.recurrent import CELLS
+from samestep.utils import devices
 
 #: As `Backend.mends_used`.
 used: set[str] = set()

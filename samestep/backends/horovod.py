@@ -30,7 +30,7 @@ from samestep.backends.launchers.meeting import from_first_rank
 from samestep.backends.torch_native import pin_gpu, require_gpus
 from samestep.distributed.deadline import resolve_timeout
 from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_scatter_by_all_to_all
-from samestep.state.trees import tensors_in
+from samestep.utils.trees import tensors_in
 
 # Without its extension, Horovod prints why and imports anyway.
 with contextlib.redirect_stdout(io.StringIO()) as _complaint:

@@ -12,10 +12,10 @@ import torch
 
 from samestep._errors import SetupError, UsageError
 from samestep._warnings import warn
-from samestep.backends import devices
 from samestep.backends.base import Backend
 from samestep.backends.launchers.jobs import current_job
-from samestep.state.recording import RECORDING
+from samestep.utils import devices
+from samestep.utils.devices import RECORDING
 
 _ENTRY_POINTS = "samestep.backends"
 _BUILT_IN = {

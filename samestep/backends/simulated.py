@@ -20,8 +20,8 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from samestep._errors import SetupError
-from samestep.backends import devices
 from samestep.backends.inspector import Inspector
+from samestep.utils import devices
 
 KIND = "simulated"
 VARIABLE = "SAMESTEP_SIMULATED_DEVICE"

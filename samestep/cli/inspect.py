@@ -15,16 +15,15 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
-from samestep._errors import UsageError
+from samestep._errors import DamagedCheckpoint, UsageError, some
 from samestep.cli.output import Output
-from samestep.state.errors import DamagedCheckpoint, some
 from samestep.state.foreign import conversion
 from samestep.state.foreign.dcp_files import is_dcp
 from samestep.state.parts import Part, parameter_names
 from samestep.state.reading import Checkpoint, is_checkpoint
 from samestep.state.shards import size_of
 from samestep.state.slots import MASK
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

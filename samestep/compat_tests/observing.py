@@ -20,7 +20,7 @@ from samestep.backends.inspector import Inspector, Lowering, inspector_of
 from samestep.compat_tests.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.trials import STEPS, Trial
 from samestep.state.slots import REMAINDER
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 _SAVED_AFTER = 3  # steps
 _WARM_UP = 2  # steps that may compile

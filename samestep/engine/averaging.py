@@ -15,9 +15,10 @@ from samestep._errors import DivergenceError
 from samestep._warnings import warn
 from samestep.distributed import notices
 from samestep.distributed.fingerprints import checksum, differing, uncounted
-from samestep.engine import guards, reducers, torch_internals
+from samestep.engine import guards, reducers
 from samestep.engine.config import StepConfig, reads_freely, shows_values
 from samestep.engine.gradients import SPARSE_GRADIENT, GradientBuckets, Stamp, is_sparse
+from samestep.utils import torch_internals
 
 _EARLY_EDIT = (
     "`.grad` was changed in place while each rank had its own, after it was set by hand or through "

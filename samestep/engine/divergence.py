@@ -8,13 +8,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 from torch import Tensor
 
-from samestep._errors import DivergenceError
+from samestep._errors import DivergenceError, some
 from samestep._warnings import warn
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine.config import StepConfig
 from samestep.engine.schedules import ParamGroup
-from samestep.state.errors import some
 
 STEPS_BETWEEN_CHECKS = 100
 _OPTION_CAUSES = (

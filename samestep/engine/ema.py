@@ -19,9 +19,9 @@ from samestep.engine.checkpoints.objects import OwnState, adapts
 from samestep.engine.config import chosen_backend
 from samestep.engine.modes import lasting_tensors
 from samestep.state import changes, pieces
-from samestep.state.names import plain_names
 from samestep.state.parts import Part
 from samestep.state.slots import Slot
+from samestep.utils.param_names import plain_names
 
 _AVERAGE = Slot("average", initial="weight")
 

@@ -21,8 +21,8 @@ from samestep.engine.entries import Entries
 from samestep.engine.gradients import SPARSE_GRADIENT, presence
 from samestep.engine.param_sets import ParamSetStep, SetInputs
 from samestep.engine.reducers import claimed_by_ddp
-from samestep.engine.torch_internals import in_process_group
 from samestep.state.slots import working_dtype
+from samestep.utils.torch_internals import in_process_group
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.backends.devices import is_accelerator
 from samestep.distributed.buckets import into_buckets
 from samestep.engine.fusion.kernel import is_plain
 from samestep.engine.fusion.kernels import Kernels, has_kernels
 from samestep.engine.norms import norm
 from samestep.state.slots import is_dtensor, working_dtype
+from samestep.utils.devices import is_accelerator
 
 # Times these, no finite entries have a sum of squares that overflows.
 _SHRINK = {torch.float32: 2.0**-90, torch.float64: 2.0**-540}

@@ -12,8 +12,8 @@ from torch import Tensor
 from samestep.backends.base import Backend
 from samestep.distributed.buckets import into_buckets, send, split_like
 from samestep.distributed.collectives import Pending
-from samestep.engine.torch_internals import version_of
 from samestep.state.slots import working_dtype
+from samestep.utils.torch_internals import version_of
 
 SPARSE_GRADIENT = (
     "A gradient is sparse, and samestep's optimizers take only dense ones. "

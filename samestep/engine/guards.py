@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from samestep.engine import torch_internals
-from samestep.state.trees import tensors_in
+from samestep.utils import torch_internals
+from samestep.utils.trees import tensors_in
 
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 # These neither show nor change a value. Every other function is a use.

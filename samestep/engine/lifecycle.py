@@ -22,10 +22,10 @@ from samestep.engine.modes import full_precision, lasting_tensors
 from samestep.engine.ownership import Owner
 from samestep.engine.replay import TracedValues, refuse_scheduler
 from samestep.engine.schedules import ParamGroup, Schedules
-from samestep.engine.torch_internals import hidden_from_dynamo
 from samestep.state import changes
 from samestep.state.slots import MASK, OPTION_TABLE, REMAINDER, STEP, Slot, working_dtype
 from samestep.state.store import StateStore
+from samestep.utils.torch_internals import hidden_from_dynamo
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 # What a copy makes for itself. A torch scheduler sets `step`.

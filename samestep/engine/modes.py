@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import torch
 
-from samestep.backends.devices import is_accelerator
 from samestep.backends.numerics import exact_products
 from samestep.engine import matmuls
+from samestep.utils.devices import is_accelerator
 
 
 @contextlib.contextmanager

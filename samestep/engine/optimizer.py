@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from samestep.backends.base import Backend, parameters_may_be_replaced
-from samestep.engine import exchange, reducers, sparsity, torch_internals, validation
+from samestep.engine import exchange, reducers, sparsity, validation
 from samestep.engine.averaging import GradientAverager, share_buffers, stop_averaging
 from samestep.engine.config import StepConfig, chosen_backend
 from samestep.engine.decision import StepDecision, decide
@@ -30,6 +30,7 @@ from samestep.engine.sharding.gradients import GradientScatterer
 from samestep.engine.sharding.shards import Shards, division_for
 from samestep.state import changes
 from samestep.state.slots import MASK, REMAINDER, STEP, Slot, working_dtype
+from samestep.utils import torch_internals
 
 
 class Optimizer(ManagedOptimizer):

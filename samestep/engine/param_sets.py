@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._errors import some
 from samestep.backends.base import Backend
 from samestep.engine.decision import StepDecision
 from samestep.engine.entries import Entries, Excerpt, WithZeroGradient
@@ -28,7 +29,6 @@ from samestep.engine.rules import (
     run_rule,
 )
 from samestep.state.dormant import is_dormant
-from samestep.state.errors import some
 from samestep.state.slots import MASK, REMAINDER, STEP
 from samestep.state.store import is_frozen
 

@@ -24,11 +24,11 @@ from samestep.engine.rules import Rule, State
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.param_set import ShardedParamSet
 from samestep.engine.sharding.shards import Shards
-from samestep.engine.torch_internals import is_flattened
 from samestep.state.dormant import is_dormant
-from samestep.state.recording import is_recorded
 from samestep.state.slots import STEP, Slot, working_dtype
 from samestep.state.store import States, StateStore
+from samestep.utils.devices import is_recorded
+from samestep.utils.torch_internals import is_flattened
 
 # In entries. With less work, an eager step takes a few milliseconds, and compiling a second.
 _WORTH_COMPILING = 1 << 20

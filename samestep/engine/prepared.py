@@ -22,12 +22,13 @@ from samestep.backends.base import Backend
 from samestep.backends.loop import runner
 from samestep.backends.loop.records import models_of
 from samestep.distributed import replicas
-from samestep.engine import reducers, torch_internals
+from samestep.engine import reducers
 from samestep.engine.averaging import GradientAverager, can_have_gradient, existing_hook, hook_of
 from samestep.engine.config import StepConfig, shows_values
 from samestep.engine.divergence import ReplicaCheck
 from samestep.engine.gradients import GradientBuckets, average_sparse
 from samestep.state.slots import is_dtensor
+from samestep.utils import torch_internals
 
 #: For each module, the averager of the latest `prepare`, or False if its replicas are to differ.
 _homes = WeakIdKeyDictionary()

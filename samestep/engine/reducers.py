@@ -10,7 +10,7 @@ from typing import Any
 from torch import is_grad_enabled, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from samestep.engine.torch_internals import hidden_from_dynamo
+from samestep.utils.torch_internals import hidden_from_dynamo
 
 #: For each DDP that has run, the ids of the parameters whose next gradients it will average.
 _claims: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()

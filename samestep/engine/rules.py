@@ -12,7 +12,7 @@ from torch import Tensor
 from samestep.backends.numerics import narrowed
 from samestep.engine.decision import StepDecision
 from samestep.state.slots import MASK, REMAINDER, STEP, is_dtensor, working_dtype
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 State = Mapping[str, Tensor]
 #: The new weight (None to leave it alone), and the new value of each slot that changed.

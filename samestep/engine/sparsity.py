@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._errors import SetupError
+from samestep._errors import SetupError, some
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum
@@ -21,10 +21,9 @@ from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.shards import whole_on_host
 from samestep.engine.validation import require_number
 from samestep.state import changes
-from samestep.state.errors import some
-from samestep.state.names import plain_name
 from samestep.state.slots import MASK, REMAINDER, is_dtensor
 from samestep.state.store import States, StateStore
+from samestep.utils.param_names import plain_name
 
 
 class Masks:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._errors import some
 from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed.notices import require_every_rank
@@ -22,13 +23,12 @@ from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.shards import whole_on_host
 from samestep.engine.validation import check_group, require_number
 from samestep.state import pieces
-from samestep.state.errors import some
-from samestep.state.names import plain_name
 from samestep.state.parts import torch_counter
 from samestep.state.regions import Region
 from samestep.state.slots import LAST_COUNT, MASK, OPTION_TABLE, REMAINDER, STEP, Slot
 from samestep.state.store import States, StateStore, first_value
-from samestep.state.trees import map_tensors
+from samestep.utils.param_names import plain_name
+from samestep.utils.trees import map_tensors
 
 # Keys of a saved group that say which parameters it has, or how torch would run it.
 NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}

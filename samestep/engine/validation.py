@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from samestep._warnings import warn
-from samestep.backends.devices import is_accelerator
 from samestep.engine.config import StepConfig
 from samestep.engine.schedules import ParamGroup, rate_at
-from samestep.engine.torch_internals import in_process_group, is_flattened
 from samestep.state.slots import Slot, is_dtensor
+from samestep.utils.devices import is_accelerator
+from samestep.utils.torch_internals import in_process_group, is_flattened
 
 
 def require_number(

@@ -14,8 +14,8 @@ from samestep.engine.validation import require_number
 from samestep.optimizers.compression.entries import take
 from samestep.state.parts import Part
 from samestep.state.slots import working_dtype
-from samestep.state.trees import map_tensors
 from samestep.state.values import Residual
+from samestep.utils.trees import map_tensors
 
 _UNINITIALIZED = "Call initialize(named_parameters) before load_state_dict."
 

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samestep._errors import CheckpointError
 from samestep.porting import objects
 from samestep.state import pieces
-from samestep.state.errors import CheckpointError
 
 _KEPT = {"kind": "kept"}  # what is no state, such as a method, stays as it is
 _CONTAINERS = {"list": list, "tuple": tuple, "deque": deque, "set": set, "dict": dict}

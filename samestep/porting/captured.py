@@ -18,7 +18,6 @@ from samestep.engine.param_sets import ParamSetStep, SetInputs
 from samestep.engine.rules import Rule
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.tensors import whole
-from samestep.engine.torch_internals import hidden_from_dynamo
 from samestep.porting import counts, running, state_dicts
 from samestep.porting.calls import Call
 from samestep.porting.following import REMADE, Following
@@ -32,6 +31,7 @@ from samestep.porting.routines import Routine, dtype_of
 from samestep.porting.slots import constant_in
 from samestep.state import changes
 from samestep.state.slots import Slot
+from samestep.utils.torch_internals import hidden_from_dynamo
 
 _LATE_GRADIENT = (
     "lets one parameter's count of steps affect the others, and those counts differ.",

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from samestep._warnings import warn
-from samestep.backends import devices
 from samestep.backends.findings import CEREBRAS, XLA, PortabilityError, distinct
 from samestep.engine.modes import full_precision
 from samestep.engine.optimizer import Optimizer
@@ -29,6 +28,7 @@ from samestep.porting.program import Program
 from samestep.porting.refusal import Refusal, as_error
 from samestep.porting.slots import SlotTable
 from samestep.state.slots import STEP, is_dtensor
+from samestep.utils import devices
 
 _MOST_CHANGES = 3  # of what the original reads. Each costs a capture.
 #: Attributes that torch's loss scalers and schedulers set, and that the engine answers to.

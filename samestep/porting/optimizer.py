@@ -33,7 +33,7 @@ from samestep.porting.refusal import CaptureError, Refusal, as_error
 from samestep.porting.uncaptured import Uncaptured
 from samestep.state import changes, pieces
 from samestep.state.slots import OPTION_TABLE, Slot
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
 from samestep.backends.findings import Finding
 from samestep.distributed import replicas
@@ -20,9 +21,8 @@ from samestep.porting.attributes import Decoder, Encoder
 from samestep.porting.instances import method_of
 from samestep.porting.state_dicts import ATTRIBUTES, TENSORS
 from samestep.state import pieces
-from samestep.state.errors import CheckpointError
 from samestep.state.slots import is_dtensor
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 _TORCHS = ("defaults", "state", "param_groups")
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.state.recording import is_recorded
 from samestep.state.slots import Slot, is_dtensor
-from samestep.state.trees import map_tensors, tensors_in
+from samestep.utils.devices import is_recorded
+from samestep.utils.trees import map_tensors, tensors_in
 
 _aten = torch.ops.aten
 _LOCAL = "_local_tensor"  # the attribute in which a DTensor has this rank's part

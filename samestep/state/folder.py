@@ -17,8 +17,8 @@ import threading
 import weakref
 from pathlib import Path
 
+from samestep._errors import CheckpointError, DamagedCheckpoint
 from samestep.state import manifest
-from samestep.state.errors import CheckpointError, DamagedCheckpoint
 from samestep.state.shards import write_at
 
 _DRAFT_NAME = re.compile(r"[0-9a-f]{8}-manifest\.partial")

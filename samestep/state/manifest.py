@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from samestep.state.errors import CheckpointError, damaged
+from samestep._errors import CheckpointError, damaged
 from samestep.state.regions import Region, Tiling
 from samestep.state.shards import DTYPES, ShardEntry, crc32
-from samestep.state.trees import leaves
+from samestep.utils.trees import leaves
 
 NAME = "manifest.json"
 FORMAT = "samestep-checkpoint"

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from samestep._errors import CollectiveError
-from samestep.state.errors import CheckpointError
+from samestep._errors import CheckpointError, CollectiveError
 
 T = TypeVar("T")
 

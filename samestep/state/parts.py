@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.state.errors import some
+from samestep._errors import some
 from samestep.state.manifest import field
 from samestep.state.slots import MASK, REMAINDER, STEP
 

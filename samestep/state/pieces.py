@@ -11,12 +11,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from samestep._errors import CheckpointError
 from samestep.state import dtensors
-from samestep.state.errors import CheckpointError
 from samestep.state.regions import Region, Shape, Tiling, copy_overlap
 from samestep.state.slots import is_dtensor
 from samestep.state.store import Allocator
-from samestep.state.trees import items_of, map_tensors, with_items
+from samestep.utils.trees import items_of, map_tensors, with_items
 
 _HOST = torch.device("cpu")
 

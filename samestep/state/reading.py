@@ -11,8 +11,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from samestep._errors import CheckpointError, damaged, some
 from samestep.state import manifest, shards
-from samestep.state.errors import CheckpointError, damaged, some
 from samestep.state.folder import is_our_file
 from samestep.state.parts import Part
 from samestep.state.pieces import Stored, whole

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._errors import CheckpointError, damaged, some
 from samestep.state.dormant import readable
-from samestep.state.errors import CheckpointError, damaged, some
 from samestep.state.threads import map_in_threads
 
 SHARD_BYTES = 2 << 30

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from samestep.state.errors import CheckpointError, some
+from samestep._errors import CheckpointError, some
 from samestep.state.participants import Participants
 from samestep.state.pieces import Piece
 from samestep.state.regions import Region, Tiling

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep._errors import CheckpointError
 from samestep.state import dtensors
-from samestep.state.errors import CheckpointError
 from samestep.state.pieces import Piece, is_sharded, piece_of
 from samestep.state.shards import DTYPES
 from samestep.state.slots import is_dtensor

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._errors import CollectiveError
+from samestep._errors import CheckpointError, CollectiveError, some
 from samestep._version import __version__
 from samestep.state import shards, tiling
-from samestep.state.errors import CheckpointError, some
 from samestep.state.folder import Draft, is_under_way
 from samestep.state.manifest import Manifest, PartEntry
 from samestep.state.participants import Participants

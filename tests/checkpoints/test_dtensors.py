@@ -22,7 +22,7 @@ import samestep as ss
 from samestep.cli import main
 from samestep.state import shards, writing
 from samestep.state.reading import Checkpoint
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 from tests import lookaheads
 from tests.frameworks import workload
 from tests.support import assert_agree, assert_identical

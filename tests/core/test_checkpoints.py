@@ -11,8 +11,8 @@ from safetensors import safe_open
 from torch import nn
 
 import samestep as ss
+from samestep._errors import CheckpointError
 from samestep.state import shards
-from samestep.state.errors import CheckpointError
 from tests.support import assert_agree, assert_identical, state_of, take_steps
 
 

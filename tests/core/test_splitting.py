@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import samestep as ss
 from samestep.backends.batches.splitting import Splitter
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 Pair = collections.namedtuple("Pair", "x y")
 

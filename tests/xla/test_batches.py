@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import samestep as ss
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 from tests.ranks.bodies import on_ranks
 from tests.ranks.test_batches import *  # noqa: F403
 from tests.ranks.test_batches import LOADERS, seed_all

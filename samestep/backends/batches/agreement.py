@@ -21,7 +21,7 @@ from samestep.backends.batches.loaders import length_of
 from samestep.backends.batches.messages import from_all, from_first
 from samestep.backends.batches.workers import read_twice
 from samestep.distributed.collectives import Group
-from samestep.state.trees import tensors_in
+from samestep.utils.trees import tensors_in
 
 _END = object()
 _MAX_BYTES = 1 << 18  # beyond which reading an example costs less than pickling the dataset

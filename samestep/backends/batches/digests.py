@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from samestep.backends.batches.parts import take_apart
-from samestep.state.trees import leaves
+from samestep.utils.trees import leaves
 
 
 def checksums(value: Any) -> list[int]:

@@ -13,7 +13,7 @@ from samestep.backends.batches.digests import checksum, shapes_in
 from samestep.backends.batches.parts import take_apart
 from samestep.backends.batches.plans import Read, ReadPlan
 from samestep.backends.batches.splitting import Splitter
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 _UNEQUAL = (
     "The ranks' shares of a batch have tensors of unequal shapes, but these replicas must all run "

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from samestep.backends.batches.parts import attributes_of
-from samestep.state.trees import items_of
+from samestep.utils.trees import items_of
 
 #: torch's, Python's and numpy's. The last two modules have the methods of their generators.
 GLOBAL: tuple[Any, ...] = (torch.default_generator, random, np.random)

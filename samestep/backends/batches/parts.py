@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import Dataset
 
-from samestep.state.trees import items_of, map_tensors, with_items
+from samestep.utils.trees import items_of, map_tensors, with_items
 
 _SCALARS = (str, bytes, bytearray, int, float, complex, type(None), np.generic)
 _NEVER_DATA = (torch.Size, enum.Enum, os.PathLike, types.ModuleType, Dataset)

@@ -43,9 +43,9 @@ from samestep.backends.findings import (
 )
 from samestep.backends.inspector import Inspector, Lowering
 from samestep.backends.mends import Mender, suspended
-from samestep.backends.processes.scratch import plain_folder
 from samestep.state.slots import Slot
-from samestep.state.trees import tensors_in
+from samestep.utils.tempdirs import plain_folder
+from samestep.utils.trees import tensors_in
 
 P = ParamSpec("P")
 R = TypeVar("R")

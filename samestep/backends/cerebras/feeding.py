@@ -27,7 +27,7 @@ from samestep.backends.batches.generators import put_back
 from samestep.backends.batches.loaders import epoch_of, is_indexed, length_of, set_epoch
 from samestep.backends.cerebras.shipping import WithPackage
 from samestep.backends.findings import NOWHERE, PortabilityError, calling_site
-from samestep.state.trees import tensors_in
+from samestep.utils.trees import tensors_in
 
 _MAX_BYTES, _MAX_BATCHES = 1 << 30, 10_000  # how much the offline tracer's caller reads
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.backends.mends.recomputation import Region
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 _LAZY = "lazy"  # the type of the wafer's device
 

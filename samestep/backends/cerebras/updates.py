@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from samestep.backends.findings import Site, calling_site
-from samestep.state.trees import tensors_in
+from samestep.utils.trees import tensors_in
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
 

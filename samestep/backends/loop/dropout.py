@@ -24,7 +24,7 @@ from samestep.backends.loop.rows import LOST, RECURRENT, Rows, RowTracker, Trail
 from samestep.backends.mends.detours import diverted
 from samestep.backends.mends.recomputation import DETOURS, Resumable
 from samestep.state.slots import working_dtype
-from samestep.state.trees import tensors_in
+from samestep.utils.trees import tensors_in
 
 _SELU_FLOOR = -1.7580993408473766  # what alpha dropout leaves in place of an entry
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.backends.mends.detours import unseen
-from samestep.state.trees import leaves, map_tensors, tensors_in
+from samestep.utils.trees import leaves, map_tensors, tensors_in
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 # These keep the order of the entries.

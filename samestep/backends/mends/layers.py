@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samestep.state.trees import map_tensors, tensors_in
+from samestep.utils.trees import map_tensors, tensors_in
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

@@ -15,7 +15,7 @@ from torch import nn
 from samestep.backends.mends.detours import Handler, diverted, unseen
 from samestep.backends.mends.recomputation import DETOURS, Resumable
 from samestep.backends.mends.table import MENDS, Mend
-from samestep.state.trees import map_tensors, tensors_in
+from samestep.utils.trees import map_tensors, tensors_in
 
 
 class _ThisThread(threading.local):

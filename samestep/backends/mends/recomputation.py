@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 
-from samestep.state.trees import tensors_in
+from samestep.utils.trees import tensors_in
 
 
 class Resumable(torch.overrides.TorchFunctionMode):

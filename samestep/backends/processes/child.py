@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 from samestep._errors import SetupError, UsageError
 from samestep.backends.launchers.jobs import outside_any_job
-from samestep.backends.processes.scratch import plain_folder
+from samestep.utils.tempdirs import plain_folder
 
 R = TypeVar("R")
 

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 
 from samestep._errors import CollectiveError, SetupError, UsageError
 from samestep.backends.processes.child import Child, ending
-from samestep.backends.processes.scratch import plain_folder
 from samestep.backends.processes.worker import Failure, Worker
 from samestep.backends.registry import backend_class, resolve_name
 from samestep.distributed.deadline import resolve_timeout
+from samestep.utils.tempdirs import plain_folder
 
 R = TypeVar("R")
 

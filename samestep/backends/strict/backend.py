@@ -37,7 +37,7 @@ from samestep.backends.strict.reading import HostReads
 from samestep.backends.strict.snapshot import watching_optimizers
 from samestep.backends.strict.trace import Trace
 from samestep.backends.torch_native import CPUBackend
-from samestep.state.trees import map_tensors, tensors_in
+from samestep.utils.trees import map_tensors, tensors_in
 
 P = ParamSpec("P")
 R = TypeVar("R")

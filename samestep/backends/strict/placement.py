@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from samestep.state.trees import tensors_in
+from samestep.utils.trees import tensors_in
 
 Place = Literal["host", "device"]
 

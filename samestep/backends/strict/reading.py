@@ -12,7 +12,7 @@ from samestep.backends import reads
 from samestep.backends.findings import Finding, Site, calling_site
 from samestep.backends.strict.placement import memory_of
 from samestep.backends.strict.tracer import Tracer
-from samestep.state.trees import map_tensors, tensors_in
+from samestep.utils.trees import map_tensors, tensors_in
 
 
 class HostReads:

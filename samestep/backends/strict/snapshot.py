@@ -18,7 +18,7 @@ from samestep.backends.findings import CEREBRAS, NOWHERE, Finding, Site
 from samestep.backends.strict.history import KEEP_ON_DEVICE
 from samestep.backends.strict.trace import Trace
 from samestep.backends.strict.tracer import Tracer
-from samestep.state.trees import leaves
+from samestep.utils.trees import leaves
 
 _TORCHS_OWN = ("state", "param_groups", "defaults", "_opt_called", "_step_count")
 

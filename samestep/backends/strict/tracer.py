@@ -23,7 +23,7 @@ from samestep.backends.mends.recomputation import Resumable
 from samestep.backends.strict import operations
 from samestep.backends.strict.placement import HOST_DEVICE, Placement, memory_of
 from samestep.backends.strict.trace import Operation, Trace
-from samestep.state.trees import tensors_in
+from samestep.utils.trees import tensors_in
 
 _READS = {
     "tolist": "`.tolist()`",

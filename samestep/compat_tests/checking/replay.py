@@ -10,7 +10,7 @@ from torch import Tensor
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.placement import memory_of
 from samestep.compat_tests.checking.jobs import CheckedJob
-from samestep.state.trees import map_tensors, tensors_in
+from samestep.utils.trees import map_tensors, tensors_in
 
 
 def replay_first_step(job: CheckedJob, backend: StrictBackend) -> None:

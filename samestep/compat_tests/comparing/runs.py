@@ -23,7 +23,7 @@ from samestep.compat_tests.comparing.outcomes import Outcome
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.job import Loss, MakeOptimizer, classification_loss
 from samestep.compat_tests.workloads.recipes import recipe
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 _CONTRACT = (
     "must take no arguments and return (model, make_optimizer, loader), or those and a loss, "

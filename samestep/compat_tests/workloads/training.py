@@ -11,13 +11,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
 from samestep.backends.inspector import Inspector, inspector_of
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.job import Job
 from samestep.compat_tests.workloads.recipes import DEFAULT_STEPS, recipe
 from samestep.engine.checkpoints.save_load import load, save
-from samestep.state.errors import CheckpointError
 from samestep.state.reading import Checkpoint
 
 _KEPT = ("optimizer", "seed", "batch_size")  # the settings that a resumed run cannot change

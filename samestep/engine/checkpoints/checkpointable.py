@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from samestep._errors import some
 from samestep.backends.base import Backend
-from samestep.state.errors import some
 from samestep.state.parts import Part
 from samestep.state.pieces import copy_of
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 
 @dataclass(frozen=True)

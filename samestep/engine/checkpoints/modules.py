@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from samestep._errors import CheckpointError, some
 from samestep.backends.base import Backend
 from samestep.engine.checkpoints.checkpointable import (
     Checkpointable,
@@ -20,10 +21,9 @@ from samestep.engine.checkpoints.checkpointable import (
     owned,
 )
 from samestep.state import pieces
-from samestep.state.errors import CheckpointError, some
-from samestep.state.names import RECOMPUTED, plain_name, plain_names
 from samestep.state.parts import Part
 from samestep.state.shards import bytes_of
+from samestep.utils.param_names import RECOMPUTED, plain_name, plain_names
 
 # FSDP2's load hooks only reshard, and those of activation checkpointing only rename.
 _HARMLESS_HOOKS = (

@@ -22,13 +22,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._errors import CheckpointError
 from samestep.backends.batches import Batches
 from samestep.engine.checkpoints.checkpointable import Checkpointable
 from samestep.engine.optimizer import Optimizer
 from samestep.state import changes
-from samestep.state.errors import CheckpointError
 from samestep.state.parts import Part
-from samestep.state.trees import tensors_in
+from samestep.utils.trees import tensors_in
 
 _HANDLERS_PARAMETER = re.compile(r"^_|frame$|^stack$|^sig(nal|num|no)?$")
 

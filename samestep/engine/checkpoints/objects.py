@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
 from samestep.engine.checkpoints.checkpointable import (
     Checkpointable,
@@ -21,11 +22,10 @@ from samestep.engine.checkpoints.checkpointable import (
 )
 from samestep.engine.preconditioner import Preconditioner
 from samestep.state import dtensors, pieces
-from samestep.state.errors import CheckpointError
 from samestep.state.parts import Part
 from samestep.state.pieces import copies_like
 from samestep.state.slots import is_dtensor
-from samestep.state.trees import items_of, leaves, tensors_in, with_items
+from samestep.utils.trees import items_of, leaves, tensors_in, with_items
 
 
 @functools.singledispatch

@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from samestep._errors import some
 from samestep.backends.base import Backend
-from samestep.engine import state_dicts, torch_internals
+from samestep.engine import state_dicts
 from samestep.engine.checkpoints.checkpointable import (
     Checkpointable,
     Loading,
@@ -24,8 +25,6 @@ from samestep.engine.checkpoints.objects import Saveable
 from samestep.engine.checkpoints.wrappers import Wrapper
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.state import pieces
-from samestep.state.errors import some
-from samestep.state.names import RECOMPUTED, plain_name, plain_names
 from samestep.state.parts import (
     Part,
     drop_our_slots,
@@ -36,8 +35,10 @@ from samestep.state.parts import (
 )
 from samestep.state.shards import opaque
 from samestep.state.slots import MASK, REMAINDER, STEP, is_dtensor
-from samestep.state.trees import map_tensors, tensors_in
 from samestep.state.values import Residual
+from samestep.utils import torch_internals
+from samestep.utils.param_names import RECOMPUTED, plain_name, plain_names
+from samestep.utils.trees import map_tensors, tensors_in
 
 # State that has its parameter's shape in all of torch's optimizers, which check none.
 _TORCH_SLOTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")

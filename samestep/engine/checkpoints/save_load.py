@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from samestep._errors import CheckpointError, DamagedCheckpoint
 from samestep._warnings import warn
 from samestep.backends.base import Backend, local_backend
 from samestep.backends.loop import randomness
@@ -28,16 +29,15 @@ from samestep.engine.modes import collector_paused
 from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.sparsity import require_no_running_trace
 from samestep.engine.state_dicts import left_in_parts
-from samestep.engine.torch_internals import in_process_group
 from samestep.state import changes, writing
-from samestep.state.errors import CheckpointError, DamagedCheckpoint
 from samestep.state.folder import local_path
 from samestep.state.manifest import Manifest
 from samestep.state.participants import Participants
 from samestep.state.parts import Part
 from samestep.state.reading import Checkpoint
 from samestep.state.slots import is_dtensor
-from samestep.state.trees import map_tensors, tensors_in
+from samestep.utils.torch_internals import in_process_group
+from samestep.utils.trees import map_tensors, tensors_in
 
 Objects = Mapping[str, Checkpointable]
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
 from samestep.backends.torch_native import TorchTransport
 from samestep.distributed import notices, replicas
@@ -19,9 +20,8 @@ from samestep.distributed.deadline import resolve_timeout
 from samestep.engine.checkpoints import moments
 from samestep.engine.checkpoints.checkpointable import Checkpointable
 from samestep.engine.lifecycle import ManagedOptimizer
-from samestep.engine.torch_internals import in_process_group, is_flattened, may_be_cut
-from samestep.state.errors import CheckpointError
 from samestep.state.participants import Participants
+from samestep.utils.torch_internals import in_process_group, is_flattened, may_be_cut
 
 REMEDY = (
     "Have the handler or thread set a flag, agree on it between steps with "

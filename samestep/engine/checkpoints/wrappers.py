@@ -12,7 +12,7 @@ from torch import Tensor
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.state.pieces import Piece, copies_beside, copies_like
 from samestep.state.slots import is_dtensor
-from samestep.state.trees import leaves, map_tensors, tensors_in
+from samestep.utils.trees import leaves, map_tensors, tensors_in
 
 _MAX_LAYERS = 8
 

@@ -25,8 +25,8 @@ from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.modes import in_audit
 from samestep.engine.param_sets import ParamSet
 from samestep.engine.rules import Options, Rule, State, name_of_rule
-from samestep.state.recording import is_recorded
 from samestep.state.slots import working_dtype
+from samestep.utils.devices import is_recorded
 
 _SHAPE = (7, 11, 13)  # in which work along any dimension shows
 _WHICH = "asks which parameter it has. Do that in `rule_for`."

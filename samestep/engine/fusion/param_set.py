@@ -8,6 +8,7 @@ from itertools import compress
 
 from torch import Tensor
 
+from samestep._errors import some
 from samestep._warnings import warn
 from samestep.engine.decision import StepDecision
 from samestep.engine.fusion.eager import EagerParamSet
@@ -18,7 +19,6 @@ from samestep.engine.fusion.survey import are_strided, fingerprint
 from samestep.engine.hyperparameters import DeviceOptions
 from samestep.engine.param_sets import DenseGrads, Grads, those_present
 from samestep.engine.rules import OptionLayout, Options, Rule, State, name_of_rule, run_rule
-from samestep.state.errors import some
 from samestep.state.slots import Slot
 
 

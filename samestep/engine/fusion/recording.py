@@ -23,7 +23,7 @@ from torch.utils import _python_dispatch as dispatch
 from samestep.engine.fusion import noise
 from samestep.engine.fusion.operations import POWERS, REDUCTIONS, name_of
 from samestep.engine.rules import Options, RuleFunction, State, Update, name_of_rule
-from samestep.state.trees import tensors_in
+from samestep.utils.trees import tensors_in
 
 COUNT = "numel"  # the operation that counts a tensor's elements
 Constants = tuple[tuple[str, torch.dtype], ...]  # as text, in which NaN equals NaN

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError
 from samestep.engine.fusion import native
-from samestep.engine.torch_internals import implementation_of, version_of
+from samestep.utils.torch_internals import implementation_of, version_of
 
 CHUNK = 1 << 14  # entries. Sums go by chunks, so they do not depend on the number of threads
 HEAD, ROW_HEAD = 3, 4  # the numbers before the addresses, in `Job` and `Row` of c/common.h

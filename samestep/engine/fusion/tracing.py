@@ -15,7 +15,7 @@ from torch import Tensor
 from samestep.engine.fusion import operations
 from samestep.engine.fusion.operations import NARROW, REDUCTIONS, TYPES, name_of
 from samestep.engine.fusion.recording import COUNT, Ref, Tape, record
-from samestep.engine.torch_internals import named_arguments
+from samestep.utils.torch_internals import named_arguments
 
 _LENGTH = 1031  # a prime, so that nothing divides it
 _MOST_STAGES = 30  # each is a pass that repeats the work of those before it

@@ -14,13 +14,14 @@ from samestep.distributed.buckets import into_buckets, send_in_turn
 from samestep.distributed.collectives import Pending, all_to_all, has_all_to_all, sum_scatter
 from samestep.distributed.fingerprints import uncounted
 from samestep.distributed.transport import as_bytes
-from samestep.engine import guards, torch_internals
+from samestep.engine import guards
 from samestep.engine.averaging import GradientAverager
 from samestep.engine.config import StepConfig
 from samestep.engine.gradients import Bucket, GradientBuckets, Stamp, presence
 from samestep.engine.sharding.messages import InFlight, messages
 from samestep.state.sharding import Division, joined
 from samestep.state.slots import working_dtype
+from samestep.utils import torch_internals
 
 
 class GradientScatterer(GradientAverager):

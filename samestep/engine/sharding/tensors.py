@@ -18,9 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.distributed.collectives import Group
 from samestep.engine.norms import norm
-from samestep.engine.torch_internals import functionalization, named_arguments, wrapper_tensor
 from samestep.state.sharding import Division, joined
-from samestep.state.trees import map_tensors, tensors_in
+from samestep.utils.torch_internals import functionalization, named_arguments, wrapper_tensor
+from samestep.utils.trees import map_tensors, tensors_in
 
 aten = torch.ops.aten
 

@@ -9,15 +9,15 @@ from torch import nn
 
 from samestep._errors import UsageError
 from samestep._warnings import warn
-from samestep.backends import devices
 from samestep.backends.base import Backend
 from samestep.engine.config import StepConfig
-from samestep.engine.torch_internals import in_process_group
 from samestep.engine.validation import is_on, require_integer, require_number
 from samestep.optimizers.kfac.curvature import Curvature
 from samestep.optimizers.kfac.methods import Eigen, Inverse, Method
 from samestep.optimizers.kfac.placement import Grid
 from samestep.optimizers.kfac.selection import Block
+from samestep.utils import devices
+from samestep.utils.torch_internals import in_process_group
 
 
 def check_hyperparameters(group: Mapping[str, Any]) -> None:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from samestep.backends.base import Capabilities
 from samestep.engine.modes import full_precision
-from samestep.engine.torch_internals import hidden_from_dynamo
 from samestep.optimizers.kfac.layers import input_pieces, output_pieces
 from samestep.optimizers.kfac.selection import Block
 from samestep.optimizers.kfac.symmetric import second_moment
+from samestep.utils.torch_internals import hidden_from_dynamo
 
 Later = Callable[[], Tensor]
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from samestep.engine.gradients import SPARSE_GRADIENT, is_sparse
-from samestep.engine.torch_internals import has_unscaled
 from samestep.optimizers.kfac.curvature import Curvature
+from samestep.utils.torch_internals import has_unscaled
 
 
 def rewrite(curvature: Curvature, lr: Tensor, kl_clip: Tensor | None, scaler: Any) -> Tensor:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from samestep._errors import CheckpointError, every
 from samestep.state import manifest, writing
-from samestep.state.errors import CheckpointError, every
 from samestep.state.folder import is_our_file, local_path
 from samestep.state.foreign import folders, hdf5_files, torch_files, vendor_state
 from samestep.state.foreign.dcp_files import is_dcp
@@ -22,7 +22,7 @@ from samestep.state.foreign.sorting import sort
 from samestep.state.parts import Part, for_torch, parameter_names, to_packed
 from samestep.state.reading import Checkpoint, is_checkpoint
 from samestep.state.slots import MASK
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 FORMATS = ("samestep", "torch", "cerebras")
 

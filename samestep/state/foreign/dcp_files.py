@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.state.errors import CheckpointError, damaged
+from samestep._errors import CheckpointError, damaged
 from samestep.state.foreign.torch_files import read_bytes
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 # What its metadata is made of. Each is rebuilt as a `_Record`, and none is imported.
 _RECORDS = (

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep.state.errors import CheckpointError, DamagedCheckpoint, damaged, some
+from samestep._errors import CheckpointError, DamagedCheckpoint, damaged, some
 from samestep.state.foreign.dcp_files import Unread, read_items
-from samestep.state.trees import map_tensors
+from samestep.utils.trees import map_tensors
 
 _GROUPS, _STATE = "param_groups", "state"
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from samestep.state.errors import CheckpointError, every, some
+from samestep._errors import CheckpointError, every, some
 from samestep.state.foreign.dcp_files import is_dcp
 from samestep.state.foreign.dcp_state import read_dcp
 from samestep.state.foreign.layouts import unused

@@ -16,8 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep._errors import SetupError
-from samestep.state.errors import CheckpointError
+from samestep._errors import CheckpointError, SetupError
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _VERSION = 0.5

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep.state.errors import CheckpointError, every, some
+from samestep._errors import CheckpointError, every, some
 from samestep.state.foreign.hdf5_files import Unreadable
 
 # Keys that mean the main one, where a file holds several.

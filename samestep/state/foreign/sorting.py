@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.state.errors import CheckpointError, every, some
+from samestep._errors import CheckpointError, every, some
 from samestep.state.foreign import vendor_state
 from samestep.state.foreign.dcp_files import Unread
 from samestep.state.foreign.hdf5_files import Unreadable
 from samestep.state.foreign.layouts import Layout, unused
 from samestep.state.foreign.naming import Ambiguous, infer_names
 from samestep.state.foreign.torch_files import Unordered
-from samestep.state.names import plain_names
 from samestep.state.parts import Part, from_packed
 from samestep.state.values import Encoder
+from samestep.utils.param_names import plain_names
 
 _KEYWORDS = ("model", "optimizer", "backend", "path")  # of `ss.load`
 _MAX_DEPTH = 16

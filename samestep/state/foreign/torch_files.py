@@ -18,8 +18,9 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from samestep.state.errors import CheckpointError, damaged
-from samestep.state.trees import items_of
+from samestep._errors import CheckpointError, damaged
+from samestep._migrations import UNORDERED
+from samestep.utils.trees import items_of
 
 _SAVE_AGAIN = "If you trust the file, load it yourself and `torch.save` only its state_dicts."
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens its format before zip
@@ -164,7 +165,7 @@ def _allowing_plain_data(names: Iterable[str]) -> contextlib.AbstractContextMana
     allowed: list[Any] = [argparse.Namespace, PosixPath, defaultdict, dict, *numpy]
     allowed += [type(np.dtype(kind)) for kind in kinds]
     unknown = set(names) - {f"{kind.__module__}.{kind.__qualname__}" for kind in allowed}
-    ours = {f"{__name__}.Unordered": dict}  # which `convert` of 0.2.0 wrote
+    ours = {UNORDERED: dict}
     allowed += [(ours.get(name) or type(name, (Pickled,), {}), name) for name in unknown]
     already = torch.serialization.get_safe_globals()  # the block would remove these as it ends
     return torch.serialization.safe_globals([it for it in allowed if it not in already])

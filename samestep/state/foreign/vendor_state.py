@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.state.errors import CheckpointError, every, some
+from samestep._errors import CheckpointError, every, some
 from samestep.state.parts import Part, drop_our_slots, to_packed
 
 _EPSILON = (

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from samestep._warnings import warn
-from samestep.state.recording import RECORDING
 
 
 def accelerator_kind() -> str | None:
@@ -159,3 +158,11 @@ def uploads_from_pinned_memory(device: torch.device) -> bool:
     return hasattr(module_of(device), "Stream") and passes(
         lambda _: _numbers([1]).pin_memory().is_pinned(), device
     )
+
+
+RECORDING = ("xla", "lazy")
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether it is on such a device, where it has no memory to point at."""
+    return tensor.device.type in RECORDING
