@@ -35,6 +35,7 @@ from samestep.backends.loop.records import record_of
 from samestep.backends.loop.rows import mark_lost
 from samestep.distributed import replicas
 from samestep.distributed.collectives import Group
+from samestep.distributed.rendezvous import LOOPBACK
 from samestep.distributed.transport import Transport
 from samestep.state.slots import Slot, is_dtensor
 from samestep.utils import devices
@@ -431,8 +432,6 @@ class Backend(Group):
 
 
 runner.serve(Backend)
-
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def running(backend: Backend, *, last: bool) -> contextlib.AbstractContextManager[None]:

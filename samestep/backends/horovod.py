@@ -24,11 +24,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.backends.base import LOOPBACK, Backend
-from samestep.backends.launchers.jobs import TORCHRUN, Job, bound_index, current_job
-from samestep.backends.launchers.meeting import from_first_rank
+from samestep.backends.base import Backend
 from samestep.backends.torch_native import pin_gpu, require_gpus
 from samestep.distributed.deadline import resolve_timeout
+from samestep.distributed.launchers import TORCHRUN, Job, bound_index, current_job
+from samestep.distributed.rendezvous import LOOPBACK, from_first_rank
 from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_scatter_by_all_to_all
 from samestep.utils.trees import tensors_in
 

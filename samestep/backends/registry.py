@@ -13,7 +13,7 @@ import torch
 from samestep._errors import SetupError, UsageError
 from samestep._warnings import warn
 from samestep.backends.base import Backend
-from samestep.backends.launchers.jobs import current_job
+from samestep.distributed.launchers import current_job
 from samestep.utils import devices
 from samestep.utils.devices import RECORDING
 

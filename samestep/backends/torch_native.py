@@ -22,9 +22,9 @@ from samestep._errors import SetupError
 from samestep._warnings import warn
 from samestep.backends import cells, simulated
 from samestep.backends.base import Backend, Capabilities
-from samestep.backends.launchers.jobs import HOROVODRUN, Job, current_job, device_index
-from samestep.backends.launchers.meeting import open_store
 from samestep.distributed.deadline import resolve_timeout
+from samestep.distributed.launchers import HOROVODRUN, Job, current_job, device_index
+from samestep.distributed.rendezvous import open_store
 from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_scatter_by_all_to_all
 from samestep.utils import devices
 from samestep.utils.devices import RECORDING

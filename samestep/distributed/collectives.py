@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samestep.distributed import notices
+from samestep.distributed import store_barrier
 from samestep.distributed.deadline import Call, resolve_timeout, wait_for
 from samestep.distributed.transport import Transfer, Transport
 
@@ -207,7 +207,7 @@ class Group:
         assert transport is not None
         call = Call(label, self._calls, self._members, world.rank)
         self._calls += 1
-        notices.hear(world, transport, call)
+        store_barrier.hear(world, transport, call)
         self.bytes_sent += sent
         with world.around_collective():
             transfer = primitive()

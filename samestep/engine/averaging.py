@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import DivergenceError
 from samestep._warnings import warn
-from samestep.distributed import notices
+from samestep.distributed import store_barrier
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine import guards, reducers
 from samestep.engine.config import StepConfig, reads_freely, shows_values
@@ -157,7 +157,7 @@ class GradientAverager:
 
     def _average_for_use(self, used: list[Tensor]) -> None:
         if self._backend.capabilities.eager:  # else all ranks run one graph
-            notices.require_every_rank(
+            store_barrier.require_every_rank(
                 self._backend,
                 f"`.grad` of {len(self._params)} parameters holds only this rank's gradient, under "
                 "shard_state or within a window of accumulation. Using it fetches the mean",

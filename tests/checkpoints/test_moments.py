@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.distributed import notices
+from samestep.distributed import store_barrier
 from tests.support import assert_identical
 
 
@@ -95,8 +95,8 @@ def save_in_handlers(backend, path, after):
         except ss.CheckpointError as error:
             errors.append(str(error))
 
-    patience = notices.PATIENCE if len(set(after)) == 1 else 0.2
-    with on_sigterm(handler), mock.patch.object(notices, "PATIENCE", patience):
+    patience = store_barrier.PATIENCE if len(set(after)) == 1 else 0.2
+    with on_sigterm(handler), mock.patch.object(store_barrier, "PATIENCE", patience):
         run.until(after[backend.rank])
         os.kill(os.getpid(), signal.SIGTERM)
         assert_identical(run.until(5), Run(backend).until(5))
@@ -118,7 +118,7 @@ def save_in_a_thread(backend, path, after):
     """The loop waits for the thread, while another rank may have gone on."""
     run = Run(backend)
     run.until(after[backend.rank])
-    with ThreadPoolExecutor(1) as thread, mock.patch.object(notices, "PATIENCE", 0.1):
+    with ThreadPoolExecutor(1) as thread, mock.patch.object(store_barrier, "PATIENCE", 0.1):
         error = thread.submit(ss.save, path, **run.objects).exception()
     run.until(4)
     if error is None:
@@ -157,7 +157,7 @@ def save_after_ctrl_c(backend, path):
         run.until(2 + backend.rank)
         raise KeyboardInterrupt
     except KeyboardInterrupt:
-        with mock.patch.object(notices, "PATIENCE", 0.1), pytest.raises(ss.CheckpointError):
+        with mock.patch.object(store_barrier, "PATIENCE", 0.1), pytest.raises(ss.CheckpointError):
             ss.save(path, **run.objects)
     run.until(4)
 

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 import samestep as ss
 from samestep.backends import Transfer, Transport
-from samestep.backends.base import LOOPBACK
 from samestep.backends.torch_native import TorchTransport
 from samestep.compat_tests.workloads.recipes import RECIPES
+from samestep.distributed.rendezvous import LOOPBACK
 
 
 class OneDeviceOnly(TorchDispatchMode):

@@ -3,8 +3,8 @@
 import os
 from datetime import timedelta
 
-from samestep.backends.launchers.jobs import SRUN, Job
-from samestep.backends.launchers.meeting import open_store
+from samestep.distributed.launchers import SRUN, Job
+from samestep.distributed.rendezvous import open_store
 
 
 def test_rank_0_serves_on_a_socket_of_our_own(monkeypatch):

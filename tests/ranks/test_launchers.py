@@ -9,7 +9,7 @@ import pytest
 
 import samestep as ss
 from samestep.backends import Capabilities, registry
-from samestep.backends.launchers import jobs, meeting
+from samestep.distributed import launchers, rendezvous
 from tests.support import ROOT, run
 
 SBATCH = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
@@ -65,8 +65,8 @@ def under(monkeypatch):
 )
 def test_the_innermost_launcher_gives_the_rank_and_the_device(under, variables, rank, size, device):
     under(variables)
-    job = jobs.current_job()
-    assert (job.rank, job.size, jobs.device_index(4)) == (rank, size, device)
+    job = launchers.current_job()
+    assert (job.rank, job.size, launchers.device_index(4)) == (rank, size, device)
 
 
 @pytest.mark.parametrize(
@@ -81,16 +81,16 @@ def test_the_innermost_launcher_gives_the_rank_and_the_device(under, variables, 
 )
 def test_these_are_one_rank(under, variables):
     under(variables)
-    assert ss.get_backend("cpu").world_size == 1 and jobs.device_index(4) == 0
+    assert ss.get_backend("cpu").world_size == 1 and launchers.device_index(4) == 0
 
 
 def test_a_task_that_is_shown_one_device_takes_it(under):
     under(srun(3, 4))
-    assert jobs.device_index(1) == 3  # which the backend refuses
+    assert launchers.device_index(1) == 3  # which the backend refuses
     under({"CUDA_VISIBLE_DEVICES": 3})
-    assert jobs.device_index(1) == 0
+    assert launchers.device_index(1) == 0
     under(torchrun(3, 8, 3))
-    assert jobs.device_index(1) == 3
+    assert launchers.device_index(1) == 3
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_ranks_that_cannot_meet_are_told_why(under, variables, message):
 def test_a_task_whose_peers_never_come_is_told_why(under, rank):
     under(srun(rank, 2))
     with pytest.raises(ss.SetupError, match=r"did not all meet.*SAMESTEP_IGNORE_LAUNCHER=1"):
-        meeting.from_first_rank(jobs.current_job(), "", 0.1)
+        rendezvous.from_first_rank(launchers.current_job(), "", 0.1)
 
 
 @pytest.mark.parametrize(
@@ -124,9 +124,9 @@ def test_a_task_whose_peers_never_come_is_told_why(under, rank):
 )
 def test_slurm_names_the_first_machine(under, nodes, first):
     under(srun(1, 2, nodes=2, SLURM_STEP_NODELIST=nodes))
-    assert meeting.first_machine(jobs.current_job())[0] == first
+    assert rendezvous.first_machine(launchers.current_job())[0] == first
     under({"MASTER_ADDR": "mine", "MASTER_PORT": 1234})
-    assert meeting.first_machine(jobs.current_job()) == ("mine", 1234)
+    assert rendezvous.first_machine(launchers.current_job()) == ("mine", 1234)
 
 
 class Loner(ss.Backend):

@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import samestep as ss
-from samestep.distributed import notices
+from samestep.distributed import store_barrier
 from tests.ranks.bodies import on_ranks
 from tests.sharding.runs import Pair, draw, entries_held
 from tests.support import assert_agree
@@ -87,7 +87,7 @@ def test_a_read_on_one_rank_is_refused_unless_all_have_averaged(backend):
     pair.backward()
     if backend.rank == 1:
         with (
-            mock.patch.object(notices, "PATIENCE", 0.1),
+            mock.patch.object(store_barrier, "PATIENCE", 0.1),
             pytest.raises(ss.CollectiveError, match=r"only this rank's.*average_gradients\(\)"),
         ):
             pair.params[0].grad.norm()

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from samestep.backends.batches.generators import GLOBAL, kind_of, set_state, state_of
-from samestep.backends.batches.messages import from_first
 from samestep.distributed.collectives import Group
+from samestep.distributed.objects import from_first
 
 
 class SharedDraws:

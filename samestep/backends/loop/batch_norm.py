@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from samestep._errors import UsageError
 from samestep.backends.loop.means import sum_over_ranks
-from samestep.distributed import notices
+from samestep.distributed import store_barrier
 from samestep.distributed.collectives import Group, makers
 from samestep.state.slots import working_dtype
 
@@ -47,7 +47,9 @@ class _Synchronized:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._group is None:  # a copy joins the ranks that it finds itself among, if any
-            here = (world for world, board in notices.boards.items() if board.knows_this_thread())
+            here = (
+                world for world, board in store_barrier.boards.items() if board.knows_this_thread()
+            )
             made = (group for group, thread in makers.items() if thread == threading.get_ident())
             self._group = next((w for w in (*here, *made) if isinstance(w, Group)), None)
         with contextlib.nullcontext() if self._group is None else _OverRanks(self._group):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from samestep._errors import UsageError
 from samestep.backends.batches import LoaderSource, ReadPlan, generators
 from samestep.backends.batches.digests import shapes_in
-from samestep.backends.batches.messages import from_all
 from samestep.backends.batches.padding import Padded
 from samestep.backends.loop.records import Runner, models_of, record_of, require_between_runs
+from samestep.distributed.objects import from_all
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 
 _ROW_EACH = "It must return tensors with a row for each example: average them afterwards."

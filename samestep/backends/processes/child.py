@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from samestep._errors import SetupError, UsageError
-from samestep.backends.launchers.jobs import outside_any_job
+from samestep.distributed.launchers import outside_any_job
 from samestep.utils.tempdirs import plain_folder
 
 R = TypeVar("R")

@@ -14,8 +14,8 @@ import torch
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, running
-from samestep.backends.launchers.jobs import IGNORE_LAUNCHER
 from samestep.backends.registry import backend_class, start_launched_rank
+from samestep.distributed.launchers import IGNORE_LAUNCHER
 
 
 @dataclass(frozen=True)

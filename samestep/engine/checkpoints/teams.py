@@ -15,7 +15,7 @@ import torch.distributed as dist
 from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
 from samestep.backends.torch_native import TorchTransport
-from samestep.distributed import notices, replicas
+from samestep.distributed import replicas, store_barrier
 from samestep.distributed.deadline import resolve_timeout
 from samestep.engine.checkpoints import moments
 from samestep.engine.checkpoints.checkpointable import Checkpointable
@@ -39,7 +39,7 @@ def process_group(device_type: str) -> Backend:
     transport = TorchTransport(None, device, resolve_timeout(None))
     backend = _by_process_group[dist.group.WORLD] = Backend(device, transport)
     # FSDP's collectives are not heard. Presume the main thread's, so that no other starts any.
-    board = notices.boards[backend] = notices.Board(transport, backend.rank)
+    board = store_barrier.boards[backend] = store_barrier.Board(transport, backend.rank)
     board.expect(threading.main_thread())
     return backend
 
@@ -69,7 +69,7 @@ def team(
     if backend.world_size == 1:
         yield Participants()
         return
-    objects, board = list(objects), notices.boards.get(backend)
+    objects, board = list(objects), store_barrier.boards.get(backend)
     in_handler = bool(moments.interrupted_by_signal())
     in_thread = board is not None and not board.knows_this_thread()
     out_of_turn = in_handler or in_thread or bool(moments.abandoned_by_exit())
@@ -87,9 +87,9 @@ def team(
     try:
         with board.meeting(subject, ranks, backend.timeout, urgent=in_handler) as gather:
             if any(theirs != updates for theirs in gather(updates)):
-                raise notices.NoMeeting("the ranks are at different steps")
+                raise store_barrier.NoMeeting("the ranks are at different steps")
             yield Participants(backend.rank, ranks, gather)
-    except notices.NoMeeting as reason:
+    except store_barrier.NoMeeting as reason:
         raise _refusal(call, path, in_handler, in_thread, str(reason)) from None
 
 
@@ -99,7 +99,7 @@ def _obstacle(backend: Backend, objects: list[Checkpointable], in_thread: bool) 
         return f"the {collective[0]} needs collectives"
     if in_thread and not backend.capabilities.eager:
         return "this backend's graphs belong to the thread that records them"
-    if backend not in notices.boards or not notices.boards[backend].exists():
+    if backend not in store_barrier.boards or not store_barrier.boards[backend].exists():
         return "these ranks can talk only through collectives"
     return None
 

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import socket
+import sys
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -14,8 +15,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from samestep._errors import SetupError
-from samestep.backends.base import LOOPBACK
-from samestep.backends.launchers.jobs import IGNORE_LAUNCHER, OPEN_MPI, SRUN, Job
+from samestep.distributed.launchers import IGNORE_LAUNCHER, OPEN_MPI, SRUN, Job
 
 # What tells a launcher's jobs apart, and is the same for all of a job's ranks on one machine.
 _JOB_IDS = {
@@ -141,3 +141,6 @@ def _launcher_process(job: Job) -> int:
             status = Path(f"/proc/{process}/stat").read_bytes()
             process = int(status.rpartition(b")")[2].split()[1])
     return process
+
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -1,1 +1,0 @@
-"""Ranks that someone else started: torchrun, horovodrun, mpirun or srun."""
