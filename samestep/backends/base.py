@@ -17,7 +17,11 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
 from samestep._migrations import upgraded
-from samestep.backends.batches import (
+from samestep.backends.inspector import Inspector
+from samestep.backends.loop import evaluation, means, randomness, runner
+from samestep.backends.loop.records import record_of
+from samestep.backends.loop.rows import mark_lost
+from samestep.data import (
     Batches,
     LoaderSource,
     Position,
@@ -28,11 +32,7 @@ from samestep.backends.batches import (
     stream,
     to_device,
 )
-from samestep.backends.batches.equal_shapes import out_of_line
-from samestep.backends.inspector import Inspector
-from samestep.backends.loop import evaluation, means, randomness, runner
-from samestep.backends.loop.records import record_of
-from samestep.backends.loop.rows import mark_lost
+from samestep.data.equal_shapes import out_of_line
 from samestep.distributed import replicas
 from samestep.distributed.collectives import Group
 from samestep.distributed.rendezvous import LOOPBACK

@@ -20,10 +20,10 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import samestep as ss
-from samestep.backends.batches import Position, ReadPlan
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.backend import CerebrasBackend, configuration_file
 from samestep.backends.processes.child import forked
+from samestep.data import Position, ReadPlan
 
 STEPS = 7
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from samestep.backends.batches import Position, ReadPlan
+from samestep.data import Position, ReadPlan
 from tests import loops
 from tests.core.test_position import SOURCES, assert_resumes
 

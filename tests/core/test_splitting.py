@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import DataLoader, default_collate
 
 import samestep as ss
-from samestep.backends.batches.splitting import Splitter
+from samestep.data.splitting import Splitter
 from samestep.utils.trees import map_tensors
 
 Pair = collections.namedtuple("Pair", "x y")

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import samestep as ss
-from samestep.backends.batches import generators
 from samestep.backends.xla.threads import Turns
+from samestep.data import generators
 from tests.ranks.bodies import on_ranks
 from tests.support import ROOT, importing_from
 

@@ -26,8 +26,6 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep.backends import reads, replay
 from samestep.backends.base import Backend, Capabilities
-from samestep.backends.batches import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
-from samestep.backends.batches.generators import GLOBAL, snapshot
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_tables
@@ -43,6 +41,8 @@ from samestep.backends.findings import (
 )
 from samestep.backends.inspector import Inspector, Lowering
 from samestep.backends.mends import Mender, suspended
+from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
+from samestep.data.generators import GLOBAL, snapshot
 from samestep.state.slots import Slot
 from samestep.utils.tempdirs import plain_folder
 from samestep.utils.trees import tensors_in

@@ -21,12 +21,12 @@ from torch import Tensor
 
 from samestep._errors import SetupError
 from samestep.backends import replay
-from samestep.backends.batches import LoaderSource, Position, ReadPlan, open_loader, stream
-from samestep.backends.batches.digests import resemble, sketch
-from samestep.backends.batches.generators import put_back
-from samestep.backends.batches.loaders import epoch_of, is_indexed, length_of, set_epoch
 from samestep.backends.cerebras.shipping import WithPackage
 from samestep.backends.findings import NOWHERE, PortabilityError, calling_site
+from samestep.data import LoaderSource, Position, ReadPlan, open_loader, stream
+from samestep.data.digests import resemble, sketch
+from samestep.data.generators import put_back
+from samestep.data.loaders import epoch_of, is_indexed, length_of, set_epoch
 from samestep.utils.trees import tensors_in
 
 _MAX_BYTES, _MAX_BATCHES = 1 << 30, 10_000  # how much the offline tracer's caller reads

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import UsageError
-from samestep.backends.batches import LoaderSource, ReadPlan, generators
-from samestep.backends.batches.digests import shapes_in
-from samestep.backends.batches.padding import Padded
 from samestep.backends.loop.records import Runner, models_of, record_of, require_between_runs
+from samestep.data import LoaderSource, ReadPlan, generators
+from samestep.data.digests import shapes_in
+from samestep.data.epochs import Padded
 from samestep.distributed.objects import from_all
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 

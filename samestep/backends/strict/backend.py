@@ -18,7 +18,6 @@ from samestep._errors import UsageError
 from samestep._warnings import SamestepWarning
 from samestep.backends import reads, replay
 from samestep.backends.base import Capabilities
-from samestep.backends.batches import Batches, LoaderSource, Split
 from samestep.backends.findings import (
     CEREBRAS,
     NOWHERE,
@@ -37,6 +36,7 @@ from samestep.backends.strict.reading import HostReads
 from samestep.backends.strict.snapshot import watching_optimizers
 from samestep.backends.strict.trace import Trace
 from samestep.backends.torch_native import CPUBackend
+from samestep.data import Batches, LoaderSource, Split
 from samestep.utils.trees import map_tensors, tensors_in
 
 P = ParamSpec("P")

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
-from samestep.backends.batches import LoaderSource, stream
 from samestep.backends.registry import get_backend
 from samestep.compat_tests import targets
 from samestep.compat_tests.checking.jobs import CheckedJob
@@ -23,6 +22,7 @@ from samestep.compat_tests.comparing.outcomes import Outcome
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.job import Loss, MakeOptimizer, classification_loss
 from samestep.compat_tests.workloads.recipes import recipe
+from samestep.data import LoaderSource, stream
 from samestep.utils.trees import map_tensors
 
 _CONTRACT = (

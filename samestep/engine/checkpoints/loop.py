@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from samestep.backends.base import Backend
-from samestep.backends.batches import Batches
 from samestep.backends.loop import randomness
 from samestep.backends.loop.records import record_of
+from samestep.data import Batches
 from samestep.engine.checkpoints.checkpointable import Checkpointable, Loading
 from samestep.engine.checkpoints.objects import OwnState, adapts
 from samestep.state.parts import Part

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from samestep._errors import CheckpointError
-from samestep.backends.batches import Batches
+from samestep.data import Batches
 from samestep.engine.checkpoints.checkpointable import Checkpointable
 from samestep.engine.optimizer import Optimizer
 from samestep.state import changes

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.backends.batches.parts import take_apart
+from samestep.data.batch_tree import take_apart
 from samestep.utils.trees import leaves
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep.backends.batches.parts import attributes_of
+from samestep.data.batch_tree import attributes_of
 from samestep.utils.trees import items_of
 
 #: torch's, Python's and numpy's. The last two modules have the methods of their generators.

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from samestep._errors import UsageError
-from samestep.backends.batches.digests import checksum, shapes_in
-from samestep.backends.batches.parts import take_apart
-from samestep.backends.batches.plans import Read, ReadPlan
-from samestep.backends.batches.splitting import Splitter
+from samestep.data.batch_tree import take_apart
+from samestep.data.digests import checksum, shapes_in
+from samestep.data.read_plan import Read, ReadPlan
+from samestep.data.splitting import Splitter
 from samestep.utils.trees import map_tensors
 
 _UNEQUAL = (

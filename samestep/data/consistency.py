@@ -15,10 +15,10 @@ from torch import Tensor, strided
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import UsageError
-from samestep.backends.batches.digests import checksum, checksums
-from samestep.backends.batches.generators import snapshot
-from samestep.backends.batches.loaders import length_of
-from samestep.backends.batches.workers import read_twice
+from samestep.data.digests import checksum, checksums
+from samestep.data.generators import snapshot
+from samestep.data.loaders import length_of
+from samestep.data.workers import read_twice
 from samestep.distributed.collectives import Group
 from samestep.distributed.objects import from_all, from_first
 from samestep.utils.trees import tensors_in

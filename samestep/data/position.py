@@ -11,11 +11,11 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samestep.backends.batches import loaders
-from samestep.backends.batches.cursor import Bookmark, Cursor, not_resumable
-from samestep.backends.batches.digests import resemble, sketch
-from samestep.backends.batches.generators import GLOBAL, pack, put_back, restore, snapshot, unpack
-from samestep.backends.batches.passes import Passes
+from samestep.data import loaders
+from samestep.data.cursor import Bookmark, Cursor, not_resumable
+from samestep.data.digests import resemble, sketch
+from samestep.data.epochs import Passes
+from samestep.data.generators import GLOBAL, pack, put_back, restore, snapshot, unpack
 
 # By a tensor of each state that is still held, so that a run which is handed one rereads nothing.
 _cursors = WeakIdKeyDictionary()

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils import data
 
-from samestep.backends.batches.digests import sketch
+from samestep.data.digests import sketch
 
 LoaderSource = Callable[[], Iterable[Any]] | Iterable[Any]
 

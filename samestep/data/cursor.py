@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from samestep._errors import UsageError
-from samestep.backends.batches import loaders
-from samestep.backends.batches.ahead import ahead
-from samestep.backends.batches.digests import resemble, sketch
-from samestep.backends.batches.generators import GLOBAL, Snapshot, generators_in, restore, snapshot
-from samestep.backends.batches.indices import crew_of
-from samestep.backends.batches.passes import Passes
-from samestep.backends.batches.plans import Read, Resume
-from samestep.backends.batches.workers import generators_of_examples
+from samestep.data import loaders
+from samestep.data.digests import resemble, sketch
+from samestep.data.epochs import Passes
+from samestep.data.generators import GLOBAL, Snapshot, generators_in, restore, snapshot
+from samestep.data.indices import crew_of
+from samestep.data.prefetch import ahead
+from samestep.data.read_plan import Read, Resume
+from samestep.data.workers import generators_of_examples
 
 
 @dataclasses.dataclass

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from samestep._errors import UsageError
-from samestep.backends.batches.digests import checksum
-from samestep.backends.batches.parts import Part, attributes_of, form_of, rows_of, take_apart
+from samestep.data.batch_tree import Part, attributes_of, form_of, rows_of, take_apart
+from samestep.data.digests import checksum
 
 _OR_SPLIT = "or pass split=fn, where fn(batch, rank, world_size) gives a rank's share."
 

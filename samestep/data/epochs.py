@@ -4,28 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from samestep._errors import UsageError
-from samestep.backends.batches.agreement import audited, shared_indices
-from samestep.backends.batches.digests import sketch
-from samestep.backends.batches.equal_shapes import copied, equal_share, runs
-from samestep.backends.batches.generators import GLOBAL, generators_in
-from samestep.backends.batches.indices import IndexedPass
-from samestep.backends.batches.loaders import (
-    LoaderSource,
-    is_indexed,
-    is_settled,
-    open_loader,
-    sampler_of,
-)
-from samestep.backends.batches.plans import Read, ReadPlan, Resume
-from samestep.backends.batches.shuffling import SharedDraws
-from samestep.backends.batches.splitting import Splitter, require_rows_of_examples
+from samestep.data.consistency import audited, shared_indices
+from samestep.data.digests import sketch
+from samestep.data.equal_shapes import copied, equal_share, runs
+from samestep.data.generators import GLOBAL, generators_in
+from samestep.data.indices import IndexedPass
+from samestep.data.loaders import LoaderSource, is_indexed, is_settled, open_loader, sampler_of
+from samestep.data.read_plan import Read, ReadPlan, Resume
+from samestep.data.shuffling import SharedDraws
+from samestep.data.splitting import Splitter, require_rows_of_examples
 
 _END = object()
 
@@ -157,3 +151,48 @@ class Passes:
                 draws.follow_first_rank()  # the loop may have drawn from the same generators
             with draws.lent():
                 batch = next(batches, _END)
+
+
+class Padded:
+    """This rank's share of each batch. A rank that is left none repeats the last example.
+
+    With `same_size`, that example also fills a short share, which then needs no graph of its own.
+
+    Attributes:
+        sizes: for each share so far, its rows and how many of those are real, if they are known.
+        latest: the same for the share that was read last.
+    """
+
+    def __init__(self, source: LoaderSource, plan: ReadPlan, same_size: bool) -> None:
+        self._source, self._plan, self._same_size = source, plan, same_size
+        self._most = 0
+        self.sizes: list[tuple[int, int] | None] = []
+        self.latest: tuple[int, int] | None = None
+
+    def measure(self) -> int:
+        """Read all batches, for a device that must know their number and size beforehand."""
+        if isinstance(self._source, Iterator):  # that serves one pass
+            self._source = list(self._source)
+        return sum(1 for _ in self)
+
+    def again(self) -> Padded:
+        """Itself, for use as the function that makes a loader."""
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        plan = self._plan._replace(same_shapes=False, same_padding=False, pick=self._rows)
+        passes = Passes(self._source, plan)
+        for number, read in enumerate(passes.read(passes.loader())):
+            self.latest = None if read.size is None else (len(read.rows), len(self._own(read.size)))
+            self.sizes[number : number + 1] = [self.latest]
+            yield read.share
+
+    def _own(self, size: int) -> range:
+        each = -(-size // self._plan.ranks)
+        return range(size)[self._plan.rank * each :][:each]
+
+    def _rows(self, size: int) -> Sequence[int]:
+        own = self._own(size)
+        self._most = max(self._most, -(-size // self._plan.ranks))
+        lacking = (self._most if self._same_size else 1) - len(own)
+        return [*own, *[size - 1] * lacking] if lacking > 0 and size else own

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from samestep.backends.batches.generators import GLOBAL, kind_of, set_state, state_of
+from samestep.data.generators import GLOBAL, kind_of, set_state, state_of
 from samestep.distributed.collectives import Group
 from samestep.distributed.objects import from_first
 

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from samestep.backends.batches.loaders import is_indexed, is_settled, sampler_of
-from samestep.backends.batches.plans import Read
+from samestep.data.loaders import is_indexed, is_settled, sampler_of
+from samestep.data.read_plan import Read
 
 
 def ahead(loader: Any, reads: Iterator[Read], upload: Callable[[Any], Any]) -> Iterator[Read]:

@@ -15,13 +15,13 @@ from torch.utils.data import default_collate
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import UsageError
-from samestep.backends.batches.agreement import draw_alike, require_indices_heeded
-from samestep.backends.batches.digests import checksum
-from samestep.backends.batches.equal_shapes import collate_equally
-from samestep.backends.batches.generators import GLOBAL, Snapshot, put_back, restore, snapshot
-from samestep.backends.batches.loaders import STORED
-from samestep.backends.batches.plans import Read, ReadPlan, Resume
-from samestep.backends.batches.workers import Reporter, Task, altered, generators_of_examples
+from samestep.data.consistency import draw_alike, require_indices_heeded
+from samestep.data.digests import checksum
+from samestep.data.equal_shapes import collate_equally
+from samestep.data.generators import GLOBAL, Snapshot, put_back, restore, snapshot
+from samestep.data.loaders import STORED
+from samestep.data.read_plan import Read, ReadPlan, Resume
+from samestep.data.workers import Reporter, Task, altered, generators_of_examples
 
 
 class _Sampler:
