@@ -21,9 +21,9 @@ from pathlib import Path
 
 import samestep as ss
 from benchmarks import families
-from samestep.backends.findings import raising_site
 from samestep.backends.processes import child
 from samestep.compat_tests.workloads import zoo
+from samestep.quirks.findings import raising_site
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENTS = {

@@ -27,6 +27,9 @@ MOVED = {
     "samestep.optimizers.rates:Rates": "samestep._migrations:Retired",
     # 0.2.0
     "samestep.backends.drift:DriftWatch": "samestep._migrations:nothing",
+    "samestep.backends.findings:Finding": "samestep.quirks.findings:*",
+    "samestep.backends.findings:PortabilityError": "samestep.quirks.findings:*",
+    "samestep.backends.mends.mender:Mender": "samestep.quirks.mends.mender:*",
     "samestep.state.errors:CheckpointError": "samestep._errors:*",
 }
 
@@ -106,8 +109,8 @@ def _accelerator(backend: object, attributes: Attributes) -> None:
 
 def _xla(backend: object, attributes: Attributes) -> None:
     if "_mender" not in attributes:  # 0.1.0
-        vendor = resolve_name("samestep.backends.findings:XLA")
-        attributes["_mender"] = resolve_name("samestep.backends.mends:Mender")(vendor)
+        vendor = resolve_name("samestep.quirks.findings:XLA")
+        attributes["_mender"] = resolve_name("samestep.quirks.mends:Mender")(vendor)
 
 
 #: By today's name of the class. Each edits the attributes in place, and leaves today's alone.

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samestep.backends.mends import Mender
-from samestep.backends.strict.operations import table
+from samestep.quirks.mends import Mender
+from samestep.quirks.operations import table
 
 ROWS = list(table().values())
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from samestep.backends.findings import Finding
+from samestep.quirks.findings import Finding
 
 
 @dataclass(frozen=True)

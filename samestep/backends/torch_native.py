@@ -20,12 +20,13 @@ from torch import Tensor
 
 from samestep._errors import SetupError
 from samestep._warnings import warn
-from samestep.backends import cells, simulated
+from samestep.backends import simulated
 from samestep.backends.base import Backend, Capabilities
 from samestep.distributed.deadline import resolve_timeout
 from samestep.distributed.launchers import HOROVODRUN, Job, current_job, device_index
 from samestep.distributed.rendezvous import open_store
 from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_scatter_by_all_to_all
+from samestep.quirks import rnn_cells
 from samestep.utils import devices
 from samestep.utils.devices import RECORDING
 
@@ -220,7 +221,7 @@ class AcceleratorBackend(Backend):
     """The local rank's device of the kind that `torch.accelerator` reports."""
 
     name = "accelerator"
-    mends_used = cells.used
+    mends_used = rnn_cells.used
 
     def __init__(self, *, timeout: float | None = None) -> None:
         device = self._take_device()
@@ -230,7 +231,7 @@ class AcceleratorBackend(Backend):
         )
         self._has_autocast = devices.has_autocast(device)
         self._casts = devices.casts_to_bfloat16(device)
-        cells.supply_if_missing(device)
+        rnn_cells.supply_if_missing(device)
         if devices.is_emulated(device):
             self.evidence = "emulated"
             devices.let_autograd_reach(device)

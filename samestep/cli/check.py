@@ -19,11 +19,11 @@ from rich.padding import Padding
 from rich.text import Text
 
 from samestep._errors import SetupError, UsageError
-from samestep.backends.findings import VENDORS, Finding
 from samestep.backends.processes import child
 from samestep.backends.registry import resolve_name
 from samestep.cli.output import Output
 from samestep.compat_tests.checking.optimizers import check_optimizer
+from samestep.quirks.findings import VENDORS, Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from samestep.backends.findings import Site
 from samestep.porting import objects, watching
 from samestep.porting.graph import MANY, VARYING, Graph, Key, Node, evaluate
 from samestep.porting.refusal import Refusal
+from samestep.quirks.findings import Site
 
 _MOST_TURNS = 24  # of one branch, for one parameter
 _MOST_PLACES = 16  # of a table that a count indexes

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.backends.findings import PortabilityError
 from samestep.engine.config import reads_freely, shows_values
 from samestep.engine.decision import StepDecision
 from samestep.engine.modes import full_precision, lasting_tensors
@@ -29,6 +28,7 @@ from samestep.porting.objects import sketch
 from samestep.porting.refusal import Refusal, as_error
 from samestep.porting.routines import Routine, dtype_of
 from samestep.porting.slots import constant_in
+from samestep.quirks.findings import PortabilityError
 from samestep.state import changes
 from samestep.state.slots import Slot
 from samestep.utils.torch_internals import hidden_from_dynamo

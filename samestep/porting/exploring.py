@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
-from samestep.backends.findings import NOWHERE, Site
 from samestep.porting import masking, objects, watching
 from samestep.porting.branching import Branching, Fork
 from samestep.porting.calls import Call, Settings
@@ -21,6 +20,7 @@ from samestep.porting.machine import Machine, Widened
 from samestep.porting.merging import Conditions, Entangled, Merger, agrees
 from samestep.porting.recording import NO_CLOSURE, NeedsNoClosure
 from samestep.porting.refusal import Refusal
+from samestep.quirks.findings import NOWHERE, Site
 
 _LEVELS = ("self", "group", "param")
 _MOST_RUNS = 600

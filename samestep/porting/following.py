@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from samestep._warnings import warn
-from samestep.backends.findings import CEREBRAS, XLA, PortabilityError, distinct
 from samestep.engine.modes import full_precision
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.schedules import ParamGroup
@@ -27,6 +26,7 @@ from samestep.porting.pipeline import Pipeline, apart
 from samestep.porting.program import Program
 from samestep.porting.refusal import Refusal, as_error
 from samestep.porting.slots import SlotTable
+from samestep.quirks.findings import CEREBRAS, XLA, PortabilityError, distinct
 from samestep.state.slots import STEP, is_dtensor
 from samestep.utils import devices
 

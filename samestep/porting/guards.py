@@ -23,11 +23,11 @@ import numpy.random  # or the name `random` would find nothing in numpy
 import torch
 from torch import Tensor
 
-from samestep.backends.findings import VENDOR_FOLDERS
 from samestep.porting import objects
 from samestep.porting.numbers import is_followed
 from samestep.porting.refusal import Refusal
 from samestep.porting.tensors import Traced
+from samestep.quirks.findings import VENDOR_FOLDERS
 
 #: Among the names, this one stands for them all.
 EVERY_NAME = "__dict__"

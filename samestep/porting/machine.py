@@ -18,7 +18,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.backends.findings import Site
 from samestep.engine.schedules import ParamGroup
 from samestep.porting import objects, watching
 from samestep.porting.branching import Fork, Probed
@@ -54,6 +53,7 @@ from samestep.porting.numbers import Number, is_followed, plain
 from samestep.porting.recording import Recorder
 from samestep.porting.refusal import Refusal
 from samestep.porting.tensors import Memory, Traced, changes_outside, read
+from samestep.quirks.findings import Site
 from samestep.state.slots import working_dtype
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from samestep.backends.findings import VENDOR_FOLDERS
+from samestep.quirks.findings import VENDOR_FOLDERS
 
 Path = tuple[Any, ...]
 _STANDARD = sysconfig.get_path("stdlib") + os.sep

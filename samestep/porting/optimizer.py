@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from samestep._warnings import warn
-from samestep.backends.findings import PortabilityError
 from samestep.engine import validation
 from samestep.engine.config import Common, StepConfig, chosen_backend
 from samestep.engine.decision import StepDecision
@@ -31,6 +30,7 @@ from samestep.porting.instances import Recipe, adopted, given_groups
 from samestep.porting.pipeline import MODES
 from samestep.porting.refusal import CaptureError, Refusal, as_error
 from samestep.porting.uncaptured import Uncaptured
+from samestep.quirks.findings import PortabilityError
 from samestep.state import changes, pieces
 from samestep.state.slots import OPTION_TABLE, Slot
 from samestep.utils.trees import map_tensors

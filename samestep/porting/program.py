@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.backends.findings import Finding
-from samestep.backends.strict import operations
 from samestep.engine.rules import Options, Rule, State, Update
 from samestep.porting.bounds import Bounds
 from samestep.porting.checks import Check
@@ -35,6 +33,8 @@ from samestep.porting.machine import Machine
 from samestep.porting.rewrites import REWRITES
 from samestep.porting.routines import Routine, dtype_of, is_pointwise, name_of
 from samestep.porting.slots import SlotTable, constant_in, step_key
+from samestep.quirks import operations
+from samestep.quirks.findings import Finding
 from samestep.state.slots import STEP
 
 _ENTRY_BY_ENTRY = ("where", "rsub", "masked_fill", "floor_divide")  # not tagged so in every torch

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Iterator
 
-from samestep.backends.findings import NOWHERE, Finding, Kind, PortabilityError, Site
+from samestep.quirks.findings import NOWHERE, Finding, Kind, PortabilityError, Site
 
 REWRITE = "Write it as an `ss.Optimizer`, or choose a backend that runs every step's Python."
 

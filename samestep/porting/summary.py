@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from samestep.backends.findings import Finding, Site, distinct
 from samestep.porting.captured import Captured
+from samestep.quirks.findings import Finding, Site, distinct
 
 
 class Summary(NamedTuple):

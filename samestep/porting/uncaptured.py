@@ -12,7 +12,6 @@ from torch import Tensor
 
 from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
-from samestep.backends.findings import Finding
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine.decision import StepDecision
@@ -20,6 +19,7 @@ from samestep.porting import objects
 from samestep.porting.attributes import Decoder, Encoder
 from samestep.porting.instances import method_of
 from samestep.porting.state_dicts import ATTRIBUTES, TENSORS
+from samestep.quirks.findings import Finding
 from samestep.state import pieces
 from samestep.state.slots import is_dtensor
 from samestep.utils.trees import map_tensors

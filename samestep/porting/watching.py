@@ -12,11 +12,11 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from samestep.backends.findings import NOWHERE, Site
 from samestep.porting import guards, numbers, objects
 from samestep.porting.graph import Graph
 from samestep.porting.guards import ABSENT, EVERY_NAME, Outside
 from samestep.porting.refusal import REWRITE, Refusal
+from samestep.quirks.findings import NOWHERE, Site
 
 _ANY_ATTRIBUTE = ("__getattribute__", "__setattr__", "__getstate__", "__reduce_ex__")
 _current = threading.local()

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 
 from benchmarks.models import OK, verdict
-from samestep.backends.findings import CEREBRAS
-from samestep.backends.mends.table import MENDS
 from samestep.backends.processes.child import forked
+from samestep.quirks.findings import CEREBRAS
+from samestep.quirks.mends.table import MENDS
 from tests.mend_cases import run_cases
 from tests.wafer_loops import LOOPS, assert_verdict, refusal
 

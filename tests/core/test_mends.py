@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils import checkpoint
 
-from samestep.backends.findings import CEREBRAS, XLA
-from samestep.backends.mends import Mender
-from samestep.backends.mends.table import MENDS
 from samestep.backends.registry import create_backend
+from samestep.quirks.findings import CEREBRAS, XLA
+from samestep.quirks.mends import Mender
+from samestep.quirks.mends.table import MENDS
 from tests.mend_cases import CASES, run_cases
 from tests.support import ROOT
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.backends.findings import PortabilityError
 from samestep.backends.registry import create_backend
+from samestep.quirks.findings import PortabilityError
 from tests.checking import specimens
 from tests.support import assert_identical
 from tests.vendor_operations import ROWS, run_examples

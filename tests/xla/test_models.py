@@ -9,8 +9,8 @@ from torch import nn
 
 import samestep as ss
 from benchmarks.models import OK, verdict
-from samestep.backends.findings import XLA
-from samestep.backends.mends.table import MENDS
+from samestep.quirks.findings import XLA
+from samestep.quirks.mends.table import MENDS
 from tests.mend_cases import run_cases
 
 NAMES = sorted({mend.name for mend in MENDS if XLA in mend.vendors})

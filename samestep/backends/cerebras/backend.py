@@ -24,14 +24,17 @@ from cerebras.pytorch.utils.step_closures import StepClosureContext
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
-from samestep.backends import reads, replay
 from samestep.backends.base import Backend, Capabilities
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_tables
 from samestep.backends.cerebras.stand_in import StandIn
 from samestep.backends.cerebras.updates import UpdateWatch
-from samestep.backends.findings import (
+from samestep.backends.inspector import Inspector, Lowering
+from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
+from samestep.data.generators import GLOBAL, snapshot
+from samestep.quirks import host_reads, trace_once
+from samestep.quirks.findings import (
     CEREBRAS,
     Finding,
     PortabilityError,
@@ -39,10 +42,7 @@ from samestep.backends.findings import (
     calling_site,
     distinct,
 )
-from samestep.backends.inspector import Inspector, Lowering
-from samestep.backends.mends import Mender, suspended
-from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
-from samestep.data.generators import GLOBAL, snapshot
+from samestep.quirks.mends import Mender, suspended
 from samestep.state.slots import Slot
 from samestep.utils.tempdirs import plain_folder
 from samestep.utils.trees import tensors_in
@@ -83,7 +83,7 @@ class _CerebrasMode(Backend):
         self._checkpoint_steps = checkpoint_steps
         self._stand_ins: weakref.WeakKeyDictionary[Any, StandIn] = weakref.WeakKeyDictionary()
         self._executor: Any = None
-        self._run = replay.Run()
+        self._run = trace_once.Run()
         self._repeated: object = None  # the loop's batch, once that is only the first one again
         self._results: list[Tensor] = []
         self._captures: list[Site] = []  # where the run's steps may have frozen a tensor
@@ -118,7 +118,7 @@ class _CerebrasMode(Backend):
             if StepClosureContext.step_closure_stack:
                 self._require_checkpoint_step()
             else:
-                self._refuse(self._unreadable(tensor) or [reads.too_soon(calling_site())])
+                self._refuse(self._unreadable(tensor) or [host_reads.too_soon(calling_site())])
         # The vendor crashes on reading what it has dropped, or has only recorded so far.
         if self._vendor.device.config.drop_data:
             raise SetupError(f"{self.name} keeps no values. Select cerebras:cpu to read them.")
@@ -186,16 +186,16 @@ class _CerebrasMode(Backend):
         before = snapshot(GLOBAL[1:])  # Python's and numpy's, whose draws `watch` cannot see
         with (
             self._run.stepping(function, self._stand_ins),
-            replay.hearing_calls(models, announce),
+            trace_once.hearing_calls(models, announce),
             watch,
         ):
             yield
         carried = [vendor.state_dict(), at_first.get(vendor.model)]
-        noise = map(replay.frozen_input, watch.noise)
-        self._refuse(distinct([*map(replay.lost_update, watch.lost(carried)), *noise]))
+        noise = map(trace_once.frozen_input, watch.noise)
+        self._refuse(distinct([*map(trace_once.lost_update, watch.lost(carried)), *noise]))
         if snapshot(GLOBAL[1:]) != before:
-            uploads = distinct(map(replay.frozen_input, watch.uploads))  # which have a line
-            self._refuse(uploads or [replay.frozen_draw(calling_site())])
+            uploads = distinct(map(trace_once.frozen_input, watch.uploads))  # which have a line
+            self._refuse(uploads or [trace_once.frozen_draw(calling_site())])
         self._captures += watch.uploads + watch.constants(carried)
 
     def _refuse(self, findings: list[Finding]) -> None:
@@ -207,10 +207,10 @@ class _CerebrasMode(Backend):
         if not (asked and self._vendor.is_csx):
             return []
         if not asked.isdisjoint(map(id, tensors_in(self._repeated))):
-            return [reads.of_batch(calling_site())]
+            return [host_reads.of_batch(calling_site())]
         models = self._vendor._impl._compiled_models  # noqa: SLF001
-        if not asked.isdisjoint(map(id, reads.carried_by(models, self._stand_ins))):
-            return [reads.of_state(calling_site())]
+        if not asked.isdisjoint(map(id, host_reads.carried_by(models, self._stand_ins))):
+            return [host_reads.of_state(calling_site())]
         return []
 
     def batches(
@@ -251,7 +251,7 @@ class _CerebrasMode(Backend):
         if steps is not None and steps <= position.done:
             return
         if self._executor is not None:
-            raise PortabilityError([replay.nested_run(calling_site())])
+            raise PortabilityError([trace_once.nested_run(calling_site())])
         if self._vendor.is_csx:
             gc.collect()  # the vendor would carry the state of optimizers that are no longer used
             feed = feeding.Feed(source, steps, position, plan, sharded)
@@ -272,7 +272,7 @@ class _CerebrasMode(Backend):
         self._executor = cstorch.utils.data.DataExecutor(
             loader, num_steps=left, checkpoint_steps=every
         )
-        self._run, self._captures = replay.Run(), []
+        self._run, self._captures = trace_once.Run(), []
         try:
             run = position.counted(self._executor) if self._vendor.is_csx else self._executor
             for number, batch in enumerate(run):
@@ -419,4 +419,4 @@ class CerebrasValidateBackend(_CerebrasMode):
     def _executed(self, artifacts: Path) -> None:
         lowering = self.inspector.lowering = read_lowering(artifacts / "cirh.mlir")
         if lowering.frozen:
-            self._refuse(distinct(map(replay.frozen_input, self._captures or [calling_site()])))
+            self._refuse(distinct(map(trace_once.frozen_input, self._captures or [calling_site()])))

@@ -20,13 +20,13 @@ from cerebras.pytorch.utils.nest import visit_torch_tensors
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep.backends import replay
 from samestep.backends.cerebras.shipping import WithPackage
-from samestep.backends.findings import NOWHERE, PortabilityError, calling_site
 from samestep.data import LoaderSource, Position, ReadPlan, open_loader, stream
 from samestep.data.digests import resemble, sketch
 from samestep.data.generators import put_back
 from samestep.data.loaders import epoch_of, is_indexed, length_of, set_epoch
+from samestep.quirks import trace_once
+from samestep.quirks.findings import NOWHERE, PortabilityError, calling_site
 from samestep.utils.trees import tensors_in
 
 _MAX_BYTES, _MAX_BATCHES = 1 << 30, 10_000  # how much the offline tracer's caller reads
@@ -91,9 +91,9 @@ class Feed:
             short, ahead = len(loader.sampler) % size, -(self._state["done"] + 1) % length
             if short and ahead < (self.left or 0):
                 difference = f"The last batch of a pass has {short} examples and not {size}"
-                raise PortabilityError([replay.other_shape(site, difference)])
+                raise PortabilityError([trace_once.other_shape(site, difference)])
         limit = min(filter(None, [self.left, length, _MAX_BATCHES])) if read else 0
-        run, unread = replay.Run(), _MAX_BYTES
+        run, unread = trace_once.Run(), _MAX_BYTES
         with put_back(), contextlib.closing(self._on_host()) as batches:
             for batch in itertools.islice(batches, limit if limit > 1 else 0):
                 if findings := run.reshaped(batch, site):
@@ -133,7 +133,7 @@ class Feed:
                 "With sharded=True, the loader must shard itself by cerebras.pytorch.distributed, "
                 "but it gives this worker the same rows as the first. Leave sharded=True out."
             )
-        position, state, run = Position(self._source), self._state, replay.Run()
+        position, state, run = Position(self._source), self._state, trace_once.Run()
         # What a cluster saved has the host's random states, which its workers never had.
         position.load(state | {"alone": state["passes"] is None})
         endless = stream(self._source, sys.maxsize, self._plan, position)  # it reads past the end

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.backends.mends.recomputation import Region
+from samestep.quirks.mends.recomputation import Region
 from samestep.utils.trees import map_tensors
 
 _LAZY = "lazy"  # the type of the wafer's device

@@ -21,8 +21,8 @@ from torch.overrides import (
 from samestep.backends.loop.masks import Masks
 from samestep.backends.loop.records import Carried
 from samestep.backends.loop.rows import LOST, RECURRENT, Rows, RowTracker, Trail
-from samestep.backends.mends.detours import diverted
-from samestep.backends.mends.recomputation import DETOURS, Resumable
+from samestep.quirks.mends.detours import diverted
+from samestep.quirks.mends.recomputation import DETOURS, Resumable
 from samestep.state.slots import working_dtype
 from samestep.utils.trees import tensors_in
 

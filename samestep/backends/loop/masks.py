@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samestep._errors import SetupError
 from samestep.backends.loop.records import Carried
 from samestep.backends.loop.rows import LOST, Rows, Trail
-from samestep.backends.mends.detours import unseen
+from samestep.quirks.mends.detours import unseen
 
 _PRIME = 2**31 - 1  # so that a product of two residues fits in int64
 

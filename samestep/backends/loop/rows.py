@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samestep.backends.mends.detours import unseen
+from samestep.quirks.mends.detours import unseen
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")

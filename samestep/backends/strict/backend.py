@@ -16,19 +16,8 @@ from torch import Tensor, nn
 
 from samestep._errors import UsageError
 from samestep._warnings import SamestepWarning
-from samestep.backends import reads, replay
 from samestep.backends.base import Capabilities
-from samestep.backends.findings import (
-    CEREBRAS,
-    NOWHERE,
-    VENDORS,
-    XLA,
-    Finding,
-    calling_site,
-    distinct,
-)
 from samestep.backends.loop.rows import cloned
-from samestep.backends.mends import Mender, suspended
 from samestep.backends.strict.carrying import watching_models
 from samestep.backends.strict.history import History
 from samestep.backends.strict.inspector import StrictInspector
@@ -37,6 +26,17 @@ from samestep.backends.strict.snapshot import watching_optimizers
 from samestep.backends.strict.trace import Trace
 from samestep.backends.torch_native import CPUBackend
 from samestep.data import Batches, LoaderSource, Split
+from samestep.quirks import host_reads, trace_once
+from samestep.quirks.findings import (
+    CEREBRAS,
+    NOWHERE,
+    VENDORS,
+    XLA,
+    Finding,
+    calling_site,
+    distinct,
+)
+from samestep.quirks.mends import Mender, suspended
 from samestep.utils.trees import map_tensors, tensors_in
 
 P = ParamSpec("P")
@@ -69,7 +69,7 @@ class StrictBackend(CPUBackend):
         self._ours: weakref.WeakSet[Any] = weakref.WeakSet()
         self._loops: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._run: replay.Run | None = None
+        self._run: trace_once.Run | None = None
         self._reads: HostReads | None = None
         self._warned: set[str] = set()
         self._last_run_site = NOWHERE
@@ -96,7 +96,7 @@ class StrictBackend(CPUBackend):
         @functools.wraps(function)
         def run_step(*args: P.args, **kwargs: P.kwargs) -> R:
             # Outside a loop, or as part of a larger step, it has no rounds to miss.
-            run = self._run if self._run and self._tracer.trace is None else replay.Run()
+            run = self._run if self._run and self._tracer.trace is None else trace_once.Run()
             self._report(run.untraced(function))
             with (
                 run.stepping(function, self._ours),
@@ -141,14 +141,16 @@ class StrictBackend(CPUBackend):
         if self._reads and self._tracer.trace is None and not _called_by_the_library():
             self._report(self._refusals(tensor))
             if self._reads.is_result(tensor):
-                self._warn_once(reads.too_soon(calling_site()))
+                self._warn_once(host_reads.too_soon(calling_site()))
         return super().to_host(tensor)
 
     def _refusals(self, values: object) -> list[Finding]:
         if self._reads is None:
             return []
         with self._tracer.paused():
-            return distinct(self._reads.judge(values, reads.carried_by(self._models, self._ours)))
+            return distinct(
+                self._reads.judge(values, host_reads.carried_by(self._models, self._ours))
+            )
 
     def _warn_once(self, finding: Finding) -> None:
         """For what only a wafer refuses, in programs that may never be meant for one."""
@@ -158,7 +160,7 @@ class StrictBackend(CPUBackend):
             warnings.warn_explicit(message, SamestepWarning, finding.file, finding.line)
 
     def _as_one_run(self, batches: Iterator[Any]) -> Iterator[Any]:
-        run = self._run = replay.Run()
+        run = self._run = trace_once.Run()
         site = self._last_run_site = calling_site()
         watch = HostReads(self._tracer) if CEREBRAS in self._vendors else None
         try:
@@ -171,7 +173,7 @@ class StrictBackend(CPUBackend):
                 yield batch
                 if self._run is not run:  # a loop that was merely left early never gets here
                     self._run = run
-                    self._report([replay.nested_run(self._last_run_site)])
+                    self._report([trace_once.nested_run(self._last_run_site)])
                 self._report(run.end_round())
         finally:
             if self._run is run:
@@ -220,7 +222,7 @@ class StrictBackend(CPUBackend):
         if self._run is not None:
             self._run.updated = True
         if self._tracer.trace is None:
-            self._warn_once(replay.unmarked_update(calling_site()))
+            self._warn_once(trace_once.unmarked_update(calling_site()))
         # Outside `step` this is an ordinary loop, which XLA runs and no wafer replays.
         history = self._loops.setdefault(optimizer, History())
         with self._watching(history, (), replayed=False), suspended():

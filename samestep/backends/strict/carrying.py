@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.backends import reads, replay
-from samestep.backends.findings import calling_site
 from samestep.backends.strict.trace import Trace
 from samestep.backends.strict.tracer import Tracer
+from samestep.quirks import host_reads, trace_once
+from samestep.quirks.findings import calling_site
 
 
 @contextlib.contextmanager
@@ -30,15 +30,15 @@ def watching_models(
             called.append(part if part in models else model)
             carried.extend([*called[0].parameters(), *called[0].buffers()])
         elif part in models and part is not called[0]:
-            trace.findings.append(replay.second_model(calling_site()))
+            trace.findings.append(trace_once.second_model(calling_site()))
 
-    with replay.hearing_calls(models, hear):
+    with trace_once.hearing_calls(models, hear):
         yield
-    carried += reads.carried_by((), optimizers)
+    carried += host_reads.carried_by((), optimizers)
     carried += [tensor.grad for tensor in carried if tensor.is_leaf and tensor.grad is not None]
     safe = {tracer.origin_of(tensor).serial for tensor in carried}
     trace.findings += [
-        replay.lost_update(site)
+        trace_once.lost_update(site)
         for serial, site in trace.updated.items()
         if serial not in safe and not trace.overwritten[serial]
     ]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from samestep.backends.findings import CEREBRAS, XLA, Finding
 from samestep.backends.strict.trace import Operation, Trace
+from samestep.quirks.findings import CEREBRAS, XLA, Finding
 
 _SETTLING_STEPS = 2  # XLA compiles these whatever the code does
 PATIENCE = 3  # new graphs in a row, after which a change is no mere new phase

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from samestep.backends.findings import Finding, PortabilityError, distinct
 from samestep.backends.inspector import Inspector
 from samestep.backends.strict.trace import Trace
 from samestep.backends.strict.tracer import Tracer
+from samestep.quirks.findings import Finding, PortabilityError, distinct
 
 
 class StrictInspector(Inspector):

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from samestep.backends import reads
-from samestep.backends.findings import Finding, Site, calling_site
 from samestep.backends.strict.placement import memory_of
 from samestep.backends.strict.tracer import Tracer
+from samestep.quirks import host_reads
+from samestep.quirks.findings import Finding, Site, calling_site
 from samestep.utils.trees import map_tensors, tensors_in
 
 
@@ -53,12 +53,12 @@ class HostReads:
             if self._tracer.placement.is_on_host(tensor):
                 continue
             if memory_of(tensor) in state:
-                yield reads.of_state(calling_site())
+                yield host_reads.of_state(calling_site())
             elif is_late and self._is_batch(tensor):
-                yield reads.of_batch(calling_site())
+                yield host_reads.of_batch(calling_site())
             elif step is not None and made_at is not None and made_at not in self._read_at_first:
                 if is_late:
-                    yield reads.too_late(calling_site())
+                    yield host_reads.too_late(calling_site())
                 else:
                     self._read_at_first.add(made_at)
 

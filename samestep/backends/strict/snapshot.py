@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samestep._errors import SetupError
-from samestep.backends.findings import CEREBRAS, NOWHERE, Finding, Site
 from samestep.backends.strict.history import KEEP_ON_DEVICE
 from samestep.backends.strict.trace import Trace
 from samestep.backends.strict.tracer import Tracer
+from samestep.quirks.findings import CEREBRAS, NOWHERE, Finding, Site
 from samestep.utils.trees import leaves
 
 _TORCHS_OWN = ("state", "param_groups", "defaults", "_opt_called", "_step_count")

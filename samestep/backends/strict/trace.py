@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samestep.backends.findings import Finding, Site
+from samestep.quirks.findings import Finding, Site
 
 
 class Operation(NamedTuple):

@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.backends.findings import CEREBRAS, Finding, Site, calling_site
-from samestep.backends.mends.recomputation import Resumable
-from samestep.backends.strict import operations
 from samestep.backends.strict.placement import HOST_DEVICE, Placement, memory_of
 from samestep.backends.strict.trace import Operation, Trace
+from samestep.quirks import operations
+from samestep.quirks.findings import CEREBRAS, Finding, Site, calling_site
+from samestep.quirks.mends.recomputation import Resumable
 from samestep.utils.trees import tensors_in
 
 _READS = {

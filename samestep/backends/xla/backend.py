@@ -20,12 +20,12 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep._warnings import warn
 from samestep.backends.base import Backend, Capabilities
-from samestep.backends.findings import XLA
 from samestep.backends.inspector import Inspector
-from samestep.backends.mends import Mender, suspended
 from samestep.backends.xla.threads import Turns
 from samestep.data import LoaderSource, ReadPlan, Split, to_device
 from samestep.distributed.transport import Transfer, Transport
+from samestep.quirks.findings import XLA
+from samestep.quirks.mends import Mender, suspended
 from samestep.state.slots import Slot
 
 P = ParamSpec("P")

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from samestep.backends.mends.recomputation import Region
+from samestep.quirks.mends.recomputation import Region
 
 _XLAC = torch_xla._XLAC  # noqa: SLF001 (the public switch logs a warning at every use)
 _PRODUCTS = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from samestep.backends.findings import VENDORS
 from samestep.compat_tests.checking.report import Report
+from samestep.quirks.findings import VENDORS
 
 __all__ = ["Report", "check"]
 

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from samestep._errors import UsageError
 from samestep.backends.base import Backend
-from samestep.backends.findings import Site
 from samestep.backends.inspector import inspector_of
-from samestep.backends.mends import suspended
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.snapshot import site_of
 from samestep.compat_tests.workloads.job import Job, Loss, MakeOptimizer
 from samestep.engine.optimizer import Optimizer
+from samestep.quirks.findings import Site
+from samestep.quirks.mends import suspended
 
 
 def lowers(backend: Backend) -> bool:

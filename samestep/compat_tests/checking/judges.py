@@ -10,7 +10,13 @@ from torch.overrides import TorchFunctionMode
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend
-from samestep.backends.findings import (
+from samestep.backends.inspector import inspector_of
+from samestep.backends.strict import StrictBackend
+from samestep.backends.strict.history import KEEP_ON_DEVICE, PATIENCE
+from samestep.backends.strict.snapshot import ValuePath, holdings, late_state, site_of
+from samestep.compat_tests.checking.jobs import CheckedJob, lowers
+from samestep.quirks import operations
+from samestep.quirks.findings import (
     CEREBRAS,
     XLA,
     Finding,
@@ -21,11 +27,6 @@ from samestep.backends.findings import (
     distinct,
     raising_site,
 )
-from samestep.backends.inspector import inspector_of
-from samestep.backends.strict import StrictBackend, operations
-from samestep.backends.strict.history import KEEP_ON_DEVICE, PATIENCE
-from samestep.backends.strict.snapshot import ValuePath, holdings, late_state, site_of
-from samestep.compat_tests.checking.jobs import CheckedJob, lowers
 
 Verdict = tuple[list[Finding], list[str]]  # findings and notes
 

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from samestep._errors import UsageError
-from samestep.backends.findings import CEREBRAS, XLA, Finding, PortabilityError, distinct
 from samestep.backends.registry import create_backend
 from samestep.compat_tests import targets
 from samestep.compat_tests.checking.report import finding_as_json
 from samestep.porting.optimizer import port
 from samestep.porting.summary import summary
+from samestep.quirks.findings import CEREBRAS, XLA, Finding, PortabilityError, distinct
 
 _SHAPES = {"kernel": (4, 2, 3, 3), "matrix": (6, 16), "bias": (6,)}
 

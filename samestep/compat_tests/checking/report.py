@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from samestep.backends.findings import Finding
+from samestep.quirks.findings import Finding
 
 
 @dataclass(repr=False)

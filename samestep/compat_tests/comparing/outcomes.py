@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from samestep.backends.findings import Finding
 from samestep.compat_tests.checking.report import finding_as_json
+from samestep.quirks.findings import Finding
 
 Status = Literal["reference", "agrees", "differs", "lowers", "findings", "failed", "unavailable"]
 

@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from samestep.backends.findings import CEREBRAS, NOWHERE, Finding, Site
 from samestep.data.digests import shapes_in
+from samestep.quirks.findings import CEREBRAS, NOWHERE, Finding, Site
 
 _BETWEEN_RUNS = (
     "End the training loop, evaluate, and start another: "

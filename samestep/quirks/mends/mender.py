@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.backends.mends.detours import Handler, diverted, unseen
-from samestep.backends.mends.recomputation import DETOURS, Resumable
-from samestep.backends.mends.table import MENDS, Mend
+from samestep.quirks.mends.detours import Handler, diverted, unseen
+from samestep.quirks.mends.recomputation import DETOURS, Resumable
+from samestep.quirks.mends.table import MENDS, Mend
 from samestep.utils.trees import map_tensors, tensors_in
 
 

@@ -10,7 +10,7 @@ import functools
 import torch
 from torch import Tensor
 
-from samestep.backends.mends.recurrent import CELLS
+from samestep.quirks.mends.recurrent import CELLS
 from samestep.utils import devices
 
 #: As `Backend.mends_used`.

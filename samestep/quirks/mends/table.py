@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from samestep.backends.findings import CEREBRAS, XLA
-from samestep.backends.mends import control, indexing, layers, recurrent, tensors, windows
-from samestep.backends.mends.recomputation import device_type
+from samestep.quirks.findings import CEREBRAS, XLA
+from samestep.quirks.mends import control, indexing, layers, recurrent, tensors, windows
+from samestep.quirks.mends.recomputation import device_type
 
 
 class Mend(NamedTuple):

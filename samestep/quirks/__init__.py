@@ -1,0 +1,1 @@
+"""What vendors refuse or get wrong, and the mends for it. No vendor is imported here."""
