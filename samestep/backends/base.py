@@ -18,9 +18,6 @@ from torch import Tensor, nn
 from samestep._errors import SetupError, UsageError
 from samestep._migrations import upgraded
 from samestep.backends.inspector import Inspector
-from samestep.backends.loop import evaluation, means, randomness, runner
-from samestep.backends.loop.records import record_of
-from samestep.backends.loop.rows import mark_lost
 from samestep.data import (
     Batches,
     LoaderSource,
@@ -37,6 +34,9 @@ from samestep.distributed import replicas
 from samestep.distributed.collectives import Group
 from samestep.distributed.rendezvous import LOOPBACK
 from samestep.distributed.transport import Transport
+from samestep.loop import evaluation, means, runner, seeding
+from samestep.loop.dropout.rows import mark_lost
+from samestep.loop.loop_state import record_of
 from samestep.state.slots import Slot, is_dtensor
 from samestep.utils import devices
 from samestep.utils.devices import RECORDING
@@ -291,7 +291,7 @@ class Backend(Group):
         With `portable`, dropout in a step, attention's included, draws the same masks on every
         backend and number of ranks. Every rank then calls it, and the masks follow rank 0's `n`.
         """
-        randomness.seed(self, n, portable)
+        seeding.seed(self, n, portable)
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         """Mixed precision in bfloat16, inside this block alone."""

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend, local_backend
-from samestep.backends.loop import records
 from samestep.distributed import replicas
 from samestep.engine.checkpoints.checkpointable import Loading, differences, require_class
 from samestep.engine.checkpoints.modules import reshard
 from samestep.engine.checkpoints.objects import OwnState, adapts
 from samestep.engine.config import chosen_backend
 from samestep.engine.modes import lasting_tensors
+from samestep.loop import loop_state
 from samestep.state import changes, pieces
 from samestep.state.parts import Part
 from samestep.state.slots import Slot
@@ -47,17 +47,17 @@ class EMA:
         if not weights:
             raise UsageError("The model has no floating-point parameters to average.")
         first = next(iter(weights.values()))
-        given = records.preparer_of(model) if backend is None else chosen_backend(backend)
+        given = loop_state.preparer_of(model) if backend is None else chosen_backend(backend)
         self.backend: Backend = given or local_backend(first.device)
         if first.device.type != self.backend.device.type:
             raise SetupError(f"The model is on {first.device}. Call backend.prepare(model) first.")
         with lasting_tensors(first), self.backend.initializing(), torch.no_grad():
             self._averages = {k: self.backend.allocate(_AVERAGE, it) for k, it in weights.items()}
-        if self.backend.world_size > 1 and records.preparer_of(model) is None:
+        if self.backend.world_size > 1 and loop_state.preparer_of(model) is None:
             with self.backend.graph():  # as an optimizer will give the weights rank 0's values
                 replicas.copy_from_first(self.backend, list(self._averages.values()), "EMA")
         carried = {f"ema.{name}": average for name, average in self._averages.items()}
-        self._carried = records.Carried(self.backend, carried)
+        self._carried = loop_state.Carried(self.backend, carried)
         changes.add_averages(self._pairs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -70,7 +70,7 @@ class EMA:
         backend = self.backend
         if self._applied:
             raise UsageError("ema.update() would average the averages. Call it outside applied().")
-        if records.is_replaying(backend) and not records.record_of(backend).in_step:
+        if loop_state.is_replaying(backend) and not loop_state.record_of(backend).in_step:
             raise SetupError(
                 f"{backend.name} only replays the step, so call ema.update() in the function "
                 "marked @backend.step."
@@ -90,8 +90,8 @@ class EMA:
     def applied(self) -> Iterator[None]:
         """The model has the averages for its weights in this block, and then its own again."""
         backend, pairs, outer = self.backend, self._pairs(), self._applied
-        if not records.record_of(backend).in_step:
-            records.require_between_runs(backend, "ema.applied")
+        if not loop_state.record_of(backend).in_step:
+            loop_state.require_between_runs(backend, "ema.applied")
         if not backend.capabilities.numbers:  # it has dropped the values that a swap would copy
             pairs = []
         with backend.initializing(), torch.no_grad():
@@ -126,7 +126,7 @@ class EMA:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Fill the averages in place, and take the saved decay."""
         self.check_state_dict(state)
-        records.require_between_runs(self.backend, "ema.load_state_dict")
+        loop_state.require_between_runs(self.backend, "ema.load_state_dict")
         self._decay = state["decay"]
         self._assign([(it, state["averages"][name]) for name, it in self._averages.items()])
 

@@ -19,14 +19,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.backends.base import Backend
-from samestep.backends.loop import runner
-from samestep.backends.loop.records import models_of
 from samestep.distributed import replicas
 from samestep.engine import reducers
 from samestep.engine.averaging import GradientAverager, can_have_gradient, existing_hook, hook_of
 from samestep.engine.config import StepConfig, shows_values
 from samestep.engine.divergence import ReplicaCheck
 from samestep.engine.gradients import GradientBuckets, average_sparse
+from samestep.loop import runner
+from samestep.loop.loop_state import models_of
 from samestep.state.slots import is_dtensor
 from samestep.utils import torch_internals
 

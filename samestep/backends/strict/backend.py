@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from samestep._errors import UsageError
 from samestep._warnings import SamestepWarning
 from samestep.backends.base import Capabilities
-from samestep.backends.loop.rows import cloned
 from samestep.backends.strict.carrying import watching_models
 from samestep.backends.strict.history import History
 from samestep.backends.strict.inspector import StrictInspector
@@ -26,6 +25,7 @@ from samestep.backends.strict.snapshot import watching_optimizers
 from samestep.backends.strict.trace import Trace
 from samestep.backends.torch_native import CPUBackend
 from samestep.data import Batches, LoaderSource, Split
+from samestep.loop.dropout.rows import cloned
 from samestep.quirks import host_reads, trace_once
 from samestep.quirks.findings import (
     CEREBRAS,

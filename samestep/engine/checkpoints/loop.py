@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from samestep.backends.base import Backend
-from samestep.backends.loop import randomness
-from samestep.backends.loop.records import record_of
 from samestep.data import Batches
 from samestep.engine.checkpoints.checkpointable import Checkpointable, Loading
 from samestep.engine.checkpoints.objects import OwnState, adapts
+from samestep.loop import seeding
+from samestep.loop.loop_state import record_of
 from samestep.state.parts import Part
 
 
@@ -33,10 +33,10 @@ class RandomState(Checkpointable):
     def __init__(self, backend: Backend) -> None:
         super().__init__("backend", backend)
         self.exists = record_of(backend).seeded
-        self.generators = randomness.generators_of(backend)
+        self.generators = seeding.generators_of(backend)
 
     def capture(self) -> Part:
-        return Part("object", self.CLASS_NAME, randomness.capture(self.target))
+        return Part("object", self.CLASS_NAME, seeding.capture(self.target))
 
     def check(self, part: Part, backend: Backend) -> Loading:
-        return Loading(randomness.restorer(self.target, part.state))
+        return Loading(seeding.restorer(self.target, part.state))

@@ -15,8 +15,6 @@ from torch import nn
 from samestep._errors import CheckpointError, DamagedCheckpoint
 from samestep._warnings import warn
 from samestep.backends.base import Backend, local_backend
-from samestep.backends.loop import randomness
-from samestep.backends.loop.records import preparer_of, record_of
 from samestep.engine.checkpoints import moments, teams
 from samestep.engine.checkpoints.checkpointable import Checkpointable, Loading
 from samestep.engine.checkpoints.loop import RandomState
@@ -29,6 +27,8 @@ from samestep.engine.modes import collector_paused
 from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.sparsity import require_no_running_trace
 from samestep.engine.state_dicts import left_in_parts
+from samestep.loop import seeding
+from samestep.loop.loop_state import preparer_of, record_of
 from samestep.state import changes, writing
 from samestep.state.folder import local_path
 from samestep.state.manifest import Manifest
@@ -160,11 +160,11 @@ def load(
             )
         shared_out = loadings if ranks.size > 1 and manifest.ranks != ranks.size else ()
         generators = [generator for name in shared_out for generator in objects[name].generators]
-        before = [ranks.gather(randomness.fingerprint(generator)) for generator in generators]
+        before = [ranks.gather(seeding.fingerprint(generator)) for generator in generators]
         _fill(path, objects, loadings, ranks)
         for generator, earlier in zip(generators, before, strict=True):
-            after = ranks.gather(randomness.fingerprint(generator))
-            randomness.keep_apart(generator, ranks.rank, earlier, after)
+            after = ranks.gather(seeding.fingerprint(generator))
+            seeding.keep_apart(generator, ranks.rank, earlier, after)
     return unmatched
 
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import nn
 
-from samestep.backends.loop import batch_norm
-from samestep.backends.loop.dropout import dropout_set_aside, portable_dropout
-from samestep.backends.loop.records import Runner, add_model, record_of
 from samestep.data.batches import resumable_batches
+from samestep.loop import batch_norm
+from samestep.loop.dropout.mode import dropout_set_aside, portable_dropout
+from samestep.loop.loop_state import Runner, add_model, record_of
 
 Method = Callable[..., Any]
 #: Where the engine, which lies above the backends, joins in on several ranks.

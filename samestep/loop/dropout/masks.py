@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import SetupError
-from samestep.backends.loop.records import Carried
-from samestep.backends.loop.rows import LOST, Rows, Trail
+from samestep.loop.dropout.rows import LOST, Rows, Trail
+from samestep.loop.loop_state import Carried
 from samestep.quirks.mends.detours import unseen
 
 _PRIME = 2**31 - 1  # so that a product of two residues fits in int64

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import UsageError
-from samestep.backends.loop.records import Runner, models_of, record_of, require_between_runs
 from samestep.data import LoaderSource, ReadPlan, generators
 from samestep.data.digests import shapes_in
 from samestep.data.epochs import Padded
 from samestep.distributed.objects import from_all
+from samestep.loop.loop_state import Runner, models_of, record_of, require_between_runs
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 
 _ROW_EACH = "It must return tensors with a row for each example: average them afterwards."

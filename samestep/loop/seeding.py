@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from samestep._errors import UsageError
-from samestep.backends.loop.masks import residue
-from samestep.backends.loop.records import Carried, Runner, record_of, require_between_runs
 from samestep.data import generators
 from samestep.distributed.objects import from_first
+from samestep.loop.dropout.masks import residue
+from samestep.loop.loop_state import Carried, Runner, record_of, require_between_runs
 from samestep.state.slots import Slot
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from samestep._errors import UsageError
-from samestep.backends.loop.records import Runner
 from samestep.distributed.collectives import Group
+from samestep.loop.loop_state import Runner
 from samestep.state.slots import working_dtype
 
 

@@ -18,9 +18,9 @@ from torch.overrides import (
     _pop_mode_temporarily,
 )
 
-from samestep.backends.loop.masks import Masks
-from samestep.backends.loop.records import Carried
-from samestep.backends.loop.rows import LOST, RECURRENT, Rows, RowTracker, Trail
+from samestep.loop.dropout.masks import Masks
+from samestep.loop.dropout.rows import LOST, RECURRENT, Rows, RowTracker, Trail
+from samestep.loop.loop_state import Carried
 from samestep.quirks.mends.detours import diverted
 from samestep.quirks.mends.recomputation import DETOURS, Resumable
 from samestep.state.slots import working_dtype

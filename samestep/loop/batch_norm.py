@@ -14,9 +14,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from samestep._errors import UsageError
-from samestep.backends.loop.means import sum_over_ranks
 from samestep.distributed import store_barrier
 from samestep.distributed.collectives import Group, makers
+from samestep.loop.means import sum_over_ranks
 from samestep.state.slots import working_dtype
 
 

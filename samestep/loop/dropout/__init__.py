@@ -1,0 +1,1 @@
+"""Portable dropout: the same masks on every backend and number of ranks."""
