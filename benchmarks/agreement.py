@@ -29,7 +29,7 @@ import torch
 
 import samestep as ss
 from benchmarks.sizes import sized
-from samestep.backends.processes import child
+from samestep.processes import child
 
 ENVIRONMENTS = Path(__file__).resolve().parent.parent / ".envs"
 JUDGES = {"xla": "xla", "cerebras": "cerebras:validate"}

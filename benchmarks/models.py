@@ -21,8 +21,8 @@ from pathlib import Path
 
 import samestep as ss
 from benchmarks import families
-from samestep.backends.processes import child
 from samestep.compat_tests.workloads import zoo
+from samestep.processes import child
 from samestep.quirks.findings import raising_site
 
 ROOT = Path(__file__).resolve().parent.parent

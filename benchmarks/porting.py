@@ -37,8 +37,8 @@ import torch
 from torch import Tensor, nn
 
 import samestep as ss
-from samestep.backends.processes import child
 from samestep.porting.summary import summary
+from samestep.processes import child
 
 ROOT = Path(__file__).resolve().parent.parent
 #: Each column's environment, and its backend.

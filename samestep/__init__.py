@@ -5,7 +5,6 @@ from samestep._errors import CheckpointError, CollectiveError, DivergenceError, 
 from samestep._version import __version__
 from samestep._warnings import SamestepWarning
 from samestep.backends import Backend
-from samestep.backends.processes.launch import launch
 from samestep.backends.registry import add_arguments, get_backend
 from samestep.compat_tests.checking import check
 from samestep.engine.checkpoints.save_load import load, save
@@ -33,6 +32,7 @@ from samestep.optimizers.sign_sgd import SignSGD
 from samestep.optimizers.sparsified_sgd import SparsifiedSGD
 from samestep.porting.optimizer import port
 from samestep.porting.scheduler import port_scheduler
+from samestep.processes.launch import launch
 from samestep.quirks.findings import Finding, PortabilityError
 from samestep.state import Slot
 

@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 
-from samestep.backends.processes.pool import RankPool
+from samestep.processes.pool import RankPool
 from tests.support import ROOT, importing_from
 
 

@@ -8,8 +8,8 @@ import dataclasses
 from rich.table import Table
 from rich.text import Text
 
-from samestep.backends.processes.availability import Availability, probe_backends
 from samestep.cli.output import Output
+from samestep.processes.availability import Availability, probe_backends
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,10 +19,10 @@ from rich.padding import Padding
 from rich.text import Text
 
 from samestep._errors import SetupError, UsageError
-from samestep.backends.processes import child
 from samestep.backends.registry import resolve_name
 from samestep.cli.output import Output
 from samestep.compat_tests.checking.optimizers import check_optimizer
+from samestep.processes import child
 from samestep.quirks.findings import VENDORS, Finding
 
 

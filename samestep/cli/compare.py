@@ -21,12 +21,12 @@ from rich.table import Table
 from rich.text import Text
 
 from samestep._errors import UsageError
-from samestep.backends.processes.child import interpreter
 from samestep.backends.registry import resolve_name
 from samestep.cli.check import add_timeout, show_findings
 from samestep.cli.gap_plot import plot
 from samestep.cli.output import Output
 from samestep.compat_tests.comparing import Outcome, compare
+from samestep.processes.child import interpreter
 
 _GOOD = ("reference", "agrees", "lowers")
 

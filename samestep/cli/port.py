@@ -15,7 +15,6 @@ from rich.table import Table
 from rich.text import Text
 
 from samestep._errors import SetupError
-from samestep.backends.processes import child
 from samestep.cli.check import (
     add_optimizer_arguments,
     add_timeout,
@@ -24,6 +23,7 @@ from samestep.cli.check import (
 )
 from samestep.cli.output import Output
 from samestep.compat_tests.checking.ports import PortReport, try_port
+from samestep.processes import child
 
 _BACKENDS = {"eager": "cpu, cuda, horovod", "xla": "xla", "cerebras": "cerebras"}
 

@@ -18,7 +18,6 @@ from rich.text import Text
 from samestep._errors import UsageError
 from samestep.backends import registry
 from samestep.backends.base import Backend
-from samestep.backends.processes.launch import launch
 from samestep.cli.output import Output
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.recipes import recipe, recipe_names
@@ -29,6 +28,7 @@ from samestep.compat_tests.workloads.training import (
     steps_before,
     train,
 )
+from samestep.processes.launch import launch
 from samestep.state.folder import check_replaceable
 
 EVIDENCE = {

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import samestep as ss
-from samestep.backends.processes.pool import RankPool
+from samestep.processes.pool import RankPool
 from tests.accelerator import bare_device
 from tests.conformance.conftest import pytest_configure  # noqa: F401 (the suite's markers)
 

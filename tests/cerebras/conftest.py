@@ -2,7 +2,7 @@
 
 import pytest
 
-from samestep.backends.processes.pool import RankPool
+from samestep.processes.pool import RankPool
 
 
 @pytest.fixture(scope="package")

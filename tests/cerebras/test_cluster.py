@@ -22,8 +22,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 import samestep as ss
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.backend import CerebrasBackend, configuration_file
-from samestep.backends.processes.child import forked
 from samestep.data import Position, ReadPlan
+from samestep.processes.child import forked
 
 STEPS = 7
 

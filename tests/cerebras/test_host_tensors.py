@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import samestep as ss
-from samestep.backends.processes.child import forked
+from samestep.processes.child import forked
 from tests.wafer_loops import train
 
 NOISE = {

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from benchmarks.models import OK, verdict
-from samestep.backends.processes.child import forked
+from samestep.processes.child import forked
 from samestep.quirks.findings import CEREBRAS
 from samestep.quirks.mends.table import MENDS
 from tests.mend_cases import run_cases

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import samestep as ss
-from samestep.backends.processes.child import forked
+from samestep.processes.child import forked
 from tests.checking import specimens
 from tests.vendor_operations import ROWS, run_examples
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.backends.processes import child
+from samestep.processes import child
 from tests.support import ROOT, importing_from
 
 

@@ -11,7 +11,7 @@ import torch_xla.distributed.spmd as xs
 from torch import nn
 
 import samestep as ss
-from samestep.backends.processes.pool import RankPool
+from samestep.processes.pool import RankPool
 from tests import loops
 from tests.conformance.support_matrix import assert_conforms
 from tests.ranks.bodies import on_ranks

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import samestep as ss
-from samestep.backends.processes.pool import RankPool
+from samestep.processes.pool import RankPool
 from tests.support import run
 
 

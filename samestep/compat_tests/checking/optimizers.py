@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend
-from samestep.backends.processes import child
 from samestep.backends.registry import create_backend, get_backend
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.history import KEEP_ON_DEVICE
@@ -26,6 +25,7 @@ from samestep.compat_tests.checking.replay import replay_first_step
 from samestep.compat_tests.checking.report import Report
 from samestep.compat_tests.workloads.job import regression_loss
 from samestep.engine.lifecycle import ManagedOptimizer
+from samestep.processes import child
 from samestep.quirks.findings import CEREBRAS, VENDORS, Finding, PortabilityError
 
 STEPS = 12  # passes the first refresh of an optimizer that has one every 10

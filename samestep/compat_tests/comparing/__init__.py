@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 
 from samestep._errors import SetupError
-from samestep.backends.processes import child
 from samestep.compat_tests.comparing.outcomes import Outcome
 from samestep.compat_tests.comparing.runs import Request, run_backend
+from samestep.processes import child
 
 __all__ = ["Outcome", "compare"]
 

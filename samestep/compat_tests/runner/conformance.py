@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from samestep._errors import SetupError, UsageError
-from samestep.backends.processes.child import Child, Lost
 from samestep.compat_tests.runner.results import Outcome, Results
+from samestep.processes.child import Child, Lost
 
 _SLACK = 90  # seconds, beyond a test's own, for ranks to start and to end
 _USAGE_ERROR, _NO_TESTS = 4, 5  # pytest's exit codes

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from samestep.backends.base import Backend
 from samestep.backends.inspector import inspector_of
 from samestep.backends.numerics import exact_products_from_now_on
-from samestep.backends.processes.pool import RankPool
 from samestep.engine import matmuls
+from samestep.processes.pool import RankPool
 from samestep.utils import devices
 
 R = TypeVar("R")

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from samestep.backends.processes.pool import RankTraceback
 from samestep.compat_tests.runner import plugin
 from samestep.compat_tests.runner.results import Outcome
+from samestep.processes.pool import RankTraceback
 
 _SUITE = str(Path(__file__).parent.with_name("suite"))
 

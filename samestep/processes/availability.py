@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from samestep._errors import SetupError, UsageError
-from samestep.backends.processes import child
 from samestep.backends.registry import backend_names, create_backend, fix_for
+from samestep.processes import child
 
 _LIMIT = 120  # seconds for one backend to start
 _VENDOR_PACKAGES = {"horovod": "horovod", "xla": "torch_xla", "cerebras": "cerebras"}

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from samestep._errors import SetupError
-from samestep.backends.processes.pool import RankPool
 from samestep.backends.registry import get_backend
 from samestep.distributed.launchers import current_job
+from samestep.processes.pool import RankPool
 
 R = TypeVar("R")
 

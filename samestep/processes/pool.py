@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from samestep._errors import CollectiveError, SetupError, UsageError
-from samestep.backends.processes.child import Child, ending
-from samestep.backends.processes.worker import Failure, Worker
 from samestep.backends.registry import backend_class, resolve_name
 from samestep.distributed.deadline import resolve_timeout
+from samestep.processes.child import Child, ending
+from samestep.processes.worker import Failure, Worker
 from samestep.utils.tempdirs import plain_folder
 
 R = TypeVar("R")
