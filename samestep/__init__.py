@@ -6,15 +6,15 @@ from samestep._version import __version__
 from samestep._warnings import SamestepWarning
 from samestep.backends import Backend
 from samestep.backends.registry import add_arguments, get_backend
+from samestep.checkpoint.save_load import load, save
 from samestep.compat_tests.checking import check
-from samestep.engine.checkpoints.save_load import load, save
-from samestep.engine.ema import EMA
 from samestep.engine.optimizer import Optimizer
 from samestep.optimizers import schedules
 from samestep.optimizers.adagrad import Adagrad
 from samestep.optimizers.adam import Adam, AdamW
 from samestep.optimizers.dgc import DGCSGD
 from samestep.optimizers.dgc_memory import DGCSGDMemory, Memory
+from samestep.optimizers.ema import EMA
 from samestep.optimizers.kfac import (
     KFAC,
     CommMethod,

@@ -27,6 +27,8 @@ MOVED = {
     "samestep.optimizers.rates:Rates": "samestep._migrations:Retired",
     # 0.2.0
     "samestep.backends.drift:DriftWatch": "samestep._migrations:nothing",
+    "samestep.engine.ema:EMA": "samestep.optimizers.ema:*",
+    "samestep.state.foreign.torch_files:Unordered": "samestep.checkpoint.convert.torch_files:*",
     "samestep.backends.loop.batch_norm:_Synchronized": "samestep.loop.batch_norm:*",
     "samestep.backends.loop.records:Carried": "samestep.loop.loop_state:*",
     "samestep.backends.findings:Finding": "samestep.quirks.findings:*",

@@ -11,10 +11,10 @@ import argparse
 from pathlib import Path
 
 from samestep._errors import UsageError
+from samestep.checkpoint.convert.conversion import FORMATS, convert
+from samestep.checkpoint.format.reading import is_checkpoint
 from samestep.cli.inspect import add_parts, add_row, describe, new_table
 from samestep.cli.output import Output
-from samestep.state.foreign.conversion import FORMATS, convert
-from samestep.state.reading import is_checkpoint
 
 _SUFFIXES = {
     "torch": (".pt", ".pth", ".bin", ".ckpt"),

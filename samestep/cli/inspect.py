@@ -16,12 +16,12 @@ from rich.text import Text
 from torch import Tensor
 
 from samestep._errors import DamagedCheckpoint, UsageError, some
+from samestep.checkpoint.convert import conversion
+from samestep.checkpoint.convert.dcp_files import is_dcp
+from samestep.checkpoint.format.reading import Checkpoint, is_checkpoint
+from samestep.checkpoint.format.saved_objects import Part, parameter_names
+from samestep.checkpoint.format.tensor_files import size_of
 from samestep.cli.output import Output
-from samestep.state.foreign import conversion
-from samestep.state.foreign.dcp_files import is_dcp
-from samestep.state.parts import Part, parameter_names
-from samestep.state.reading import Checkpoint, is_checkpoint
-from samestep.state.shards import size_of
 from samestep.state.slots import MASK
 from samestep.utils.trees import map_tensors
 

@@ -18,6 +18,7 @@ from rich.text import Text
 from samestep._errors import UsageError
 from samestep.backends import registry
 from samestep.backends.base import Backend
+from samestep.checkpoint.format.folder import check_replaceable
 from samestep.cli.output import Output
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.recipes import recipe, recipe_names
@@ -29,7 +30,6 @@ from samestep.compat_tests.workloads.training import (
     train,
 )
 from samestep.processes.launch import launch
-from samestep.state.folder import check_replaceable
 
 EVIDENCE = {
     "hardware": "it ran on the device named above",

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
+from samestep.checkpoint.save_load import save
 from samestep.compat_tests.workloads.job import Job, regression_loss
 from samestep.compat_tests.workloads.recipes import recipe
-from samestep.engine.checkpoints.save_load import save
 from samestep.engine.lifecycle import Params
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules import Options, State, Update

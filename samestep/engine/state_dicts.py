@@ -23,9 +23,16 @@ from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.shards import whole_on_host
 from samestep.engine.validation import check_group, require_number
 from samestep.state import pieces
-from samestep.state.parts import torch_counter
 from samestep.state.regions import Region
-from samestep.state.slots import LAST_COUNT, MASK, OPTION_TABLE, REMAINDER, STEP, Slot
+from samestep.state.slots import (
+    LAST_COUNT,
+    MASK,
+    OPTION_TABLE,
+    REMAINDER,
+    STEP,
+    Slot,
+    torch_counter,
+)
 from samestep.state.store import States, StateStore, first_value
 from samestep.utils.param_names import plain_name
 from samestep.utils.trees import map_tensors

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.engine.checkpoints.objects import OwnState, adapts
+from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.values import Residual
+from samestep.checkpoint.objects.generic import OwnState, adapts
 from samestep.engine.validation import require_number
 from samestep.optimizers.compression.entries import take
-from samestep.state.parts import Part
 from samestep.state.slots import working_dtype
-from samestep.state.values import Residual
 from samestep.utils.trees import map_tensors
 
 _UNINITIALIZED = "Call initialize(named_parameters) before load_state_dict."

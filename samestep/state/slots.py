@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -65,3 +66,8 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 def is_dtensor(tensor: torch.Tensor) -> bool:
     """Whether it is one of FSDP's DTensors, whose class is slow to import."""
     return hasattr(tensor, "placements")
+
+
+def torch_counter(step: int) -> Tensor:
+    """torch counts in floats on the CPU, and float32 is exact only so far."""
+    return torch.tensor(step, dtype=torch.float32 if step < 2**24 else torch.float64, device="cpu")

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import samestep as ss
+from samestep.checkpoint.convert.conversion import convert
 from samestep.compat_tests.resuming import Run, make_batches
 from samestep.compat_tests.workloads.training import Settings, train
-from samestep.state.foreign.conversion import convert
 from tests.support import assert_agree, assert_identical, take_steps
 
 # The vendor rounds its betas to float32, and adds eps elsewhere. These make neither matter.

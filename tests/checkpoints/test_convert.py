@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import samestep as ss
+from samestep.checkpoint.format.reading import Checkpoint
 from samestep.cli import main
-from samestep.state.reading import Checkpoint
 from tests.support import (
     assert_agree,
     assert_identical,

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import samestep as ss
+from samestep.checkpoint.format import manifest
 from samestep.cli import inspect
 from samestep.cli.output import Output
-from samestep.state import manifest
 from tests.support import assert_identical, state_of, take_steps
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)

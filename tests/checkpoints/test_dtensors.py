@@ -19,9 +19,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import samestep as ss
+from samestep.checkpoint.format import tensor_files, writing
+from samestep.checkpoint.format.reading import Checkpoint
 from samestep.cli import main
-from samestep.state import shards, writing
-from samestep.state.reading import Checkpoint
 from samestep.utils.trees import map_tensors
 from tests import lookaheads
 from tests.frameworks import workload
@@ -259,7 +259,9 @@ def test_fsdp_may_cut_uneven_tensor_parallel_rows_again(four, tmp_path):
 
 def files_read(backend, path):
     run = build("fsdp", OPTIMIZERS["ours"])
-    with mock.patch.object(shards.Shard, "tensor", autospec=True, wraps=shards.Shard.tensor) as spy:
+    with mock.patch.object(
+        tensor_files.Shard, "tensor", autospec=True, wraps=tensor_files.Shard.tensor
+    ) as spy:
         spy.side_effect = lambda file, key: load_file(file.path)[key]
         ss.load(path, **run)
     return {call.args[0].path.name.split("-")[1] for call in spy.call_args_list}
@@ -353,8 +355,8 @@ def killed_while_writing(backend, path, report):
     """Rank 1 is killed once it has written a piece."""
     model = fully_shard(workload.make_model(), mesh=mesh(2))
     if backend.rank == 1:
-        write_at = shards.write_at
-        shards.write_at = lambda *it: (write_at(*it), os.kill(os.getpid(), signal.SIGKILL))
+        write_at = tensor_files.write_at
+        tensor_files.write_at = lambda *it: (write_at(*it), os.kill(os.getpid(), signal.SIGKILL))
     try:
         ss.save(path, model)
     except ss.CollectiveError as error:

@@ -18,8 +18,8 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.state import folder, shards, threads, writing
-from samestep.state.reading import Checkpoint
+from samestep.checkpoint.format import folder, tensor_files, threads, writing
+from samestep.checkpoint.format.reading import Checkpoint
 
 
 def objects(value):
@@ -63,7 +63,7 @@ def save_tracing(path, kill_at=None):
     def trace(frame, event, argument):
         nonlocal lines
         code = frame.f_code
-        if code.co_filename != folder.__file__ and code is not shards.write.__code__:
+        if code.co_filename != folder.__file__ and code is not tensor_files.write.__code__:
             return None
         if code is folder.is_our_file.__code__:  # how often it runs depends on the random names
             return None
@@ -83,7 +83,7 @@ def save_tracing(path, kill_at=None):
 
 @pytest.mark.parametrize("old", [1, None], ids=["over a checkpoint", "the first"])
 def test_a_save_killed_at_50_points(tmp_path, monkeypatch, old):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 8000)
+    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 8000)
     path = tmp_path / "run"
 
     def reset():
@@ -164,7 +164,7 @@ def value_at(path):
 
 def save_interrupted(path, interrupt=None, at=None):
     """Save, call `interrupt` as the writer first reaches the line `at`, and list its lines."""
-    lines, files = {}, {module.__file__ for module in (folder, shards, threads, writing)}
+    lines, files = {}, {module.__file__ for module in (folder, tensor_files, threads, writing)}
 
     def trace(frame, event, argument):
         if frame.f_code.co_filename not in files:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import samestep as ss
+from samestep.checkpoint.format import tensor_files
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.training import Settings, train
-from samestep.state import shards
 from tests.core import test_format_1
 from tests.support import assert_agree, assert_identical, state_of, take_steps
 
@@ -166,7 +166,9 @@ def test_one_ranks_mistake_stops_a_save_on_all(two, tmp_path, fault, message):
 
 def unreadable_on_rank_1(backend, path):
     model, optimizer = build(backend, ss.DGCSGD, lr=0.1)
-    broken = mock.patch.object(shards, "bytes_of", side_effect=MemoryError("the host is full"))
+    broken = mock.patch.object(
+        tensor_files, "bytes_of", side_effect=MemoryError("the host is full")
+    )
     with broken if backend.rank else nullcontext(), pytest.raises(Exception, match="host is full"):
         ss.save(path, model, optimizer)
     return backend.all_reduce(torch.ones(())).item()

@@ -12,7 +12,7 @@ from torch import nn
 
 import samestep as ss
 from samestep._errors import CheckpointError
-from samestep.state import shards
+from samestep.checkpoint.format import tensor_files
 from tests.support import assert_agree, assert_identical, state_of, take_steps
 
 
@@ -287,7 +287,7 @@ def test_all_of_a_foreign_optimizers_state_comes_back(tmp_path):
 
 
 def test_large_state_is_split_between_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 100)
+    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 100)
     source, target = run(0), run(1)
     take_steps(source["optimizer"], [0])
     ss.save(tmp_path, **source)

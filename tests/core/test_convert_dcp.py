@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 import samestep as ss
+from samestep.checkpoint.convert.conversion import convert
 from samestep.cli import main
-from samestep.state.foreign.conversion import convert
 from tests.support import assert_agree, assert_identical, take_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.state import manifest
+from samestep.checkpoint.format import manifest
 from samestep.state.pieces import Piece
 from samestep.state.regions import Region, Tiling, copy_overlap
 from tests.support import assert_identical

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.state import pieces, shards
+from samestep.checkpoint.format import tensor_files
+from samestep.state import pieces
 from tests.support import assert_identical, state_of, take_steps
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -71,13 +72,13 @@ def ctrl_c():
 @both
 def test_a_step_during_a_save_is_refused_unless_it_has_copies(tmp_path, monkeypatch, kind):
     model, optimizer, good = saved_once(tmp_path, kind)
-    write, steps = shards.write_at, [1]
+    write, steps = tensor_files.write_at, [1]
 
     def step_and_write(*arguments):
         take_steps(optimizer, [steps.pop()] if steps else [])
         write(*arguments)
 
-    monkeypatch.setattr(shards, "write_at", step_and_write)
+    monkeypatch.setattr(tensor_files, "write_at", step_and_write)
     with pytest.raises(ss.CheckpointError, match=r"step ran during the save.*copies"):
         ss.save(tmp_path, model, optimizer)
     assert_identical(loaded(tmp_path, kind), good)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.state import writing
-from samestep.state.parts import Part
+from samestep.checkpoint.format import writing
+from samestep.checkpoint.format.saved_objects import Part
 from tests import lookaheads
 from tests.support import assert_identical, take_steps
 

@@ -10,9 +10,9 @@ import torch_xla.debug.metrics as metrics
 from torch import nn
 
 import samestep as ss
+from samestep.checkpoint.convert.conversion import convert
 from samestep.compat_tests.resuming import make_batches
 from samestep.compat_tests.workloads.training import Settings, train
-from samestep.state.foreign.conversion import convert
 from tests.checkpoints import test_moments
 from tests.support import assert_agree, assert_identical
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
 from samestep.backends.inspector import Inspector, inspector_of
+from samestep.checkpoint.format.reading import Checkpoint
+from samestep.checkpoint.save_load import load, save
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.job import Job
 from samestep.compat_tests.workloads.recipes import DEFAULT_STEPS, recipe
-from samestep.engine.checkpoints.save_load import load, save
-from samestep.state.reading import Checkpoint
 
 _KEPT = ("optimizer", "seed", "batch_size")  # the settings that a resumed run cannot change
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from samestep.engine.checkpoints.objects import OwnState, adapts
+from samestep.checkpoint.objects.generic import OwnState, adapts
 from samestep.engine.validation import require_integer, require_number
 from samestep.optimizers.kfac.preconditioner import KFAC
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samestep._errors import some
 from samestep.backends.base import Backend
-from samestep.state.parts import Part
+from samestep.checkpoint.format.saved_objects import Part
 from samestep.state.pieces import copy_of
 from samestep.utils.trees import map_tensors
 

@@ -15,15 +15,15 @@ from torch import Tensor
 
 from samestep._errors import CheckpointError, CollectiveError, some
 from samestep._version import __version__
-from samestep.state import shards, tiling
-from samestep.state.folder import Draft, is_under_way
-from samestep.state.manifest import Manifest, PartEntry
-from samestep.state.participants import Participants
-from samestep.state.parts import Part
+from samestep.checkpoint.format import tensor_files, tiling
+from samestep.checkpoint.format.folder import Draft, is_under_way
+from samestep.checkpoint.format.manifest import Manifest, PartEntry
+from samestep.checkpoint.format.participants import Participants
+from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.tensor_files import Fetch, ShardEntry
+from samestep.checkpoint.format.values import Encoder
 from samestep.state.pieces import Piece, is_sharded
 from samestep.state.regions import Tiling
-from samestep.state.shards import Fetch, ShardEntry
-from samestep.state.values import Encoder
 
 _ATTEMPTS = 3
 
@@ -158,7 +158,10 @@ def _divide_pieces(
 
     def checksums() -> dict[str, str]:
         keys = (key for it in encoders for key in it.on_submeshes if pieces[key].region.size)
-        return {key: shards.crc32(shards.bytes_of(pieces[key].entries(fetch))) for key in keys}
+        return {
+            key: tensor_files.crc32(tensor_files.bytes_of(pieces[key].entries(fetch)))
+            for key in keys
+        }
 
     if unlike := tiling.unlike_copies(team.attempt(doing, checksums), pieces, team):
         raise CheckpointError(
@@ -172,14 +175,16 @@ def _checksum_of_weights(parts: Mapping[str, Part], fetch: Fetch) -> str:
     """Buffers are left out: a replica's are rank 0's again at its next forward."""
     values = (v for part in parts.values() if part.kind == "module" for v in part.state.values())
     weights = (v for v in values if isinstance(v, torch.nn.Parameter) and not is_sharded(v))
-    return shards.crc32("".join(shards.crc32(shards.bytes_of(fetch(w))) for w in weights).encode())
+    return tensor_files.crc32(
+        "".join(tensor_files.crc32(tensor_files.bytes_of(fetch(w))) for w in weights).encode()
+    )
 
 
 def _digest(state: Any, encoder: Encoder, fetch: Fetch) -> str:
     digest = hashlib.sha256(json.dumps(state).encode())
     for tensor in encoder.tensors.values():
         digest.update(str((tensor.dtype, tuple(tensor.shape))).encode())
-        digest.update(shards.bytes_of(fetch(tensor)))
+        digest.update(tensor_files.bytes_of(fetch(tensor)))
     return digest.hexdigest()
 
 
@@ -188,8 +193,8 @@ def _write_all(
 ) -> list[ShardEntry]:
     owner = "shared" if rank is None else f"rank{rank}"
     return [
-        shards.write(folder / f"{token}-{owner}-{index}.safetensors", rank, run, fetch)
-        for index, run in enumerate(shards.split(tensors))
+        tensor_files.write(folder / f"{token}-{owner}-{index}.safetensors", rank, run, fetch)
+        for index, run in enumerate(tensor_files.split(tensors))
     ]
 
 

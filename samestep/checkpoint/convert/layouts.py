@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from samestep._errors import CheckpointError, every, some
-from samestep.state.foreign.hdf5_files import Unreadable
+from samestep.checkpoint.convert.hdf5_files import Unreadable
 
 # Keys that mean the main one, where a file holds several.
 _MAIN: dict[str, tuple[str, ...]] = {

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from samestep._errors import CheckpointError
+from samestep.checkpoint.format.tensor_files import DTYPES
 from samestep.state import dtensors
 from samestep.state.pieces import Piece, is_sharded, piece_of
-from samestep.state.shards import DTYPES
 from samestep.state.slots import is_dtensor
 
 _MAX_DEPTH = 16  # a level takes up to three of the manifest's

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 from samestep._errors import CheckpointError, every
-from samestep.state import manifest, writing
-from samestep.state.folder import is_our_file, local_path
-from samestep.state.foreign import folders, hdf5_files, torch_files, vendor_state
-from samestep.state.foreign.dcp_files import is_dcp
-from samestep.state.foreign.dcp_state import read_dcp
-from samestep.state.foreign.layouts import unused
-from samestep.state.foreign.sorting import sort
-from samestep.state.parts import Part, for_torch, parameter_names, to_packed
-from samestep.state.reading import Checkpoint, is_checkpoint
+from samestep.checkpoint.convert import folders, hdf5_files, torch_files, vendor_state
+from samestep.checkpoint.convert.dcp_files import is_dcp
+from samestep.checkpoint.convert.dcp_state import read_dcp
+from samestep.checkpoint.convert.layouts import unused
+from samestep.checkpoint.convert.sorting import sort
+from samestep.checkpoint.format import manifest, writing
+from samestep.checkpoint.format.folder import is_our_file, local_path
+from samestep.checkpoint.format.reading import Checkpoint, is_checkpoint
+from samestep.checkpoint.format.saved_objects import Part, for_torch, parameter_names, to_packed
 from samestep.state.slots import MASK
 from samestep.utils.trees import map_tensors
 

@@ -14,15 +14,10 @@ from torch import Tensor, nn
 
 from samestep._errors import CheckpointError, some
 from samestep.backends.base import Backend
-from samestep.engine.checkpoints.checkpointable import (
-    Checkpointable,
-    Loading,
-    differences,
-    owned,
-)
+from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.tensor_files import bytes_of
+from samestep.checkpoint.objects.base import Checkpointable, Loading, differences, owned
 from samestep.state import pieces
-from samestep.state.parts import Part
-from samestep.state.shards import bytes_of
 from samestep.utils.param_names import RECOMPUTED, plain_name, plain_names
 
 # FSDP2's load hooks only reshard, and those of activation checkpointing only rename.

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from samestep._errors import CheckpointError, damaged, some
+from samestep.checkpoint.format.threads import map_in_threads
 from samestep.state.dormant import readable
-from samestep.state.threads import map_in_threads
 
 SHARD_BYTES = 2 << 30
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit

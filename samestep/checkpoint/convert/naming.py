@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep.state.foreign.torch_files import Unordered
+from samestep.checkpoint.convert.torch_files import Unordered
 
 Shape = tuple[int, ...] | None  # None for a parameter without state, which could be any
 Trail = tuple[Any, int, str] | None  # the trail so far, then a group and the name that it took

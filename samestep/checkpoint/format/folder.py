@@ -18,8 +18,8 @@ import weakref
 from pathlib import Path
 
 from samestep._errors import CheckpointError, DamagedCheckpoint
-from samestep.state import manifest
-from samestep.state.shards import write_at
+from samestep.checkpoint.format import manifest
+from samestep.checkpoint.format.tensor_files import write_at
 
 _DRAFT_NAME = re.compile(r"[0-9a-f]{8}-manifest\.partial")
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from samestep._errors import CheckpointError, every, some
-from samestep.state.foreign.dcp_files import is_dcp
-from samestep.state.foreign.dcp_state import read_dcp
-from samestep.state.foreign.layouts import unused
-from samestep.state.foreign.torch_files import Unordered, read_file
+from samestep.checkpoint.convert.dcp_files import is_dcp
+from samestep.checkpoint.convert.dcp_state import read_dcp
+from samestep.checkpoint.convert.layouts import unused
+from samestep.checkpoint.convert.torch_files import Unordered, read_file
 
 # A variant, such as fp16, stands before a name's last dot.
 _INDEX = re.compile(r"\.index(\.\w+)?\.json$")

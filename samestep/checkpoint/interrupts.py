@@ -23,11 +23,11 @@ import torch
 from torch import Tensor
 
 from samestep._errors import CheckpointError
+from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.objects.base import Checkpointable
 from samestep.data import Batches
-from samestep.engine.checkpoints.checkpointable import Checkpointable
 from samestep.engine.optimizer import Optimizer
 from samestep.state import changes
-from samestep.state.parts import Part
 from samestep.utils.trees import tensors_in
 
 _HANDLERS_PARAMETER = re.compile(r"^_|frame$|^stack$|^sig(nal|num|no)?$")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from samestep.backends.base import Backend
+from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.objects.base import Checkpointable, Loading
+from samestep.checkpoint.objects.generic import OwnState, adapts
 from samestep.data import Batches
-from samestep.engine.checkpoints.checkpointable import Checkpointable, Loading
-from samestep.engine.checkpoints.objects import OwnState, adapts
 from samestep.loop import seeding
 from samestep.loop.loop_state import record_of
-from samestep.state.parts import Part
 
 
 @adapts(Batches)

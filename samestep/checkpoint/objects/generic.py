@@ -14,15 +14,10 @@ from torch import Tensor
 
 from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
-from samestep.engine.checkpoints.checkpointable import (
-    Checkpointable,
-    Loading,
-    owned,
-    require_class,
-)
+from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.objects.base import Checkpointable, Loading, owned, require_class
 from samestep.engine.preconditioner import Preconditioner
 from samestep.state import dtensors, pieces
-from samestep.state.parts import Part
 from samestep.state.pieces import copies_like
 from samestep.state.slots import is_dtensor
 from samestep.utils.trees import items_of, leaves, tensors_in, with_items

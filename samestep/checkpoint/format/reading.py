@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from samestep._errors import CheckpointError, damaged, some
-from samestep.state import manifest, shards
-from samestep.state.folder import is_our_file
-from samestep.state.parts import Part
+from samestep.checkpoint.format import manifest, tensor_files
+from samestep.checkpoint.format.folder import is_our_file
+from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.tensor_files import Shard
+from samestep.checkpoint.format.values import decode
 from samestep.state.pieces import Stored, whole
-from samestep.state.shards import Shard
-from samestep.state.values import decode
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Checkpoint:
     def verify_opened(self) -> None:
         """Verify the tensors that have been handed out since the last call."""
         if self._unverified and not self._verified:
-            shards.verify(self._unverified)
+            tensor_files.verify(self._unverified)
         self._intact.update(self._unverified)
         self._unverified.clear()
 
@@ -120,12 +120,14 @@ class Checkpoint:
     def _verify(self) -> None:
         self._check_presence()
         owners = dict.fromkeys(entry.rank for entry in self.manifest.files)
-        shards.verify((shard, key) for rank in owners for key, shard in self._open(rank).items())
+        tensor_files.verify(
+            (shard, key) for rank in owners for key, shard in self._open(rank).items()
+        )
         self._verified = True
 
     def _check_presence(self) -> None:
         for entry in self.manifest.files:
-            shards.check_presence(self.path, entry)
+            tensor_files.check_presence(self.path, entry)
 
     def _part(self, name: str, rank: int, ranks: int, lazily: bool) -> Part:
         entry, same_ranks = self.manifest.parts[name], ranks == self.manifest.ranks

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from samestep._errors import CheckpointError, damaged
+from samestep.checkpoint.format.tensor_files import DTYPES, ShardEntry, crc32
 from samestep.state.regions import Region, Tiling
-from samestep.state.shards import DTYPES, ShardEntry, crc32
 from samestep.utils.trees import leaves
 
 NAME = "manifest.json"

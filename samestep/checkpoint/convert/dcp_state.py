@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from samestep._errors import CheckpointError, DamagedCheckpoint, damaged, some
-from samestep.state.foreign.dcp_files import Unread, read_items
+from samestep.checkpoint.convert.dcp_files import Unread, read_items
 from samestep.utils.trees import map_tensors
 
 _GROUPS, _STATE = "param_groups", "state"

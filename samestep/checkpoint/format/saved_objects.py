@@ -5,12 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from samestep._errors import some
-from samestep.state.manifest import field
-from samestep.state.slots import MASK, REMAINDER, STEP
+from samestep.checkpoint.format.manifest import field
+from samestep.state.slots import MASK, REMAINDER, STEP, torch_counter
 
 NAMINGS = ("given", "inferred", "positions")
 MAX_COUNT = 2**31 - 1  # counters are int32 on the device
@@ -112,11 +109,6 @@ def for_torch(packed: dict[str, Any]) -> None:
                 undampened = group.get("dampening") and not group.get("dampen_first_step")
                 if step == 0 and undampened and "momentum_buffer" in state:
                     state["momentum_buffer"] = None
-
-
-def torch_counter(step: int) -> Tensor:
-    """torch counts in floats on the CPU, and float32 is exact only so far."""
-    return torch.tensor(step, dtype=torch.float32 if step < 2**24 else torch.float64, device="cpu")
 
 
 def parameter_names(state: dict[str, Any]) -> list[str]:

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend, local_backend
+from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.objects.base import Loading, differences, require_class
+from samestep.checkpoint.objects.generic import OwnState, adapts
+from samestep.checkpoint.objects.modules import reshard
 from samestep.distributed import replicas
-from samestep.engine.checkpoints.checkpointable import Loading, differences, require_class
-from samestep.engine.checkpoints.modules import reshard
-from samestep.engine.checkpoints.objects import OwnState, adapts
 from samestep.engine.config import chosen_backend
 from samestep.engine.modes import lasting_tensors
 from samestep.loop import loop_state
 from samestep.state import changes, pieces
-from samestep.state.parts import Part
 from samestep.state.slots import Slot
 from samestep.utils.param_names import plain_names
 

@@ -15,12 +15,12 @@ import torch.distributed as dist
 from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
 from samestep.backends.torch_native import TorchTransport
+from samestep.checkpoint import interrupts
+from samestep.checkpoint.format.participants import Participants
+from samestep.checkpoint.objects.base import Checkpointable
 from samestep.distributed import replicas, store_barrier
 from samestep.distributed.deadline import resolve_timeout
-from samestep.engine.checkpoints import moments
-from samestep.engine.checkpoints.checkpointable import Checkpointable
 from samestep.engine.lifecycle import ManagedOptimizer
-from samestep.state.participants import Participants
 from samestep.utils.torch_internals import in_process_group, is_flattened, may_be_cut
 
 REMEDY = (
@@ -70,9 +70,9 @@ def team(
         yield Participants()
         return
     objects, board = list(objects), store_barrier.boards.get(backend)
-    in_handler = bool(moments.interrupted_by_signal())
+    in_handler = bool(interrupts.interrupted_by_signal())
     in_thread = board is not None and not board.knows_this_thread()
-    out_of_turn = in_handler or in_thread or bool(moments.abandoned_by_exit())
+    out_of_turn = in_handler or in_thread or bool(interrupts.abandoned_by_exit())
     obstacle = _obstacle(backend, objects, in_thread) if out_of_turn else None
     if obstacle and (in_handler or in_thread):
         raise _refusal(call, path, in_handler, in_thread, obstacle)

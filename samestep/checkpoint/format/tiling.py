@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from samestep._errors import CheckpointError, some
-from samestep.state.participants import Participants
+from samestep.checkpoint.format.participants import Participants
+from samestep.checkpoint.format.tensor_files import crc32
 from samestep.state.pieces import Piece
 from samestep.state.regions import Region, Tiling
-from samestep.state.shards import crc32
 
 
 def agree(pieces: Mapping[str, Piece], team: Participants) -> dict[str, Tiling]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from samestep._errors import CheckpointError, damaged
-from samestep.state.foreign.torch_files import read_bytes
+from samestep.checkpoint.convert.torch_files import read_bytes
 from samestep.utils.trees import map_tensors
 
 # What its metadata is made of. Each is rebuilt as a `_Record`, and none is imported.

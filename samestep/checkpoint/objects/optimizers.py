@@ -13,19 +13,7 @@ from torch import Tensor, nn
 
 from samestep._errors import some
 from samestep.backends.base import Backend
-from samestep.engine import state_dicts
-from samestep.engine.checkpoints.checkpointable import (
-    Checkpointable,
-    Loading,
-    differences,
-    owned,
-    require_class,
-)
-from samestep.engine.checkpoints.objects import Saveable
-from samestep.engine.checkpoints.wrappers import Wrapper
-from samestep.engine.lifecycle import ManagedOptimizer
-from samestep.state import pieces
-from samestep.state.parts import (
+from samestep.checkpoint.format.saved_objects import (
     Part,
     drop_our_slots,
     for_torch,
@@ -33,9 +21,21 @@ from samestep.state.parts import (
     parameter_names,
     to_packed,
 )
-from samestep.state.shards import opaque
+from samestep.checkpoint.format.tensor_files import opaque
+from samestep.checkpoint.format.values import Residual
+from samestep.checkpoint.objects.base import (
+    Checkpointable,
+    Loading,
+    differences,
+    owned,
+    require_class,
+)
+from samestep.checkpoint.objects.generic import Saveable
+from samestep.checkpoint.objects.wrappers import Wrapper
+from samestep.engine import state_dicts
+from samestep.engine.lifecycle import ManagedOptimizer
+from samestep.state import pieces
 from samestep.state.slots import MASK, REMAINDER, STEP, is_dtensor
-from samestep.state.values import Residual
 from samestep.utils import torch_internals
 from samestep.utils.param_names import RECOMPUTED, plain_name, plain_names
 from samestep.utils.trees import map_tensors, tensors_in

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from samestep._errors import CheckpointError, every, some
-from samestep.state.foreign import vendor_state
-from samestep.state.foreign.dcp_files import Unread
-from samestep.state.foreign.hdf5_files import Unreadable
-from samestep.state.foreign.layouts import Layout, unused
-from samestep.state.foreign.naming import Ambiguous, infer_names
-from samestep.state.foreign.torch_files import Unordered
-from samestep.state.parts import Part, from_packed
-from samestep.state.values import Encoder
+from samestep.checkpoint.convert import vendor_state
+from samestep.checkpoint.convert.dcp_files import Unread
+from samestep.checkpoint.convert.hdf5_files import Unreadable
+from samestep.checkpoint.convert.layouts import Layout, unused
+from samestep.checkpoint.convert.naming import Ambiguous, infer_names
+from samestep.checkpoint.convert.torch_files import Unordered
+from samestep.checkpoint.format.saved_objects import Part, from_packed
+from samestep.checkpoint.format.values import Encoder
 from samestep.utils.param_names import plain_names
 
 _KEYWORDS = ("model", "optimizer", "backend", "path")  # of `ss.load`

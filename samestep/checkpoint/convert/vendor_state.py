@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep._errors import CheckpointError, every, some
-from samestep.state.parts import Part, drop_our_slots, to_packed
+from samestep.checkpoint.format.saved_objects import Part, drop_our_slots, to_packed
 
 _EPSILON = (
     "Cerebras's Adam and AdamW add eps before the bias correction, and torch's and ours after "

@@ -15,13 +15,19 @@ from torch import nn
 from samestep._errors import CheckpointError, DamagedCheckpoint
 from samestep._warnings import warn
 from samestep.backends.base import Backend, local_backend
-from samestep.engine.checkpoints import moments, teams
-from samestep.engine.checkpoints.checkpointable import Checkpointable, Loading
-from samestep.engine.checkpoints.loop import RandomState
-from samestep.engine.checkpoints.modules import ModuleState, reshard
-from samestep.engine.checkpoints.objects import DictState, OwnState, adapter_for, address
-from samestep.engine.checkpoints.optimizers import OptimizerState, WrappedOptimizerState
-from samestep.engine.checkpoints.wrappers import unwrap
+from samestep.checkpoint import coordination, interrupts
+from samestep.checkpoint.format import writing
+from samestep.checkpoint.format.folder import local_path
+from samestep.checkpoint.format.manifest import Manifest
+from samestep.checkpoint.format.participants import Participants
+from samestep.checkpoint.format.reading import Checkpoint
+from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.objects.base import Checkpointable, Loading
+from samestep.checkpoint.objects.generic import DictState, OwnState, adapter_for, address
+from samestep.checkpoint.objects.modules import ModuleState, reshard
+from samestep.checkpoint.objects.optimizers import OptimizerState, WrappedOptimizerState
+from samestep.checkpoint.objects.rng import RandomState
+from samestep.checkpoint.objects.wrappers import unwrap
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.modes import collector_paused
 from samestep.engine.preconditioner import Preconditioner
@@ -29,12 +35,7 @@ from samestep.engine.sparsity import require_no_running_trace
 from samestep.engine.state_dicts import left_in_parts
 from samestep.loop import seeding
 from samestep.loop.loop_state import preparer_of, record_of
-from samestep.state import changes, writing
-from samestep.state.folder import local_path
-from samestep.state.manifest import Manifest
-from samestep.state.participants import Participants
-from samestep.state.parts import Part
-from samestep.state.reading import Checkpoint
+from samestep.state import changes
 from samestep.state.slots import is_dtensor
 from samestep.utils.torch_internals import in_process_group
 from samestep.utils.trees import map_tensors, tensors_in
@@ -72,9 +73,9 @@ def save(
         return
     pending = [partial(_write, path, objects, backend)]
     backend.when_state_is_readable(lambda: pending.pop()() if pending else None)
-    if pending and moments.interrupted_by_signal():  # which may well end the process now
+    if pending and interrupts.interrupted_by_signal():  # which may well end the process now
         pending.clear()
-        raise moments.half_changed(path, "A signal interrupted a step")
+        raise interrupts.half_changed(path, "A signal interrupted a step")
 
 
 def _write(path: Path, objects: Objects, backend: Backend) -> None:
@@ -84,18 +85,18 @@ def _write(path: Path, objects: Objects, backend: Backend) -> None:
         "evidence": backend.evidence,
         "versions": backend.versions(),
     }
-    watch = moments.ChangeWatch(path, objects.values())
+    watch = interrupts.ChangeWatch(path, objects.values())
 
     def capture() -> dict[str, Part]:
         watch.require_whole()
-        moments.require_no_open_window(path, objects.values())
+        interrupts.require_no_open_window(path, objects.values())
         with left_in_parts():
             parts = {name: each.capture() for name, each in objects.items()}
         _put_own_weights(parts, objects)
         return {name: watch.add(part) for name, part in parts.items()}
 
-    teams.require_own_paths(path, objects.values())
-    with teams.team(backend, "samestep.save", path, objects.values()) as ranks:
+    coordination.require_own_paths(path, objects.values())
+    with coordination.team(backend, "samestep.save", path, objects.values()) as ranks:
         parts = ranks.attempt(f"Saving {path}", capture)
         writing.write(path, parts, origin, backend.to_host, ranks, watch.require_whole)
     _warn(path, objects, [])
@@ -149,7 +150,7 @@ def load(
     unmatched: dict[str, str] | None = None if strict else {}
     for each in objects.values():
         each.unmatched = unmatched
-    team = teams.team(backend, "samestep.load", path, objects.values())
+    team = coordination.team(backend, "samestep.load", path, objects.values())
     with collector_paused(), left_in_parts(), team as ranks:
         check = partial(_check, path, objects, backend)
         loadings, manifest = ranks.attempt(f"Loading {path}", check)
@@ -304,7 +305,7 @@ def _given(**objects: Any) -> dict[str, Checkpointable]:
         if isinstance(inner, Preconditioner) or not isinstance(inner, torch.optim.Optimizer):
             return adapter_for(inner if isinstance(target, torch.optim.Optimizer) else target, name)
         if not isinstance(inner, ManagedOptimizer):
-            moments.mark_steps(inner)
+            interrupts.mark_steps(inner)
         if wrappers:
             return WrappedOptimizerState(name, inner, modules, wrappers)
         return OptimizerState(name, inner, modules)
@@ -341,7 +342,7 @@ def _backend_of(objects: Objects) -> Backend:
     if (backend is None or backend.world_size == 1) and in_process_group():
         weights = (tensor for it in objects.values() for tensor in it.weights())
         if (sharded := next(filter(is_dtensor, weights), None)) is not None:
-            return teams.process_group(cast(Any, sharded).device_mesh.device_type)
+            return coordination.process_group(cast(Any, sharded).device_mesh.device_type)
     if backend is not None:
         return backend
     modules = (it.target for it in objects.values() if isinstance(it.target, nn.Module))

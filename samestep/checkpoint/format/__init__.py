@@ -1,0 +1,1 @@
+"""A checkpoint's files, as docs/checkpoints.md specifies them."""

@@ -1,0 +1,1 @@
+"""Captures each kind of live object for a checkpoint, and fills it again."""

@@ -1,1 +1,0 @@
-"""Turns live objects into checkpoints and state dicts, and fills them again."""
