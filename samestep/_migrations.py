@@ -27,6 +27,8 @@ MOVED = {
     "samestep.optimizers.rates:Rates": "samestep._migrations:Retired",
     # 0.2.0
     "samestep.backends.drift:DriftWatch": "samestep._migrations:nothing",
+    "samestep.state.dormant:Dormant": "samestep.state.lazy_fill:LazyFill",
+    "samestep.state.sharding:Division": "samestep.state.flat_sharding:FlatSharding",
     "samestep.engine.ema:EMA": "samestep.optimizers.ema:*",
     "samestep.state.foreign.torch_files:Unordered": "samestep.checkpoint.convert.torch_files:*",
     "samestep.backends.loop.batch_norm:_Synchronized": "samestep.loop.batch_norm:*",

@@ -28,7 +28,7 @@ from samestep.engine.rules import (
     name_of_rule,
     run_rule,
 )
-from samestep.state.dormant import is_dormant
+from samestep.state.lazy_fill import is_dormant
 from samestep.state.slots import MASK, REMAINDER, STEP
 from samestep.state.store import is_frozen
 

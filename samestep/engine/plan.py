@@ -24,7 +24,7 @@ from samestep.engine.rules import Rule, State
 from samestep.engine.schedules import ParamGroup
 from samestep.engine.sharding.param_set import ShardedParamSet
 from samestep.engine.sharding.shards import Shards
-from samestep.state.dormant import is_dormant
+from samestep.state.lazy_fill import is_dormant
 from samestep.state.slots import STEP, Slot, working_dtype
 from samestep.state.store import States, StateStore
 from samestep.utils.devices import is_recorded

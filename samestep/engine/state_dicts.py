@@ -86,7 +86,7 @@ def as_piece(store: StateStore, param: Tensor, name: str, held: Any) -> Any:
     """A slot's tensor, marked with its place in the whole if `shard_state` has cut it."""
     if not isinstance(held, Tensor) or (shard := store.shard_of(param, name)) is None:
         return held
-    return pieces.Piece(shard.shape, Region.flat(shard.start, shard.stop), held)
+    return pieces.LocalShard(shard.shape, Region.flat(shard.start, shard.stop), held)
 
 
 def export(target: Target) -> dict[str, Any]:
@@ -161,7 +161,7 @@ class Restoration:
                     del state[name]
                 for name, slot in (slots | self.declared[param]).items():
                     value = saved[name] if name in saved else first_value(slot, param, backend)
-                    if isinstance(value, pieces.Stored | pieces.Piece):
+                    if isinstance(value, pieces.LazyTensor | pieces.LocalShard):
                         pieces.fill(backend, as_piece(store, param, name, state[name]), value)
                     else:
                         pieces.fill(backend, state[name], store.held(param, name, value))

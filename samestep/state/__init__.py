@@ -1,4 +1,4 @@
-"""What an optimizer remembers: its declaration, and its form on disk."""
+"""An optimizer's live state: its slots, the store that owns them, and their shards."""
 
 from samestep.state.slots import Slot
 

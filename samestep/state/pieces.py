@@ -1,4 +1,4 @@
-"""Tensors that no rank has whole: one's live `Piece`, and a checkpoint's `Stored` pieces.
+"""Tensors that no rank has whole: one's live `LocalShard`, and a checkpoint's `LazyTensor` pieces.
 
 Both have the whole's shape, so that state is checked in the same way however it is cut.
 """
@@ -33,7 +33,7 @@ class _Hollow(Tensor):
         return f"<{type(self).__name__} tensor of shape {tuple(self.shape)}>"
 
 
-class Piece(_Hollow):
+class LocalShard(_Hollow):
     """This rank's `region` of a tensor. `local` holds those entries, and then any padding."""
 
     def __new__(cls, shape: Shape, region: Region, local: Tensor) -> Any:
@@ -57,7 +57,7 @@ class Piece(_Hollow):
                 f"A hook or a wrapper called {func} on sharded state, of which each rank has only "
                 "a piece. Pass the optimizer without it."
             )
-        return Piece(piece.shape, piece.region, func(piece.local, **(kwargs or {})))
+        return LocalShard(piece.shape, piece.region, func(piece.local, **(kwargs or {})))
 
 
 class Source(Protocol):
@@ -68,7 +68,7 @@ class Source(Protocol):
     def verify_opened(self) -> None: ...
 
 
-class Stored(_Hollow):
+class LazyTensor(_Hollow):
     """A saved tensor whose pieces are read as they are needed. Any operation on it reads all.
 
     Attributes:
@@ -101,19 +101,19 @@ class Stored(_Hollow):
 
 def is_sharded(value: object) -> bool:
     """Whether it is a live tensor of which this rank may have only some."""
-    return isinstance(value, Tensor) and (isinstance(value, Piece) or is_dtensor(value))
+    return isinstance(value, Tensor) and (isinstance(value, LocalShard) or is_dtensor(value))
 
 
-def piece_of(tensor: Tensor) -> Piece:
+def piece_of(tensor: Tensor) -> LocalShard:
     """What this rank has of a tensor that `is_sharded`. Raises a `ValueError` if it is unclear."""
-    if isinstance(tensor, Piece):
+    if isinstance(tensor, LocalShard):
         return tensor
-    return Piece(tuple(tensor.shape), dtensors.region_of(tensor), dtensors.local_of(tensor))
+    return LocalShard(tuple(tensor.shape), dtensors.region_of(tensor), dtensors.local_of(tensor))
 
 
 def whole(value: Tensor) -> Tensor:
-    """An ordinary tensor for one that is `Stored`, and any other as it is."""
-    if not isinstance(value, Stored):
+    """An ordinary tensor for one that is `LazyTensor`, and any other as it is."""
+    if not isinstance(value, LazyTensor):
         return value
     return _entries(value, Region.flat(0, value.numel()), value.numel()).view(value.shape)
 
@@ -122,7 +122,7 @@ def reserve(value: object, target: object) -> None:
     """Say that `value` is due to `fill` `target`, so that only what that reads is verified."""
     if isinstance(target, Tensor) and is_sharded(target):
         region = piece_of(target).region
-        if isinstance(value, Stored) and value.shape == target.shape:
+        if isinstance(value, LazyTensor) and value.shape == target.shape:
             value.reserve(region)
 
 
@@ -137,11 +137,11 @@ def fill(allocator: Allocator, target: Tensor, value: Tensor) -> None:
 def copy_of(value: Tensor, like: object = None) -> Tensor:
     """A copy of a saved tensor. If `like` has its shape and is sharded, so is the copy."""
     if not (isinstance(like, Tensor) and is_sharded(like)) or like.shape != value.shape:
-        return whole(value) if isinstance(value, Stored) else value.detach().clone()
+        return whole(value) if isinstance(value, LazyTensor) else value.detach().clone()
     if is_sharded(value):
         return value.detach().clone()
-    if isinstance(like, Piece):
-        return Piece(tuple(like.shape), like.region, _local_for(like, value))
+    if isinstance(like, LocalShard):
+        return LocalShard(tuple(like.shape), like.region, _local_for(like, value))
     copy = torch.empty_like(like.detach(), dtype=value.dtype)
     (piece := piece_of(copy)).local.copy_(_local_for(piece, value))
     return copy
@@ -170,8 +170,8 @@ def copies_beside(state: Any, param: Tensor) -> Any:
     return map_tensors(copy, state)
 
 
-def _local_for(piece: Piece, value: Tensor) -> Tensor:
-    if isinstance(value, Piece) and value.region == piece.region:
+def _local_for(piece: LocalShard, value: Tensor) -> Tensor:
+    if isinstance(value, LocalShard) and value.region == piece.region:
         return value.local
     return _entries(value, piece.region, piece.local.numel()).view(piece.local.shape)
 
@@ -183,7 +183,7 @@ def _entries(value: Tensor, region: Region, length: int) -> Tensor:
     if not region.size:
         return vector
     shape, target = tuple(value.shape), vector[: region.size].view(region.shape)
-    if isinstance(value, Stored):
+    if isinstance(value, LazyTensor):
         sources = value.pieces(region)
     else:
         everything = Region(tuple(((0, size),) for size in shape or (1,)))

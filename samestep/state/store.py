@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from samestep.state import dormant
-from samestep.state.sharding import Division, Shard
+from samestep.state import lazy_fill
+from samestep.state.flat_sharding import FlatSharding, ShardRange
 from samestep.state.slots import LAST_COUNT, MASK, REMAINDER, STEP, Slot
 
 #: `optimizer.state`. Users may edit it or put another in its place, so the store keeps none.
@@ -38,7 +38,7 @@ class StateStore:
     """
 
     table: Any = None  # the options of a ported scheduler
-    division: Division | None = None  # with `shard_state` on several ranks
+    division: FlatSharding | None = None  # with `shard_state` on several ranks
 
     def __init__(self, counter_name: str, restarted_by: Collection[str] = ()) -> None:
         """A parameter's `step` goes back to 0 when it gains one of the slots `restarted_by`."""
@@ -56,7 +56,7 @@ class StateStore:
         """The completed updates, on the device."""
         return self.shared[self.counter_name]
 
-    def shard_of(self, param: Tensor, name: str) -> Shard | None:
+    def shard_of(self, param: Tensor, name: str) -> ShardRange | None:
         """Which part of a slot this rank holds, unless it holds all of it."""
         slot = self.slots.get(param, {}).get(name)
         if self.division is None or slot is None or slot.shape == ():
@@ -107,13 +107,13 @@ class StateStore:
                 if held is not slot:
                     value = self._cut(value, slot, param, allocator)
                 if sleeps and value is None:
-                    value = dormant.first_value(held, param)
+                    value = lazy_fill.first_value(held, param)
                 state[name] = _fitted(value, held, param, allocator)
                 del value  # state stays awake while anything else refers to it
                 if sleeps:
-                    dormant.put_to_sleep(state, name)
+                    lazy_fill.put_to_sleep(state, name)
                 else:
-                    dormant.wake(state, name)
+                    lazy_fill.wake(state, name)
             self.slots[param] = {name: _without_tensor(slot) for name, slot in slots.items()}
 
     def lay_out_shared(self, slots: Iterable[Slot], anchor: Tensor, allocator: Allocator) -> None:

@@ -16,7 +16,7 @@ from torch import nn
 
 import samestep as ss
 from samestep.checkpoint.format import manifest
-from samestep.state.pieces import Piece
+from samestep.state.pieces import LocalShard
 from samestep.state.regions import Region, Tiling, copy_overlap
 from tests.support import assert_identical
 
@@ -37,7 +37,7 @@ def write_sample(backend, path):
         param.grad = param.detach() * 8
     optimizer.step()
     start, stop = 5 * backend.rank, min(5 * backend.rank + 5, 14)
-    piece = Piece(FLAT.shape, Region.flat(start, stop), FLAT.view(-1)[start:stop])
+    piece = LocalShard(FLAT.shape, Region.flat(start, stop), FLAT.view(-1)[start:stop])
     ss.save(path, model, optimizer, notes={"flat": piece})
 
 

@@ -9,7 +9,7 @@ import torch_xla.core.xla_model as xm
 from torch import nn
 
 import samestep as ss
-from samestep.state.dormant import is_asleep
+from samestep.state.lazy_fill import is_asleep
 from tests.core.test_frozen import through_two_views
 from tests.ranks.bodies import on_ranks
 from tests.support import assert_agree

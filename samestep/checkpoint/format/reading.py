@@ -17,7 +17,7 @@ from samestep.checkpoint.format.folder import is_our_file
 from samestep.checkpoint.format.saved_objects import Part
 from samestep.checkpoint.format.tensor_files import Shard
 from samestep.checkpoint.format.values import decode
-from samestep.state.pieces import Stored, whole
+from samestep.state.pieces import LazyTensor, whole
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class Checkpoint:
     ) -> dict[str, Part]:
         """These parts for one of `ranks` ranks, verified. Tensors are mostly views of the files.
 
-        Those that were sharded are put together, or `lazily` left `Stored` and not yet verified.
+        Those that were sharded are put together, or `lazily` left as an unverified `LazyTensor`.
         """
         wanted = list(names)
         return self.of_the_latest(lambda: self._read(wanted, rank, ranks, lazily))
@@ -63,9 +63,9 @@ class Checkpoint:
         self.of_the_latest(self._verify)
 
     def verify_reserved(self) -> None:
-        """Verify the reserved pieces of each `Stored` tensor, and all of any other."""
+        """Verify the reserved pieces of each `LazyTensor` tensor, and all of any other."""
         for tensor in self._sharded.values():
-            if isinstance(tensor, Stored) and not tensor.is_reserved:
+            if isinstance(tensor, LazyTensor) and not tensor.is_reserved:
                 tensor.reserve()
         self.verify_opened()
 
@@ -160,7 +160,7 @@ class Checkpoint:
         if key not in self.manifest.sharded:
             raise ValueError(f"{key[:200]} has no tiling")
         if key not in self._sharded:  # tied weights are one object
-            stored = Stored(key, self.manifest.sharded[key], self)
+            stored = LazyTensor(key, self.manifest.sharded[key], self)
             self._sharded[key] = stored if lazily else whole(stored)
         return self._sharded[key]
 

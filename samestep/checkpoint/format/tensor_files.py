@@ -16,7 +16,7 @@ from torch import Tensor
 
 from samestep._errors import CheckpointError, damaged, some
 from samestep.checkpoint.format.threads import map_in_threads
-from samestep.state.dormant import readable
+from samestep.state.lazy_fill import readable
 
 SHARD_BYTES = 2 << 30
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit

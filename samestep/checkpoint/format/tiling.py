@@ -8,11 +8,11 @@ from typing import Any
 from samestep._errors import CheckpointError, some
 from samestep.checkpoint.format.participants import Participants
 from samestep.checkpoint.format.tensor_files import crc32
-from samestep.state.pieces import Piece
+from samestep.state.pieces import LocalShard
 from samestep.state.regions import Region, Tiling
 
 
-def agree(pieces: Mapping[str, Piece], team: Participants) -> dict[str, Tiling]:
+def agree(pieces: Mapping[str, LocalShard], team: Participants) -> dict[str, Tiling]:
     """Each key's tiling, in which the first of the ranks that hold the same region stores it."""
     # A model has many tensors but few ways of cutting them, so each way is sent and checked once.
     forms: dict[Any, int] = {}
@@ -34,7 +34,7 @@ def agree(pieces: Mapping[str, Piece], team: Participants) -> dict[str, Tiling]:
 
 
 def unlike_copies(
-    checksums: Mapping[str, str], pieces: Mapping[str, Piece], team: Participants
+    checksums: Mapping[str, str], pieces: Mapping[str, LocalShard], team: Participants
 ) -> list[str]:
     """Of the keys with `checksums`, those for which ranks hold one region with other values."""
     seen: dict[tuple[str, str], str] = {}
@@ -43,7 +43,7 @@ def unlike_copies(
     return sorted({key for key, axes, it in everyones if seen.setdefault((key, axes), it) != it})
 
 
-def _tiling(key: str, piece: Piece, forms: list[Any]) -> Tiling:
+def _tiling(key: str, piece: LocalShard, forms: list[Any]) -> Tiling:
     holders: dict[Region, int] = {}
     for rank, (dtype, shape, axes) in enumerate(forms):
         if [dtype, shape] != list(forms[0][:2]):

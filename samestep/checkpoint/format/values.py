@@ -20,7 +20,7 @@ from torch import Tensor
 from samestep._errors import CheckpointError
 from samestep.checkpoint.format.tensor_files import DTYPES
 from samestep.state import dtensors
-from samestep.state.pieces import Piece, is_sharded, piece_of
+from samestep.state.pieces import LocalShard, is_sharded, piece_of
 from samestep.state.slots import is_dtensor
 
 _MAX_DEPTH = 16  # a level takes up to three of the manifest's
@@ -48,7 +48,7 @@ class Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.residuals: dict[str, Tensor] = {}
-        self.pieces: dict[str, Piece] = {}
+        self.pieces: dict[str, LocalShard] = {}
         self.on_submeshes: list[str] = []
         self._keys: dict[int, str] = {}
 
@@ -99,7 +99,7 @@ class Encoder:
         return {"$counter" if counts else "$dict": pairs}
 
     def _encode_sharded(self, tensor: Tensor, where: str) -> Any:
-        identity = id(tensor.local if isinstance(tensor, Piece) else tensor)
+        identity = id(tensor.local if isinstance(tensor, LocalShard) else tensor)
         if identity not in self._keys:
             try:
                 piece = piece_of(tensor)
@@ -115,7 +115,7 @@ class Encoder:
         return {"$sharded" if key in self.pieces else "$tensor": key}
 
     def _keep(self, kept: dict[str, Any], tensor: Tensor, key: str) -> str:
-        held = tensor.local if isinstance(tensor, Piece) else tensor
+        held = tensor.local if isinstance(tensor, LocalShard) else tensor
         if held.layout != torch.strided or held.dtype not in DTYPES or held.is_meta:
             raise CheckpointError(
                 f"{key} is a {held.layout} tensor of {held.dtype} on {held.device}. "

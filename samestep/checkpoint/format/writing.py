@@ -22,7 +22,7 @@ from samestep.checkpoint.format.participants import Participants
 from samestep.checkpoint.format.saved_objects import Part
 from samestep.checkpoint.format.tensor_files import Fetch, ShardEntry
 from samestep.checkpoint.format.values import Encoder
-from samestep.state.pieces import Piece, is_sharded
+from samestep.state.pieces import LocalShard, is_sharded
 from samestep.state.regions import Tiling
 
 _ATTEMPTS = 3
@@ -149,7 +149,7 @@ def _divide(
 
 def _divide_pieces(
     doing: str, encoders: list[Encoder], fetch: Fetch, team: Participants
-) -> tuple[dict[str, Tiling], dict[str, Piece]]:
+) -> tuple[dict[str, Tiling], dict[str, LocalShard]]:
     """The sharded tensors' tilings, and the pieces that this rank writes."""
     pieces = {key: piece for it in encoders for key, piece in it.pieces.items()}
     tilings = tiling.agree(pieces, team)

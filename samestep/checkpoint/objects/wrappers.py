@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.lifecycle import ManagedOptimizer
-from samestep.state.pieces import Piece, copies_beside, copies_like
+from samestep.state.pieces import LocalShard, copies_beside, copies_like
 from samestep.state.slots import is_dtensor
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 
@@ -157,7 +157,7 @@ def _is_same(first: Any, second: Any) -> bool:
         # Counts are made anew each time, and larger tensors are the optimizer's own.
         for path, it in leaves(state):
             keys = [id(key) if isinstance(key, Tensor) else key for key in path]
-            held = it.local if isinstance(it, Piece) else it
+            held = it.local if isinstance(it, LocalShard) else it
             yield keys, id(held) if isinstance(it, Tensor) and it.ndim else None
 
     alike = isinstance(first, Mapping) and isinstance(second, Mapping)

@@ -19,7 +19,7 @@ from samestep.engine.averaging import GradientAverager
 from samestep.engine.config import StepConfig
 from samestep.engine.gradients import Bucket, GradientBuckets, Stamp, presence
 from samestep.engine.sharding.messages import InFlight, messages
-from samestep.state.sharding import Division, joined
+from samestep.state.flat_sharding import FlatSharding, joined
 from samestep.state.slots import working_dtype
 from samestep.utils import torch_internals
 
@@ -30,7 +30,7 @@ class GradientScatterer(GradientAverager):
     _buckets: _ScatteredBuckets
 
     def __init__(
-        self, config: StepConfig, source: Callable[[], list[Tensor] | None], division: Division
+        self, config: StepConfig, source: Callable[[], list[Tensor] | None], division: FlatSharding
     ) -> None:
         super().__init__(config, source)
         self._buckets = _ScatteredBuckets(config, division)
@@ -79,7 +79,7 @@ class GradientScatterer(GradientAverager):
 
 
 class _ScatteredBuckets(GradientBuckets):
-    def __init__(self, config: StepConfig, division: Division) -> None:
+    def __init__(self, config: StepConfig, division: FlatSharding) -> None:
         super().__init__(config.backend, config.fp16_exchange)
         self._division, self._in_flight = division, InFlight()
         self.parts: dict[Tensor, Tensor] = {}

@@ -11,7 +11,7 @@ from samestep.distributed.buckets import BUCKET_BYTES
 from samestep.distributed.collectives import all_to_all
 from samestep.distributed.transport import as_bytes
 from samestep.engine.sharding.tensors import Split, Splitter
-from samestep.state.sharding import joined
+from samestep.state.flat_sharding import joined
 
 #: One parameter's tensors. Each is a `Split`, or is whole and equal on all ranks.
 Bundle = Sequence[Tensor]

@@ -19,17 +19,17 @@ from samestep.engine.config import StepConfig
 from samestep.engine.param_sets import SetInputs
 from samestep.engine.sharding.messages import LARGE, InFlight
 from samestep.engine.sharding.tensors import Split, Splitter, whole
-from samestep.state.sharding import Division, joined
+from samestep.state.flat_sharding import FlatSharding, joined
 from samestep.state.store import States, StateStore
 
 
-def division_for(config: StepConfig) -> Division | None:
+def division_for(config: StepConfig) -> FlatSharding | None:
     """How the ranks divide the state, if they do."""
     backend = config.backend
     if not config.shard_state or backend.world_size == 1:
         return None
     index = None if backend.capabilities.eager else backend.tensor([backend.rank])
-    return Division(backend.rank, backend.world_size, index)
+    return FlatSharding(backend.rank, backend.world_size, index)
 
 
 class Shards(Splitter):

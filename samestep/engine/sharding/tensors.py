@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.distributed.collectives import Group
 from samestep.engine.norms import norm
-from samestep.state.sharding import Division, joined
+from samestep.state.flat_sharding import FlatSharding, joined
 from samestep.utils.torch_internals import functionalization, named_arguments, wrapper_tensor
 from samestep.utils.trees import map_tensors, tensors_in
 
@@ -47,7 +47,7 @@ _REDUCTIONS: dict[Any, tuple[Callable[[Tensor], Tensor], float]] = {
 class Splitter:
     """Makes one rank's `Split` tensors."""
 
-    def __init__(self, group: Group, division: Division) -> None:
+    def __init__(self, group: Group, division: FlatSharding) -> None:
         self.group, self.division = group, division
         self._kind = Split if division.index is None else _RecordedSplit
         self.gathered: list[_Entries] = []

@@ -28,7 +28,7 @@ def _on_real_memory(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self.wake(), name)(*args, **kwargs)
 
 
-class Dormant(Tensor):
+class LazyFill(Tensor):
     """Stands in for a tensor whose entries are all alike, or for a view of such a tensor.
 
     A read gets a passing copy. The first write allocates the real tensor, to which this and all
@@ -41,13 +41,13 @@ class Dormant(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
     entry: Tensor
-    root: Dormant | None  # of a view
+    root: LazyFill | None  # of a view
     memory: Any  # of a root, once it is awake
     find: Callable[[], Tensor] | None  # a view's part of that
 
     def __new__(
         cls, entry: Tensor, shape: Any, strides: Any, offset: int = 0, device: Any = None
-    ) -> Dormant:
+    ) -> LazyFill:
         with torch.inference_mode(entry.is_inference()):
             self: Any = Tensor._make_wrapper_subclass(  # noqa: SLF001
                 cls, shape, strides, offset, dtype=entry.dtype, device=device or entry.device
@@ -93,12 +93,14 @@ class Dormant(Tensor):
         first = args[0] if args else None
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result  # only its parts say whether `to` or `reshape` gives a view
-        if isinstance(first, Dormant) and first.asleep:
+        if isinstance(first, LazyFill) and first.asleep:
             if func.is_view and func is not _aten.view.dtype:
                 return first._view(lambda tensor: func(tensor, *args[1:], **kwargs))  # noqa: SLF001
             if func is _aten.copy_.default and first._already_holds(args[1]):  # noqa: SLF001
                 return first
-        written = [it for it in tensors_in(_written(func, args, kwargs)) if isinstance(it, Dormant)]
+        written = [
+            it for it in tensors_in(_written(func, args, kwargs)) if isinstance(it, LazyFill)
+        ]
         for tensor in written:
             tensor.wake()
         args, kwargs = map_tensors(readable, (args, kwargs))
@@ -114,8 +116,8 @@ class Dormant(Tensor):
         outline = torch.empty(0, dtype=self.dtype, device="meta")
         taken = take(outline.as_strided(self.shape, self.stride(), self.storage_offset()))
 
-        def view(part: Tensor, pick: Callable[[Any], Tensor]) -> Dormant:
-            made = Dormant(
+        def view(part: Tensor, pick: Callable[[Any], Tensor]) -> LazyFill:
+            made = LazyFill(
                 self.entry, part.shape, part.stride(), int(part.storage_offset()), self.device
             )
             made.root = self if self.root is None else self.root
@@ -138,7 +140,7 @@ class Dormant(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        real = value.wake() if isinstance(value, Dormant) else value
+        real = value.wake() if isinstance(value, LazyFill) else value
         if self.root is None:
             self.wake().data = real
         else:
@@ -165,19 +167,19 @@ class Dormant(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if self.asleep and self.root is None:
-            return Dormant(self.entry.clone(), self.shape, self.stride(), 0, self.device)
+            return LazyFill(self.entry.clone(), self.shape, self.stride(), 0, self.device)
         return copy.deepcopy(self.read(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # `torch.save` uses protocol 2, and its files must open with `weights_only`. It keeps all
         # its tensors until the end, for which a device may have no room.
         if self.asleep and self.root is None and protocol > 2:
-            return Dormant, (self.entry, tuple(self.shape), self.stride(), 0, self.device)
+            return LazyFill, (self.entry, tuple(self.shape), self.stride(), 0, self.device)
         tensor = self._copy_beside(self.entry.cpu()) if self.asleep else self.wake()
         return tensor.__reduce_ex__(protocol)
 
 
-def first_value(slot: Slot, param: Tensor) -> Dormant | None:
+def first_value(slot: Slot, param: Tensor) -> LazyFill | None:
     """A stand-in for a new tensor of `slot`, if it starts as a number and is large enough."""
     shape, dtype = param.shape if slot.shape is None else slot.shape, slot.dtype_beside(param)
     if isinstance(slot.initial, Tensor | str) or math.prod(shape) < 2 or dtype.is_complex:
@@ -192,22 +194,22 @@ def first_value(slot: Slot, param: Tensor) -> Dormant | None:
     entry = torch.full(
         (), slot.initial, dtype=dtype, device="cpu" if is_recorded(param) else param.device
     )
-    return Dormant(entry, shape, outline.stride(), 0, param.device)
+    return LazyFill(entry, shape, outline.stride(), 0, param.device)
 
 
 def is_dormant(value: object) -> bool:
     """Whether it is a stand-in, asleep or not, or a DTensor whose part here is one."""
-    return isinstance(_local(value), Dormant)
+    return isinstance(_local(value), LazyFill)
 
 
 def is_asleep(value: object) -> bool:
     """Whether it is a stand-in that has no memory behind it."""
-    return isinstance(value, Dormant) and value.asleep
+    return isinstance(value, LazyFill) and value.asleep
 
 
 def readable(tensor: Tensor) -> Tensor:
     """`tensor`, or an ordinary one with a stand-in's values. Reading that wakes nothing."""
-    return tensor.read() if isinstance(tensor, Dormant) else tensor
+    return tensor.read() if isinstance(tensor, LazyFill) else tensor
 
 
 def wake(state: MutableMapping[str, Any], name: str) -> None:
@@ -226,7 +228,7 @@ def put_to_sleep(state: MutableMapping[str, Any], name: str) -> None:
         return
     if (entry := _only_entry(tensor)) is None or _has_views(tensor):
         return
-    _replace(state, name, Dormant(entry, tensor.shape, tensor.stride()))
+    _replace(state, name, LazyFill(entry, tensor.shape, tensor.stride()))
     old = weakref.ref(tensor)
     del tensor
     if (kept := old()) is not None:  # whoever has it expects it to be the state

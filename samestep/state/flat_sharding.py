@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Shard:
+class ShardRange:
     """A rank's part holds the entries from `start` to `stop` of a whole, and then padding."""
 
     shape: tuple[int, ...]
@@ -21,7 +21,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Division:
+class FlatSharding:
     """One rank's place in that cut.
 
     Attributes:
@@ -32,7 +32,7 @@ class Division:
     ranks: int
     index: Tensor | None = field(default=None, compare=False)
 
-    def __deepcopy__(self, memo: object) -> Division:
+    def __deepcopy__(self, memo: object) -> FlatSharding:
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -45,12 +45,12 @@ class Division:
         """The length of each rank's part."""
         return -(-entries // self.ranks)
 
-    def shard(self, shape: Sequence[int]) -> Shard:
+    def shard(self, shape: Sequence[int]) -> ShardRange:
         """Which entries this rank holds."""
         entries = math.prod(shape)
         length = self.length(entries)
         start = min(self.rank * length, entries)
-        return Shard(tuple(shape), start, min(start + length, entries))
+        return ShardRange(tuple(shape), start, min(start + length, entries))
 
     def rows(self, whole: Tensor) -> Tensor:
         """Every rank's part, padded with zeros. It may share memory with `whole`."""
@@ -76,7 +76,7 @@ class Division:
 
 
 def joined(parts: Tensor, shape: Sequence[int]) -> Tensor:
-    """Undo `Division.rows`."""
+    """Undo `FlatSharding.rows`."""
     return parts.reshape(-1)[: math.prod(shape)].view(tuple(shape))
 
 
