@@ -8,7 +8,7 @@ from __future__ import annotations
 import samestep as ss
 from benchmarks import shapes
 from benchmarks.timing import race
-from samestep.engine.divergence import STEPS_BETWEEN_CHECKS, ReplicaCheck
+from samestep.engine.gradients.divergence import STEPS_BETWEEN_CHECKS, ReplicaCheck
 
 MODELS = {"ResNet-50": shapes.resnet50(), "500 small tensors": shapes.small_tensors()}
 

@@ -21,12 +21,17 @@ MOVED = {
     # 0.1.0
     "samestep.backends.cerebras:_announce_model": "samestep.backends.cerebras.backend:*",
     "samestep.backends.collectives:*": "samestep.distributed.collectives:*",
-    "samestep.backends.rules:*": "samestep.engine.rules:*",
+    "samestep.backends.rules:*": "samestep.engine.rules.rule:*",
     "samestep.backends.xla:XLABackend": "samestep.backends.xla.backend:*",
     "samestep.optimizers.base:*": "samestep.engine.optimizer:*",
     "samestep.optimizers.rates:Rates": "samestep._migrations:Retired",
     # 0.2.0
     "samestep.backends.drift:DriftWatch": "samestep._migrations:nothing",
+    "samestep.engine.rules:OptionLayout": "samestep.engine.rules.rule:*",
+    "samestep.engine.rules:Rule": "samestep.engine.rules.rule:*",
+    "samestep.engine.schedules:Scheduled": "samestep.engine.rules.schedules:*",
+    "samestep.engine.schedules:Schedules": "samestep.engine.rules.schedules:*",
+    "samestep.engine.tables:OptionTable": "samestep.engine.rules.option_tables:*",
     "samestep.state.dormant:Dormant": "samestep.state.lazy_fill:LazyFill",
     "samestep.state.sharding:Division": "samestep.state.flat_sharding:FlatSharding",
     "samestep.engine.ema:EMA": "samestep.optimizers.ema:*",
@@ -86,7 +91,7 @@ def _optimizer(optimizer: Any, attributes: Attributes) -> None:
         **{name: attributes.pop(f"_{name}") for name in keywords},
     )
     rates, groups = vars(attributes.pop("_rates")), attributes["param_groups"]
-    schedules = resolve_name("samestep.engine.schedules")
+    schedules = resolve_name("samestep.engine.rules.schedules")
     attributes["_schedules"] = schedules.Schedules(
         schedules.Scheduled(groups[index], schedule, rates["_shown"][index])
         for index, schedule in rates["_schedules"].items()

@@ -29,7 +29,7 @@ from samestep.checkpoint.objects.optimizers import OptimizerState, WrappedOptimi
 from samestep.checkpoint.objects.rng import RandomState
 from samestep.checkpoint.objects.wrappers import unwrap
 from samestep.engine.lifecycle import ManagedOptimizer
-from samestep.engine.modes import collector_paused
+from samestep.engine.precision import collector_paused
 from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.sparsity import require_no_running_trace
 from samestep.engine.state_dicts import left_in_parts

@@ -16,8 +16,8 @@ from samestep.compat_tests.workloads.job import Job, regression_loss
 from samestep.compat_tests.workloads.recipes import recipe
 from samestep.engine.lifecycle import Params
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.rules import Options, State, Update
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.rule import Options, State, Update
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.state.slots import Slot
 
 

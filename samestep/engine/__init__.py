@@ -1,1 +1,1 @@
-"""What every optimizer runs on: the life cycle, rules and their kernels, exchanges, checkpoints."""
+"""What every optimizer runs on: its life cycle, its rule, its gradients and its kernels."""

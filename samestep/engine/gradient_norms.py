@@ -12,7 +12,7 @@ from torch import Tensor
 from samestep.distributed.buckets import into_buckets
 from samestep.engine.fusion.kernel import is_plain
 from samestep.engine.fusion.kernels import Kernels, has_kernels
-from samestep.engine.norms import norm
+from samestep.engine.precision import norm
 from samestep.state.slots import is_dtensor, working_dtype
 from samestep.utils.devices import is_accelerator
 

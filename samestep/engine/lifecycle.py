@@ -14,14 +14,13 @@ from samestep._errors import DivergenceError, SetupError, UsageError
 from samestep._migrations import upgraded
 from samestep.backends.base import Backend, local_backend
 from samestep.engine import state_dicts, validation
-from samestep.engine.averaging import GradientAverager, Hook, can_have_gradient, hook_of
 from samestep.engine.config import StepConfig, chosen_backend, shows_values
-from samestep.engine.divergence import ReplicaCheck
-from samestep.engine.hyperparameters import HostOptions
-from samestep.engine.modes import full_precision, lasting_tensors
-from samestep.engine.ownership import Owner
-from samestep.engine.replay import TracedValues, refuse_scheduler
-from samestep.engine.schedules import ParamGroup, Schedules
+from samestep.engine.gradients.averaging import GradientAverager, Hook, can_have_gradient, hook_of
+from samestep.engine.gradients.divergence import ReplicaCheck
+from samestep.engine.precision import full_precision, lasting_tensors
+from samestep.engine.rules.hyperparameters import HostOptions
+from samestep.engine.rules.schedules import ParamGroup, Schedules, TracedValues, refuse_scheduler
+from samestep.engine.validation import Owner
 from samestep.state import changes
 from samestep.state.slots import MASK, OPTION_TABLE, REMAINDER, STEP, Slot, working_dtype
 from samestep.state.store import StateStore

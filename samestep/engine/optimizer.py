@@ -13,21 +13,22 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from samestep.backends.base import Backend, parameters_may_be_replaced
-from samestep.engine import exchange, reducers, sparsity, validation
-from samestep.engine.averaging import GradientAverager, share_buffers, stop_averaging
+from samestep.engine import sparsity, validation
 from samestep.engine.config import StepConfig, chosen_backend
-from samestep.engine.decision import StepDecision, decide
 from samestep.engine.fusion.audit import shared_audits
 from samestep.engine.gradient_norms import Gradients, total_norm
-from samestep.engine.gradients import SPARSE_GRADIENT, is_sparse
+from samestep.engine.gradients import ddp, exchange
+from samestep.engine.gradients.averaging import GradientAverager, share_buffers, stop_averaging
+from samestep.engine.gradients.dense import SPARSE_GRADIENT, is_sparse
 from samestep.engine.lifecycle import ManagedOptimizer
-from samestep.engine.ownership import Owner
-from samestep.engine.param_sets import DenseGrads, ParamSetStep, SetInputs, those_present
 from samestep.engine.plan import Plan
-from samestep.engine.rules import Options, Rule, State, Update
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.decision import StepDecision, decide
+from samestep.engine.rules.param_sets import DenseGrads, ParamSetStep, SetInputs, those_present
+from samestep.engine.rules.rule import Options, Rule, State, Update
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.gradients import GradientScatterer
 from samestep.engine.sharding.shards import Shards, division_for
+from samestep.engine.validation import Owner
 from samestep.state import changes
 from samestep.state.slots import MASK, REMAINDER, STEP, Slot, working_dtype
 from samestep.utils import torch_internals
@@ -265,7 +266,7 @@ class Optimizer(ManagedOptimizer):
                 "fp16_exchange is for dense gradients, which this optimizer never sends."
             )
         if config.backend.world_size > 1:
-            reducers.watch_ddp()
+            ddp.watch_ddp()
         validation.check_sharding(config, type(self).__name__, dense)
         self._plan = self._proceeded = self._shards = None
         role: Any = "dense" if dense else "own exchange"

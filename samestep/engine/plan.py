@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
+from operator import is_
 
 from torch import Tensor
 
@@ -17,11 +19,11 @@ from samestep.engine.fusion.eager import EagerParamSet
 from samestep.engine.fusion.kernel import is_plain
 from samestep.engine.fusion.kernels import has_kernels
 from samestep.engine.fusion.param_set import FusedParamSet
-from samestep.engine.hyperparameters import HostOptions, OptionUploader
-from samestep.engine.param_sets import ParamSet, PartlyFrozenSet, SetInputs
-from samestep.engine.roster import Roster
-from samestep.engine.rules import Rule, State
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.fusion.tensor_table import identities
+from samestep.engine.rules.hyperparameters import HostOptions, OptionUploader
+from samestep.engine.rules.param_sets import ParamSet, PartlyFrozenSet, SetInputs
+from samestep.engine.rules.rule import Rule, State
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.param_set import ShardedParamSet
 from samestep.engine.sharding.shards import Shards
 from samestep.state.lazy_fill import is_dormant
@@ -183,3 +185,51 @@ def _extent(tensor: Tensor) -> int:
     wanted = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
     # A storage that has been shrunk overlaps nothing, so that a kernel sees it and refuses.
     return min(wanted, tensor.untyped_storage().nbytes())
+
+
+_END = object()  # so that no list of objects is the start of a longer one
+
+
+class Roster:
+    """Those objects as they are now. It keeps them alive, so none can lend another its address.
+
+    Args:
+        declared: the names of each parameter's slots. Whatever else its state holds is ignored.
+        natively: kernels are available, and with them a quicker look.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[ParamGroup],
+        states: States,
+        declared: Mapping[Tensor, Collection[str]],
+        natively: bool,
+    ) -> None:
+        self._holders = [states[param] for param, names in declared.items() for _ in names]
+        self._names = list(chain.from_iterable(declared.values()))
+        self._known = list(self._objects(groups, states))
+        self._dicts = [states, *(states[param] for param in declared)] if natively else None
+        self._seen: int | None = None
+
+    def is_current(self, groups: Sequence[ParamGroup], states: States) -> bool:
+        """Whether all are still in their places, and none has joined."""
+        now = None
+        if self._dicts and self._dicts[0] is states and isinstance(states, dict):
+            now = identities(_members(groups), self._dicts)
+            if now == self._seen:
+                return True
+        current = all(map(is_, self._objects(groups, states), self._known))
+        self._seen = now if current else None
+        return current
+
+    def _objects(self, groups: Sequence[ParamGroup], states: States) -> Iterator[object]:
+        slots = map(dict.get, self._holders, self._names)
+        return chain(states, states.values(), slots, _members(groups), [_END])
+
+
+def _members(groups: Sequence[ParamGroup]) -> list[object]:
+    members: list[object] = []
+    for group in groups:
+        members.append(group)
+        members += group["params"]
+    return members

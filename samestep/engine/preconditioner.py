@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from samestep.backends.base import Backend
-from samestep.engine import prepared
-from samestep.engine.averaging import GradientAverager, averager_of
-from samestep.engine.decision import StepDecision
-from samestep.engine.hyperparameters import OptionUploader
+from samestep.engine.gradients import prepared_models
+from samestep.engine.gradients.averaging import GradientAverager, averager_of
 from samestep.engine.lifecycle import ManagedOptimizer
-from samestep.engine.ownership import Owner
-from samestep.engine.rules import Options
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.decision import StepDecision
+from samestep.engine.rules.hyperparameters import OptionUploader
+from samestep.engine.rules.rule import Options
+from samestep.engine.rules.schedules import ParamGroup
+from samestep.engine.validation import Owner
 from samestep.state import changes
 
 
@@ -44,7 +44,7 @@ class Preconditioner(ManagedOptimizer):
     ) -> None:
         self._all_params: list[Tensor] = list(model.parameters())
         if backend is None:  # its statistics must be those of all replicas
-            backend = prepared.backend_of(self._all_params)
+            backend = prepared_models.backend_of(self._all_params)
         super().__init__(
             params,
             defaults,

@@ -16,8 +16,8 @@ from samestep._errors import SetupError, some
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum
-from samestep.engine.rules import exact_weight
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.rule import exact_weight
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.shards import whole_on_host
 from samestep.engine.validation import require_number
 from samestep.state import changes

@@ -19,7 +19,7 @@ from samestep._errors import some
 from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed.store_barrier import require_every_rank
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.shards import whole_on_host
 from samestep.engine.validation import check_group, require_number
 from samestep.state import pieces

@@ -11,8 +11,8 @@ from torch import Tensor
 from samestep.engine.config import Common
 from samestep.engine.lifecycle import Params
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.rules import Options, State, Update
-from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.rules.rule import Options, State, Update
+from samestep.engine.rules.schedules import ParamGroup, Schedule
 from samestep.engine.validation import refuse_differentiable, require_non_negative
 from samestep.optimizers.sgd import with_decay
 from samestep.state.slots import Slot

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from samestep.distributed.buckets import join, split_like
 from samestep.engine.config import Common
-from samestep.engine.entries import FEW, Entries
-from samestep.engine.exchange import Exchange, Message
+from samestep.engine.gradients.exchange import Exchange, Message
 from samestep.engine.lifecycle import Params
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.param_sets import ParamSetStep
-from samestep.engine.rules import Options, Rule, State, Update
-from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.rules.param_sets import ParamSetStep
+from samestep.engine.rules.rule import Options, Rule, State, Update
+from samestep.engine.rules.schedules import ParamGroup, Schedule
+from samestep.engine.rules.sparse_grads import FEW, Entries
 from samestep.engine.validation import require_integer, require_number
 from samestep.optimizers.compression.entries import take
 from samestep.optimizers.compression.top_k import top_k

@@ -17,7 +17,7 @@ from samestep.checkpoint.objects.generic import OwnState, adapts
 from samestep.checkpoint.objects.modules import reshard
 from samestep.distributed import replicas
 from samestep.engine.config import chosen_backend
-from samestep.engine.modes import lasting_tensors
+from samestep.engine.precision import lasting_tensors
 from samestep.loop import loop_state
 from samestep.state import changes, pieces
 from samestep.state.slots import Slot

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from samestep.engine.config import Common
 from samestep.engine.lifecycle import Params
-from samestep.engine.norms import norm
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.rules import Options, Rule, State, Update
-from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.precision import norm
+from samestep.engine.rules.rule import Options, Rule, State, Update
+from samestep.engine.rules.schedules import ParamGroup, Schedule
 from samestep.engine.validation import require_non_negative
 from samestep.optimizers.adam import beta_options, bias_corrections, check_betas, new_moments
 from samestep.optimizers.sgd import with_decay

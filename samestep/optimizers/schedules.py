@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from samestep.engine.schedules import Schedule
+from samestep.engine.rules.schedules import Schedule
 from samestep.engine.validation import require_integer, require_number
 
 __all__ = ["Schedule", "cosine", "step_decay", "warmup"]

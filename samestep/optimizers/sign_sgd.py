@@ -11,12 +11,12 @@ from torch import Tensor
 
 from samestep.distributed.buckets import join
 from samestep.engine.config import Common
-from samestep.engine.exchange import Exchange, Message
+from samestep.engine.gradients.exchange import Exchange, Message
 from samestep.engine.lifecycle import Params
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.param_sets import ParamSetStep
-from samestep.engine.rules import Options, Rule, State, Update
-from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.rules.param_sets import ParamSetStep
+from samestep.engine.rules.rule import Options, Rule, State, Update
+from samestep.engine.rules.schedules import ParamGroup, Schedule
 from samestep.optimizers.compression.bits import Bits
 from samestep.optimizers.sgd import (
     check_momentum_options,

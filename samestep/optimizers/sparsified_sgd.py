@@ -11,16 +11,16 @@ from torch import Tensor
 from samestep._errors import SetupError
 from samestep.distributed.buckets import join
 from samestep.engine.config import Common
-from samestep.engine.decision import StepDecision
-from samestep.engine.entries import Entries
-from samestep.engine.exchange import Exchange, Message
-from samestep.engine.gradients import is_sparse
-from samestep.engine.hyperparameters import HostOptions, OptionUploader
+from samestep.engine.gradients.dense import is_sparse
+from samestep.engine.gradients.exchange import Exchange, Message
 from samestep.engine.lifecycle import Params
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.param_sets import ParamSet, ParamSetStep, SetInputs
-from samestep.engine.rules import Options, Rule, State, Update, exact_weight
-from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.rules.decision import StepDecision
+from samestep.engine.rules.hyperparameters import HostOptions, OptionUploader
+from samestep.engine.rules.param_sets import ParamSet, ParamSetStep, SetInputs
+from samestep.engine.rules.rule import Options, Rule, State, Update, exact_weight
+from samestep.engine.rules.schedules import ParamGroup, Schedule
+from samestep.engine.rules.sparse_grads import Entries
 from samestep.engine.validation import require_choice, require_integer, require_non_negative
 from samestep.optimizers.compression.draws import draw
 from samestep.optimizers.compression.entries import take

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting.graph import (
     Graph,
     Key,

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from samestep.engine.config import reads_freely, shows_values
-from samestep.engine.decision import StepDecision
-from samestep.engine.modes import full_precision, lasting_tensors
-from samestep.engine.param_sets import ParamSetStep, SetInputs
-from samestep.engine.rules import Rule
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.precision import full_precision, lasting_tensors
+from samestep.engine.rules.decision import StepDecision
+from samestep.engine.rules.param_sets import ParamSetStep, SetInputs
+from samestep.engine.rules.rule import Rule
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.tensors import whole
 from samestep.porting import counts, running, state_dicts
 from samestep.porting.calls import Call

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from samestep._warnings import warn
-from samestep.engine.modes import full_precision
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.precision import full_precision
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting import counts
 from samestep.porting.calls import Call, Settings
 from samestep.porting.graph import Key, Node, Owner, evaluate

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samestep.engine.config import reads_freely
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting import objects
 from samestep.porting.graph import Key, Owner, TensorKind
 from samestep.porting.instances import Recipe

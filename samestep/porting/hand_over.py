@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting.graph import SELF, Key, Owner, TensorKind, evaluate
 from samestep.porting.groups import plain_options
 from samestep.porting.instances import Recipe

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.schedules import ParamGroup, rate_at
+from samestep.engine.rules.schedules import ParamGroup, rate_at
 from samestep.porting import objects
 from samestep.porting.graph import SELF, Key, Owner, TensorKind
 from samestep.porting.numbers import is_followed, plain

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting import objects, watching
 from samestep.porting.branching import Fork, Probed
 from samestep.porting.calls import Call, Closure, Settings, copied, flattened, same_option

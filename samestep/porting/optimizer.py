@@ -15,11 +15,11 @@ from torch import Tensor
 from samestep._warnings import warn
 from samestep.engine import validation
 from samestep.engine.config import Common, StepConfig, chosen_backend
-from samestep.engine.decision import StepDecision
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.param_sets import ParamSet, SetInputs
-from samestep.engine.schedules import ParamGroup, Schedules, rate_at
+from samestep.engine.rules.decision import StepDecision
+from samestep.engine.rules.param_sets import ParamSet, SetInputs
+from samestep.engine.rules.schedules import ParamGroup, Schedules, rate_at
 from samestep.porting import counts, state_dicts, uncaptured
 from samestep.porting.calls import Call
 from samestep.porting.captured import Captured

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from samestep.engine.modes import collector_paused
-from samestep.engine.prepared import left_alone
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.gradients.prepared_models import left_alone
+from samestep.engine.precision import collector_paused
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting import exploring, verification
 from samestep.porting.branching import IndexesByCount
 from samestep.porting.calls import Call, Settings

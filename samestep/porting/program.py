@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.engine.rules import Options, Rule, State, Update
+from samestep.engine.rules.rule import Options, Rule, State, Update
 from samestep.porting.bounds import Bounds
 from samestep.porting.checks import Check
 from samestep.porting.counting import Sweep

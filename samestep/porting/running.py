@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep.engine.decision import StepDecision
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.param_sets import ParamSetStep
-from samestep.engine.rules import Rule, State, commit, exact_weight, pruned, run_rule
+from samestep.engine.rules.decision import StepDecision
+from samestep.engine.rules.param_sets import ParamSetStep
+from samestep.engine.rules.rule import Rule, State, commit, exact_weight, pruned, run_rule
 from samestep.porting.graph import Key, Node
 from samestep.porting.layouts import GRAD, WEIGHT
 from samestep.porting.program import Part, Program

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from samestep.engine.optimizer import Optimizer
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.option_tables import OptionTable
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.state_dicts import left_in_parts
-from samestep.engine.tables import OptionTable
 from samestep.engine.validation import require_integer
 from samestep.porting import objects
 from samestep.porting.refusal import Refusal, reported

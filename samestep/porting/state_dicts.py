@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.state_dicts import match_groups
 from samestep.porting import objects
 from samestep.porting.attributes import as_dicts

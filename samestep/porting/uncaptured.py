@@ -14,7 +14,7 @@ from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
-from samestep.engine.decision import StepDecision
+from samestep.engine.rules.decision import StepDecision
 from samestep.porting import objects
 from samestep.porting.attributes import Decoder, Encoder
 from samestep.porting.instances import method_of

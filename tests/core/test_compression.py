@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.engine.entries import Entries
+from samestep.engine.rules.sparse_grads import Entries
 from samestep.optimizers.compression.bits import Bits
 from samestep.optimizers.compression.draws import draw
 from samestep.optimizers.compression.sampling import Sampler

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import samestep as ss
-from samestep.engine import matmuls
+from samestep.engine import tf32
 from tests.support import assert_agree, assert_identical, parameters, take_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:Please use the new API")
@@ -132,7 +132,7 @@ def test_the_mode_above_rounds(setting, request):
 @pytest.mark.parametrize("cudnn", [False, True])
 def test_settings_are_back_after_an_error(setting, cudnn):
     before = readings_and_inheritance()
-    with pytest.raises(ZeroDivisionError), matmuls.unrounded(cudnn=cudnn):
+    with pytest.raises(ZeroDivisionError), tf32.unrounded(cudnn=cudnn):
         assert not may_round()
         assert not cudnn or readings().get(("cuda", "conv"), readings().get("cudnn")) in ("ieee", 0)
         raise ZeroDivisionError
@@ -140,8 +140,8 @@ def test_settings_are_back_after_an_error(setting, cudnn):
 
 
 def test_the_last_thread_to_leave_puts_them_back(setting):
-    before, second = readings_and_inheritance(), matmuls.unrounded(cudnn=True)
-    with matmuls.unrounded(cudnn=False):
+    before, second = readings_and_inheritance(), tf32.unrounded(cudnn=True)
+    with tf32.unrounded(cudnn=False):
         thread = threading.Thread(target=second.__enter__)
         thread.start()
         thread.join()

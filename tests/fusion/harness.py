@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.engine.fusion import survey
+from samestep.engine.fusion import tensor_table
 from samestep.engine.fusion.kernel import Kernel
 from samestep.engine.fusion.source import CHUNK, LANES
 from samestep.engine.fusion.tracing import Signature, tape_of, trace
@@ -24,7 +24,7 @@ _CANARY = 777.0
 
 def compiled(function, operands):
     """With no trial, so that the test's own comparison decides."""
-    survey.is_available(required=True)
+    tensor_table.is_available(required=True)
     vectors, dtypes = zip(*((it.ndim > 0, it.dtype) for it in operands), strict=True)
     signature = Signature(function, operands[0].device, vectors, dtypes)
     return Kernel(signature, trace(signature, tape_of(signature)))

@@ -10,7 +10,7 @@ from torch import nn
 
 import samestep as ss
 from samestep.engine.fusion import kernels, native, operations
-from samestep.engine.rules import Rule
+from samestep.engine.rules.rule import Rule
 from tests.layouts import assert_follows_torch
 from tests.support import assert_agree, assert_identical, parameters, run, state_of, take_steps
 

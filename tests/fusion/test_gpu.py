@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks import shapes
 from samestep.engine.fusion import gpu, kernels, native, source
-from samestep.engine.fusion.cpu import CpuLauncher
+from samestep.engine.fusion.kernel import CpuLauncher
 from samestep.engine.fusion.tracing import Signature, tape_of, trace
 from tests.fusion import test_operations
 from tests.fusion.harness import OPTIMIZERS, awkward_run

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.engine.prepared import left_alone
+from samestep.engine.gradients.prepared_models import left_alone
 from tests.ranks.bodies import on_ranks
 from tests.support import assert_agree
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import samestep as ss
 from samestep.compat_tests.runner import ranks
-from samestep.engine.modes import full_precision
+from samestep.engine.precision import full_precision
 from tests.loops import wave
 from tests.support import assert_agree
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from samestep.backends.base import Backend
 from samestep.backends.inspector import inspector_of
 from samestep.backends.numerics import exact_products_from_now_on
-from samestep.engine import matmuls
+from samestep.engine import tf32
 from samestep.processes.pool import RankPool
 from samestep.utils import devices
 
@@ -83,7 +83,7 @@ class Ranks:
 
 def _unrounded(backend: Backend, function: Callable[..., R], *args: Any) -> R:
     """The tolerances are float32's, so the checks' models must not round to TF32 either."""
-    with matmuls.unrounded(cudnn=False):
+    with tf32.unrounded(cudnn=False):
         return function(backend, *args)
 
 

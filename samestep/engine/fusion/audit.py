@@ -21,10 +21,10 @@ from samestep.engine.fusion import noise
 from samestep.engine.fusion.native import give_up
 from samestep.engine.fusion.operations import REDUCTIONS, VIEWS, is_pointwise, name_of
 from samestep.engine.fusion.recording import COUNT, Audited, Tape, Unfit, calls_id, record, repeats
-from samestep.engine.hyperparameters import DeviceOptions
-from samestep.engine.modes import in_audit
-from samestep.engine.param_sets import ParamSet
-from samestep.engine.rules import Options, Rule, State, name_of_rule
+from samestep.engine.precision import in_audit
+from samestep.engine.rules.hyperparameters import DeviceOptions
+from samestep.engine.rules.param_sets import ParamSet
+from samestep.engine.rules.rule import Options, Rule, State, name_of_rule
 from samestep.state.slots import working_dtype
 from samestep.utils.devices import is_recorded
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from samestep.distributed.buckets import into_buckets, join, split_like
-from samestep.engine.decision import StepDecision
 from samestep.engine.fusion.audit import AuditedParamSet
-from samestep.engine.hyperparameters import DeviceOptions
-from samestep.engine.param_sets import Grads, those_present
-from samestep.engine.rules import Rule, State, run_rule
+from samestep.engine.rules.decision import StepDecision
+from samestep.engine.rules.hyperparameters import DeviceOptions
+from samestep.engine.rules.param_sets import Grads, those_present
+from samestep.engine.rules.rule import Rule, State, run_rule
 from samestep.state.slots import MASK, STEP
 
 # In entries, for a CPU and for an accelerator. A CPU wants its temporaries to stay in cache.

@@ -18,7 +18,7 @@ import torch
 from samestep._errors import SetupError
 from samestep.engine.fusion import cache
 from samestep.engine.fusion.source import LANES, Code
-from samestep.engine.fusion.survey import CHUNK, HEAD, ROW_HEAD, Job
+from samestep.engine.fusion.tensor_table import CHUNK, HEAD, ROW_HEAD, Job
 
 _ARGUMENT_WORDS = 4096 // 8 - 1  # what every GPU takes in a launch, less the phase
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -10,12 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.fusion import survey
-from samestep.engine.fusion.cpu import CpuLauncher
+from samestep.engine.fusion import native, tensor_table
 from samestep.engine.fusion.gpu import GpuLauncher
-from samestep.engine.fusion.source import generate
-from samestep.engine.fusion.survey import CHUNK, Job
+from samestep.engine.fusion.source import Code, generate
+from samestep.engine.fusion.tensor_table import CHUNK, Job
 from samestep.engine.fusion.tracing import Signature, Trace
+
+
+class CpuLauncher:
+    """Compiles `code`, or raises a `SetupError`."""
+
+    def __init__(self, code: Code, device: torch.device) -> None:
+        self._run = native.build(code.whole("cpu.c", rows=1 << 32)).run
+        self._run.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int
+        self._run.restype = None
+
+    def __call__(self, job: Job, phases: Sequence[int]) -> None:
+        bits = sum(1 << phase for phase in phases)
+        self._run(job.words.buffer_info()[0], bits, native.threads())
+
 
 Columns = list[list[Tensor]]  # for each operand, its tensor for each parameter
 
@@ -42,7 +56,7 @@ class Kernel:
         self._device, self.written = signature.device, list(traced.writes)
         self._code, self._result = generate(signature, traced), traced.result
         self._launch = LAUNCHERS[signature.device.type](self._code, signature.device)
-        self._wanted = survey.wanting(
+        self._wanted = tensor_table.wanting(
             signature.dtypes, signature.device, signature.vectors, self._code.touched
         )
 
@@ -66,7 +80,7 @@ class Kernel:
         if not job or (misfits and parts is not None):
             return [], misfits
         for place in self.written:
-            survey.advance_versions(columns[place])
+            tensor_table.advance_versions(columns[place])
         return self._run(job, parts), misfits
 
     def _run(self, job: Job, parts: Parts | None) -> list[Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep.engine.fusion import native, survey, trial
+from samestep.engine.fusion import native, self_test, tensor_table
 from samestep.engine.fusion.kernel import LAUNCHERS, Columns, Kernel, is_plain
 from samestep.engine.fusion.recording import Constants, Tape, Unfit
 from samestep.engine.fusion.tracing import Lacking, Signature, tape_of, trace
@@ -29,7 +29,7 @@ def has_kernels(device: torch.device, required: bool) -> bool:
     if device.type not in LAUNCHERS:
         native.give_up(f"A step on a {device.type} device cannot be fused.", required=False)
         return False
-    return survey.is_available(required)
+    return tensor_table.is_available(required)
 
 
 class Kernels:
@@ -134,7 +134,7 @@ def _build(signature: Signature, tape: Tape, shared: list[Tensor]) -> Kernel | U
     try:
         traced = trace(whole, tape)
         kernel = Kernel(whole, traced)
-        if trial.agrees(run, signature, shared, traced.coarsest):
+        if self_test.agrees(run, signature, shared, traced.coarsest):
             return kernel
     except Lacking as lack:
         return Unfit(f"uses {lack}, which kernels lack.")

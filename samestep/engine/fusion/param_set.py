@@ -10,15 +10,15 @@ from torch import Tensor
 
 from samestep._errors import some
 from samestep._warnings import warn
-from samestep.engine.decision import StepDecision
 from samestep.engine.fusion.eager import EagerParamSet
 from samestep.engine.fusion.kernel import Columns, Parts
 from samestep.engine.fusion.kernels import Kernels
 from samestep.engine.fusion.recording import Audited
-from samestep.engine.fusion.survey import are_strided, fingerprint
-from samestep.engine.hyperparameters import DeviceOptions
-from samestep.engine.param_sets import DenseGrads, Grads, those_present
-from samestep.engine.rules import OptionLayout, Options, Rule, State, name_of_rule, run_rule
+from samestep.engine.fusion.tensor_table import are_strided, fingerprint
+from samestep.engine.rules.decision import StepDecision
+from samestep.engine.rules.hyperparameters import DeviceOptions
+from samestep.engine.rules.param_sets import DenseGrads, Grads, those_present
+from samestep.engine.rules.rule import OptionLayout, Options, Rule, State, name_of_rule, run_rule
 from samestep.state.slots import Slot
 
 

@@ -22,7 +22,7 @@ from torch.utils import _python_dispatch as dispatch
 
 from samestep.engine.fusion import noise
 from samestep.engine.fusion.operations import POWERS, REDUCTIONS, name_of
-from samestep.engine.rules import Options, RuleFunction, State, Update, name_of_rule
+from samestep.engine.rules.rule import Options, RuleFunction, State, Update, name_of_rule
 from samestep.utils.trees import tensors_in
 
 COUNT = "numel"  # the operation that counts a tensor's elements

@@ -14,7 +14,7 @@ import torch
 
 from samestep.engine.fusion.native import source
 from samestep.engine.fusion.operations import NARROW, TYPES
-from samestep.engine.fusion.survey import CHUNK
+from samestep.engine.fusion.tensor_table import CHUNK
 from samestep.engine.fusion.tracing import Signature, Trace, Value
 
 LANES = 256

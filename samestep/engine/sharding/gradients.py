@@ -14,10 +14,10 @@ from samestep.distributed.buckets import into_buckets, send_in_turn
 from samestep.distributed.collectives import Pending, all_to_all, has_all_to_all, sum_scatter
 from samestep.distributed.fingerprints import uncounted
 from samestep.distributed.transport import as_bytes
-from samestep.engine import guards
-from samestep.engine.averaging import GradientAverager
 from samestep.engine.config import StepConfig
-from samestep.engine.gradients import Bucket, GradientBuckets, Stamp, presence
+from samestep.engine.gradients import watched
+from samestep.engine.gradients.averaging import GradientAverager
+from samestep.engine.gradients.dense import Bucket, GradientBuckets, Stamp, presence
 from samestep.engine.sharding.messages import InFlight, messages
 from samestep.state.flat_sharding import FlatSharding, joined
 from samestep.state.slots import working_dtype
@@ -62,7 +62,7 @@ class GradientScatterer(GradientAverager):
 
     @contextlib.contextmanager
     def _on_use(self, name: str, used: list[Tensor], args: Any) -> Iterator[None]:
-        if name != guards.UNSCALE or not self._averaged:
+        if name != watched.UNSCALE or not self._averaged:
             with super()._on_use(name, used, args):
                 yield
             return

@@ -8,13 +8,13 @@ from functools import partial
 from torch import Tensor
 
 from samestep.distributed.collectives import has_all_to_all
-from samestep.engine.decision import StepDecision
 from samestep.engine.fusion.audit import AuditedParamSet
 from samestep.engine.fusion.kernel import Parts
 from samestep.engine.fusion.param_set import FusedParamSet
-from samestep.engine.hyperparameters import DeviceOptions
-from samestep.engine.param_sets import Grads, ParamSet
-from samestep.engine.rules import Rule, State, run_rule
+from samestep.engine.rules.decision import StepDecision
+from samestep.engine.rules.hyperparameters import DeviceOptions
+from samestep.engine.rules.param_sets import Grads, ParamSet
+from samestep.engine.rules.rule import Rule, State, run_rule
 from samestep.engine.sharding import owners
 from samestep.engine.sharding.shards import Shards
 from samestep.state.slots import MASK, STEP

@@ -16,7 +16,7 @@ from samestep.distributed.buckets import into_buckets, join
 from samestep.distributed.collectives import gather_in_place
 from samestep.distributed.fingerprints import uncounted
 from samestep.engine.config import StepConfig
-from samestep.engine.param_sets import SetInputs
+from samestep.engine.rules.param_sets import SetInputs
 from samestep.engine.sharding.messages import LARGE, InFlight
 from samestep.engine.sharding.tensors import Split, Splitter, whole
 from samestep.state.flat_sharding import FlatSharding, joined

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from samestep.engine.entries import Places
+from samestep.engine.rules.sparse_grads import Places
 
 
 def take(memories: Sequence[Tensor], indices: Tensor, clear: Tensor | None, eager: bool) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from samestep.backends.base import Backend
 from samestep.distributed.assignment import Assignment, ByOwner, InLockstep, rounds
 from samestep.distributed.buckets import send
-from samestep.engine.rules import commit
+from samestep.engine.rules.rule import commit
 from samestep.optimizers.kfac import placement
 from samestep.optimizers.kfac.estimates import Tally
 from samestep.optimizers.kfac.methods import Method, Parts

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.backends.base import Capabilities
-from samestep.engine.modes import full_precision
+from samestep.engine.precision import full_precision
 from samestep.optimizers.kfac.layers import input_pieces, output_pieces
 from samestep.optimizers.kfac.selection import Block
 from samestep.optimizers.kfac.symmetric import second_moment

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.engine.gradients import SPARSE_GRADIENT, is_sparse
+from samestep.engine.gradients.dense import SPARSE_GRADIENT, is_sparse
 from samestep.optimizers.kfac.curvature import Curvature
 from samestep.utils.torch_internals import has_unscaled
 

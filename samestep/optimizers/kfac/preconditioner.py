@@ -12,10 +12,9 @@ from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
 from samestep.engine.config import reads_freely
-from samestep.engine.every import Every
 from samestep.engine.preconditioner import Preconditioner
-from samestep.engine.rules import Options
-from samestep.engine.schedules import ParamGroup, Schedule
+from samestep.engine.rules.rule import Options
+from samestep.engine.rules.schedules import Every, ParamGroup, Schedule
 from samestep.engine.validation import require_choice, require_integer, require_number
 from samestep.optimizers.kfac import checks, gradients, placement, report, state_dicts
 from samestep.optimizers.kfac.curvature import Curvature

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.engine.modes import full_precision
+from samestep.engine.precision import full_precision
 from samestep.optimizers.kfac.curvature import Curvature, decomposition_of
 from samestep.optimizers.kfac.methods import Inverse, Parts
 from samestep.optimizers.kfac.selection import FACTORS

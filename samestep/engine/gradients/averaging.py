@@ -15,9 +15,9 @@ from samestep._errors import DivergenceError
 from samestep._warnings import warn
 from samestep.distributed import store_barrier
 from samestep.distributed.fingerprints import checksum, differing, uncounted
-from samestep.engine import guards, reducers
 from samestep.engine.config import StepConfig, reads_freely, shows_values
-from samestep.engine.gradients import SPARSE_GRADIENT, GradientBuckets, Stamp, is_sparse
+from samestep.engine.gradients import ddp, watched
+from samestep.engine.gradients.dense import SPARSE_GRADIENT, GradientBuckets, Stamp, is_sparse
 from samestep.utils import torch_internals
 
 _EARLY_EDIT = (
@@ -49,9 +49,9 @@ class GradientAverager:
         self._elsewhere: set[int] = set()  # those that a wrapper averaged in the last pass
         self._params: list[Tensor] = []  # the others
         self._running: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        self._guard: Any = type("LocalGradient", (guards.Guarded,), {"on_use": self._on_use})
+        self._guard: Any = type("LocalGradient", (watched.Guarded,), {"on_use": self._on_use})
         self._local = False  # whether `.grad` is this rank's own
-        reducers.watch_ddp()
+        ddp.watch_ddp()
         self.reset()
 
     def take_over(self, params: Iterable[Tensor]) -> None:
@@ -60,12 +60,12 @@ class GradientAverager:
         for param in taken.values():
             hook_of(param).owner = self
         self._hooked |= taken
-        reducers.end_claims(taken.keys())  # no hook of ours has seen whether these are spent
+        ddp.end_claims(taken.keys())  # no hook of ours has seen whether these are spent
 
     def reset(self) -> None:
         """Begin a new window."""
         if self._local:
-            guards.guard(self._grads(), self._guard)
+            watched.guard(self._grads(), self._guard)
         self._passes, self._averaged, self._local = 0, False, False
         self._sparse: list[Tensor] = []
         self._stamps: dict[int, Stamp] = {}
@@ -84,7 +84,7 @@ class GradientAverager:
         with torch_internals.without_subclasses():
             self._stamps = {id(param): Stamp.of(param) for param in self._params}
         if self._local or reads_freely(self._backend):
-            guards.guard(self._grads(), self._guard if self._local else guards.UntouchedMean)
+            watched.guard(self._grads(), self._guard if self._local else watched.UntouchedMean)
 
     def on_gradient(self, param: Tensor, final: bool) -> None:
         """Hears that `backward()` has added to `param.grad`. Unless `final`, hooks will follow."""
@@ -93,7 +93,7 @@ class GradientAverager:
                 self._begin_pass(param)
             self._running[backward] = torch_internals.AfterBackward(self._end_pass)
         self._reached.add(id(param))
-        guards.release([param.grad])
+        watched.release([param.grad])
         if final and self._passes + 1 >= self._window:
             self._buckets.arrive(param)
 
@@ -108,7 +108,7 @@ class GradientAverager:
     def _end_pass(self) -> None:
         if self._running:
             self._running.clear()
-            reducers.end_claims(self._reached)
+            ddp.end_claims(self._reached)
             self._passes, self._local = self._passes + 1, True
             self._take_in_new_gradients()
             if self._passes >= self._window:
@@ -124,7 +124,7 @@ class GradientAverager:
         # Even then, since another rank may have exchanged in `backward()` and edited afterwards.
         if not self._sparse and self._params and self._is_outdated(edited_early):
             self._exchange_again()
-        guards.release(self._grads())
+        watched.release(self._grads())
         if self._sparse:
             self.reset()
             raise RuntimeError(SPARSE_GRADIENT)
@@ -145,12 +145,12 @@ class GradientAverager:
             if _is_unguarded(grad := param.grad) and grad not in _clones and not is_sparse(grad):
                 param.grad = grad.clone()
                 _clones[param.grad] = True
-        guards.release(self._grads())
+        watched.release(self._grads())
 
     @contextlib.contextmanager
     def _on_use(self, name: str, used: list[Tensor], args: Any) -> Iterator[None]:
         if name in ("zero_", "_foreach_zero_"):
-            guards.release(used)
+            watched.release(used)
         elif not torch_internals.in_backward():  # as under DDP, hooks see what this rank has
             self._average_for_use(used)
         yield
@@ -167,7 +167,7 @@ class GradientAverager:
             self.ensure_averaged()
         for grad in used:
             if isinstance(grad, self._guard):  # it has been taken out of `.grad`
-                guards.release([grad])
+                watched.release([grad])
                 grad.detach().copy_(self._backend.all_reduce(grad, "mean", name="a kept gradient"))
 
     def _grads(self) -> list[Tensor | None]:
@@ -177,7 +177,7 @@ class GradientAverager:
         return any(isinstance(param.grad, self._guard) for param in self._params)
 
     def _averaged_elsewhere(self, first: Tensor) -> set[int]:
-        claimed = reducers.claimed_by_ddp()
+        claimed = ddp.claimed_by_ddp()
         if self._warns_of_ddp and id(first) in claimed:
             self._warns_of_ddp = False
             warn(
@@ -210,7 +210,7 @@ class GradientAverager:
             guarded = (stamp for stamp in stamps if isinstance(stamp.grad, self._guard))
             with torch_internals.without_subclasses():
                 return any(stamp.is_outdated() for stamp in guarded)
-        guards.release(grads := [g for g in self._grads() if g is not None and not is_sparse(g)])
+        watched.release(grads := [g for g in self._grads() if g is not None and not is_sparse(g)])
         if not (grads and all(map(torch_internals.version_of, grads))):  # a clip changes them all
             return False
         if not shows_values(backend):
@@ -246,7 +246,7 @@ class GradientAverager:
         return any(news) and (self._local or not free or self._differ())
 
     def _differ(self) -> bool:
-        guards.release(grads := self._grads())
+        watched.release(grads := self._grads())
         sums = [-1 if g is None else -2 if is_sparse(g) else checksum(g, True) for g in grads]
         return bool(differing(self._backend, sums, "gradient checksums"))
 
@@ -272,7 +272,7 @@ class Hook:
 
 
 def _is_unguarded(grad: Tensor | None) -> TypeGuard[Tensor]:
-    return grad is not None and not isinstance(grad, guards.Guarded)
+    return grad is not None and not isinstance(grad, watched.Guarded)
 
 
 def can_have_gradient(param: Tensor) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep.distributed.buckets import join, split_like
-from samestep.engine.rules import Options, RuleFunction, State, Update, name_of_rule
+from samestep.engine.rules.rule import Options, RuleFunction, State, Update, name_of_rule
 from samestep.state.slots import MASK, STEP, working_dtype
 
 # Beyond one entry in so many, it is quicker to fill a dense tensor than to visit each.

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from samestep._errors import some
 from samestep.backends.base import Backend
-from samestep.engine.decision import StepDecision
-from samestep.engine.entries import Entries, Excerpt, WithZeroGradient
-from samestep.engine.hyperparameters import DeviceOptions
-from samestep.engine.rules import (
+from samestep.engine.rules.decision import StepDecision
+from samestep.engine.rules.hyperparameters import DeviceOptions
+from samestep.engine.rules.rule import (
     Options,
     Rule,
     RuleFunction,
@@ -28,6 +27,7 @@ from samestep.engine.rules import (
     name_of_rule,
     run_rule,
 )
+from samestep.engine.rules.sparse_grads import Entries, Excerpt, WithZeroGradient
 from samestep.state.lazy_fill import is_dormant
 from samestep.state.slots import MASK, REMAINDER, STEP
 from samestep.state.store import is_frozen

@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._errors import SetupError
+from samestep.backends.base import Backend, Capabilities
+from samestep.state.store import StateStore
+
 ParamGroup = dict[str, Any]
 #: A function from the number of completed updates to the rate, both as 0-dim tensors.
 Schedule = Callable[[Tensor], Tensor]
@@ -72,3 +76,55 @@ class Schedules:
 def rate_at(schedule: Schedule, updates: int) -> float:
     """Evaluate `schedule` on the host."""
     return float(schedule(torch.tensor(updates, dtype=torch.float64, device="cpu")))
+
+
+def refuse_scheduler(optimizer: torch.optim.Optimizer, backend: Backend) -> None:
+    """Raise a `SetupError` if a torch scheduler is attached where it would have no effect."""
+    if not backend.capabilities.retrace and hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        raise _frozen(f"A torch scheduler sets {type(optimizer).__name__}'s rate on the host")
+
+
+class TracedValues:
+    """An optimizer's host-side hyperparameters, as the trace being replayed has them."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self._trace: object = None
+        self._values: object = None
+
+    def require_unchanged(self, backend: Backend, values: object) -> None:
+        """Raise a `SetupError` if `values` changed since the last step of the same trace."""
+        trace = backend.trace_id()
+        changed = trace is not None and trace is self._trace and values != self._values
+        self._trace, self._values = trace, values
+        if changed:
+            raise _frozen(f"In {self._owner}, a hyperparameter changed on the host")
+
+
+def _frozen(cause: str) -> SetupError:
+    return SetupError(
+        f"{cause}, but this backend traces a step only once and would never see that. Pass a "
+        "function of the step as `lr=` (see samestep.schedules), use samestep.port_scheduler, or "
+        "make the change between two calls of backend.batches()."
+    )
+
+
+class Every:
+    """Steps 0, n, 2n and so on.
+
+    Where a step's Python runs every time, the host decides. A step that is traced once has to
+    do the work always, and keep its results only where `due` holds.
+    """
+
+    def __init__(self, n: int, store: StateStore, capabilities: Capabilities) -> None:
+        self._n, self._store, self._on_host = n, store, capabilities.retrace
+
+    @property
+    def possible(self) -> bool:
+        """Whether this step has to do the work."""
+        return not self._on_host or self._store.updates % self._n == 0
+
+    @property
+    def due(self) -> Tensor | None:
+        """Whether to keep the results, or None if that is certain."""
+        return None if self._on_host or self._n == 1 else self._store.counter % self._n == 0

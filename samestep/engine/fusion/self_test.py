@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.fusion.source import LANES
-from samestep.engine.fusion.survey import CHUNK
+from samestep.engine.fusion.tensor_table import CHUNK
 from samestep.engine.fusion.tracing import Signature
 
 _LENGTHS = (LANES + 3, CHUNK + 50, 1)

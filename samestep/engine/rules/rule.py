@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from samestep.backends.numerics import narrowed
-from samestep.engine.decision import StepDecision
+from samestep.engine.rules.decision import StepDecision
 from samestep.state.slots import MASK, REMAINDER, STEP, is_dtensor, working_dtype
 from samestep.utils.trees import map_tensors
 

@@ -16,11 +16,11 @@ from samestep.backends.base import Backend
 from samestep.distributed.buckets import send
 from samestep.distributed.collectives import Group, Pending
 from samestep.engine.config import StepConfig, reads_freely
-from samestep.engine.decision import StepDecision
-from samestep.engine.entries import Entries
-from samestep.engine.gradients import SPARSE_GRADIENT, presence
-from samestep.engine.param_sets import ParamSetStep, SetInputs
-from samestep.engine.reducers import claimed_by_ddp
+from samestep.engine.gradients.ddp import claimed_by_ddp
+from samestep.engine.gradients.dense import SPARSE_GRADIENT, presence
+from samestep.engine.rules.decision import StepDecision
+from samestep.engine.rules.param_sets import ParamSetStep, SetInputs
+from samestep.engine.rules.sparse_grads import Entries
 from samestep.state.slots import working_dtype
 from samestep.utils.torch_internals import in_process_group
 

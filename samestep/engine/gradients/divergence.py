@@ -13,7 +13,7 @@ from samestep._warnings import warn
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine.config import StepConfig
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.schedules import ParamGroup
 
 STEPS_BETWEEN_CHECKS = 100
 _OPTION_CAUSES = (

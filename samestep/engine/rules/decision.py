@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.config import StepConfig, reads_freely
-from samestep.engine.norms import norm
+from samestep.engine.precision import norm
 from samestep.state.slots import LAST_COUNT, working_dtype
 
 

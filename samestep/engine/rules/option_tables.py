@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep.engine.hyperparameters import HostOptions
-from samestep.engine.schedules import ParamGroup
+from samestep.engine.rules.hyperparameters import HostOptions
+from samestep.engine.rules.schedules import ParamGroup
 
 Split = Callable[[ParamGroup], HostOptions]
 

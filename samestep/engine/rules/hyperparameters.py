@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend
-from samestep.engine.rules import OptionLayout, Options
+from samestep.engine.rules.rule import OptionLayout, Options
 
 _NUMBERS, _SEQUENCES = (float, int, Tensor, Real), (list, tuple)
 

@@ -20,11 +20,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
-from samestep.engine import reducers
-from samestep.engine.averaging import GradientAverager, can_have_gradient, existing_hook, hook_of
 from samestep.engine.config import StepConfig, shows_values
-from samestep.engine.divergence import ReplicaCheck
-from samestep.engine.gradients import GradientBuckets, average_sparse
+from samestep.engine.gradients import ddp
+from samestep.engine.gradients.averaging import (
+    GradientAverager,
+    can_have_gradient,
+    existing_hook,
+    hook_of,
+)
+from samestep.engine.gradients.dense import GradientBuckets, average_sparse
+from samestep.engine.gradients.divergence import ReplicaCheck
 from samestep.loop import runner
 from samestep.loop.loop_state import models_of
 from samestep.state.slots import is_dtensor
@@ -155,7 +160,7 @@ def _prepare(backend: Backend, model: nn.Module, average_gradients: bool) -> Non
         hook_of(param).home = home
     if home:
         home.take_over(params)
-        reducers.end_claims(set(map(id, params)))
+        ddp.end_claims(set(map(id, params)))
         _averagers.add(home)
         _watch_torch()
 

@@ -1,0 +1,1 @@
+"""Brings the ranks' gradients together, and checks that their replicas stay equal."""
