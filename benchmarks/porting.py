@@ -37,7 +37,7 @@ import torch
 from torch import Tensor, nn
 
 import samestep as ss
-from samestep.porting.summary import summary
+from samestep.porting.captured import summary
 from samestep.processes import child
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -27,6 +27,11 @@ MOVED = {
     "samestep.optimizers.rates:Rates": "samestep._migrations:Retired",
     # 0.2.0
     "samestep.backends.drift:DriftWatch": "samestep._migrations:nothing",
+    "samestep.porting.graph:Key": "samestep.porting.ir.graph:*",
+    "samestep.porting.graph:Owner": "samestep.porting.ir.graph:*",
+    "samestep.porting.graph:TensorKind": "samestep.porting.ir.graph:*",
+    "samestep.porting.instances:Recipe": "samestep.porting.capture.instances:ConstructorArgs",
+    "samestep.porting.machine:Habits": "samestep.porting.capture.machine:Traits",
     "samestep.engine.rules:OptionLayout": "samestep.engine.rules.rule:*",
     "samestep.engine.rules:Rule": "samestep.engine.rules.rule:*",
     "samestep.engine.schedules:Scheduled": "samestep.engine.rules.schedules:*",

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import CheckpointError
-from samestep.porting import objects
+from samestep.porting.tracing import objects
 from samestep.state import pieces
 
 _KEPT = {"kind": "kept"}  # what is no state, such as a method, stays as it is

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +18,17 @@ from samestep.engine.rules.rule import Rule
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.tensors import whole
 from samestep.porting import counts, running, state_dicts
-from samestep.porting.calls import Call
+from samestep.porting.capture.calls import Call
+from samestep.porting.capture.instances import followed_options
+from samestep.porting.capture.layouts import RATE
+from samestep.porting.capture.slots import constant_in
 from samestep.porting.following import REMADE, Following
-from samestep.porting.graph import Key, Node, Owner, TensorKind
 from samestep.porting.groups import plain_options
-from samestep.porting.instances import followed_options
-from samestep.porting.layouts import RATE
-from samestep.porting.objects import sketch
-from samestep.porting.refusal import Refusal, as_error
-from samestep.porting.routines import Routine, dtype_of
-from samestep.porting.slots import constant_in
-from samestep.quirks.findings import PortabilityError
+from samestep.porting.ir.graph import Key, Node, Owner, TensorKind
+from samestep.porting.ir.routines import Routine, dtype_of
+from samestep.porting.tracing.objects import sketch
+from samestep.porting.tracing.refusal import Refusal, as_error
+from samestep.quirks.findings import Finding, PortabilityError, Site, distinct
 from samestep.state import changes
 from samestep.state.slots import Slot
 from samestep.utils.torch_internals import hidden_from_dynamo
@@ -303,3 +303,29 @@ class Captured(Following):
 class _Leaves:
     def __contains__(self, node: Any) -> bool:
         return bool(node.op == "input")
+
+
+class Summary(NamedTuple):
+    """What a port's step is made of."""
+
+    rewrites: list[str]
+    branches: list[Site]
+    troubles: list[Finding]
+    gap: float
+    written: set[str]  # the slots that it changes
+    is_checked: bool  # whether each step reads back a flag that says if the original would raise
+
+
+def summary(optimizer: Captured) -> Summary:
+    """Describe the step that a port took last, or would take first."""
+    program, pipeline = optimizer._program, optimizer._pipeline  # noqa: SLF001
+    troubles = distinct(finding for _, finding in program.troubles())
+    branches = sorted(program.capture.branches)
+    return Summary(
+        program.rewrites,
+        branches,
+        troubles,
+        pipeline.gap,
+        program.written,
+        program.check is not None,
+    )

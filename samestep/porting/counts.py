@@ -13,9 +13,9 @@ from torch import Tensor
 from samestep.distributed.fingerprints import uncounted
 from samestep.engine.config import reads_freely
 from samestep.engine.optimizer import Optimizer
-from samestep.porting.graph import Owner
-from samestep.porting.layouts import phase_key
-from samestep.porting.pipeline import Pipeline
+from samestep.porting.capture.layouts import phase_key
+from samestep.porting.ir.graph import Owner
+from samestep.porting.lowering.pipeline import Pipeline
 from samestep.state.slots import STEP
 from samestep.utils.torch_internals import version_of
 

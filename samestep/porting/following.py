@@ -14,18 +14,18 @@ from samestep.engine.optimizer import Optimizer
 from samestep.engine.precision import full_precision
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting import counts
-from samestep.porting.calls import Call, Settings
-from samestep.porting.graph import Key, Node, Owner, evaluate
+from samestep.porting.capture.calls import Call, Settings
+from samestep.porting.capture.instances import ConstructorArgs, followed_options
+from samestep.porting.capture.layouts import phase_key
+from samestep.porting.capture.machine import Traits
+from samestep.porting.capture.slots import SlotTable
 from samestep.porting.groups import OwnedOptions, first_groups
-from samestep.porting.guards import EVERY_NAME
-from samestep.porting.instances import Recipe, followed_options
-from samestep.porting.layouts import phase_key
-from samestep.porting.machine import Habits
-from samestep.porting.objects import sketch
-from samestep.porting.pipeline import Pipeline, apart
-from samestep.porting.program import Program
-from samestep.porting.refusal import Refusal, as_error
-from samestep.porting.slots import SlotTable
+from samestep.porting.ir.graph import Key, Node, Owner, evaluate
+from samestep.porting.lowering.pipeline import Pipeline, apart
+from samestep.porting.lowering.program import Program
+from samestep.porting.tracing.guards import EVERY_NAME
+from samestep.porting.tracing.objects import sketch
+from samestep.porting.tracing.refusal import Refusal, as_error
 from samestep.quirks.findings import CEREBRAS, XLA, PortabilityError, distinct
 from samestep.state.slots import STEP, is_dtensor
 from samestep.utils import devices
@@ -54,9 +54,9 @@ class Following(Optimizer):
     _changes = 0
     _counts_differ = False
 
-    def _capture(self, recipe: Recipe) -> tuple[list[ParamGroup], ParamGroup]:
+    def _capture(self, recipe: ConstructorArgs) -> tuple[list[ParamGroup], ParamGroup]:
         """Run the constructor, and give the groups and the defaults that it makes."""
-        self._recipe, self._habits = recipe, Habits()
+        self._recipe, self._habits = recipe, Traits()
         self._counted: set[Key] = set()  # what has followed from the engine's count so far
         self._owned = OwnedOptions()
         self._first_present: frozenset[int] | None = None

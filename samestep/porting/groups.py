@@ -11,16 +11,16 @@ from torch import Tensor
 from samestep.engine.config import reads_freely
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules.schedules import ParamGroup
-from samestep.porting import objects
-from samestep.porting.graph import Key, Owner, TensorKind
-from samestep.porting.instances import Recipe
-from samestep.porting.layouts import phase_key
-from samestep.porting.machine import Machine
-from samestep.porting.numbers import is_followed
-from samestep.porting.pipeline import Pipeline
-from samestep.porting.program import Program
-from samestep.porting.refusal import Refusal
-from samestep.porting.tensors import Traced
+from samestep.porting.capture.instances import ConstructorArgs
+from samestep.porting.capture.layouts import phase_key
+from samestep.porting.capture.machine import Machine
+from samestep.porting.ir.graph import Key, Owner, TensorKind
+from samestep.porting.lowering.pipeline import Pipeline
+from samestep.porting.lowering.program import Program
+from samestep.porting.tracing import objects
+from samestep.porting.tracing.numbers import is_followed
+from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.tensors import Traced
 
 
 def first_groups(machine: Machine) -> tuple[list[ParamGroup], ParamGroup]:
@@ -37,7 +37,7 @@ def first_groups(machine: Machine) -> tuple[list[ParamGroup], ParamGroup]:
     return groups, defaults | ({"lr": rate} if callable(rate) else {})
 
 
-def add_names_and_schedules(recipe: Recipe, groups: list[ParamGroup]) -> Any:
+def add_names_and_schedules(recipe: ConstructorArgs, groups: list[ParamGroup]) -> Any:
     """Put into `groups` what the user gave and the original could not take. Gives the rate."""
     given = [it.holder for it in _held((recipe.args, recipe.kwargs)) if type(it) is objects.Branch]
     pairs = (it for it in given if type(it) is tuple and len(it) == 2)

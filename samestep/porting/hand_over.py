@@ -12,18 +12,18 @@ from typing import Any
 from torch import Tensor
 
 from samestep.engine.rules.schedules import ParamGroup
-from samestep.porting.graph import SELF, Key, Owner, TensorKind, evaluate
+from samestep.porting.capture.instances import ConstructorArgs
+from samestep.porting.capture.layouts import WEIGHT, Layout, phase_key
+from samestep.porting.capture.machine import Traits
+from samestep.porting.capture.slots import SlotTable, step_key
 from samestep.porting.groups import plain_options
-from samestep.porting.instances import Recipe
-from samestep.porting.layouts import WEIGHT, Layout, phase_key
-from samestep.porting.machine import Habits
-from samestep.porting.objects import Path
-from samestep.porting.pipeline import Pipeline
-from samestep.porting.slots import SlotTable, step_key
+from samestep.porting.ir.graph import SELF, Key, Owner, TensorKind, evaluate
+from samestep.porting.lowering.pipeline import Pipeline
+from samestep.porting.tracing.objects import Path
 from samestep.state.slots import MASK, REMAINDER, STEP
 
 
-def stored_table(recipe: Recipe, habits: Habits, groups: list[ParamGroup]) -> SlotTable:
+def stored_table(recipe: ConstructorArgs, habits: Traits, groups: list[ParamGroup]) -> SlotTable:
     """The slots of a capture that was made elsewhere, or by a release that guarded less."""
     given = (param for group in groups for param in group["params"])
     places = {param: n for n, param in enumerate(dict.fromkeys([*recipe.params, *given]))}
@@ -35,7 +35,7 @@ def stored_table(recipe: Recipe, habits: Habits, groups: list[ParamGroup]) -> Sl
 
 
 def from_slots(
-    recipe: Recipe, habits: Habits, groups: list[ParamGroup], saved: Mapping[str, Any]
+    recipe: ConstructorArgs, habits: Traits, groups: list[ParamGroup], saved: Mapping[str, Any]
 ) -> tuple[Any, set[str]]:
     """An original with the state that a captured step `saved`, and its changing attributes."""
     pairs = list(zip(saved["param_groups"], groups, strict=True))

@@ -21,14 +21,14 @@ from samestep.engine.rules.decision import StepDecision
 from samestep.engine.rules.param_sets import ParamSet, SetInputs
 from samestep.engine.rules.schedules import ParamGroup, Schedules, rate_at
 from samestep.porting import counts, state_dicts, uncaptured
-from samestep.porting.calls import Call
+from samestep.porting.capture.calls import Call
+from samestep.porting.capture.instances import ConstructorArgs, adopted, given_groups
 from samestep.porting.captured import Captured
 from samestep.porting.following import REMADE
 from samestep.porting.groups import add_names_and_schedules
 from samestep.porting.hand_over import Slots, from_slots, stored_table
-from samestep.porting.instances import Recipe, adopted, given_groups
-from samestep.porting.pipeline import MODES
-from samestep.porting.refusal import CaptureError, Refusal, as_error
+from samestep.porting.lowering.pipeline import MODES
+from samestep.porting.tracing.refusal import CaptureError, Refusal, as_error
 from samestep.porting.uncaptured import Uncaptured
 from samestep.quirks.findings import PortabilityError
 from samestep.state import changes, pieces
@@ -93,7 +93,7 @@ class Ported(Captured):
             common["backend"] = chosen_backend(common["backend"])
         self._given_groups = given_groups(args, kwargs)
         try:
-            groups, defaults = self._capture(Recipe.of(self._original, args, kwargs))
+            groups, defaults = self._capture(ConstructorArgs.of(self._original, args, kwargs))
             groups = adopted(groups, self._given_groups)
         except Exception as error:  # if the arguments are at fault, the original will say so
             if not _allows_uncaptured(common):

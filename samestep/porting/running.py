@@ -12,10 +12,10 @@ from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules.decision import StepDecision
 from samestep.engine.rules.param_sets import ParamSetStep
 from samestep.engine.rules.rule import Rule, State, commit, exact_weight, pruned, run_rule
-from samestep.porting.graph import Key, Node
-from samestep.porting.layouts import GRAD, WEIGHT
-from samestep.porting.program import Part, Program
-from samestep.porting.routines import dtype_of
+from samestep.porting.capture.layouts import GRAD, WEIGHT
+from samestep.porting.ir.graph import Key, Node
+from samestep.porting.ir.routines import dtype_of
+from samestep.porting.lowering.program import Part, Program
 
 
 def run(

@@ -16,8 +16,8 @@ from samestep.engine.rules.option_tables import OptionTable
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.state_dicts import left_in_parts
 from samestep.engine.validation import require_integer
-from samestep.porting import objects
-from samestep.porting.refusal import Refusal, reported
+from samestep.porting.tracing import objects
+from samestep.porting.tracing.refusal import Refusal, reported
 
 
 def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.state_dicts import match_groups
-from samestep.porting import objects
 from samestep.porting.attributes import as_dicts
-from samestep.porting.graph import SELF, Key, Owner, TensorKind
+from samestep.porting.capture.instances import NUMBER
+from samestep.porting.capture.layouts import COUNT, PHASE, Layout, phase_key
+from samestep.porting.capture.slots import SlotTable
 from samestep.porting.groups import plain_options
-from samestep.porting.instances import NUMBER
-from samestep.porting.layouts import COUNT, PHASE, Layout, phase_key
-from samestep.porting.pipeline import Pipeline
-from samestep.porting.refusal import Refusal, as_error
-from samestep.porting.slots import SlotTable
+from samestep.porting.ir.graph import SELF, Key, Owner, TensorKind
+from samestep.porting.lowering.pipeline import Pipeline
+from samestep.porting.tracing import objects
+from samestep.porting.tracing.refusal import Refusal, as_error
 from samestep.state.slots import MASK, REMAINDER, STEP
 
 #: An uncaptured original saves its changing attributes as text, with their tensors beside them.

@@ -15,10 +15,10 @@ from samestep.backends.base import Backend
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine.rules.decision import StepDecision
-from samestep.porting import objects
 from samestep.porting.attributes import Decoder, Encoder
-from samestep.porting.instances import method_of
+from samestep.porting.capture.instances import method_of
 from samestep.porting.state_dicts import ATTRIBUTES, TENSORS
+from samestep.porting.tracing import objects
 from samestep.quirks.findings import Finding
 from samestep.state import pieces
 from samestep.state.slots import is_dtensor

@@ -42,7 +42,7 @@ def test_random_programs(seed, backend):
 
 
 def test_the_comparison_can_fail(monkeypatch):
-    monkeypatch.setattr("samestep.porting.guards.Outside.change", lambda self: None)
+    monkeypatch.setattr("samestep.porting.tracing.guards.Outside.change", lambda self: None)
     program = grammar.program(["self.args.gain"], events=[(3, "args.gain = 0.5")])
     with pytest.raises(AssertionError, match="not close"):
         grammar.outcome(*program, "cpu")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import samestep as ss
-from samestep.porting import rewrites
+from samestep.porting.ir import rewrites
 from tests.porting import specimens
 from tests.porting.harness import Pair, assert_same, take, weights
 
@@ -57,7 +57,7 @@ def test_it_is_refused_and_leaves_all_as_it_was(kind):
 
 
 def test_a_wrong_rewrite_is_caught_before_any_step(monkeypatch):
-    from samestep.porting import routines
+    from samestep.porting.ir import routines
 
     monkeypatch.setitem(rewrites.REWRITES, "lerp", lambda a, b, weight: a + b * weight)
     routines._function.cache_clear()

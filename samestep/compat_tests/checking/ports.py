@@ -14,8 +14,8 @@ from samestep._errors import UsageError
 from samestep.backends.registry import create_backend
 from samestep.compat_tests import targets
 from samestep.compat_tests.checking.report import finding_as_json
+from samestep.porting.captured import summary
 from samestep.porting.optimizer import port
-from samestep.porting.summary import summary
 from samestep.quirks.findings import CEREBRAS, XLA, Finding, PortabilityError, distinct
 
 _SHAPES = {"kernel": (4, 2, 3, 3), "matrix": (6, 16), "bias": (6,)}

@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
-from samestep.porting import masking, objects, watching
-from samestep.porting.branching import Branching, Fork
-from samestep.porting.calls import Call, Settings
-from samestep.porting.graph import VARYING, Key, Node, Owner, evaluate, in_order
-from samestep.porting.layouts import COMMON_COUNT, COUNT, RAISES, phase_key
-from samestep.porting.machine import Machine, Widened
-from samestep.porting.merging import Conditions, Entangled, Merger, agrees
-from samestep.porting.recording import NO_CLOSURE, NeedsNoClosure
-from samestep.porting.refusal import Refusal
+from samestep.porting.capture.calls import Call, Settings
+from samestep.porting.capture.layouts import COMMON_COUNT, COUNT, RAISES, phase_key
+from samestep.porting.capture.machine import Machine, Widened
+from samestep.porting.ir.graph import VARYING, Key, Node, Owner, evaluate, in_order
+from samestep.porting.ir.merging import Conditions, Entangled, Merger, agrees
+from samestep.porting.tracing import masking, objects, watching
+from samestep.porting.tracing.branching import Branching, Fork
+from samestep.porting.tracing.recording import NO_CLOSURE, NeedsNoClosure
+from samestep.porting.tracing.refusal import Refusal
 from samestep.quirks.findings import NOWHERE, Site
 
 _LEVELS = ("self", "group", "param")

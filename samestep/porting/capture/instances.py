@@ -13,17 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from samestep.engine.rules.schedules import ParamGroup, rate_at
-from samestep.porting import objects
-from samestep.porting.graph import SELF, Key, Owner, TensorKind
-from samestep.porting.numbers import is_followed, plain
-from samestep.porting.refusal import Refusal
-from samestep.porting.stand_ins import StandIns
+from samestep.porting.ir.graph import SELF, Key, Owner, TensorKind
+from samestep.porting.tracing import objects
+from samestep.porting.tracing.numbers import is_followed, plain
+from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.stand_ins import StandIns
 
 NUMBER = "a number"
 
 
 @dataclass
-class Recipe:
+class ConstructorArgs:
     """How the user built the original, and what they have done to it since.
 
     Attributes:
@@ -49,7 +49,7 @@ class Recipe:
     lenient: bool = False
 
     @classmethod
-    def of(cls, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe:
+    def of(cls, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ConstructorArgs:
         args, kwargs = _mapped((args, kwargs), lambda value: value, unroll=True)
         found: dict[Tensor, None] = {}
         for path, value in objects.walk(objects.take((args, kwargs), set()), {}):
@@ -141,7 +141,7 @@ class Instance:
     has_tables = False
 
     def __init__(
-        self, recipe: Recipe, params: Sequence[Tensor], foreign: Callable[[], set[int]]
+        self, recipe: ConstructorArgs, params: Sequence[Tensor], foreign: Callable[[], set[int]]
     ) -> None:
         self.params, self._recipe, self._foreign = params, recipe, foreign
         self._foreign_ids: set[int] = set()

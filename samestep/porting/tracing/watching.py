@@ -12,10 +12,10 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from samestep.porting import guards, numbers, objects
-from samestep.porting.graph import Graph
-from samestep.porting.guards import ABSENT, EVERY_NAME, Outside
-from samestep.porting.refusal import REWRITE, Refusal
+from samestep.porting.ir.graph import Graph
+from samestep.porting.tracing import guards, numbers, objects
+from samestep.porting.tracing.guards import ABSENT, EVERY_NAME, Outside
+from samestep.porting.tracing.refusal import REWRITE, Refusal
 from samestep.quirks.findings import NOWHERE, Site
 
 _ANY_ATTRIBUTE = ("__getattribute__", "__setattr__", "__getstate__", "__reduce_ex__")

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from samestep.porting.graph import CONSTANT, SELF, Key, Node, Owner, TensorKind, evaluate
-from samestep.porting.layouts import COUNT, PHASE, phase_key
-from samestep.porting.machine import Machine, zero
+from samestep.porting.capture.layouts import COUNT, PHASE, phase_key
+from samestep.porting.capture.machine import Machine, zero
+from samestep.porting.ir.graph import CONSTANT, SELF, Key, Node, Owner, TensorKind, evaluate
 from samestep.state.slots import MASK, REMAINDER, STEP
 
 

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
-from samestep.porting.graph import MANY, VARYING, Graph, Node, TensorKind, in_order, joined
-from samestep.porting.graph import substituted as substitute
+from samestep.porting.ir.graph import MANY, VARYING, Graph, Node, TensorKind, in_order, joined
+from samestep.porting.ir.graph import substituted as substitute
 
 #: By the parameter and the group that each was tested for.
 Conditions = Mapping[tuple[int | None, int | None], Node]

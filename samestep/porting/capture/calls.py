@@ -8,17 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from samestep.engine.rules.schedules import ParamGroup
-from samestep.porting.graph import (
-    Graph,
-    Key,
-)
-from samestep.porting.layouts import (
-    WEIGHT,
-    Place,
-)
-from samestep.porting.numbers import is_followed
-from samestep.porting.recording import LOSS, NO_CLOSURE, NeedsNoClosure
-from samestep.porting.tensors import Memory, Traced
+from samestep.porting.capture.layouts import WEIGHT, Place
+from samestep.porting.ir.graph import Graph, Key
+from samestep.porting.tracing.numbers import is_followed
+from samestep.porting.tracing.recording import LOSS, NO_CLOSURE, NeedsNoClosure
+from samestep.porting.tracing.tensors import Memory, Traced
 
 
 class Call(NamedTuple):

@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from samestep.porting.graph import COMPARISONS, MATH, NUMBER_OPS, VARYING, Graph, Node
-from samestep.porting.refusal import Refusal
+from samestep.porting.ir.graph import COMPARISONS, MATH, NUMBER_OPS, VARYING, Graph, Node
+from samestep.porting.tracing.refusal import Refusal
 
 
 class Follower(Protocol):

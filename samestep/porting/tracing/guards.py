@@ -23,10 +23,10 @@ import numpy.random  # or the name `random` would find nothing in numpy
 import torch
 from torch import Tensor
 
-from samestep.porting import objects
-from samestep.porting.numbers import is_followed
-from samestep.porting.refusal import Refusal
-from samestep.porting.tensors import Traced
+from samestep.porting.tracing import objects
+from samestep.porting.tracing.numbers import is_followed
+from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.tensors import Traced
 from samestep.quirks.findings import VENDOR_FOLDERS
 
 #: Among the names, this one stands for them all.

@@ -10,19 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.porting.graph import (
-    COMPARISONS,
-    VARYING,
-    Graph,
-    Key,
-    Node,
-    evaluate,
-    in_order,
-)
-from samestep.porting.layouts import PHASE
-from samestep.porting.refusal import Refusal
-from samestep.porting.routines import Routine, dtype_of, is_pointwise
-from samestep.porting.tensors import aten
+from samestep.porting.capture.layouts import PHASE
+from samestep.porting.ir.graph import COMPARISONS, VARYING, Graph, Key, Node, evaluate, in_order
+from samestep.porting.ir.routines import Routine, dtype_of, is_pointwise
+from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.tensors import aten
 
 _COUNTING = ("add", "const", "fill", "cast", "item", "float", aten.add.Tensor, aten.add.Scalar)
 _EVERY_COUNT = 1 << 17  # beyond this, a thousand more are tried

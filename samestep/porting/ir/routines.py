@@ -9,8 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.porting.graph import COMPARISONS, NUMBER_OPS, Node, TensorKind, in_order, substituted
-from samestep.porting.rewrites import ON_NUMBERS, REWRITES
+from samestep.porting.ir.graph import (
+    COMPARISONS,
+    NUMBER_OPS,
+    Node,
+    TensorKind,
+    in_order,
+    substituted,
+)
+from samestep.porting.ir.rewrites import ON_NUMBERS, REWRITES
 
 _NARROW = (torch.bfloat16, torch.float16)
 _PORTABLE = {torch.float64: torch.float32, torch.int8: torch.int32, torch.uint8: torch.int32}

@@ -18,14 +18,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.porting import masking, schemas
-from samestep.porting.branching import Branching
-from samestep.porting.graph import MANY, SELF, Key, Node, TensorKind
-from samestep.porting.guards import Outside
-from samestep.porting.numbers import Number, is_followed
-from samestep.porting.refusal import Refusal
-from samestep.porting.rewrites import TAKE_TENSORS
-from samestep.porting.tensors import (
+from samestep.porting.ir.graph import MANY, SELF, Key, Node, TensorKind
+from samestep.porting.ir.rewrites import TAKE_TENSORS
+from samestep.porting.tracing import masking, schemas
+from samestep.porting.tracing.branching import Branching
+from samestep.porting.tracing.guards import Outside
+from samestep.porting.tracing.numbers import Number, is_followed
+from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.tensors import (
     Memory,
     Traced,
     aten,

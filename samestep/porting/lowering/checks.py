@@ -7,9 +7,9 @@ from collections.abc import Callable, Container, Sequence
 import torch
 from torch import Tensor
 
-from samestep.porting.graph import Node, in_order
-from samestep.porting.refusal import Refusal, as_error
-from samestep.porting.routines import Routine, is_pointwise
+from samestep.porting.ir.graph import Node, in_order
+from samestep.porting.ir.routines import Routine, is_pointwise
+from samestep.porting.tracing.refusal import Refusal, as_error
 
 
 class Check:

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from samestep.engine.rules.rule import Options, Rule, State, Update
-from samestep.porting.bounds import Bounds
-from samestep.porting.checks import Check
-from samestep.porting.counting import Sweep
-from samestep.porting.exploring import Capture
-from samestep.porting.graph import (
+from samestep.porting.capture.counting import Sweep
+from samestep.porting.capture.exploring import Capture
+from samestep.porting.capture.layouts import GRAD, PHASE, RAISES, WEIGHT, phase_key
+from samestep.porting.capture.machine import Machine
+from samestep.porting.capture.slots import SlotTable, constant_in, step_key
+from samestep.porting.ir.bounds import Bounds
+from samestep.porting.ir.graph import (
     CONSTANT,
     MANY,
     OPTION,
@@ -28,11 +30,9 @@ from samestep.porting.graph import (
     in_order,
     joined,
 )
-from samestep.porting.layouts import GRAD, PHASE, RAISES, WEIGHT, phase_key
-from samestep.porting.machine import Machine
-from samestep.porting.rewrites import REWRITES
-from samestep.porting.routines import Routine, dtype_of, is_pointwise, name_of
-from samestep.porting.slots import SlotTable, constant_in, step_key
+from samestep.porting.ir.rewrites import REWRITES
+from samestep.porting.ir.routines import Routine, dtype_of, is_pointwise, name_of
+from samestep.porting.lowering.checks import Check
 from samestep.quirks import operations
 from samestep.quirks.findings import Finding
 from samestep.state.slots import STEP

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.porting import guards, masking
-from samestep.porting.graph import TensorKind
-from samestep.porting.refusal import Refusal
-from samestep.porting.tensors import aten
+from samestep.porting.ir.graph import TensorKind
+from samestep.porting.tracing import guards, masking
+from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.tensors import aten
 
 
 def require_followable(op: Any, name: str) -> None:

@@ -19,24 +19,10 @@ import torch
 from torch import Tensor
 
 from samestep.engine.rules.schedules import ParamGroup
-from samestep.porting import objects, watching
-from samestep.porting.branching import Fork, Probed
-from samestep.porting.calls import Call, Closure, Settings, copied, flattened, same_option
-from samestep.porting.counting import adds_one
-from samestep.porting.graph import (
-    CONSTANT,
-    MANY,
-    SELF,
-    Graph,
-    Key,
-    Node,
-    Owner,
-    TensorKind,
-    evaluate,
-)
-from samestep.porting.guards import Outside
-from samestep.porting.instances import NUMBER, Instance, Recipe, followed_options
-from samestep.porting.layouts import (
+from samestep.porting.capture.calls import Call, Closure, Settings, copied, flattened, same_option
+from samestep.porting.capture.counting import adds_one
+from samestep.porting.capture.instances import NUMBER, ConstructorArgs, Instance, followed_options
+from samestep.porting.capture.layouts import (
     COMMON_COUNT,
     COUNT,
     GRAD,
@@ -49,16 +35,30 @@ from samestep.porting.layouts import (
     phase_key,
     require_bounded,
 )
-from samestep.porting.numbers import Number, is_followed, plain
-from samestep.porting.recording import Recorder
-from samestep.porting.refusal import Refusal
-from samestep.porting.tensors import Memory, Traced, changes_outside, read
+from samestep.porting.ir.graph import (
+    CONSTANT,
+    MANY,
+    SELF,
+    Graph,
+    Key,
+    Node,
+    Owner,
+    TensorKind,
+    evaluate,
+)
+from samestep.porting.tracing import objects, watching
+from samestep.porting.tracing.branching import Fork, Probed
+from samestep.porting.tracing.guards import Outside
+from samestep.porting.tracing.numbers import Number, is_followed, plain
+from samestep.porting.tracing.recording import Recorder
+from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.tensors import Memory, Traced, changes_outside, read
 from samestep.quirks.findings import Site
 from samestep.state.slots import working_dtype
 
 
 @dataclass
-class Habits:
+class Traits:
     """What has been learnt of the original that decides which slots there are.
 
     Attributes:
@@ -89,7 +89,7 @@ class Machine:
         like: a tensor in the shape and layout that each of the recipe's parameters is to have.
     """
 
-    def __init__(self, recipe: Recipe, like: Sequence[Tensor], habits: Habits) -> None:
+    def __init__(self, recipe: ConstructorArgs, like: Sequence[Tensor], habits: Traits) -> None:
         self.recipe, self.habits, self.graph = recipe, habits, Graph()
         self.kinds = [_working_kind(it) for it in like]
         self.variables: dict[Place, type] = {}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.porting.graph import COMPARISONS, MATH
+from samestep.porting.ir.graph import COMPARISONS, MATH
 
 
 def _tensor(value: Any, like: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from samestep.porting.graph import CONSTANT, VARYING, Graph, Key, Node, evaluate, in_order
-from samestep.porting.routines import name_of
+from samestep.porting.ir.graph import CONSTANT, VARYING, Graph, Key, Node, evaluate, in_order
+from samestep.porting.ir.routines import name_of
 
 Interval = tuple[float, float]
 _ANY, _FRACTION, _NOT_NEGATIVE = (-math.inf, math.inf), (0.0, 1.0), (0.0, math.inf)

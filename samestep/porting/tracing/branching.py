@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from samestep.porting import objects, watching
-from samestep.porting.graph import MANY, VARYING, Graph, Key, Node, evaluate
-from samestep.porting.refusal import Refusal
+from samestep.porting.ir.graph import MANY, VARYING, Graph, Key, Node, evaluate
+from samestep.porting.tracing import objects, watching
+from samestep.porting.tracing.refusal import Refusal
 from samestep.quirks.findings import Site
 
 _MOST_TURNS = 24  # of one branch, for one parameter

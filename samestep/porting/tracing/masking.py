@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from samestep.porting.graph import Graph, Node, TensorKind, substituted
-from samestep.porting.refusal import Refusal
-from samestep.porting.tensors import aten, converted
+from samestep.porting.ir.graph import Graph, Node, TensorKind, substituted
+from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.tensors import aten, converted
 
 
 def dynamic_shape(name: str) -> Refusal:

@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from samestep.porting import objects
-from samestep.porting.graph import Key, Owner, TensorKind
-from samestep.porting.instances import Instance
-from samestep.porting.refusal import Refusal
-from samestep.porting.tensors import Traced
+from samestep.porting.capture.instances import Instance
+from samestep.porting.ir.graph import Key, Owner, TensorKind
+from samestep.porting.tracing import objects
+from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.tensors import Traced
 
 WEIGHT, GRAD, PHASE, COUNT = ("weight",), ("grad",), ("phase",), ("state", "step")
 RATE, COMMON_COUNT = ("option", "lr"), ("common count",)

@@ -16,17 +16,18 @@ from torch import Tensor
 from samestep.engine.gradients.prepared_models import left_alone
 from samestep.engine.precision import collector_paused
 from samestep.engine.rules.schedules import ParamGroup
-from samestep.porting import exploring, verification
-from samestep.porting.branching import IndexesByCount
-from samestep.porting.calls import Call, Settings
-from samestep.porting.graph import SELF, Key, Owner
-from samestep.porting.instances import Recipe, followed_options
-from samestep.porting.layouts import RATE
-from samestep.porting.machine import Habits, Machine
-from samestep.porting.objects import sketch
-from samestep.porting.program import Program
-from samestep.porting.refusal import Refusal, reported
-from samestep.porting.slots import SlotTable, constant_in
+from samestep.porting.capture import exploring
+from samestep.porting.capture.calls import Call, Settings
+from samestep.porting.capture.instances import ConstructorArgs, followed_options
+from samestep.porting.capture.layouts import RATE
+from samestep.porting.capture.machine import Machine, Traits
+from samestep.porting.capture.slots import SlotTable, constant_in
+from samestep.porting.ir.graph import SELF, Key, Owner
+from samestep.porting.lowering import verification
+from samestep.porting.lowering.program import Program
+from samestep.porting.tracing.branching import IndexesByCount
+from samestep.porting.tracing.objects import sketch
+from samestep.porting.tracing.refusal import Refusal, reported
 from samestep.state.slots import working_dtype
 
 R = TypeVar("R")
@@ -50,7 +51,7 @@ class Pipeline:
         only_clears: whether the original's `zero_grad` is known to do no more than torch's.
     """
 
-    def __init__(self, recipe: Recipe, habits: Habits) -> None:
+    def __init__(self, recipe: ConstructorArgs, habits: Traits) -> None:
         import torch._dynamo  # noqa: F401  # torch.optim would import it in mid-recording
 
         self.recipe, self.gap = recipe, 0.0
@@ -61,7 +62,7 @@ class Pipeline:
         self._patterns_met = 0
         self.only_clears = False
 
-    def _start(self, habits: Habits) -> None:
+    def _start(self, habits: Traits) -> None:
         recipe = self.recipe
         self.machine = Machine(recipe, recipe.params, habits)
         self.table, self._version = SlotTable(self.machine), self.machine.version
@@ -160,7 +161,7 @@ class Pipeline:
             )
         )
 
-    def is_for(self, recipe: Recipe) -> bool:
+    def is_for(self, recipe: ConstructorArgs) -> bool:
         """Whether the user has changed no more than options."""
         params, members = recipe.params, recipe.members
         machine = self.machine

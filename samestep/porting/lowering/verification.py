@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.porting.calls import Call, Settings
-from samestep.porting.graph import COMPARISONS, Key, Node, TensorKind, evaluate, in_order
-from samestep.porting.instances import Instance, followed_options
-from samestep.porting.layouts import GRAD, PHASE, RAISES, RATE, WEIGHT, layouts_of
-from samestep.porting.machine import Machine
-from samestep.porting.numbers import plain
-from samestep.porting.program import PortedRule, Program
-from samestep.porting.refusal import Refusal
-from samestep.porting.routines import dtype_of
-from samestep.porting.slots import step_key
+from samestep.porting.capture.calls import Call, Settings
+from samestep.porting.capture.instances import Instance, followed_options
+from samestep.porting.capture.layouts import GRAD, PHASE, RAISES, RATE, WEIGHT, layouts_of
+from samestep.porting.capture.machine import Machine
+from samestep.porting.capture.slots import step_key
+from samestep.porting.ir.graph import COMPARISONS, Key, Node, TensorKind, evaluate, in_order
+from samestep.porting.ir.routines import dtype_of
+from samestep.porting.lowering.program import PortedRule, Program
+from samestep.porting.tracing.numbers import plain
+from samestep.porting.tracing.refusal import Refusal
 
 _ENTRIES = 1 << 17  # that keep their true shapes in a miniature
 _GRADIENT_SCALES = (1.0, 0.3, 3.0, 0.01, 1.0, 30.0)

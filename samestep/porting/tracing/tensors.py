@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.porting.graph import Graph, Node, TensorKind
-from samestep.porting.refusal import Refusal
+from samestep.porting.ir.graph import Graph, Node, TensorKind
+from samestep.porting.tracing.refusal import Refusal
 
 aten = torch.ops.aten
 #: An operation that gives a view, its further arguments, and the view's kind.

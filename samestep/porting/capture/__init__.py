@@ -1,0 +1,1 @@
+"""Traces an optimizer from every phase and down every branch, and merges the runs."""

@@ -1,0 +1,1 @@
+"""Cuts a capture into rules, and verifies them against the original."""
