@@ -26,10 +26,10 @@ from samestep._errors import UsageError
 from samestep.backends import registry
 from samestep.cli.output import Output
 from samestep.cli.train import EVIDENCE
-from samestep.compat_tests.allowances import default_timeout
 from samestep.compat_tests.runner import reports
 from samestep.compat_tests.runner.conformance import run_suite
 from samestep.compat_tests.runner.results import Results
+from samestep.compat_tests.workloads.allowances import default_timeout
 from samestep.compat_tests.workloads.recipes import recipe, recipe_names
 
 _COLOURS = {

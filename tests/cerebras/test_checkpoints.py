@@ -11,7 +11,7 @@ from torch import nn
 
 import samestep as ss
 from samestep.checkpoint.convert.conversion import convert
-from samestep.compat_tests.resuming import Run, make_batches
+from samestep.compat_tests.suite.resuming import Run, make_batches
 from samestep.compat_tests.workloads.training import Settings, train
 from tests.support import assert_agree, assert_identical, take_steps
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from samestep.compat_tests.observing import find_frozen, observe
-from samestep.compat_tests.trials import Trial
+from samestep.compat_tests.trials.observing import find_frozen, observe
+from samestep.compat_tests.trials.trial import Trial
 from tests.conformance.broken_optimizers import LazyState
 from tests.conformance.powersgd import assert_powersgd_conforms
 from tests.conformance.registering import registered

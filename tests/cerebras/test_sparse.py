@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import samestep as ss
-from samestep.compat_tests.fixed_gradients import FixedGradientRun
-from samestep.compat_tests.resuming import SquareFactor
+from samestep.compat_tests.suite.resuming import SquareFactor
+from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun
 from tests.support import random_tensors
 
 SQUARE = {"w": (4, 4)}

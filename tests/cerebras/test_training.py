@@ -8,7 +8,7 @@ from cerebras.appliance.cluster.config import CSCONFIG_PATH
 from torch import nn
 
 import samestep as ss
-from samestep.compat_tests.fixed_gradients import FixedGradientRun
+from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.recipes import RECIPES
 from samestep.compat_tests.workloads.training import train

@@ -9,7 +9,7 @@ import pytest
 import samestep as ss
 from samestep.compat_tests.runner.ranks import Ranks
 from samestep.compat_tests.suite import test_graphs as graphs
-from samestep.compat_tests.trials import Trial
+from samestep.compat_tests.trials.trial import Trial
 from tests.conformance.registering import registered
 from tests.support import ROOT
 from tests.surface import MODULES

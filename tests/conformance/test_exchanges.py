@@ -7,9 +7,9 @@ import pytest
 import samestep as ss
 from samestep.backends.inspector import Lowering
 from samestep.cli import main
-from samestep.compat_tests.observing import find_frozen
-from samestep.compat_tests.subjects import subject
-from samestep.compat_tests.trials import Trial
+from samestep.compat_tests.trials.observing import find_frozen
+from samestep.compat_tests.trials.subjects import subject
+from samestep.compat_tests.trials.trial import Trial
 from tests.conformance.broken_optimizers import Momentum, Squashing
 from tests.conformance.registering import registered
 

@@ -18,7 +18,7 @@ from samestep.backends.torch_native import CPUBackend
 from samestep.compat_tests import suite
 from samestep.compat_tests.runner import plugin
 from samestep.compat_tests.runner.ranks import Ranks
-from samestep.compat_tests.trials import Trial
+from samestep.compat_tests.trials.trial import Trial
 from samestep.processes.pool import RankTraceback
 from tests.conformance import broken_backends as b
 from tests.conformance import broken_optimizers as o

@@ -8,8 +8,8 @@ import pytest
 import pytorch_optimizer
 import torch
 
-from samestep.compat_tests.fixed_gradients import trajectories
-from samestep.compat_tests.subjects import subject
+from samestep.compat_tests.trials.fixed_gradients import trajectories
+from samestep.compat_tests.trials.subjects import subject
 from samestep.compat_tests.workloads.recipes import RECIPES
 from tests.support import parameters, random_tensors, take_steps
 

@@ -5,10 +5,10 @@ import torch
 
 import samestep as ss
 from samestep.backends.registry import backend_names
-from samestep.compat_tests.allowances import default_timeout, model_tolerance
-from samestep.compat_tests.fixed_gradients import trajectories
 from samestep.compat_tests.suite import test_kfac as kfac_checks
+from samestep.compat_tests.trials.fixed_gradients import trajectories
 from samestep.compat_tests.workloads import zoo
+from samestep.compat_tests.workloads.allowances import default_timeout, model_tolerance
 
 
 class HalfMatmuls(ss.Backend):

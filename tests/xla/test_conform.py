@@ -3,8 +3,8 @@
 import pytest
 
 import samestep as ss
-from samestep.compat_tests.observing import observe
-from samestep.compat_tests.trials import Trial
+from samestep.compat_tests.trials.observing import observe
+from samestep.compat_tests.trials.trial import Trial
 from tests.conformance.broken_optimizers import PythonCounter, ReadsTheHost
 from tests.conformance.powersgd import assert_powersgd_conforms
 from tests.conformance.registering import registered

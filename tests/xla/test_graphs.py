@@ -7,7 +7,7 @@ import torch_xla.debug.metrics as metrics
 from torch import nn
 
 import samestep as ss
-from samestep.compat_tests.fixed_gradients import FixedGradientRun
+from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.recipes import RECIPES
 from tests.support import assert_agree, random_tensors

@@ -17,12 +17,12 @@ from samestep.backends.base import Backend
 from samestep.backends.registry import create_backend, get_backend
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.history import KEEP_ON_DEVICE
-from samestep.compat_tests import targets
 from samestep.compat_tests.checking.jobs import CheckedJob, lowers
 from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.checking.ports import built_port
 from samestep.compat_tests.checking.replay import replay_first_step
 from samestep.compat_tests.checking.report import Report
+from samestep.compat_tests.workloads import targets
 from samestep.compat_tests.workloads.job import regression_loss
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.processes import child

@@ -12,8 +12,8 @@ from torch import nn
 
 from samestep._errors import UsageError
 from samestep.backends.registry import create_backend
-from samestep.compat_tests import targets
 from samestep.compat_tests.checking.report import finding_as_json
+from samestep.compat_tests.workloads import targets
 from samestep.porting.captured import summary
 from samestep.porting.optimizer import port
 from samestep.quirks.findings import CEREBRAS, XLA, Finding, PortabilityError, distinct

@@ -15,11 +15,10 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
 from samestep.backends.registry import get_backend
-from samestep.compat_tests import targets
 from samestep.compat_tests.checking.jobs import CheckedJob
 from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.comparing.outcomes import Outcome
-from samestep.compat_tests.workloads import digits
+from samestep.compat_tests.workloads import digits, targets
 from samestep.compat_tests.workloads.job import Loss, MakeOptimizer, classification_loss
 from samestep.compat_tests.workloads.recipes import recipe
 from samestep.data import LoaderSource, stream

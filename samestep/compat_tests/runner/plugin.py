@@ -20,8 +20,8 @@ from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend
 from samestep.backends.registry import backend_class
 from samestep.compat_tests.runner.ranks import BackendLost, Facts, Ranks
-from samestep.compat_tests.subjects import subject_names
-from samestep.compat_tests.trials import Trial
+from samestep.compat_tests.trials.subjects import subject_names
+from samestep.compat_tests.trials.trial import Trial
 from samestep.compat_tests.workloads.recipes import is_target
 from samestep.processes.pool import RankPool
 

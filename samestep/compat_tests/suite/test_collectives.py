@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from samestep.compat_tests.judging import assert_identical
+from samestep.compat_tests.suite.judging import assert_identical
 
 pytestmark = pytest.mark.needs("numbers")
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from samestep.compat_tests.fixed_gradients import FixedGradientRun, as_tensors, trajectories
+from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun, as_tensors, trajectories
 from samestep.compat_tests.workloads.recipes import recipe
 from samestep.optimizers.compression.draws import draw
 

@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from samestep.compat_tests.fixed_gradients import FixedGradientRun
-from samestep.compat_tests.judging import assert_identical
-from samestep.compat_tests.subjects import subject
+from samestep.compat_tests.suite.judging import assert_identical
+from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun
+from samestep.compat_tests.trials.subjects import subject
 from samestep.compat_tests.workloads.recipes import recipe
 
 WEIGHTS = {"dense": torch.ones(2, 3), "embedding": torch.ones(3, 2)}

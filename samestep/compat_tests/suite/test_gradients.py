@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from samestep.compat_tests.judging import assert_agrees, assert_identical
-from samestep.compat_tests.observing import observe
+from samestep.compat_tests.suite.judging import assert_agrees, assert_identical
+from samestep.compat_tests.trials.observing import observe
 
 pytestmark = pytest.mark.needs("numbers")
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from samestep.compat_tests.observing import find_frozen, observe
+from samestep.compat_tests.trials.observing import find_frozen, observe
 
 
 @pytest.mark.needs("graphs")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from samestep.compat_tests.judging import assert_follows_reference
+from samestep.compat_tests.suite.judging import assert_follows_reference
 
 
 @pytest.mark.needs("numbers")

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import samestep as ss
-from samestep.compat_tests.allowances import model_tolerance
-from samestep.compat_tests.fixed_gradients import as_tensors, trajectories
+from samestep.compat_tests.trials.fixed_gradients import as_tensors, trajectories
+from samestep.compat_tests.workloads.allowances import model_tolerance
 from samestep.compat_tests.workloads.job import Job
 
 

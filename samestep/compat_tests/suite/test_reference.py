@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from samestep.compat_tests.judging import assert_follows_reference
+from samestep.compat_tests.suite.judging import assert_follows_reference
 
 
 @pytest.mark.needs("numbers")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from samestep.compat_tests.judging import assert_identical
-from samestep.compat_tests.observing import observe, reload_halfway
+from samestep.compat_tests.suite.judging import assert_identical
+from samestep.compat_tests.trials.observing import observe, reload_halfway
 
 
 @pytest.mark.needs("numbers")

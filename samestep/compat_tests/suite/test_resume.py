@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.compat_tests.judging import assert_identical
-from samestep.compat_tests.resuming import Run
+from samestep.compat_tests.suite.judging import assert_identical
+from samestep.compat_tests.suite.resuming import Run
 from samestep.compat_tests.workloads.job import Job
 from samestep.compat_tests.workloads.recipes import recipe_names
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from samestep.compat_tests.fixed_gradients import Weights
-from samestep.compat_tests.judging import assert_follows_reference, assert_replicas_equal
-from samestep.compat_tests.observing import observe
+from samestep.compat_tests.suite.judging import assert_follows_reference, assert_replicas_equal
+from samestep.compat_tests.trials.fixed_gradients import Weights
+from samestep.compat_tests.trials.observing import observe
 
 pytestmark = [pytest.mark.needs("numbers"), pytest.mark.several_ranks]
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import samestep as ss
-from samestep.compat_tests.fixed_gradients import FixedGradientRun
-from samestep.compat_tests.resuming import Run, SquareFactor
+from samestep.compat_tests.suite.resuming import Run, SquareFactor
+from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.workloads.recipes import recipe_names
 
 

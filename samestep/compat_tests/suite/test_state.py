@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from samestep.compat_tests.fixed_gradients import FixedGradientRun
-from samestep.compat_tests.judging import assert_identical
-from samestep.compat_tests.observing import observe
+from samestep.compat_tests.suite.judging import assert_identical
+from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun
+from samestep.compat_tests.trials.observing import observe
 
 
 def test_built_as_declared(backend, trial):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.compat_tests.judging import assert_identical
+from samestep.compat_tests.suite.judging import assert_identical
 
 
 @pytest.mark.needs("numbers")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from samestep.compat_tests.fixed_gradients import FixedGradientRun, as_tensors, trajectories
+from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun, as_tensors, trajectories
 from samestep.compat_tests.workloads.recipes import recipe
 
 CASES = [

@@ -12,7 +12,7 @@ from torch import nn
 
 from samestep._errors import UsageError
 from samestep.backends.base import Backend
-from samestep.compat_tests import targets
+from samestep.compat_tests.workloads import targets
 from samestep.compat_tests.workloads.kfac_recipe import kfac_for_digits
 from samestep.engine.optimizer import Optimizer
 from samestep.optimizers import registry, schedules

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from samestep.backends.base import Backend
-from samestep.compat_tests.allowances import model_tolerance
+from samestep.compat_tests.workloads.allowances import model_tolerance
 from samestep.compat_tests.workloads.job import Job
 from samestep.optimizers.sgd import SGD
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.compat_tests import references
+from samestep.compat_tests.trials import references
 from samestep.compat_tests.workloads.recipes import RECIPES, Recipe, recipe, recipe_names
 
 OptionSet = Mapping[str, Any]

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from samestep.backends.base import Backend
 from samestep.backends.inspector import Inspector, Lowering, inspector_of
-from samestep.compat_tests.fixed_gradients import FixedGradientRun
-from samestep.compat_tests.trials import STEPS, Trial
+from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun
+from samestep.compat_tests.trials.trial import STEPS, Trial
 from samestep.state.slots import REMAINDER
 from samestep.utils.trees import map_tensors
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend
-from samestep.compat_tests.subjects import OptionSet, Subject, subject
+from samestep.compat_tests.trials.subjects import OptionSet, Subject, subject
 from samestep.compat_tests.workloads.recipes import recipe
 
 Number = TypeVar("Number", float, Tensor)

@@ -8,9 +8,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from samestep.compat_tests.observing import Notes, follow_own_rule, observe
 from samestep.compat_tests.runner.ranks import Ranks
-from samestep.compat_tests.trials import Trial
+from samestep.compat_tests.trials.observing import Notes, follow_own_rule, observe
+from samestep.compat_tests.trials.trial import Trial
 
 _expected = lru_cache(maxsize=2)(Trial.expected)  # a test for each dtype asks for it
 

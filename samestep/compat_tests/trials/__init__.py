@@ -1,0 +1,1 @@
+"""Runs of one optimizer on gradients chosen beforehand, and their right answers."""
