@@ -39,7 +39,7 @@ def every(names: Iterable[object]) -> str:
     return ", ".join(map(str, names))
 
 
-def some(names: Iterable[object], limit: int = 6) -> str:
+def abbreviate(names: Iterable[object], limit: int = 6) -> str:
     """The first few of `names`, for a message."""
     texts = [str(name)[:120] for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""

@@ -36,7 +36,7 @@ from samestep.distributed.rendezvous import LOOPBACK
 from samestep.distributed.transport import Transport
 from samestep.loop import evaluation, means, runner, seeding
 from samestep.loop.dropout.rows import mark_lost
-from samestep.loop.loop_state import record_of
+from samestep.loop.loop_state import loop_state
 from samestep.state.slots import Slot, is_dtensor
 from samestep.utils import devices
 from samestep.utils.devices import RECORDING
@@ -207,7 +207,7 @@ class Backend(Group):
             facts = {name: replicas.describe(tensor) for name, tensor in tensors.items()}
             replicas.require_same(self, "model", facts)
             with self.graph():
-                replicas.copy_from_first(self, list(tensors.values()), "model")
+                replicas.copy_from_rank0(self, list(tensors.values()), "model")
         return model
 
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
@@ -247,7 +247,7 @@ class Backend(Group):
             plan = self._plan(make_loader, sharded, split)  # a load may have set a portable seed
             for share in stream(make_loader, steps, plan, position, self._upload_early):
                 moved = to_device(share, self.device)
-                if plan.sharing and record_of(self).portable:
+                if plan.sharing and loop_state(self).portable:
                     mark_lost(out_of_line(position.cursor.latest, plan, moved))
                 yield moved
 
@@ -261,7 +261,7 @@ class Backend(Group):
             )
         if sharded:
             return ReadPlan()
-        portable, records = record_of(self).portable is not None, not self.capabilities.eager
+        portable, records = loop_state(self).portable is not None, not self.capabilities.eager
         if self.world_size == 1:
             return ReadPlan(None, split, seeded=portable)
         return ReadPlan(Sharing(self, self._calls_here), split, True, records, records or portable)

@@ -27,8 +27,8 @@ from torch import Tensor
 from samestep.backends.base import Backend
 from samestep.backends.torch_native import pin_gpu, require_gpus
 from samestep.distributed.deadline import resolve_timeout
-from samestep.distributed.launchers import TORCHRUN, Job, bound_index, current_job
-from samestep.distributed.rendezvous import LOOPBACK, from_first_rank
+from samestep.distributed.launchers import TORCHRUN, LauncherJob, bound_index, current_job
+from samestep.distributed.rendezvous import LOOPBACK, from_rank0
 from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_scatter_by_all_to_all
 from samestep.utils.trees import tensors_in
 
@@ -189,10 +189,10 @@ _until_exit = contextlib.ExitStack()
 atexit.register(_until_exit.close)
 
 
-def _as_under_horovodrun(job: Job, patience: float) -> dict[str, str]:
+def _as_under_horovodrun(job: LauncherJob, patience: float) -> dict[str, str]:
     """The variables with which a task of mpirun or srun finds the server that rank 0 starts."""
     everyones = _until_exit.enter_context(_local_server(job.size)) if job.rank == 0 else None
-    return dict(json.loads(from_first_rank(job, json.dumps(everyones), patience))[job.rank])
+    return dict(json.loads(from_rank0(job, json.dumps(everyones), patience))[job.rank])
 
 
 @contextlib.contextmanager

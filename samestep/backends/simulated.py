@@ -263,7 +263,7 @@ def _make_module() -> object:
     return Module()
 
 
-class HostReads(Inspector):
+class SimulatedInspector(Inspector):
     """Lets the conformance suite see whether a step reads the device."""
 
     def graph_counts(self) -> dict[str, int]:

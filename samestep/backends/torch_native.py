@@ -23,7 +23,7 @@ from samestep._warnings import warn
 from samestep.backends import simulated
 from samestep.backends.base import Backend, Capabilities
 from samestep.distributed.deadline import resolve_timeout
-from samestep.distributed.launchers import HOROVODRUN, Job, current_job, device_index
+from samestep.distributed.launchers import HOROVODRUN, LauncherJob, current_job, device_index
 from samestep.distributed.rendezvous import open_store
 from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_scatter_by_all_to_all
 from samestep.quirks import rnn_cells
@@ -156,7 +156,7 @@ def join_process_group(device: torch.device, timeout: float | None) -> Transport
     return TorchTransport(None, device, timeout)
 
 
-def _meeting_place(job: Job, timeout: float) -> dict[str, Any]:
+def _meeting_place(job: LauncherJob, timeout: float) -> dict[str, Any]:
     if not job.has_rendezvous:
         return {"store": open_store(job, _vendor_timeout(timeout))}
     address = os.environ.get("SAMESTEP_RENDEZVOUS", "env://")
@@ -236,7 +236,7 @@ class AcceleratorBackend(Backend):
             self.evidence = "emulated"
             devices.let_autograd_reach(device)
         if device.type == simulated.KIND and simulated.is_installed():
-            self.inspector = simulated.HostReads()
+            self.inspector = simulated.SimulatedInspector()
 
     @classmethod
     def check_ranks(cls, ranks: int) -> None:

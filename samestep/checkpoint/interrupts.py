@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from samestep._errors import CheckpointError
-from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.checkpoint.objects.base import Checkpointable
 from samestep.data import Batches
 from samestep.engine.optimizer import Optimizer
@@ -118,7 +118,7 @@ class ChangeWatch:
         stores = (vars(optimizer).get("state_store") for optimizer in self._optimizers)
         self._watch(store.counter for store in stores if store is not None)
 
-    def add(self, part: Part) -> Part:
+    def add(self, part: SavedObject) -> SavedObject:
         """Watch a part's tensors from now on."""
         with contextlib.suppress(RecursionError):  # the writer says where the state has a loop
             self._watch(tensors_in(part.state))

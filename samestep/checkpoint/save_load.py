@@ -21,7 +21,7 @@ from samestep.checkpoint.format.folder import local_path
 from samestep.checkpoint.format.manifest import Manifest
 from samestep.checkpoint.format.participants import Participants
 from samestep.checkpoint.format.reading import Checkpoint
-from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.checkpoint.objects.base import Checkpointable, Loading
 from samestep.checkpoint.objects.generic import DictState, OwnState, adapter_for, address
 from samestep.checkpoint.objects.modules import ModuleState, reshard
@@ -34,7 +34,7 @@ from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.sparsity import require_no_running_trace
 from samestep.engine.state_dicts import left_in_parts
 from samestep.loop import seeding
-from samestep.loop.loop_state import preparer_of, record_of
+from samestep.loop.loop_state import loop_state, preparer_of
 from samestep.state import changes
 from samestep.state.slots import is_dtensor
 from samestep.utils.torch_internals import in_process_group
@@ -87,7 +87,7 @@ def _write(path: Path, objects: Objects, backend: Backend) -> None:
     }
     watch = interrupts.ChangeWatch(path, objects.values())
 
-    def capture() -> dict[str, Part]:
+    def capture() -> dict[str, SavedObject]:
         watch.require_whole()
         interrupts.require_no_open_window(path, objects.values())
         with left_in_parts():
@@ -102,7 +102,7 @@ def _write(path: Path, objects: Objects, backend: Backend) -> None:
     _warn(path, objects, [])
 
 
-def _put_own_weights(parts: Mapping[str, Part], objects: Objects) -> None:
+def _put_own_weights(parts: Mapping[str, SavedObject], objects: Objects) -> None:
     """Inside `ema.applied()`, a run needs its own weights. A model alone is an export."""
     own = changes.own_weights()
     if not own or not _is_a_run(objects):
@@ -250,7 +250,7 @@ def _fitting(path: Path, each: Checkpointable, errors: Any) -> Iterator[None]:
 def _fill(path: Path, objects: Objects, loadings: dict[str, Loading], ranks: Participants) -> None:
     """Only trying tells whether a stranger's object takes its state, so those go first."""
 
-    def try_strangers() -> None:
+    def load_with_rollback() -> None:
         for name, loading in list(loadings.items()):
             if loading.undo is not None:
                 with _fitting(path, objects[name], Exception), contextlib.ExitStack() as attempt:
@@ -272,7 +272,7 @@ def _fill(path: Path, objects: Objects, loadings: dict[str, Loading], ranks: Par
             changes.begin(each)
             marks.callback(changes.end, each)
         with contextlib.ExitStack() as undos:
-            ranks.attempt(f"Loading {path}", try_strangers)
+            ranks.attempt(f"Loading {path}", load_with_rollback)
             undos.pop_all()
         try:
             fill_the_rest()
@@ -333,7 +333,7 @@ def _random_state(objects: Objects, backend: Backend | None) -> RandomState | No
     if backend is None and _is_a_run(objects):
         # `get_backend` may have made one for each caller.
         real = [backend for backend in _backends(objects) if type(backend) is not Backend]
-        backend = max(reversed(real), key=lambda backend: record_of(backend).seeded, default=None)
+        backend = max(reversed(real), key=lambda backend: loop_state(backend).seeded, default=None)
     return None if backend is None else RandomState(backend)
 
 

@@ -25,7 +25,7 @@ from samestep.backends.registry import resolve_name
 from samestep.cli.check import add_timeout, show_findings
 from samestep.cli.gap_plot import plot
 from samestep.cli.output import Output
-from samestep.compat_tests.comparing import Outcome, compare
+from samestep.compat_tests.comparing import BackendOutcome, compare
 from samestep.processes.child import interpreter
 
 _GOOD = ("reference", "agrees", "lowers")
@@ -113,7 +113,7 @@ def _check(args: argparse.Namespace, backends: list[str], pythons: dict[str, str
         raise UsageError(f"--tolerance must be a number from 0 up, not {args.tolerance}.")
 
 
-def _table(outcomes: list[Outcome]) -> Table:
+def _table(outcomes: list[BackendOutcome]) -> Table:
     table = Table("backend", "evidence", "result", "", box=None, pad_edge=False)
     table.columns[-1].overflow = "fold"
     for outcome in outcomes:
@@ -122,7 +122,7 @@ def _table(outcomes: list[Outcome]) -> Table:
     return table
 
 
-def _details(outcome: Outcome) -> str:
+def _details(outcome: BackendOutcome) -> str:
     details = [outcome.error] if outcome.error else []
     if first := outcome.first_difference:
         details.append(f"first at step {first.step}, in {first.tensor}, by {first.gap:.1e}")

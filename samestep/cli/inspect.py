@@ -15,11 +15,11 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
-from samestep._errors import DamagedCheckpoint, UsageError, some
+from samestep._errors import DamagedCheckpoint, UsageError, abbreviate
 from samestep.checkpoint.convert import conversion
 from samestep.checkpoint.convert.dcp_files import is_dcp
 from samestep.checkpoint.format.reading import Checkpoint, is_checkpoint
-from samestep.checkpoint.format.saved_objects import Part, parameter_names
+from samestep.checkpoint.format.saved_objects import SavedObject, parameter_names
 from samestep.checkpoint.format.tensor_files import size_of
 from samestep.cli.output import Output
 from samestep.state.slots import MASK
@@ -69,7 +69,7 @@ def _foreign(path: Path) -> dict[str, Any]:
     return {"format": contents.format, "intact": None, "parts": parts, "notes": contents.notes}
 
 
-def describe(part: Part) -> dict[str, Any]:
+def describe(part: SavedObject) -> dict[str, Any]:
     """The facts about one part, for JSON."""
     tensors: dict[int, Tensor] = {}
     map_tensors(lambda tensor: tensors.setdefault(id(tensor), tensor), part.state)
@@ -116,12 +116,14 @@ def add_parts(table: Table, parts: dict[str, dict[str, Any]], notes: list[str]) 
     for name, facts in parts.items():
         details = []
         if facts["kind"] == "optimizer":
-            rates = some((f"{rate:g}" for rate in facts["lr"] if rate is not None), 3)
+            rates = abbreviate((f"{rate:g}" for rate in facts["lr"] if rate is not None), 3)
             details += [f"{facts['parameters']} parameters after {facts['updates']:,} updates"]
-            details += [f"lr {rates}"] * bool(rates) + [some(facts["slots"], 9) or "no state yet"]
+            details += [f"lr {rates}"] * bool(rates) + [
+                abbreviate(facts["slots"], 9) or "no state yet"
+            ]
             details += [f"{facts['pruned']:,} weights pruned"] * bool(facts["pruned"])
         if facts.get("keys"):
-            details.append(some(facts["keys"]))
+            details.append(abbreviate(facts["keys"]))
         if facts["tensors"]:
             size, dtypes = decimal(facts["bytes"]), ", ".join(facts["dtypes"])
             details.append(f"{facts['tensors']} tensors, {size} ({dtypes})")

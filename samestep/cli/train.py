@@ -23,8 +23,8 @@ from samestep.cli.output import Output
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.recipes import recipe, recipe_names
 from samestep.compat_tests.workloads.training import (
-    Report,
     Settings,
+    TrainingReport,
     saved_settings,
     steps_before,
     train,
@@ -106,7 +106,7 @@ def _check(settings: Settings, backend: str | None, ranks: int) -> None:
         )
 
 
-def _train_rank(backend: Backend, settings: Settings, show_progress: bool) -> Report | None:
+def _train_rank(backend: Backend, settings: Settings, show_progress: bool) -> TrainingReport | None:
     columns = [
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
@@ -123,7 +123,7 @@ def _train_rank(backend: Backend, settings: Settings, show_progress: bool) -> Re
     return report if backend.rank == 0 else None
 
 
-def _summary(report: Report, settings: Settings) -> Table:
+def _summary(report: TrainingReport, settings: Settings) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     ranks = "1 rank" if report.ranks == 1 else f"{report.ranks} ranks"

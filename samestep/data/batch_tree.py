@@ -26,7 +26,7 @@ _OBJECT_DEPTH = 5  # an object may refer to a whole program
 
 
 @dataclass(eq=False)
-class Part:
+class BatchNode:
     """One value in a batch.
 
     Attributes:
@@ -43,21 +43,21 @@ class Part:
     kind: Literal["array", "record", "list", "whole"] = "whole"
     length: int = 0
     plain: bool = False
-    items: dict[Any, Part] = field(default_factory=dict)
-    attributes: dict[str, Part] = field(default_factory=dict)
+    items: dict[Any, BatchNode] = field(default_factory=dict)
+    attributes: dict[str, BatchNode] = field(default_factory=dict)
 
     @property
-    def children(self) -> list[Part]:
+    def children(self) -> list[BatchNode]:
         return [*self.items.values(), *self.attributes.values()]
 
-    def arrays(self) -> Iterator[Part]:
+    def arrays(self) -> Iterator[BatchNode]:
         """All arrays in it, however deep."""
         if self.kind == "array":
             yield self
         for child in self.children:
             yield from child.arrays()
 
-    def rebuilt(self, function: Callable[[Part], Any]) -> Any:
+    def rebuilt(self, function: Callable[[BatchNode], Any]) -> Any:
         """Its value with `function` of each child.
 
         Plain containers are always new, since loops edit them. An object is new if it changes.
@@ -75,22 +75,22 @@ class Part:
         return value
 
 
-def take_apart(value: Any, place: str = "batch", owners: tuple[int, ...] = ()) -> Part:
+def take_apart(value: Any, place: str = "batch", owners: tuple[int, ...] = ()) -> BatchNode:
     """`value` as a tree of parts. `owners` are the ids of what it lies in, from an object on."""
     too_far = id(value) in owners or len(owners) > _OBJECT_DEPTH
     if too_far or isinstance(value, _SCALARS + _NEVER_DATA) or callable(value):
-        return Part(value, place)
+        return BatchNode(value, place)
     if isinstance(value, PackedSequence):
-        return Part(value, place, "array", int(value.batch_sizes[0]))
+        return BatchNode(value, place, "array", int(value.batch_sizes[0]))
     if _is_array(value):
         if not _dimensions(value):
-            return Part(value, place)
+            return BatchNode(value, place)
         length = value.size(0) if isinstance(value, Tensor) else value.shape[0]
-        return Part(value, place, "array", length)
+        return BatchNode(value, place, "array", length)
     items = _items(value)
     is_list = items is not None and not isinstance(value, Mapping) and not hasattr(value, "_make")
     plain = isinstance(value, list | tuple | Mapping)
-    part = Part(value, place, "list" if is_list else "record", len(items or ()))
+    part = BatchNode(value, place, "list" if is_list else "record", len(items or ()))
     part.plain = plain and not owners
     inside = (*owners, id(value))
     names = getattr(value, "_fields", None) if isinstance(value, tuple) else None
@@ -127,7 +127,7 @@ def attributes_of(value: object) -> dict[str, Any]:
     return found
 
 
-def rows_of(part: Part, rows: slice | list[int]) -> Any:
+def rows_of(part: BatchNode, rows: slice | list[int]) -> Any:
     """Some rows of an array, or some items of a list."""
     value = part.value
     if part.kind != "array":
@@ -148,7 +148,7 @@ def rows_of(part: Part, rows: slice | list[int]) -> Any:
 def to_device(batch: Any, device: torch.device) -> Any:
     """`batch` with all its tensors on `device`."""
 
-    def moved(part: Part) -> Any:
+    def moved(part: BatchNode) -> Any:
         if issubclass(type(part.value), Tensor | PackedSequence):
             return part.value.to(device, non_blocking=part.value.is_pinned())
         return part.rebuilt(moved) if part.kind in ("record", "list") else part.value

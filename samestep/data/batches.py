@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from samestep._errors import UsageError
-from samestep.data.epochs import Passes
+from samestep.data.epochs import Epochs
 from samestep.data.loaders import LoaderSource
 from samestep.data.position import Position
 from samestep.data.read_plan import ReadPlan
@@ -89,7 +89,7 @@ def stream(
 
     Batches that can be read early are given to `upload` then.
     """
-    return (position or Position(source)).through(Passes(source, plan or ReadPlan()), steps, upload)
+    return (position or Position(source)).through(Epochs(source, plan or ReadPlan()), steps, upload)
 
 
 def check_steps(steps: int | None) -> None:
@@ -100,7 +100,7 @@ def check_steps(steps: int | None) -> None:
 
 class _Shares:
     def __init__(self, source: Any, plan: ReadPlan) -> None:
-        self._passes = Passes(source, plan)
+        self._passes = Epochs(source, plan)
 
     def __iter__(self) -> Iterator[Any]:
         return (read.share for read in self._passes.read(self._passes.loader()))

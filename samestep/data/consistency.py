@@ -20,7 +20,7 @@ from samestep.data.generators import snapshot
 from samestep.data.loaders import length_of
 from samestep.data.workers import read_twice
 from samestep.distributed.collectives import Group
-from samestep.distributed.objects import from_all, from_first
+from samestep.distributed.objects import all_gather_json, broadcast_json
 from samestep.utils.trees import tensors_in
 
 _END = object()
@@ -79,7 +79,7 @@ def _first_ranks_order(group: Group, order: list[list[Any]], size: int) -> list[
     is_epoch = bool(order) and len(set(rows)) > size - len(order[0]) >= size / 2
     if not _agree(group, (is_epoch or checksum(sorted(rows))) if sendable else None):
         raise _refusal("The loader's sampler picks other rows on each rank")
-    first: list[list[Any]] = from_first(group, order, "indices")
+    first: list[list[Any]] = broadcast_json(group, order, "indices")
     return first
 
 
@@ -87,7 +87,7 @@ def _require_same_dataset(group: Group, loader: Any, key: Any, rows: list[Any]) 
     pickled = _pickled(loader.dataset)
     is_unchanged = key in _audited and _audited[key] in (None, pickled)
     own = [length_of(loader.dataset), is_unchanged or pickled]
-    lengths, pickles = map(set, zip(*from_all(group, own, "dataset"), strict=True))
+    lengths, pickles = map(set, zip(*all_gather_json(group, own, "dataset"), strict=True))
     if len(lengths) > 1:
         raise _refusal("The loader's dataset has another length on each rank")
     if rows and (len(pickles) > 1 or None in pickles):
@@ -102,12 +102,12 @@ def _same_example(group: Group, reads: Iterator[list[int]]) -> bool:
     if _agree(group, first := next(reads)):
         return True
     steady = [a if a == b else None for a, b in zip(first, next(reads), strict=False)]
-    by_leaf = zip(*from_all(group, steady, "example"), strict=False)
+    by_leaf = zip(*all_gather_json(group, steady, "example"), strict=False)
     return all(None in leaf or len(set(leaf)) == 1 for leaf in by_leaf)
 
 
 def _agree(group: Group, value: Any) -> bool:
-    first, *others = from_all(group, value, "batches")
+    first, *others = all_gather_json(group, value, "batches")
     return first is not None and all(other == first for other in others)
 
 

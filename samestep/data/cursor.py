@@ -12,11 +12,11 @@ from typing import Any
 from samestep._errors import UsageError
 from samestep.data import loaders
 from samestep.data.digests import resemble, sketch
-from samestep.data.epochs import Passes
+from samestep.data.epochs import Epochs
 from samestep.data.generators import GLOBAL, Snapshot, generators_in, restore, snapshot
 from samestep.data.indices import crew_of
-from samestep.data.prefetch import ahead
-from samestep.data.read_plan import Read, Resume
+from samestep.data.prefetch import prefetched
+from samestep.data.read_plan import LoadedBatch, Resume
 from samestep.data.workers import generators_of_examples
 
 
@@ -76,8 +76,8 @@ class Cursor:
         idle: its run has given all its steps, and another can go on from there.
     """
 
-    passes: Passes
-    latest: Read
+    passes: Epochs
+    latest: LoadedBatch
 
     def __init__(self, source: Any) -> None:
         self.source, self.place, self.idle = source, Bookmark(), False
@@ -85,7 +85,7 @@ class Cursor:
         self.upload: Callable[[Any], Any] | None = None
         self._own: list[Any] | None = None  # the generators, with the source's
         self._loaders: list[Any] = []  # the further ones of the loader
-        self._reads: Iterator[Read] | None = None  # the rest of the pass
+        self._reads: Iterator[LoadedBatch] | None = None  # the rest of the pass
 
     def generators(self) -> list[Any]:
         """All that the loader is known to draw from. Their order is a stored format."""
@@ -192,9 +192,9 @@ class Cursor:
         self._note_counts()
         self._reads = self.passes.read(self.loader, resume)
         if self.upload is not None and self.passes.plan.split is None:
-            self._reads = ahead(self.loader, self._reads, self.upload)
+            self._reads = prefetched(self.loader, self._reads, self.upload)
 
-    def _next(self) -> Read | None:
+    def _next(self) -> LoadedBatch | None:
         assert self._reads is not None
         place, before = self.place, None if loaders.is_settled(self.loader) else snapshot(GLOBAL)
         if (read := next(self._reads, None)) is not None:

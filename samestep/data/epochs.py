@@ -15,16 +15,16 @@ from samestep.data.consistency import audited, shared_indices
 from samestep.data.digests import sketch
 from samestep.data.equal_shapes import copied, equal_share, runs
 from samestep.data.generators import GLOBAL, generators_in
-from samestep.data.indices import IndexedPass
+from samestep.data.indices import IndexedEpoch
 from samestep.data.loaders import LoaderSource, is_indexed, is_settled, open_loader, sampler_of
-from samestep.data.read_plan import Read, ReadPlan, Resume
+from samestep.data.read_plan import LoadedBatch, ReadPlan, Resume
 from samestep.data.shuffling import SharedDraws
-from samestep.data.splitting import Splitter, require_rows_of_examples
+from samestep.data.splitting import BatchSplitter, require_rows_of_examples
 
 _END = object()
 
 
-class Passes:
+class Epochs:
     """Gives this rank its share of batches that are the same on all ranks.
 
     The ranks meet as a pass begins. After that any of them may leave, so they meet again only
@@ -47,11 +47,13 @@ class Passes:
             with contextlib.ExitStack() as stack:
                 if self.plan.sharing is not None and callable(self.source):
                     generators = [*GLOBAL, *generators_in(self.source)]
-                    stack.enter_context(SharedDraws(self.plan.sharing.group, generators).lent())
+                    stack.enter_context(
+                        SharedDraws(self.plan.sharing.group, generators).rank0_rng()
+                    )
                 self._loader = self.opened.pop() if self.opened else open_loader(self.source)
         return self._loader
 
-    def read(self, loader: Any, resume: Resume | None = None) -> Iterator[Read]:
+    def read(self, loader: Any, resume: Resume | None = None) -> Iterator[LoadedBatch]:
         """One pass."""
         sharing = None if is_settled(loader) else self.plan.sharing
         for read in self._read(loader, resume):
@@ -59,7 +61,7 @@ class Passes:
             yield read
             self._met = sharing is not None and sharing.collectives() != self._before_loop
 
-    def _read(self, loader: Any, resume: Resume | None) -> Iterator[Read]:
+    def _read(self, loader: Any, resume: Resume | None) -> Iterator[LoadedBatch]:
         self._met = False
         plan, skipped = self.plan, resume.skipped if resume else 0
         sampler = sampler_of(loader)
@@ -75,11 +77,11 @@ class Passes:
         if plan.seeded and resume and resume.reread:
             plan = plan._replace(seeded=False)  # as the pass was begun
         if plan.sharing is None:
-            reads: Iterable[Read] = IndexedPass(loader, plan, resume)
+            reads: Iterable[LoadedBatch] = IndexedEpoch(loader, plan, resume)
         else:
             agreed = partial(shared_indices, plan.sharing.group, loader, may_meet=self._may_meet)
             orderers = generators_in([loader.generator, loader.batch_sampler], loader.dataset)
-            reads = self._drawn_alike(loader, IndexedPass(loader, plan, resume, agreed), orderers)
+            reads = self._drawn_alike(loader, IndexedEpoch(loader, plan, resume, agreed), orderers)
         for number, read in enumerate(reads):
             is_whole = plan.split is not None and number >= skipped
             yield self._split(read) if is_whole else read
@@ -97,13 +99,13 @@ class Passes:
         """Hear that every rank has set its generators, as a loop may."""
         self._before_loop = None
 
-    def _cut(self, loader: Iterable[Any], skipped: int) -> Iterator[Read]:
-        plan, splitter, batches = self.plan, Splitter(loader), loader
+    def _cut(self, loader: Iterable[Any], skipped: int) -> Iterator[LoadedBatch]:
+        plan, splitter, batches = self.plan, BatchSplitter(loader), loader
         if plan.sharing is not None:
             batches = self._drawn_alike(loader, loader, generators_in(loader))
             batches = audited(plan.sharing.group, batches, self._may_meet)
         for number, batch in enumerate(batches):
-            read = Read(batch, [] if number and is_settled(loader) else sketch(batch))
+            read = LoadedBatch(batch, [] if number and is_settled(loader) else sketch(batch))
             if number >= skipped and plan.split is not None:
                 read = self._split(read)
             elif number >= skipped and (plan.ranks > 1 or plan.pick):
@@ -112,7 +114,7 @@ class Passes:
                     require_rows_of_examples(loader, read.size)
             yield read
 
-    def _split(self, read: Read) -> Read:
+    def _split(self, read: LoadedBatch) -> LoadedBatch:
         split, rank, ranks = self.plan.split, self.plan.rank, self.plan.ranks
         assert split is not None
         if self.plan.same_shapes:
@@ -121,7 +123,7 @@ class Passes:
             share = split(copied(read.share) if self.plan.same_padding else read.share, rank, ranks)
         return read._replace(share=share, size=None, whole=read.share)
 
-    def _by_rule(self, read: Read, splitter: Splitter) -> Read:
+    def _by_rule(self, read: LoadedBatch, splitter: BatchSplitter) -> LoadedBatch:
         try:
             size = splitter.count(read.share)
         except UsageError:
@@ -140,7 +142,7 @@ class Passes:
     def _drawn_alike(self, loader: Any, source: Iterable[Any], own: list[Any]) -> Iterator[Any]:
         assert self.plan.sharing is not None
         draws = SharedDraws(self.plan.sharing.group, [*GLOBAL, *own])
-        with draws.lent():
+        with draws.rank0_rng():
             batches = iter(source)
             batch = next(batches, _END)
         if is_settled(loader):
@@ -149,7 +151,7 @@ class Passes:
             yield batch
             if draws.drew and self._met:
                 draws.follow_first_rank()  # the loop may have drawn from the same generators
-            with draws.lent():
+            with draws.rank0_rng():
                 batch = next(batches, _END)
 
 
@@ -181,7 +183,7 @@ class Padded:
 
     def __iter__(self) -> Iterator[Any]:
         plan = self._plan._replace(same_shapes=False, same_padding=False, pick=self._rows)
-        passes = Passes(self._source, plan)
+        passes = Epochs(self._source, plan)
         for number, read in enumerate(passes.read(passes.loader())):
             self.latest = None if read.size is None else (len(read.rows), len(self._own(read.size)))
             self.sizes[number : number + 1] = [self.latest]

@@ -11,8 +11,8 @@ from torch import Tensor
 from samestep._errors import UsageError
 from samestep.data.batch_tree import take_apart
 from samestep.data.digests import checksum, shapes_in
-from samestep.data.read_plan import Read, ReadPlan
-from samestep.data.splitting import Splitter
+from samestep.data.read_plan import LoadedBatch, ReadPlan
+from samestep.data.splitting import BatchSplitter
 from samestep.utils.trees import map_tensors
 
 _UNEQUAL = (
@@ -46,7 +46,7 @@ def collate_equally(
         shares = [collate(copied(examples[r.start : r.stop])) for r in runs(len(examples), ranks)]
     if (shapes := list(map(shapes_in, shares))) and shapes == shapes[:1] * ranks:
         return shares[rank]
-    whole, splitter = collate(examples), Splitter()
+    whole, splitter = collate(examples), BatchSplitter()
     try:
         size = splitter.count(whole)
         share = equal_share((splitter.cut(whole, rows) for rows in runs(size, ranks)), rank)
@@ -62,7 +62,7 @@ def collate_equally(
     return share
 
 
-def out_of_line(read: Read, plan: ReadPlan, moved: Any) -> list[Tensor]:
+def out_of_line(read: LoadedBatch, plan: ReadPlan, moved: Any) -> list[Tensor]:
     """The tensors in `moved`, which is `read.share`, whose rows are not this rank's examples."""
 
     def tensors(batch: Any) -> list[Tensor]:

@@ -20,11 +20,11 @@ from samestep.data.digests import checksum
 from samestep.data.equal_shapes import collate_equally
 from samestep.data.generators import GLOBAL, Snapshot, put_back, restore, snapshot
 from samestep.data.loaders import STORED
-from samestep.data.read_plan import Read, ReadPlan, Resume
-from samestep.data.workers import Reporter, Task, altered, generators_of_examples
+from samestep.data.read_plan import LoadedBatch, ReadPlan, Resume
+from samestep.data.workers import Task, WorkerHooks, altered, generators_of_examples
 
 
-class _Sampler:
+class _WorkerSampler:
     """The batch sampler that workers see, which outlasts a pass if they do."""
 
     tasks: Callable[[], Iterable[Any]] = tuple
@@ -48,7 +48,7 @@ class Crew:
     age: int = 0
     states: list[str | None] = dataclasses.field(default_factory=list)
     misplaced: bool = False
-    sampler: _Sampler = dataclasses.field(default_factory=_Sampler)
+    sampler: _WorkerSampler = dataclasses.field(default_factory=_WorkerSampler)
 
 
 _crews = WeakIdKeyDictionary()  # by loader, and then by use
@@ -64,7 +64,7 @@ def crew_of(loader: Any, plan: ReadPlan) -> Crew:
     return crew
 
 
-class IndexedPass:
+class IndexedEpoch:
     """Draws as `iter(loader)` would, but has a copy of the loader load.
 
     Args:
@@ -87,13 +87,13 @@ class IndexedPass:
                 collate_equally, loader.collate_fn, plan.rank, plan.ranks, plan.same_shapes
             )
         self._skipped = self._seed = 0
-        self._expected: deque[Read | UsageError] = deque()  # what each task is to become
+        self._expected: deque[LoadedBatch | UsageError] = deque()  # what each task is to become
         private = generators_of_examples(loader.dataset, loader.collate_fn) if plan.seeded else []
         is_own = plan.sharing is not None and not draw_alike(plan.sharing.group, private)
         self._seeds_private, self._private = not is_own, [] if is_own else private
         self._of_loop: Snapshot | None = None  # the generators, while they serve examples
 
-    def __iter__(self) -> Iterator[Read]:
+    def __iter__(self) -> Iterator[LoadedBatch]:
         loader, crew = self._loader, self._crew
         if self._resume is not None:
             self._prepare(self._resume)
@@ -142,7 +142,7 @@ class IndexedPass:
     def _start(self, tasks: Callable[[], Iterable[Any]]) -> Iterator[Any]:
         crew, hooks = self._crew, {"collate_fn": self._collate}
         if self._workers:
-            reporter = Reporter(self._loader.worker_init_fn, self._collate, self._plan.seeded)
+            reporter = WorkerHooks(self._loader.worker_init_fn, self._collate, self._plan.seeded)
             hooks = {"collate_fn": reporter.collate, "worker_init_fn": reporter.start}
         sampler = {"batch_sampler": crew.sampler, "_iterator": crew.iterator, "in_order": True}
         crew.sampler.tasks = tasks
@@ -173,7 +173,7 @@ class IndexedPass:
             except UsageError as error:  # it is raised in its turn
                 self._expected.append(error)
                 return
-            self._expected.append(Read(None, _mark(indices), size, rows))
+            self._expected.append(LoadedBatch(None, _mark(indices), size, rows))
             rows = range(size) if self._loads_all else rows
             task = Task(
                 indices if rows == range(size) else [indices[row] for row in rows],
@@ -198,5 +198,5 @@ def _mark(indices: Any) -> list[float]:
     return [hash(tuple(indices)) % 2**32 if plain else checksum(list(indices))]
 
 
-def _skipped(indices: Any) -> Read:
-    return Read(None, _mark(list(indices)))
+def _skipped(indices: Any) -> LoadedBatch:
+    return LoadedBatch(None, _mark(list(indices)))

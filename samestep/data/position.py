@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samestep.data import loaders
 from samestep.data.cursor import Bookmark, Cursor, not_resumable
 from samestep.data.digests import resemble, sketch
-from samestep.data.epochs import Passes
+from samestep.data.epochs import Epochs
 from samestep.data.generators import GLOBAL, pack, put_back, restore, snapshot, unpack
 
 # By a tensor of each state that is still held, so that a run which is handed one rereads nothing.
@@ -77,7 +77,7 @@ class Position:
         self.cursor.place, self._giver = self.parse(state), _cursors.get(state["at_present"])
 
     def through(
-        self, passes: Passes, steps: int | None, upload: Callable[[Any], Any] | None = None
+        self, passes: Epochs, steps: int | None, upload: Callable[[Any], Any] | None = None
     ) -> Iterator[Any]:
         """One pass, or as many as it takes to have given `steps` batches."""
         cursor, saved, giver, self._giver = self.cursor, self.cursor.place, self._giver, None

@@ -7,18 +7,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from samestep.data.loaders import is_indexed, is_settled, sampler_of
-from samestep.data.read_plan import Read
+from samestep.data.read_plan import LoadedBatch
 
 
-def ahead(loader: Any, reads: Iterator[Read], upload: Callable[[Any], Any]) -> Iterator[Read]:
+def prefetched(
+    loader: Any, reads: Iterator[LoadedBatch], upload: Callable[[Any], Any]
+) -> Iterator[LoadedBatch]:
     """`reads`, with each share uploaded as the one before it is given.
 
     It reads early only where no loop could tell, so the numbers and the saved positions are
     those of any other backend.
     """
-    waiting: list[Read] = []
+    waiting: list[LoadedBatch] = []
     try:
-        for read in itertools.islice(reads, _unnoticed(loader)):
+        for read in itertools.islice(reads, _safe_prefetch_count(loader)):
             waiting.append(read._replace(share=upload(read.share)))
             if waiting[1:]:
                 yield waiting.pop(0)
@@ -29,7 +31,7 @@ def ahead(loader: Any, reads: Iterator[Read], upload: Callable[[Any], Any]) -> I
     yield from reads
 
 
-def _unnoticed(loader: Any) -> int:
+def _safe_prefetch_count(loader: Any) -> int:
     """How many of a pass's batches can be taken early, without a draw or a call in this process."""
     if not (is_indexed(loader) and is_settled(loader) and loader.num_workers):
         return 0

@@ -57,7 +57,7 @@ class ReadPlan(NamedTuple):
         return range(self.rank * each, (self.rank + 1) * each)
 
 
-class Read(NamedTuple):
+class LoadedBatch(NamedTuple):
     """One batch of a pass.
 
     Attributes:
@@ -81,7 +81,7 @@ class Resume(NamedTuple):
 
     Attributes:
         skipped: the batches that were given already, which need no share.
-        workers: as in the last of their `Read`s.
+        workers: as in the last of their `LoadedBatch`s.
         age: the passes that persistent workers had begun before this one.
         reread: they are to be loaded again.
     """

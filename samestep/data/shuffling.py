@@ -8,7 +8,7 @@ from typing import Any
 
 from samestep.data.generators import GLOBAL, kind_of, set_state, state_of
 from samestep.distributed.collectives import Group
-from samestep.distributed.objects import from_first
+from samestep.distributed.objects import broadcast_json
 
 
 class SharedDraws:
@@ -18,7 +18,7 @@ class SharedDraws:
     Any other lends its place to that state while the loader runs, and is then put back.
 
     Attributes:
-        drew: whether the last `lent` block drew from a global generator.
+        drew: whether the last `rank0_rng` block drew from a global generator.
     """
 
     def __init__(self, group: Group, generators: Sequence[Any]) -> None:
@@ -30,7 +30,7 @@ class SharedDraws:
         """Take the states that rank 0's generators have now. It is a collective."""
         kinds = [kind_of(generator) for generator in self._generators]
         self._states = [state_of(generator) for generator in self._generators]
-        theirs = from_first(self._group, list(zip(kinds, self._states, strict=True)), "shuffle")
+        theirs = broadcast_json(self._group, list(zip(kinds, self._states, strict=True)), "shuffle")
         for index, (mine, (kind, state)) in enumerate(zip(kinds, theirs, strict=False)):
             if kind == mine:
                 self._states[index] = state
@@ -40,7 +40,7 @@ class SharedDraws:
         del self._generators[: len(GLOBAL)], self._states[: len(GLOBAL)]
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
+    def rank0_rng(self) -> Iterator[None]:
         """The block draws the same numbers on all ranks, without communicating."""
         own = [state_of(generator) for generator in self._generators]
         for generator, mine, shared in zip(self._generators, own, self._states, strict=True):

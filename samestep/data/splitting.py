@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from samestep._errors import UsageError
-from samestep.data.batch_tree import Part, attributes_of, form_of, rows_of, take_apart
+from samestep.data.batch_tree import BatchNode, attributes_of, form_of, rows_of, take_apart
 from samestep.data.digests import checksum
 
 _OR_SPLIT = "or pass split=fn, where fn(batch, rank, world_size) gives a rank's share."
@@ -31,7 +31,7 @@ def require_rows_of_examples(loader: Any, rows: int | None) -> None:
         )
 
 
-class Splitter:
+class BatchSplitter:
     """Cuts the batches of one pass over `loader`.
 
     Attributes:
@@ -82,14 +82,14 @@ class Splitter:
             )
         picks = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
 
-        def cut(part: Part) -> Any:
+        def cut(part: BatchNode) -> Any:
             if part in columns:
                 return rows_of(part, picks)
             return part.value if part.kind == "whole" else part.rebuilt(cut)
 
         return cut(whole)
 
-    def _compare(self, columns: list[Part]) -> None:
+    def _compare(self, columns: list[BatchNode]) -> None:
         if self._first is None:  # a loader may fill one buffer again and again
             self._first = {part.place: (part.value, checksum(part.value)) for part in columns}
             return
@@ -102,7 +102,7 @@ class Splitter:
             and checksum(part.value) == first[part.place][1]
         }
 
-    def _columns(self, batch: Part) -> list[Part]:
+    def _columns(self, batch: BatchNode) -> list[BatchNode]:
         if not (columns := list(self._columns_in(batch))):
             raise UsageError(
                 f"No examples can be found in a batch, a {type(batch.value).__name__}. Give "
@@ -110,7 +110,7 @@ class Splitter:
             )
         return columns
 
-    def _columns_in(self, part: Part) -> Iterator[Part]:
+    def _columns_in(self, part: BatchNode) -> Iterator[BatchNode]:
         value = part.value
         if part.kind == "array" or (part.kind == "list" and self._holds_examples(part)):
             yield part
@@ -123,7 +123,7 @@ class Splitter:
                 f"that into examples. Use a tuple, a dict or a dataclass, {_OR_SPLIT}"
             )
 
-    def _holds_examples(self, part: Part) -> bool:
+    def _holds_examples(self, part: BatchNode) -> bool:
         if not part.items:  # strings or numbers, which torch collates into tuples too
             return part.length > 0
         if isinstance(part.value, tuple) or self._collated:

@@ -94,7 +94,7 @@ def _begin(
     return indices
 
 
-class Reporter:
+class WorkerHooks:
     """A worker's `worker_init_fn` and `collate_fn`, which sends its RNG states with each batch.
 
     Those of the global generators are left out if each example is `seeded`.

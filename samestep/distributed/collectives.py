@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.distributed import store_barrier
-from samestep.distributed.deadline import Call, resolve_timeout, wait_for
+from samestep.distributed.deadline import CollectiveCall, resolve_timeout, wait_for
 from samestep.distributed.transport import Transfer, Transport
 
 Reduction = Literal["sum", "mean", "max", "min"]
@@ -205,7 +205,7 @@ class Group:
     def _start(self, label: str, sent: int, primitive: Callable[[], Transfer]) -> Pending:
         world, transport = self._world, self._transport
         assert transport is not None
-        call = Call(label, self._calls, self._members, world.rank)
+        call = CollectiveCall(label, self._calls, self._members, world.rank)
         self._calls += 1
         store_barrier.hear(world, transport, call)
         self.bytes_sent += sent

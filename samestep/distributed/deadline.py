@@ -26,7 +26,7 @@ def resolve_timeout(timeout: float | None) -> float:
 
 
 @dataclass(frozen=True)
-class Call:
+class CollectiveCall:
     """One collective, as its ranks would describe it to each other."""
 
     label: str
@@ -35,7 +35,9 @@ class Call:
     caller: int
 
 
-def wait_for(transfer: Transfer, call: Call, transport: Transport, timeout: float) -> None:
+def wait_for(
+    transfer: Transfer, call: CollectiveCall, transport: Transport, timeout: float
+) -> None:
     """Return once `transfer` is over, or raise a `CollectiveError`."""
     cause = None
     try:
@@ -56,7 +58,7 @@ def wait_for(transfer: Transfer, call: Call, transport: Transport, timeout: floa
     ) from cause
 
 
-def _announce(call: Call, transport: Transport) -> None:
+def _announce(call: CollectiveCall, transport: Transport) -> None:
     # The board may have gone down with the rank that hosted it.
     with contextlib.suppress(RuntimeError, OSError):
         note = json.dumps([call.members, call.number, call.label])
@@ -71,7 +73,7 @@ def waiting_in(transport: Transport, rank: int) -> tuple[tuple[int, ...], int]:
     return (), -1
 
 
-def _roll_call(call: Call, transport: Transport) -> str:
+def _roll_call(call: CollectiveCall, transport: Transport) -> str:
     others = [rank for rank in call.members if rank != call.caller]
     try:
         notes = {rank: transport.read_note(f"waiting-{rank}") for rank in call.members}

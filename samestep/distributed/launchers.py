@@ -64,7 +64,7 @@ _DEVICE_LISTS = (
 
 
 @dataclass(frozen=True)
-class Job:
+class LauncherJob:
     """Several ranks, of which this process is one."""
 
     launcher: Launcher
@@ -95,7 +95,7 @@ class Job:
         )
 
 
-def current_job() -> Job | None:
+def current_job() -> LauncherJob | None:
     """The job of the innermost launcher, unless this process is its only rank."""
     if job := ("RANK" in os.environ and _job_of(TORCHRUN)) or _job_of(HOROVODRUN):
         return job
@@ -130,22 +130,22 @@ def bound_index(local_rank: int, devices: int) -> int:
     return 0 if devices == 1 and narrowed and _ranks_as_tasks() else local_rank
 
 
-def _ranks_as_tasks() -> Job | None:
+def _ranks_as_tasks() -> LauncherJob | None:
     """The job of mpirun or srun, if each of its tasks is one of our ranks."""
     job, tasks = current_job(), _cluster_job()
     return tasks if job and tasks and job.size == tasks.size else None
 
 
-def _cluster_job() -> Job | None:
+def _cluster_job() -> LauncherJob | None:
     if os.environ.get(IGNORE_LAUNCHER, "0") not in ("", "0"):
         return None
     launcher = next((it for it in _CLUSTER_LAUNCHERS if it.marker in os.environ), None)
     return None if launcher is None else _job_of(launcher)
 
 
-def _job_of(launcher: Launcher) -> Job | None:
+def _job_of(launcher: Launcher) -> LauncherJob | None:
     size = _number(launcher.size) if launcher.marker in os.environ else 1
-    return Job(launcher, size) if size > 1 else None
+    return LauncherJob(launcher, size) if size > 1 else None
 
 
 def _number(variable: str, allowed: range = range(1, 2**31)) -> int:

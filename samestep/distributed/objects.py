@@ -14,13 +14,13 @@ from samestep.distributed.collectives import Group
 from samestep.distributed.fingerprints import uncounted
 
 
-def from_first(group: Group, value: Any, name: str) -> Any:
+def broadcast_json(group: Group, value: Any, name: str) -> Any:
     """Rank 0's `value`."""
     mine = value if group.rank == 0 else None
     return _send(group, mine, 1 << 14, lambda block: group.broadcast(block, name=name))[0]
 
 
-def from_all(group: Group, value: Any, name: str) -> list[Any]:
+def all_gather_json(group: Group, value: Any, name: str) -> list[Any]:
     """Every rank's `value`."""
     return _send(group, value, 1 << 11, lambda block: group.all_gather(block, name=name))
 

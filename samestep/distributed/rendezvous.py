@@ -15,7 +15,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from samestep._errors import SetupError
-from samestep.distributed.launchers import IGNORE_LAUNCHER, OPEN_MPI, SRUN, Job
+from samestep.distributed.launchers import IGNORE_LAUNCHER, OPEN_MPI, SRUN, LauncherJob
 
 # What tells a launcher's jobs apart, and is the same for all of a job's ranks on one machine.
 _JOB_IDS = {
@@ -25,7 +25,7 @@ _JOB_IDS = {
 _SLURM_PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing connections
 
 
-def open_store(job: Job, patience: timedelta) -> dist.Store:
+def open_store(job: LauncherJob, patience: timedelta) -> dist.Store:
     """The store in which torch.distributed finds the job's ranks. Rank 0 serves it."""
     listening = None
     if job.on_one_machine:
@@ -35,7 +35,7 @@ def open_store(job: Job, patience: timedelta) -> dist.Store:
         if job.rank == 0:  # left to itself, torch would listen on every interface
             server = socket.create_server((host, 0), backlog=job.size)
             port, listening = server.getsockname()[1], server.detach()
-        port = int(from_first_rank(job, str(port), patience.total_seconds()))
+        port = int(from_rank0(job, str(port), patience.total_seconds()))
     else:
         host, port = first_machine(job)
     try:
@@ -56,7 +56,7 @@ def open_store(job: Job, patience: timedelta) -> dist.Store:
         ) from error
 
 
-def first_machine(job: Job) -> tuple[str, int]:
+def first_machine(job: LauncherJob) -> tuple[str, int]:
     """The host and port of rank 0, in a job on several machines."""
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if job.launcher is SRUN:
@@ -76,7 +76,7 @@ def _first_host(hosts: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
-def from_first_rank(job: Job, message: str, patience: float) -> str:
+def from_rank0(job: LauncherJob, message: str, patience: float) -> str:
     """Rank 0's `message`, in a job on one machine.
 
     It passes through a Unix socket, which unlike a file is dead once its job has crashed.
@@ -126,14 +126,14 @@ def _hear(path: Path, patience: float) -> str:
     raise TimeoutError("rank 0 never came")
 
 
-def _job_key(job: Job) -> str:
+def _job_key(job: LauncherJob) -> str:
     ids = [os.environ[name] for name in _JOB_IDS.get(job.launcher, ()) if name in os.environ]
     if not ids and job.on_one_machine:
         ids = [str(_launcher_process(job))]
     return hashlib.sha256(repr(ids).encode()).hexdigest()[:16]
 
 
-def _launcher_process(job: Job) -> int:
+def _launcher_process(job: LauncherJob) -> int:
     """The nearest ancestor that is not itself part of this task, as a wrapper script is."""
     process, marker = os.getppid(), f"\0{job.launcher.marker}=".encode()
     with contextlib.suppress(OSError):  # without /proc, the parent must do

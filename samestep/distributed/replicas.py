@@ -59,7 +59,7 @@ def describe(tensor: Tensor) -> str:
 
 
 @torch.no_grad()
-def copy_from_first(group: Group, tensors: Sequence[Tensor], name: str) -> None:
+def copy_from_rank0(group: Group, tensors: Sequence[Tensor], name: str) -> None:
     """Overwrite `tensors` with rank 0's."""
     copies = send_in_turn(
         tensors, lambda flat, _, label: group.broadcast_async(flat, name=label), name
@@ -92,7 +92,7 @@ class SharedBuffers:
         with contextlib.ExitStack() as stack:
             for tensor in self._tensors:  # a graph that has saved one may still be needed
                 stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))  # noqa: SLF001
-            copy_from_first(self._group, self._tensors, "buffers")
+            copy_from_rank0(self._group, self._tensors, "buffers")
 
     def _agree(self, modules: list[Any]) -> None:
         found = {

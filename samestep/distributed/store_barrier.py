@@ -19,7 +19,7 @@ from itertools import count
 from typing import Any
 
 from samestep._errors import CollectiveError
-from samestep.distributed.deadline import Call, waiting_in
+from samestep.distributed.deadline import CollectiveCall, waiting_in
 from samestep.distributed.transport import Transport
 
 PATIENCE = 5.0  # seconds, for a rank that may well never come
@@ -38,7 +38,7 @@ class Board:
         self._started: dict[tuple[int, ...], int] = {}
         self._turns: dict[str, threading.Lock] = {}
 
-    def hear(self, call: Call) -> None:
+    def hear(self, call: CollectiveCall) -> None:
         """This thread has started a collective."""
         self._threads.add(threading.get_ident())
         self._started[call.members] = call.number
@@ -176,7 +176,7 @@ def _poll(look: Callable[[], Any], is_hopeless: Callable[[float], bool]) -> Any:
 boards: weakref.WeakKeyDictionary[object, Board] = weakref.WeakKeyDictionary()
 
 
-def hear(world: object, transport: Transport, call: Call) -> None:
+def hear(world: object, transport: Transport, call: CollectiveCall) -> None:
     """Tell `world`'s board of a collective that is starting."""
     if world not in boards:
         boards[world] = Board(transport, call.caller)

@@ -42,12 +42,12 @@ class StepConfig:
     shard_state: bool = False
 
 
-def shows_values(backend: Backend) -> bool:
+def can_read_values(backend: Backend) -> bool:
     """Whether the host may look at a tensor in the middle of a step, if it is willing to wait."""
     return backend.capabilities.eager and backend.device.type != "meta"
 
 
-def reads_freely(backend: Backend) -> bool:
+def reads_without_sync(backend: Backend) -> bool:
     """Whether such a look costs nothing. On an accelerator it stalls the host."""
     return backend.capabilities.eager and backend.device.type == "cpu"
 

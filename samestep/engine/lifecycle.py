@@ -14,13 +14,13 @@ from samestep._errors import DivergenceError, SetupError, UsageError
 from samestep._migrations import upgraded
 from samestep.backends.base import Backend, local_backend
 from samestep.engine import state_dicts, validation
-from samestep.engine.config import StepConfig, chosen_backend, shows_values
+from samestep.engine.config import StepConfig, can_read_values, chosen_backend
 from samestep.engine.gradients.averaging import GradientAverager, Hook, can_have_gradient, hook_of
 from samestep.engine.gradients.divergence import ReplicaCheck
-from samestep.engine.precision import full_precision, lasting_tensors
+from samestep.engine.precision import full_precision, outside_inference_mode
 from samestep.engine.rules.hyperparameters import HostOptions
 from samestep.engine.rules.schedules import ParamGroup, Schedules, TracedValues, refuse_scheduler
-from samestep.engine.validation import Owner
+from samestep.engine.validation import ParamClaim
 from samestep.state import changes
 from samestep.state.slots import MASK, OPTION_TABLE, REMAINDER, STEP, Slot, working_dtype
 from samestep.state.store import StateStore
@@ -48,7 +48,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
     _restarted_by: ClassVar[tuple[str, ...]] = ()  # see `StateStore`
     _counter_name: ClassVar[str] = "updates"
 
-    _owner: Owner
+    _owner: ParamClaim
     _averager: GradientAverager | None
 
     def __init__(
@@ -119,9 +119,9 @@ class ManagedOptimizer(torch.optim.Optimizer):
             config = self.step_config = replace(config, backend=local_backend(first.device))
         for group in self._joining or self.param_groups:
             _require_distinct(group["params"])
-        backend, readable = config.backend, shows_values(config.backend)
+        backend, readable = config.backend, can_read_values(config.backend)
         may_sleep = backend._allows_dormant_state  # noqa: SLF001
-        with lasting_tensors(first), backend.initializing(), torch.no_grad():
+        with outside_inference_mode(first), backend.initializing(), torch.no_grad():
             declared = self._declarations(self._joining or self.param_groups)
             store.lay_out(self.state, declared, backend, readable, may_sleep)
             backend.place_state(self, declared)
@@ -216,7 +216,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         loading.rearrange(self._target())
         self._set_updates(loading.updates)
         self.preinitialize()
-        with lasting_tensors(self._first_param()):
+        with outside_inference_mode(self._first_param()):
             loading.fill(self._target())
         if self.state_store.table is not None:
             self.state_store.table.restart()
@@ -243,7 +243,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
     def _take_step(self) -> None:
         backend = self.step_config.backend
         refuse_scheduler(self, backend)
-        with lasting_tensors(self._first_param()), full_precision(backend.device):
+        with outside_inference_mode(self._first_param()), full_precision(backend.device):
             try:  # `_update` marks the state once it begins to change it
                 backend.run_update(self, self._update)
             except (DivergenceError, SetupError, UsageError):  # refusals come before any change

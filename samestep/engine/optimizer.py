@@ -28,7 +28,7 @@ from samestep.engine.rules.rule import Options, Rule, State, Update
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.gradients import GradientScatterer
 from samestep.engine.sharding.shards import Shards, division_for
-from samestep.engine.validation import Owner
+from samestep.engine.validation import ParamClaim
 from samestep.state import changes
 from samestep.state.slots import MASK, REMAINDER, STEP, Slot, working_dtype
 from samestep.utils import torch_internals
@@ -270,17 +270,17 @@ class Optimizer(ManagedOptimizer):
         validation.check_sharding(config, type(self).__name__, dense)
         self._plan = self._proceeded = self._shards = None
         role: Any = "dense" if dense else "own exchange"
-        self._owner, self._averager = Owner(type(self).__name__, role, self.state_store), None
+        self._owner, self._averager = ParamClaim(type(self).__name__, role, self.state_store), None
         division = self.state_store.division = division_for(config)
         if division is not None:
-            self._shards = Shards(config.backend, self.state_store, self._looks_for_itself)
-        if division is not None and not self._looks_for_itself:
+            self._shards = Shards(config.backend, self.state_store, self._has_custom_step)
+        if division is not None and not self._has_custom_step:
             self._averager = GradientScatterer(config, _weakly(self._params), division)
         elif dense and config.backend.world_size > 1:
             self._averager = GradientAverager(config, _weakly(self._params))
 
     @property
-    def _looks_for_itself(self) -> bool:
+    def _has_custom_step(self) -> bool:
         """Whether code that is not ours runs in a step, and may read any gradient or weight."""
         return self._overrides_step_of(Optimizer)
 
@@ -314,12 +314,12 @@ class Optimizer(ManagedOptimizer):
             slots[MASK.name] = MASK
         return slots
 
-    def _masks(self) -> sparsity.Masks:
+    def _masks(self) -> sparsity.WeightMasks:
         backend = self.step_config.backend
         sparsity.require_no_running_trace(backend, "A mask")
         if not self.state_store.matches(self.state, self._declarations(self.param_groups)):
             self.preinitialize()
-        return sparsity.Masks(self.param_groups, self.state, self.state_store, backend)
+        return sparsity.WeightMasks(self.param_groups, self.state, self.state_store, backend)
 
 
 def _weakly(method: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor] | None]:

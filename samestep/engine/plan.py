@@ -78,7 +78,7 @@ class Plan:
                 self._entries.append((param_set, rule, self._uploader_key(index, first)))
         self._empty = [param for param in store.slots if not param.numel()]
         natively = any(it.fused is not False for it, _, _ in self._entries)
-        self._roster = Roster(groups, states, store.slots, natively)
+        self._roster = IdentityGuard(groups, states, store.slots, natively)
 
     def is_current(
         self, groups: Sequence[ParamGroup], states: States, host_options: Sequence[HostOptions]
@@ -190,7 +190,7 @@ def _extent(tensor: Tensor) -> int:
 _END = object()  # so that no list of objects is the start of a longer one
 
 
-class Roster:
+class IdentityGuard:
     """Those objects as they are now. It keeps them alive, so none can lend another its address.
 
     Args:

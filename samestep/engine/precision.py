@@ -23,7 +23,9 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-def lasting_tensors(beside: torch.Tensor | None) -> contextlib.AbstractContextManager[object]:
+def outside_inference_mode(
+    beside: torch.Tensor | None,
+) -> contextlib.AbstractContextManager[object]:
     """Leaves inference mode, whose tensors no later step could update, unless `beside` is one."""
     if torch.is_inference_mode_enabled() and not (beside is not None and beside.is_inference()):
         return torch.inference_mode(False)

@@ -17,7 +17,7 @@ from samestep.engine.rules.decision import StepDecision
 from samestep.engine.rules.hyperparameters import OptionUploader
 from samestep.engine.rules.rule import Options
 from samestep.engine.rules.schedules import ParamGroup
-from samestep.engine.validation import Owner
+from samestep.engine.validation import ParamClaim
 from samestep.state import changes
 
 
@@ -84,20 +84,22 @@ class Preconditioner(ManagedOptimizer):
 
     def _connect(self) -> None:
         super()._connect()
-        self._owner = Owner(type(self).__name__, "preconditioner", set(self._all_params))
+        self._owner = ParamClaim(type(self).__name__, "preconditioner", set(self._all_params))
         self._owner.claim(self._all_params)
         self._averager = None
         if self.step_config.backend.world_size > 1:
-            self._averager = _StandIn(self.step_config, partial(_unaveraged, self._all_params))
+            self._averager = _FallbackAverager(
+                self.step_config, partial(_unaveraged, self._all_params)
+            )
 
     def _take_over(self, params: list[Tensor]) -> None:
         if self._averager is not None:
             self._averager.take_over(_unaveraged(self._all_params))
 
 
-class _StandIn(GradientAverager):
+class _FallbackAverager(GradientAverager):
     """Averages what no optimizer of ours does. One that is built later takes its own over."""
 
 
 def _unaveraged(params: list[Tensor]) -> list[Tensor]:
-    return [param for param in params if isinstance(averager_of(param), _StandIn | None)]
+    return [param for param in params if isinstance(averager_of(param), _FallbackAverager | None)]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._errors import SetupError, some
+from samestep._errors import SetupError, abbreviate
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum
@@ -26,7 +26,7 @@ from samestep.state.store import States, StateStore
 from samestep.utils.param_names import plain_name
 
 
-class Masks:
+class WeightMasks:
     """Finds and sets the masks of one optimizer."""
 
     def __init__(
@@ -131,7 +131,7 @@ class Masks:
         found = self._named.get(plain_name(str(key)), [])
         if len(found) != 1:
             labels = (self._labels[param] for param in self._store.slots)
-            raise ValueError(f"{key!r} must name exactly one of: {some(labels, 12)}.")
+            raise ValueError(f"{key!r} must name exactly one of: {abbreviate(labels, 12)}.")
         return found[0]
 
 

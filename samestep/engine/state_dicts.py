@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._errors import some
+from samestep._errors import abbreviate
 from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed.store_barrier import require_every_rank
@@ -206,7 +206,7 @@ def check(target: Target, saved: Mapping[str, Any], labels: Sequence[str] = ()) 
     if found.extras and header.get("optimizer") is None:
         unused = sorted({str(key) for extra in found.extras.values() for key in extra})
         warn(
-            f"The state has {some(unused)}, which {target.kind.__name__} keeps but has no use "
+            f"The state has {abbreviate(unused)}, which {target.kind.__name__} keeps but has no use "
             "for with these options."
         )
     found.extras |= {key: value for key, value in unclaimed.items() if not isinstance(key, int)}

@@ -211,7 +211,7 @@ def separate_names(group: ParamGroup) -> None:
 
 
 @dataclass(eq=False)
-class Owner:
+class ParamClaim:
     """An optimizer's part in a step. Its claims last as long as the optimizer holds this."""
 
     name: str
@@ -243,4 +243,4 @@ class Owner:
 
 # Each parameter's newest preconditioner (True) and optimizer. It is keyed by id, because torch
 # will not swap a tensor that has a weak reference.
-_newest: weakref.WeakValueDictionary[tuple[int, bool], Owner] = weakref.WeakValueDictionary()
+_newest: weakref.WeakValueDictionary[tuple[int, bool], ParamClaim] = weakref.WeakValueDictionary()

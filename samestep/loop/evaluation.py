@@ -13,8 +13,8 @@ from samestep._errors import UsageError
 from samestep.data import LoaderSource, ReadPlan, generators
 from samestep.data.digests import shapes_in
 from samestep.data.epochs import Padded
-from samestep.distributed.objects import from_all
-from samestep.loop.loop_state import Runner, models_of, record_of, require_between_runs
+from samestep.distributed.objects import all_gather_json
+from samestep.loop.loop_state import Runner, loop_state, models_of, require_between_runs
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 
 _ROW_EACH = "It must return tensors with a row for each example: average them afterwards."
@@ -26,7 +26,7 @@ def evaluate(
     """See `Backend.evaluate`."""
     require_between_runs(backend, "backend.evaluate")
     can = backend.capabilities
-    if record_of(backend).in_step:
+    if loop_state(backend).in_step:
         raise UsageError("backend.evaluate runs steps of its own. Call it outside @backend.step.")
     results: list[Any] = []
     refusals: list[str] = []
@@ -93,7 +93,9 @@ def _joined(backend: Runner, results: list[Any], refusals: list[str]) -> Any:
     """The rows of all ranks. They are sent last, so that no step needs a collective."""
     found = [{_at(path): x for path, x in leaves(result) if x is not None} for result in results]
     own = [{place: list(x.shape) for place, x in tensors.items()} for tensors in found]
-    everyone = from_all(backend, refusals or own, "evaluate") if backend.world_size > 1 else [own]
+    everyone = (
+        all_gather_json(backend, refusals or own, "evaluate") if backend.world_size > 1 else [own]
+    )
     if refusals := [theirs[0] for theirs in everyone if isinstance(theirs[0], str)]:
         raise UsageError(refusals[0])
     first = {place: tuple(shape[1:]) for place, shape in everyone[0][0].items()}

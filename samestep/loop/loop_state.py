@@ -41,7 +41,7 @@ class Carried:
 
 
 @dataclass
-class Record:
+class LoopState:
     """One backend's.
 
     Attributes:
@@ -57,30 +57,30 @@ class Record:
     models: list[weakref.ref[nn.Module]] = field(default_factory=list)
 
 
-class _ThisThread(threading.local):
+class _ThreadModels(threading.local):
     def __init__(self) -> None:
         self.models: defaultdict[type, list[weakref.ref[nn.Module]]] = defaultdict(list)
 
 
-_thread = _ThisThread()
+_thread = _ThreadModels()
 _records = WeakIdKeyDictionary()  # an outside backend may have no hash
 
 
-def record_of(backend: Runner) -> Record:
+def loop_state(backend: Runner) -> LoopState:
     """`backend`'s record, which begins empty."""
-    record: Record = _records.get(backend) or _records.setdefault(backend, Record())
+    record: LoopState = _records.get(backend) or _records.setdefault(backend, LoopState())
     return record
 
 
 def add_model(backend: Runner, model: nn.Module) -> None:
     """Remember a model that `backend` has prepared."""
-    for refs in (record_of(backend).models, _thread.models[type(backend)]):
+    for refs in (loop_state(backend).models, _thread.models[type(backend)]):
         refs[:] = map(weakref.ref, [*_alive(refs), model])
 
 
 def models_of(backend: Runner) -> list[nn.Module]:
     """Its prepared models, and its twins': `get_backend` may make a new one for each caller."""
-    return _alive([*record_of(backend).models, *_thread.models[type(backend)]])
+    return _alive([*loop_state(backend).models, *_thread.models[type(backend)]])
 
 
 def preparer_of(model: nn.Module) -> Runner | None:

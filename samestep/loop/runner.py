@@ -15,7 +15,7 @@ from torch import nn
 from samestep.data.batches import resumable_batches
 from samestep.loop import batch_norm
 from samestep.loop.dropout.mode import dropout_set_aside, portable_dropout
-from samestep.loop.loop_state import Runner, add_model, record_of
+from samestep.loop.loop_state import Runner, add_model, loop_state
 
 Method = Callable[..., Any]
 #: Where the engine, which lies above the backends, joins in on several ranks.
@@ -69,14 +69,14 @@ def _prepare(
 
 
 def _evaluate(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
-    if backend.world_size > 1 and not record_of(backend).in_step:  # where it is refused
+    if backend.world_size > 1 and not loop_state(backend).in_step:  # where it is refused
         for service in before_evaluation:
             service(backend)
     return own(*args, **kwargs)
 
 
 def _step(backend: Runner, own: Method, function: Method, *args: Any, **kwargs: Any) -> Any:
-    record = record_of(backend)
+    record = loop_state(backend)
 
     @functools.wraps(function)
     def step(*args: Any, **kwargs: Any) -> Any:

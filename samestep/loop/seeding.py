@@ -13,9 +13,9 @@ import torch
 
 from samestep._errors import UsageError
 from samestep.data import generators
-from samestep.distributed.objects import from_first
+from samestep.distributed.objects import broadcast_json
 from samestep.loop.dropout.masks import residue
-from samestep.loop.loop_state import Carried, Runner, record_of, require_between_runs
+from samestep.loop.loop_state import Carried, Runner, loop_state, require_between_runs
 from samestep.state.slots import Slot
 
 
@@ -24,11 +24,11 @@ def seed(backend: Runner, n: int, portable: bool) -> None:
     if not hasattr(n, "__index__") or not 0 <= (n := operator.index(n)) < 2**63:
         raise UsageError(f"A seed must be a whole number from 0 to 2**63 - 1, not {n!r}.")
     require_between_runs(backend, "backend.seed")
-    if record_of(backend).in_step:
+    if loop_state(backend).in_step:
         raise UsageError(
             "backend.seed was called in a step, which may be replayed. Call it before."
         )
-    shared = from_first(backend, n, "seed") if portable and backend.world_size > 1 else n
+    shared = broadcast_json(backend, n, "seed") if portable and backend.world_size > 1 else n
     _set_portable(backend, {"seed": residue(shared), "step": 0} if portable else None)
     random.seed(n)
     np.random.seed(n if n < 2**32 else divmod(n, 2**32))
@@ -39,7 +39,7 @@ def seed(backend: Runner, n: int, portable: bool) -> None:
 
 def capture(backend: Runner) -> dict[str, Any]:
     """The random state, in which the tensors of portable dropout are still on the device."""
-    portable, generator = record_of(backend).portable, backend.device_generator()
+    portable, generator = loop_state(backend).portable, backend.device_generator()
     return {
         "host": generators.pack(generators.snapshot(generators.GLOBAL)),
         "device": {} if generator is None else {backend.device.type: generator.get_state()},
@@ -86,7 +86,7 @@ def keep_apart(generator: Any, rank: int, before: Sequence[int], after: Sequence
 
 
 def _set_portable(backend: Runner, values: Mapping[str, int] | None) -> None:
-    record = record_of(backend)
+    record = loop_state(backend)
     record.seeded = True
     if values is None:
         record.portable = None

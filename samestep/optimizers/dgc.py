@@ -17,7 +17,7 @@ from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules.param_sets import ParamSetStep
 from samestep.engine.rules.rule import Options, Rule, State, Update
 from samestep.engine.rules.schedules import ParamGroup, Schedule
-from samestep.engine.rules.sparse_grads import FEW, Entries
+from samestep.engine.rules.sparse_grads import FEW, SparseGrads
 from samestep.engine.validation import require_integer, require_number
 from samestep.optimizers.compression.entries import take
 from samestep.optimizers.compression.top_k import top_k
@@ -146,7 +146,7 @@ class DGCSGD(Optimizer):
             counts = [math.ceil(step.options.ratio * param.numel()) for param in step.params]
             values, indices = yield self._largest_entries(step, counts)
             stays = step.rule.function is DGCSGD.rule and not step.options.uses("weight_decay")
-            return Entries(values, indices, counts, step.backend.world_size, rest_stays=stays)
+            return SparseGrads(values, indices, counts, step.backend.world_size, rest_stays=stays)
         (mean,) = yield [Message(_rounded(join(step.gradients()), step.options), mean=True)]
         means = split_like(mean, step.params)
         return means if self._gradient_clipping is None else [*map(self._gradient_clipping, means)]

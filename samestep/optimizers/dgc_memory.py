@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.checkpoint.format.values import Residual
 from samestep.checkpoint.objects.generic import OwnState, adapts
 from samestep.engine.validation import require_number
@@ -133,7 +133,7 @@ def _paired(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[tuple[Ten
 class _MemoryState(OwnState):
     """All of it is this rank's own, and its mean must survive another number of ranks."""
 
-    def capture(self) -> Part:
+    def capture(self) -> SavedObject:
         part = super().capture()
         return replace(part, state=map_tensors(Residual, part.state))
 

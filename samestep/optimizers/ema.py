@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend, local_backend
-from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.checkpoint.objects.base import Loading, differences, require_class
 from samestep.checkpoint.objects.generic import OwnState, adapts
 from samestep.checkpoint.objects.modules import reshard
 from samestep.distributed import replicas
 from samestep.engine.config import chosen_backend
-from samestep.engine.precision import lasting_tensors
+from samestep.engine.precision import outside_inference_mode
 from samestep.loop import loop_state
 from samestep.state import changes, pieces
 from samestep.state.slots import Slot
@@ -51,11 +51,11 @@ class EMA:
         self.backend: Backend = given or local_backend(first.device)
         if first.device.type != self.backend.device.type:
             raise SetupError(f"The model is on {first.device}. Call backend.prepare(model) first.")
-        with lasting_tensors(first), self.backend.initializing(), torch.no_grad():
+        with outside_inference_mode(first), self.backend.initializing(), torch.no_grad():
             self._averages = {k: self.backend.allocate(_AVERAGE, it) for k, it in weights.items()}
         if self.backend.world_size > 1 and loop_state.preparer_of(model) is None:
             with self.backend.graph():  # as an optimizer will give the weights rank 0's values
-                replicas.copy_from_first(self.backend, list(self._averages.values()), "EMA")
+                replicas.copy_from_rank0(self.backend, list(self._averages.values()), "EMA")
         carried = {f"ema.{name}": average for name, average in self._averages.items()}
         self._carried = loop_state.Carried(self.backend, carried)
         changes.add_averages(self._pairs)
@@ -70,7 +70,7 @@ class EMA:
         backend = self.backend
         if self._applied:
             raise UsageError("ema.update() would average the averages. Call it outside applied().")
-        if loop_state.is_replaying(backend) and not loop_state.record_of(backend).in_step:
+        if loop_state.is_replaying(backend) and not loop_state.loop_state(backend).in_step:
             raise SetupError(
                 f"{backend.name} only replays the step, so call ema.update() in the function "
                 "marked @backend.step."
@@ -90,7 +90,7 @@ class EMA:
     def applied(self) -> Iterator[None]:
         """The model has the averages for its weights in this block, and then its own again."""
         backend, pairs, outer = self.backend, self._pairs(), self._applied
-        if not loop_state.record_of(backend).in_step:
+        if not loop_state.loop_state(backend).in_step:
             loop_state.require_between_runs(backend, "ema.applied")
         if not backend.capabilities.numbers:  # it has dropped the values that a swap would copy
             pairs = []
@@ -178,7 +178,7 @@ class _EMAState(OwnState):
     def weights(self) -> Iterable[Tensor]:
         return list(self.target.state_dict()["averages"].values())
 
-    def check(self, part: Part, backend: Backend) -> Loading:
+    def check(self, part: SavedObject, backend: Backend) -> Loading:
         require_class(part.class_name, type(self.target).__mro__)
         state = part.state
         if self.unmatched is not None:

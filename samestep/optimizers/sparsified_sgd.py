@@ -20,11 +20,11 @@ from samestep.engine.rules.hyperparameters import HostOptions, OptionUploader
 from samestep.engine.rules.param_sets import ParamSet, ParamSetStep, SetInputs
 from samestep.engine.rules.rule import Options, Rule, State, Update, exact_weight
 from samestep.engine.rules.schedules import ParamGroup, Schedule
-from samestep.engine.rules.sparse_grads import Entries
+from samestep.engine.rules.sparse_grads import SparseGrads
 from samestep.engine.validation import require_choice, require_integer, require_non_negative
 from samestep.optimizers.compression.draws import draw
 from samestep.optimizers.compression.entries import take
-from samestep.optimizers.compression.sampling import Sampler
+from samestep.optimizers.compression.sampling import ElementSampler
 from samestep.optimizers.compression.top_k import top_k
 from samestep.optimizers.sgd import with_decay
 from samestep.state.slots import MASK, Slot, working_dtype
@@ -142,10 +142,12 @@ class SparsifiedSGD(Optimizer):
         sizes = [min(options.sparse_grad_size, param.numel()) for param in params]
         if options.selection == "block":
             blocks = zip(params, step.states, sizes, places.split(1, dim=1), strict=True)
-            parts = [Sampler(p, s.get(MASK.name), k).block(at).indices for p, s, k, at in blocks]
+            parts = [
+                ElementSampler(p, s.get(MASK.name), k).block(at).indices for p, s, k, at in blocks
+            ]
             places = torch.cat(parts, dim=1)
         divisor = step.backend.world_size if options.average_world else 1
-        return Entries(rows, places, sizes, divisor, step.rule.function is SparsifiedSGD.rule)
+        return SparseGrads(rows, places, sizes, divisor, step.rule.function is SparsifiedSGD.rule)
 
     def _select(self, step: ParamSetStep) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Each parameter's values and indices, and the start of each block."""
@@ -166,7 +168,7 @@ class SparsifiedSGD(Optimizer):
 
         values, indices, starts = [], [], []
         for place, (param, state, k) in enumerate(zip(params, states, sizes, strict=True)):
-            sampler = Sampler(param, state.get(MASK.name), k)
+            sampler = ElementSampler(param, state.get(MASK.name), k)
             if options.selection == "block":
                 starts.append(sampler.block_start(draws[place]))
                 chosen, real = sampler.block(starts[-1])

@@ -24,7 +24,7 @@ _KEPT = {"kind": "kept"}  # what is no state, such as a method, stays as it is
 _CONTAINERS = {"list": list, "tuple": tuple, "deque": deque, "set": set, "dict": dict}
 
 
-class Encoder:
+class AttributeEncoder:
     """Gives a tree that JSON can hold, in which each node is a dict with a "kind".
 
     Args:
@@ -90,7 +90,7 @@ def _set_generator_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
 
 
-class Decoder:
+class AttributeDecoder:
     """The reverse, into live objects where there are any. It changes none until `commit`.
 
     Args:

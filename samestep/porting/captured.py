@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.engine.config import reads_freely, shows_values
-from samestep.engine.precision import full_precision, lasting_tensors
+from samestep.engine.config import can_read_values, reads_without_sync
+from samestep.engine.precision import full_precision, outside_inference_mode
 from samestep.engine.rules.decision import StepDecision
 from samestep.engine.rules.param_sets import ParamSetStep, SetInputs
 from samestep.engine.rules.rule import Rule
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.tensors import whole
 from samestep.porting import counts, running, state_dicts
-from samestep.porting.capture.calls import Call
+from samestep.porting.capture.calls import MethodCall
 from samestep.porting.capture.instances import followed_options
 from samestep.porting.capture.layouts import RATE
 from samestep.porting.capture.slots import constant_in
@@ -106,7 +106,7 @@ class Captured(Following):
         self._follow_groups()
         trainable = self._pipeline.trainable
         if self._laid_out is None:
-            self._program = self._program_for(Call("step", trainable))
+            self._program = self._program_for(MethodCall("step", trainable))
         self._laid_out = self._pipeline.table
         super().preinitialize()
         self._held_by = self._pipeline.table
@@ -147,7 +147,9 @@ class Captured(Following):
         for place in self._program.capture.dropped:
             self._recipe.params[place].grad = None
         backend = self.step_config.backend
-        is_stale = self._is_readable and not reads_freely(backend) and backend.trace_id() is None
+        is_stale = (
+            self._is_readable and not reads_without_sync(backend) and backend.trace_id() is None
+        )
         if is_stale and any(name == "lr" for _, name in self._habits.owned):  # loops set it too
             backend.on_host(self._owned.show, self, self._pipeline, True)
 
@@ -155,7 +157,7 @@ class Captured(Following):
         self._follow_groups()
         params, first = self._recipe.params, self._first_present
         present = frozenset(n for n in self._pipeline.trainable if params[n].grad is not None)
-        self._begin(Call("step", present))
+        self._begin(MethodCall("step", present))
         if self._pipeline.machine.returns_value and self._can_do_without_capture:
             self._refuse(Refusal("host-read", "returns a value from `step`."))
         names = self._habits.names
@@ -185,7 +187,7 @@ class Captured(Following):
         failed = check(read, self.state_store.counter.device)
         if decision.proceed is not None:  # a step that is skipped never reaches the original
             failed = failed * decision.proceed.to(failed.dtype)
-        if shows_values(backend):
+        if can_read_values(backend):
             check.report(failed, self._original)
             return None
         if self._is_readable or not backend.capabilities.eager:
@@ -198,7 +200,7 @@ class Captured(Following):
             with self._whole_state(self._places):
                 self.apply_step(())
 
-    def _begin(self, call: Call) -> None:
+    def _begin(self, call: MethodCall) -> None:
         if self.state_store.table is not None:
             self._host_options(rates_on_device=False)  # which brings the table up to date
         names, program = self._habits.names, self._program_for(call)
@@ -225,7 +227,7 @@ class Captured(Following):
         }
         return on_device | self._uploads
 
-    def _call(self, call: Call) -> Any:
+    def _call(self, call: MethodCall) -> Any:
         """Another of the original's methods."""
         backend, arguments = self.step_config.backend, (*call.args, *dict(call.kwargs).values())
         if not all(isinstance(value, int | float | str | None) for value in arguments):
@@ -235,7 +237,7 @@ class Captured(Following):
         if self._program.check is not None:
             with self._whole_state(self._places):
                 self._check((), StepDecision())
-        modes = lasting_tensors(self._first_param()), full_precision(self._device)
+        modes = outside_inference_mode(self._first_param()), full_precision(self._device)
         with (
             modes[0],
             modes[1],
@@ -244,14 +246,14 @@ class Captured(Following):
             self._whole_state(self._places),
         ):
             self.apply_step(())
-        self._owned.show(self, self._pipeline, reads_freely(backend))
+        self._owned.show(self, self._pipeline, reads_without_sync(backend))
 
     def _after_step(self) -> None:
         super()._after_step()
         backend = self.step_config.backend
         if not backend.capabilities.retrace:  # a replayed step runs nothing else
             self._take_owned_options()
-        self._owned.show(self, self._pipeline, reads_freely(backend))
+        self._owned.show(self, self._pipeline, reads_without_sync(backend))
 
     def _take_owned_options(self) -> None:
         try:
@@ -273,7 +275,7 @@ class Captured(Following):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(self._in_our_form(state_dict))
         self._slot_names.update(*(it for key, it in self.state.items() if key in self._places))
-        states = self.state.items() if shows_values(self.step_config.backend) else ()
+        states = self.state.items() if can_read_values(self.step_config.backend) else ()
         started = frozenset(self._places[p] for p, it in states if p in self._places and it["step"])
         self._first_present = started or None
         self._follow_counts(range(len(self._recipe.params)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep.distributed.fingerprints import uncounted
-from samestep.engine.config import reads_freely
+from samestep.engine.config import reads_without_sync
 from samestep.engine.optimizer import Optimizer
 from samestep.porting.capture.layouts import phase_key
 from samestep.porting.ir.graph import Owner
@@ -33,7 +33,7 @@ class Counts:
 
     def _now(self, optimizer: Optimizer) -> list[tuple[object, float]]:
         # A value also shows an edit through `.data`.
-        mark = Tensor.item if reads_freely(optimizer.step_config.backend) else version_of
+        mark = Tensor.item if reads_without_sync(optimizer.step_config.backend) else version_of
         counts = (optimizer.state.get(param, {}).get(STEP.name) for param in self._params)
         return [(it, mark(it) if isinstance(it, Tensor) else 0) for it in counts]
 

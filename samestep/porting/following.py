@@ -14,14 +14,14 @@ from samestep.engine.optimizer import Optimizer
 from samestep.engine.precision import full_precision
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting import counts
-from samestep.porting.capture.calls import Call, Settings
+from samestep.porting.capture.calls import GroupOptions, MethodCall
 from samestep.porting.capture.instances import ConstructorArgs, followed_options
 from samestep.porting.capture.layouts import phase_key
 from samestep.porting.capture.machine import Traits
 from samestep.porting.capture.slots import SlotTable
 from samestep.porting.groups import OwnedOptions, first_groups
 from samestep.porting.ir.graph import Key, Node, Owner, evaluate
-from samestep.porting.lowering.pipeline import Pipeline, apart
+from samestep.porting.lowering.pipeline import Pipeline, run_in_clean_thread
 from samestep.porting.lowering.program import Program
 from samestep.porting.tracing.guards import EVERY_NAME
 from samestep.porting.tracing.objects import sketch
@@ -115,7 +115,7 @@ class Following(Optimizer):
             self._recipe, self._pipeline = recipe, Pipeline(recipe, self._habits)
             self._forget()
             self._group_places = before["_group_places"]
-            self._program = self._program_for(Call("step", self._pipeline.trainable))
+            self._program = self._program_for(MethodCall("step", self._pipeline.trainable))
             if old is not None and self._first_present is not None:
                 self._pipeline.require_continues(old)
         except BaseException:
@@ -200,7 +200,7 @@ class Following(Optimizer):
         owned = self._habits.owned
         return {k: v for k, v in group.items() if k != "params" and (place, k) not in owned}
 
-    def _settings(self) -> tuple[Settings, Hashable]:
+    def _settings(self) -> tuple[GroupOptions, Hashable]:
         table, scheduled = self.state_store.table, list[Key]()
         for place, group in enumerate(self.param_groups if table else ()):
             keys = self._followed(place, group)
@@ -213,7 +213,7 @@ class Following(Optimizer):
         followed_options(place, self._options_of(place, group), keys.__setitem__)
         return list(keys)
 
-    def _program_for(self, call: Call) -> Program:
+    def _program_for(self, call: MethodCall) -> Program:
         """The program for the options as they are. `_uploads` is then its numbers."""
         settings, shaping = self._settings()
         fixed = {key: it for key, it in settings.values.items() if key not in settings.on_device}
@@ -222,7 +222,7 @@ class Following(Optimizer):
             with full_precision(self._device):  # it is compared with the original
                 program = self._pipeline.program(call, settings, shaping, self._float64)
             self._require_supported(program)
-            values = apart(lambda: evaluate(program.uploads, settings.values))
+            values = run_in_clean_thread(lambda: evaluate(program.uploads, settings.values))
             self._uploads = dict(zip(program.uploads, values, strict=True))
             self._latest = situation, program
         return self._latest[1]

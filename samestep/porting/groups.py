@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.engine.config import reads_freely
+from samestep.engine.config import reads_without_sync
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting.capture.instances import ConstructorArgs
@@ -114,7 +114,9 @@ class OwnedOptions:
             names = pipeline.table.names[Owner("group", place)]
             slots = [slot for key, slot in names.items() if key.path == (name,)]
             current = (
-                self._are_current or reads_freely(backend) or optimizer.state_store.updates == 0
+                self._are_current
+                or reads_without_sync(backend)
+                or optimizer.state_store.updates == 0
             )
             if len(slots) != 1 or not objects.is_plain_number(value) or not current:
                 reason = f'sets `group["{name}"]` itself, and something else has set it too.'

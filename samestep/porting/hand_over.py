@@ -13,7 +13,7 @@ from torch import Tensor
 
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting.capture.instances import ConstructorArgs
-from samestep.porting.capture.layouts import WEIGHT, Layout, phase_key
+from samestep.porting.capture.layouts import WEIGHT, StateLayout, phase_key
 from samestep.porting.capture.machine import Traits
 from samestep.porting.capture.slots import SlotTable, step_key
 from samestep.porting.groups import plain_options
@@ -126,7 +126,7 @@ class Slots:
             original.add_param_group(group)
         return original
 
-    def _leaf(self, owner: Owner, layout: Layout, key: Key) -> Any:
+    def _leaf(self, owner: Owner, layout: StateLayout, key: Key) -> Any:
         # A capture that failed may have found more to change than the table has.
         known = (it for it in (key, key._replace(kind=int)) if it in self.table.initial)
         value = next(map(self._value, known), layout.leaves[key.path])

@@ -21,7 +21,7 @@ from samestep.engine.rules.decision import StepDecision
 from samestep.engine.rules.param_sets import ParamSet, SetInputs
 from samestep.engine.rules.schedules import ParamGroup, Schedules, rate_at
 from samestep.porting import counts, state_dicts, uncaptured
-from samestep.porting.capture.calls import Call
+from samestep.porting.capture.calls import MethodCall
 from samestep.porting.capture.instances import ConstructorArgs, adopted, given_groups
 from samestep.porting.captured import Captured
 from samestep.porting.following import REMADE
@@ -67,7 +67,7 @@ def _ported_member(name: str, method: Any) -> Any:
 
     @functools.wraps(method)
     def ported(self: Ported, *args: Any, **kwargs: Any) -> Any:
-        return self._call(Call(name, frozenset(), args, tuple(kwargs.items())))
+        return self._call(MethodCall(name, frozenset(), args, tuple(kwargs.items())))
 
     return ported
 
@@ -185,7 +185,7 @@ class Ported(Captured):
         for name in self._set_by_the_user():
             setattr(original, name, vars(self).pop(name))
 
-    def _call(self, call: Call) -> Any:
+    def _call(self, call: MethodCall) -> Any:
         if self._uncaptured is None:
             with self._or_uncaptured():
                 return super()._call(call)
@@ -273,7 +273,7 @@ class Ported(Captured):
         return super()._masks()
 
     @property
-    def _looks_for_itself(self) -> bool:
+    def _has_custom_step(self) -> bool:
         return self._overrides_step_of(Ported)
 
     # A step
@@ -286,7 +286,7 @@ class Ported(Captured):
                 return super().zero_grad(*given)
         if self._averager is not None:
             self._averager.reset()
-        return self._call(Call("zero_grad", args=given))
+        return self._call(MethodCall("zero_grad", args=given))
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Take one step. Returns what `closure` returns, or what the original's `step` does."""

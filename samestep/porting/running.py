@@ -15,7 +15,7 @@ from samestep.engine.rules.rule import Rule, State, commit, exact_weight, pruned
 from samestep.porting.capture.layouts import GRAD, WEIGHT
 from samestep.porting.ir.graph import Key, Node
 from samestep.porting.ir.routines import dtype_of
-from samestep.porting.lowering.program import Part, Program
+from samestep.porting.lowering.program import ParamRule, Program
 
 
 def run(
@@ -102,7 +102,7 @@ def reader(
     return read
 
 
-def _each_in_turn(parts: Sequence[Part | None], shared: Mapping[Node, Tensor]) -> Rule:
+def _each_in_turn(parts: Sequence[ParamRule | None], shared: Mapping[Node, Tensor]) -> Rule:
     """A rule for parameters that take different shared values, or ones that are no numbers."""
     remaining = iter(parts)
 

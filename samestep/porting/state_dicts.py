@@ -13,7 +13,7 @@ from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.state_dicts import match_groups
 from samestep.porting.attributes import as_dicts
 from samestep.porting.capture.instances import NUMBER
-from samestep.porting.capture.layouts import COUNT, PHASE, Layout, phase_key
+from samestep.porting.capture.layouts import COUNT, PHASE, StateLayout, phase_key
 from samestep.porting.capture.slots import SlotTable
 from samestep.porting.groups import plain_options
 from samestep.porting.ir.graph import SELF, Key, Owner, TensorKind
@@ -128,7 +128,7 @@ def _slots(
     pipeline: Pipeline, owner: Owner, held: Any, first_value: Callable[[Key], Any]
 ) -> dict[str, Tensor]:
     machine, table = pipeline.machine, pipeline.table
-    given = Layout.of(machine.instance, objects.take(held, set()))
+    given = StateLayout.of(machine.instance, objects.take(held, set()))
     misses = [_misses(it, given) for it in machine.layouts[owner]]
     phase = min(range(len(misses)), key=lambda it: (len(misses[it] - _OURS), len(misses[it])))
     if names := sorted({str(path[-1]) for path in misses[phase] - (_OURS & given.forms.keys())}):
@@ -150,10 +150,10 @@ def _slots(
     return slots
 
 
-def _misses(layout: Layout, given: Layout) -> set[objects.Path]:
+def _misses(layout: StateLayout, given: StateLayout) -> set[objects.Path]:
     """Where saved state differs from a layout. Few attributes are saved."""
 
-    def loosely(it: Layout) -> dict[objects.Path, Any]:
+    def loosely(it: StateLayout) -> dict[objects.Path, Any]:
         return {
             path: () if form is NUMBER else form.shape if type(form) is TensorKind else form
             for path, form in it.forms.items()

@@ -15,7 +15,7 @@ from samestep.backends.base import Backend
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine.rules.decision import StepDecision
-from samestep.porting.attributes import Decoder, Encoder
+from samestep.porting.attributes import AttributeDecoder, AttributeEncoder
 from samestep.porting.capture.instances import method_of
 from samestep.porting.state_dicts import ATTRIBUTES, TENSORS
 from samestep.porting.tracing import objects
@@ -74,13 +74,13 @@ class Uncaptured:
         params = (param for group in self.original.param_groups for param in group["params"])
         return {param: key for key, param in enumerate(params)}
 
-    def _encoder(self) -> Encoder:
+    def _encoder(self) -> AttributeEncoder:
         original = self.original
         shared = [getattr(original, name, None) for name in _TORCHS]
         kept = {*map(id, (original, *shared, *original.param_groups, *self._given))}
-        return Encoder(self._keys(), kept)
+        return AttributeEncoder(self._keys(), kept)
 
-    def _attributes(self, encode: Encoder) -> Iterator[tuple[str, str, bool]]:
+    def _attributes(self, encode: AttributeEncoder) -> Iterator[tuple[str, str, bool]]:
         """Each one's name, its tree as text, and whether it has tensors."""
         for name, value in vars(self.original).items():
             if not name.startswith("_optimizer_"):  # torch's hooks
@@ -121,7 +121,7 @@ class Uncaptured:
         params = {
             k: p for its, ours in pairs for k, p in zip(its["params"], ours["params"], strict=True)
         }
-        decode = Decoder(
+        decode = AttributeDecoder(
             params, saved.get(TENSORS, ()), type(original).__module__.partition(".")[0]
         )
         attributes = {
@@ -188,7 +188,7 @@ def follow_first_rank(backend: Backend, params: Callable[[], list[Tensor]]) -> N
     sums = [checksum(param if eager else backend.to_host(param), True) for param in whole]
     if parted := sums and differing(backend, sums, "weights after a step"):
         with uncounted(backend), backend.graph():
-            replicas.copy_from_first(backend, [whole[place] for place in parted], "parted weights")
+            replicas.copy_from_rank0(backend, [whole[place] for place in parted], "parted weights")
 
 
 def once_more(closure: Callable[[], Any]) -> tuple[Callable[[], Any], Callable[[], Any]]:

@@ -89,7 +89,7 @@ def hearing_calls(
     return register_module_forward_pre_hook(before_call)
 
 
-class Run:
+class ReplayedLoop:
     """One loop over `batches`. Only its first round is traced, so that must do everything.
 
     Attributes:

@@ -11,7 +11,7 @@ from torch import nn
 
 import samestep as ss
 from samestep.checkpoint.convert.conversion import convert
-from samestep.compat_tests.suite.resuming import Run, make_batches
+from samestep.compat_tests.suite.resuming import SmallRun, make_batches
 from samestep.compat_tests.workloads.training import Settings, train
 from tests.support import assert_agree, assert_identical, take_steps
 
@@ -110,7 +110,7 @@ def test_every_kind_of_value_goes_there_and_back(cpu_mode, tmp_path):
 
 
 def save_from(backend, path, place):
-    run = Run(backend, "adamw", seed=0)
+    run = SmallRun(backend, "adamw", seed=0)
     save = partial(ss.save, path, **run.objects)
 
     @backend.step
@@ -131,7 +131,7 @@ def save_from(backend, path, place):
             break
     if place == "afterwards":
         save()
-    ss.load(path, **(loaded := Run(backend, "adamw", seed=1)).objects)
+    ss.load(path, **(loaded := SmallRun(backend, "adamw", seed=1)).objects)
     assert_identical(loaded.values(), run.values())
 
 
@@ -141,7 +141,7 @@ def test_saving_in_the_runner(cpu_mode, tmp_path, place):
 
 
 def change_while_replaying(backend, path):
-    run = Run(backend, "sgd", seed=0)
+    run = SmallRun(backend, "sgd", seed=0)
     ss.save(path, **run.objects)
     for _ in backend.batches(partial(make_batches, 0, 0, 1), 1):
         for change in (
@@ -157,7 +157,7 @@ def test_the_host_cannot_change_state_under_a_running_trace(cpu_mode, tmp_path):
 
 
 def lower_a_resumed_run(backend, path):
-    run = Run(backend, "adamw", seed=1)
+    run = SmallRun(backend, "adamw", seed=1)
     ss.load(path, **run.objects)
     with pytest.raises(ss.SetupError, match="keeps no values"):
         run.values()
@@ -175,7 +175,7 @@ def pass_through_the_wafers_device(backend, path):
     config.drop_data = config.skip_weight_init = False
     backend.capabilities = replace(backend.capabilities, numbers=True)
     try:
-        run = Run(backend, "adamw", seed=1)
+        run = SmallRun(backend, "adamw", seed=1)
         ss.load(path, **run.objects)
         run.optimizer.prune(0.75)
         ss.save(path, **run.objects)
@@ -188,12 +188,12 @@ def test_loading_pruning_and_saving_on_the_wafers_device(tracer, tmp_path):
     expected = save_a_pruned_run(cpu := ss.get_backend("cpu"), tmp_path)
     expected.optimizer.prune(0.75)
     tracer.run(pass_through_the_wafers_device, tmp_path)
-    ss.load(tmp_path, **(found := Run(cpu, "adamw", seed=2)).objects)
+    ss.load(tmp_path, **(found := SmallRun(cpu, "adamw", seed=2)).objects)
     assert_identical(found.values(), expected.values())
 
 
 def save_a_pruned_run(backend, path):
-    run = Run(backend, "adamw", seed=0)
+    run = SmallRun(backend, "adamw", seed=0)
     run.optimizer.prune(0.5)
     run.take(0, 2, save_to=path)
     return run

@@ -32,12 +32,12 @@ def test_the_tracer_recomputes_with_one_draw(tracer, reentrant):
 
 def drawn_and_drawn_again(backend):
     """The tracer computes nothing, so the wafer's way is tried on the CPU's tensors."""
-    from samestep.backends.cerebras.mends import WaferRegion
+    from samestep.backends.cerebras.mends import WaferRecomputation
 
     def draws(x):
         return (F.dropout(x) + torch.rand_like(x).mul_(2) + x.clone().normal_()).tolist()
 
-    region, x = WaferRegion(draws), torch.ones(16)
+    region, x = WaferRecomputation(draws), torch.ones(16)
     with region.computing():
         first = draws(x)
     return first, region.recompute(x), region.recompute(x), draws(x)

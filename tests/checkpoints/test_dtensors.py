@@ -260,7 +260,7 @@ def test_fsdp_may_cut_uneven_tensor_parallel_rows_again(four, tmp_path):
 def files_read(backend, path):
     run = build("fsdp", OPTIMIZERS["ours"])
     with mock.patch.object(
-        tensor_files.Shard, "tensor", autospec=True, wraps=tensor_files.Shard.tensor
+        tensor_files.TensorFile, "tensor", autospec=True, wraps=tensor_files.TensorFile.tensor
     ) as spy:
         spy.side_effect = lambda file, key: load_file(file.path)[key]
         ss.load(path, **run)

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.engine.rules.sparse_grads import Entries
+from samestep.engine.rules.sparse_grads import SparseGrads
 from samestep.optimizers.compression.bits import Bits
 from samestep.optimizers.compression.draws import draw
-from samestep.optimizers.compression.sampling import Sampler
+from samestep.optimizers.compression.sampling import ElementSampler
 from samestep.optimizers.compression.top_k import top_k
 from tests.support import (
     assert_agree,
@@ -93,7 +93,7 @@ class Receiver(ss.SGD):
                     total[index] += value / 2
                     values[rank].append(value), indices[rank].append(index)
         if self.as_entries:
-            return Entries(torch.tensor(values).float(), torch.tensor(indices).int(), counts, 2)
+            return SparseGrads(torch.tensor(values).float(), torch.tensor(indices).int(), counts, 2)
         return [total.view(param.shape) for total, param in zip(totals, step.params, strict=True)]
 
 
@@ -102,8 +102,10 @@ class Receiver(ss.SGD):
 @pytest.mark.parametrize("case", ["plain", "masked", "skipped", "absent", "overlapping"])
 def test_a_few_entries_take_the_step_of_the_dense_gradient(case, dtype, ranks, monkeypatch):
     shapes = {"matrix": (41, 53), "kernel": (9, 14, 3, 5), "strided": (30, 40), "scale": ()}
-    results, filled, dense = [], [], Entries.dense
-    monkeypatch.setattr(Entries, "dense", lambda it, like: filled.extend(like) or dense(it, like))
+    results, filled, dense = [], [], SparseGrads.dense
+    monkeypatch.setattr(
+        SparseGrads, "dense", lambda it, like: filled.extend(like) or dense(it, like)
+    )
     for as_entries in (False, True):
         params = parameters(shapes=shapes, dtype=dtype)
         params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
@@ -162,7 +164,7 @@ def test_autograd_notices_a_step_that_changes_only_a_few_entries(name):
 )
 def test_every_live_entry_is_equally_likely(selection, size, k, pruned):
     mask = torch.tensor([index not in pruned for index in range(size)]) if pruned else None
-    sampler, trials, counts = Sampler(torch.zeros(size), mask, k), 1200, torch.zeros(size)
+    sampler, trials, counts = ElementSampler(torch.zeros(size), mask, k), 1200, torch.zeros(size)
     for draws in draw(0, torch.tensor(0), list(torch.arange(trials)), [0] * trials, k + 1):
         source = sampler.block_start(draws[0]) if selection == "block" else draws
         indices, real = getattr(sampler, selection)(source)

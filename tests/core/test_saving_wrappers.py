@@ -6,7 +6,7 @@ from torch import nn
 
 import samestep as ss
 from samestep.checkpoint.format import writing
-from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.saved_objects import SavedObject
 from tests import lookaheads
 from tests.support import assert_identical, take_steps
 
@@ -73,7 +73,9 @@ def test_a_wrapper_on_one_side_only_is_refused_unless_asked_for(tmp_path):
 def test_the_released_form_of_a_wrapper_that_is_no_torch_optimizer(tmp_path):
     source, target = build(lookaheads.Listed), build(lookaheads.Listed, seed=1)
     take_steps(source[1], range(4))
-    writing.write(tmp_path, {"optimizer": Part("object", "Listed", source[1].state_dict())}, {})
+    writing.write(
+        tmp_path, {"optimizer": SavedObject("object", "Listed", source[1].state_dict())}, {}
+    )
     ss.load(tmp_path, optimizer=target[1])
     assert_identical(target[1].slow, source[1].slow)
 

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import DataLoader, default_collate
 
 import samestep as ss
-from samestep.data.splitting import Splitter
+from samestep.data.splitting import BatchSplitter
 from samestep.utils.trees import map_tensors
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -116,7 +116,10 @@ def assert_split(make, size, ranks, loader=()):
     ids = list(range(size))
     batch = make(ids)
     for rank in range(ranks):
-        mine, splitter = range(rank * size // ranks, (rank + 1) * size // ranks), Splitter(loader)
+        mine, splitter = (
+            range(rank * size // ranks, (rank + 1) * size // ranks),
+            BatchSplitter(loader),
+        )
         assert splitter.count(batch) == size
         assert plain(splitter.cut(batch, mine)) == plain(make(list(mine)))
     assert plain(batch) == plain(make(ids)), "the loader's own batch has changed"
@@ -150,11 +153,11 @@ def test_torchs_transposed_lists_are_fields_even_when_square(size):
 )
 def test_what_breaks_the_rule_is_refused_by_its_place(batch, message):
     with pytest.raises(ValueError, match=re.escape(message) + ".*split=fn"):
-        Splitter().count(batch)
+        BatchSplitter().count(batch)
 
 
 def second_halves(loader):
-    splitter = Splitter(loader)
+    splitter = BatchSplitter(loader)
     for batch in loader:
         yield splitter.cut(batch, range(2, splitter.count(batch)))
 

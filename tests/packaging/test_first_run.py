@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from samestep.compat_tests.runner.results import Outcome, Results
+from samestep.compat_tests.runner.results import CheckOutcome, Results
 from tests.conformance import support_matrix
 from tests.packaging.test_installing import link_dependencies
 from tests.support import ROOT, run
@@ -101,7 +101,10 @@ def test_the_report_keeps_no_secret_and_names_no_one(monkeypatch):
 def test_the_support_matrix_takes_a_column_from_a_report(tmp_path, monkeypatch):
     page = shutil.copy(support_matrix.PAGE, tmp_path)
     monkeypatch.setattr(support_matrix, "PAGE", Path(page))
-    tests = [Outcome("a", "tensors", None, "pass"), Outcome("b", "reference", "sgd", "fail")]
+    tests = [
+        CheckOutcome("a", "tensors", None, "pass"),
+        CheckOutcome("b", "reference", "sgd", "fail"),
+    ]
     results = Results("cuda", 1, False, "Card|9", "hardware", {"torch": "2.9"}, tests=tests)
     report = {"options": {"quick": False}, "parts": {"suite": {"conform": results.as_json()}}}
     before = support_matrix.read_columns()

@@ -115,7 +115,7 @@ def test_ranks_that_cannot_meet_are_told_why(under, variables, message):
 def test_a_task_whose_peers_never_come_is_told_why(under, rank):
     under(srun(rank, 2))
     with pytest.raises(ss.SetupError, match=r"did not all meet.*SAMESTEP_IGNORE_LAUNCHER=1"):
-        rendezvous.from_first_rank(launchers.current_job(), "", 0.1)
+        rendezvous.from_rank0(launchers.current_job(), "", 0.1)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 
 import samestep as ss
 from samestep.engine.sharding.param_set import ShardedParamSet
-from samestep.engine.sharding.tensors import Split
+from samestep.engine.sharding.tensors import GatherOnUse
 from tests.ranks.bodies import on_ranks
 from tests.sharding.runs import SHAPES, Adafactor, Pair, Prying, entries_held
 
@@ -35,7 +35,9 @@ def test_a_clipped_run_is_that_of_one_rank(backend, name):
     pair.check()
     padding = 3 * len(SHAPES) + len(SHAPES)
     assert entries_held(pair.sharded) <= entries_held(pair.whole) / backend.world_size + padding
-    assert not any(type(it) is Split for s in pair.sharded.state.values() for it in s.values())
+    assert not any(
+        type(it) is GatherOnUse for s in pair.sharded.state.values() for it in s.values()
+    )
 
 
 @pytest.mark.parametrize("name", ["adamw", "lamb", "muon"])

@@ -28,7 +28,7 @@ from samestep.backends.base import Backend, Capabilities
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_tables
-from samestep.backends.cerebras.stand_in import StandIn
+from samestep.backends.cerebras.stand_in import OptimizerProxy
 from samestep.backends.cerebras.updates import UpdateWatch
 from samestep.backends.inspector import Inspector, Lowering
 from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
@@ -81,9 +81,11 @@ class _CerebrasMode(Backend):
             cstorch.amp.set_half_dtype(half_dtype)
         super().__init__(self._vendor.torch_device, timeout=timeout)
         self._checkpoint_steps = checkpoint_steps
-        self._stand_ins: weakref.WeakKeyDictionary[Any, StandIn] = weakref.WeakKeyDictionary()
+        self._stand_ins: weakref.WeakKeyDictionary[Any, OptimizerProxy] = (
+            weakref.WeakKeyDictionary()
+        )
         self._executor: Any = None
-        self._run = trace_once.Run()
+        self._run = trace_once.ReplayedLoop()
         self._repeated: object = None  # the loop's batch, once that is only the first one again
         self._results: list[Tensor] = []
         self._captures: list[Site] = []  # where the run's steps may have frozen a tensor
@@ -272,7 +274,7 @@ class _CerebrasMode(Backend):
         self._executor = cstorch.utils.data.DataExecutor(
             loader, num_steps=left, checkpoint_steps=every
         )
-        self._run, self._captures = trace_once.Run(), []
+        self._run, self._captures = trace_once.ReplayedLoop(), []
         try:
             run = position.counted(self._executor) if self._vendor.is_csx else self._executor
             for number, batch in enumerate(run):
@@ -302,7 +304,7 @@ class _CerebrasMode(Backend):
         if optimizer in self._stand_ins:
             self._stand_ins[optimizer].preinitialize()
         else:
-            self._stand_ins[optimizer] = StandIn(optimizer)
+            self._stand_ins[optimizer] = OptimizerProxy(optimizer)
 
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
         if self._vendor.is_csx and (self._traced_callbacks is None or self._executor is None):

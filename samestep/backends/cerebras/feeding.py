@@ -93,7 +93,7 @@ class Feed:
                 difference = f"The last batch of a pass has {short} examples and not {size}"
                 raise PortabilityError([trace_once.other_shape(site, difference)])
         limit = min(filter(None, [self.left, length, _MAX_BATCHES])) if read else 0
-        run, unread = trace_once.Run(), _MAX_BYTES
+        run, unread = trace_once.ReplayedLoop(), _MAX_BYTES
         with put_back(), contextlib.closing(self._on_host()) as batches:
             for batch in itertools.islice(batches, limit if limit > 1 else 0):
                 if findings := run.reshaped(batch, site):
@@ -133,7 +133,7 @@ class Feed:
                 "With sharded=True, the loader must shard itself by cerebras.pytorch.distributed, "
                 "but it gives this worker the same rows as the first. Leave sharded=True out."
             )
-        position, state, run = Position(self._source), self._state, trace_once.Run()
+        position, state, run = Position(self._source), self._state, trace_once.ReplayedLoop()
         # What a cluster saved has the host's random states, which its workers never had.
         position.load(state | {"alone": state["passes"] is None})
         endless = stream(self._source, sys.maxsize, self._plan, position)  # it reads past the end

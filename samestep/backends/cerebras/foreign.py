@@ -10,7 +10,7 @@ from typing import Any
 
 import cerebras.pytorch as cstorch
 
-from samestep.backends.cerebras.stand_in import StandIn
+from samestep.backends.cerebras.stand_in import OptimizerProxy
 from samestep.backends.inspector import Lowering
 
 
@@ -18,7 +18,7 @@ def stepper(optimizer: Any) -> Callable[..., object]:
     """What to call in place of `optimizer.step`, under the tracer."""
     if isinstance(optimizer, cstorch.optim.Optimizer):
         return optimizer.step
-    stand_in = StandIn(optimizer)
+    stand_in = OptimizerProxy(optimizer)
     return lambda *args: stand_in.step(lambda: optimizer.step(*args))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.quirks.mends.recomputation import Region
+from samestep.quirks.mends.recomputation import Recomputation
 from samestep.utils.trees import map_tensors
 
 _LAZY = "lazy"  # the type of the wafer's device
@@ -90,7 +90,7 @@ class _Draws(TorchDispatchMode):
         return args[0].copy_(result) if func.overloadpacket.__name__.endswith("_") else result
 
 
-class WaferRegion(Region):
+class WaferRecomputation(Recomputation):
     """A wafer's generator cannot be rewound, so a recomputation gets the first draws again."""
 
     def __init__(self, function: Callable[..., Any]) -> None:

@@ -12,7 +12,7 @@ import cerebras.pytorch as cstorch
 from torch import Tensor
 
 
-class StandIn(cstorch.optim.Optimizer):
+class OptimizerProxy(cstorch.optim.Optimizer):
     """The vendor's kind of optimizer, with the state of one of ours or of any other.
 
     It has groups of its own, because the vendor turns every number and flag in a group

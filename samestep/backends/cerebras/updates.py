@@ -21,7 +21,7 @@ from samestep.utils.trees import tensors_in
 _OVERWRITES = ("copy_", "fill_", "zero_")
 
 
-class _Read(NamedTuple):
+class _TensorRead(NamedTuple):
     tensor: weakref.ref[Tensor]
     version: int
     memory: int
@@ -47,7 +47,7 @@ class UpdateWatch(TorchFunctionMode):
         super().__init__()
         self._exempt = list(tensors_in(exempt))
         self._met = WeakTensorKeyDictionary()
-        self._reads: list[_Read] = []
+        self._reads: list[_TensorRead] = []
         self._drawn = WeakTensorKeyDictionary()
         self.uploads: list[Site] = []
         self.noise: list[Site] = []
@@ -60,7 +60,7 @@ class UpdateWatch(TorchFunctionMode):
                 self._met[tensor] = None
                 if not (name in _OVERWRITES and tensor is args[0]) and _is_older(tensor):
                     facts = tensor._version, _memory(tensor), calling_site()  # noqa: SLF001
-                    self._reads.append(_Read(weakref.ref(tensor), *facts))
+                    self._reads.append(_TensorRead(weakref.ref(tensor), *facts))
         on_host = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_cpu]
         generator = kwargs.get("generator") or torch.default_generator
         before, result = generator.get_state(), func(*args, **kwargs)

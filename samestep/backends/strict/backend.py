@@ -20,9 +20,9 @@ from samestep.backends.base import Capabilities
 from samestep.backends.strict.carrying import watching_models
 from samestep.backends.strict.history import History
 from samestep.backends.strict.inspector import StrictInspector
-from samestep.backends.strict.reading import HostReads
+from samestep.backends.strict.reading import ReadChecker
 from samestep.backends.strict.snapshot import watching_optimizers
-from samestep.backends.strict.trace import Trace
+from samestep.backends.strict.trace import StepTrace
 from samestep.backends.torch_native import CPUBackend
 from samestep.data import Batches, LoaderSource, Split
 from samestep.loop.dropout.rows import cloned
@@ -69,8 +69,8 @@ class StrictBackend(CPUBackend):
         self._ours: weakref.WeakSet[Any] = weakref.WeakSet()
         self._loops: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._run: trace_once.Run | None = None
-        self._reads: HostReads | None = None
+        self._run: trace_once.ReplayedLoop | None = None
+        self._reads: ReadChecker | None = None
         self._warned: set[str] = set()
         self._last_run_site = NOWHERE
         self._host_calls: list[Callable[[], None]] = []
@@ -96,7 +96,9 @@ class StrictBackend(CPUBackend):
         @functools.wraps(function)
         def run_step(*args: P.args, **kwargs: P.kwargs) -> R:
             # Outside a loop, or as part of a larger step, it has no rounds to miss.
-            run = self._run if self._run and self._tracer.trace is None else trace_once.Run()
+            run = (
+                self._run if self._run and self._tracer.trace is None else trace_once.ReplayedLoop()
+            )
             self._report(run.untraced(function))
             with (
                 run.stepping(function, self._ours),
@@ -160,9 +162,9 @@ class StrictBackend(CPUBackend):
             warnings.warn_explicit(message, SamestepWarning, finding.file, finding.line)
 
     def _as_one_run(self, batches: Iterator[Any]) -> Iterator[Any]:
-        run = self._run = trace_once.Run()
+        run = self._run = trace_once.ReplayedLoop()
         site = self._last_run_site = calling_site()
-        watch = HostReads(self._tracer) if CEREBRAS in self._vendors else None
+        watch = ReadChecker(self._tracer) if CEREBRAS in self._vendors else None
         try:
             for batch in batches:
                 self._report(run.reshaped(batch, site))
@@ -189,7 +191,9 @@ class StrictBackend(CPUBackend):
             return
         self._host_calls.clear()
         tracer, arguments = self._tracer, list(tensors_in(inputs))
-        trace = Trace([(tensor.shape, tensor.dtype) for tensor in arguments], self._run, replayed)
+        trace = StepTrace(
+            [(tensor.shape, tensor.dtype) for tensor in arguments], self._run, replayed
+        )
         with (
             watching_models(tracer, trace, self._models, self._ours),
             watching_optimizers(tracer, self._ours),

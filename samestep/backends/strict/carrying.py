@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.backends.strict.trace import Trace
+from samestep.backends.strict.trace import StepTrace
 from samestep.backends.strict.tracer import Tracer
 from samestep.quirks import host_reads, trace_once
 from samestep.quirks.findings import calling_site
@@ -16,7 +16,7 @@ from samestep.quirks.findings import calling_site
 
 @contextlib.contextmanager
 def watching_models(
-    tracer: Tracer, trace: Trace, models: Collection[nn.Module], optimizers: Iterable[Any]
+    tracer: Tracer, trace: StepTrace, models: Collection[nn.Module], optimizers: Iterable[Any]
 ) -> Iterator[None]:
     """Add to the block's trace each update that a wafer would lose."""
     if not (models and trace.replayed):  # with nothing prepared, there is no telling

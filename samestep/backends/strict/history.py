@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from samestep.backends.strict.trace import Operation, Trace
+from samestep.backends.strict.trace import Operation, StepTrace
 from samestep.quirks.findings import CEREBRAS, XLA, Finding
 
 _SETTLING_STEPS = 2  # XLA compiles these whatever the code does
@@ -22,11 +22,11 @@ class History:
     """The calls of one step function."""
 
     def __init__(self) -> None:
-        self._last: Trace | None = None
+        self._last: StepTrace | None = None
         self._graphs: set[int] = set()
         self._steps = self._new_in_a_row = 0
 
-    def add(self, trace: Trace) -> list[Finding]:
+    def add(self, trace: StepTrace) -> list[Finding]:
         """What is wrong with `trace` coming after those before it."""
         last, self._last = self._last, trace
         self._steps += 1
@@ -42,7 +42,7 @@ class History:
         return findings
 
 
-def _recompilation(last: Trace, trace: Trace) -> Finding:
+def _recompilation(last: StepTrace, trace: StepTrace) -> Finding:
     pairs = zip_longest(last.xla_forms, trace.xla_forms)
     place = next(place for place, (old, new) in enumerate(pairs) if old != new)
     operation = (trace if place < len(trace.operations) else last).operations[place]
@@ -51,7 +51,7 @@ def _recompilation(last: Trace, trace: Trace) -> Finding:
     return Finding("recompile", *operation.site, reason, fix, (XLA,))
 
 
-def _frozen(last: Trace, trace: Trace) -> Iterator[Finding]:
+def _frozen(last: StepTrace, trace: StepTrace) -> Iterator[Finding]:
     swaps_known = any(found.kind in _SWAPS for found in last.findings + trace.findings)
     for old, new in zip_longest(last.operations, trace.operations):
         if old is None or new is None or (old.name, old.site) != (new.name, new.site):
@@ -80,7 +80,7 @@ def _frozen(last: Trace, trace: Trace) -> Iterator[Finding]:
             )
 
 
-def _only_in_one(candidates: list[Operation], last: Trace, trace: Trace) -> Operation:
+def _only_in_one(candidates: list[Operation], last: StepTrace, trace: StepTrace) -> Operation:
     common = {op.site for op in last.operations} & {op.site for op in trace.operations}
     return next((op for op in candidates if op.site not in common), candidates[-1])
 

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from samestep.backends.inspector import Inspector
-from samestep.backends.strict.trace import Trace
+from samestep.backends.strict.trace import StepTrace
 from samestep.backends.strict.tracer import Tracer
 from samestep.quirks.findings import Finding, PortabilityError, distinct
 
@@ -37,7 +37,7 @@ class StrictInspector(Inspector):
             self._collected = None
             findings[:] = distinct(findings)
 
-    def add(self, trace: Trace, findings: list[Finding]) -> None:
+    def add(self, trace: StepTrace, findings: list[Finding]) -> None:
         """Count a step. Report its `findings`."""
         self._graphs.add(trace.xla_graph)
         self._host_reads += trace.host_reads

@@ -15,7 +15,7 @@ from samestep.quirks.findings import Finding, Site, calling_site
 from samestep.utils.trees import map_tensors, tensors_in
 
 
-class HostReads:
+class ReadChecker:
     """Tells the loop's batches, the steps' results and the carried state apart, by their memory."""
 
     def __init__(self, tracer: Tracer) -> None:

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samestep._errors import SetupError
 from samestep.backends.strict.history import KEEP_ON_DEVICE
-from samestep.backends.strict.trace import Trace
+from samestep.backends.strict.trace import StepTrace
 from samestep.backends.strict.tracer import Tracer
 from samestep.quirks.findings import CEREBRAS, NOWHERE, Finding, Site
 from samestep.utils.trees import leaves
@@ -65,7 +65,7 @@ def _comparable(key: object) -> object:
 @contextlib.contextmanager
 def watching_optimizers(tracer: Tracer, ours: Container[Any]) -> Iterator[None]:
     """Add to the block's trace whatever is wrong with the state of optimizers that step in it."""
-    watched: dict[int, tuple[Any, Trace, dict[ValuePath, Any]]] = {}
+    watched: dict[int, tuple[Any, StepTrace, dict[ValuePath, Any]]] = {}
 
     def look(optimizer: Any) -> dict[ValuePath, Any]:
         # The groups and attributes of ours are the host's own records, which no rule can see.
@@ -97,7 +97,7 @@ def _changes(
     before: dict[ValuePath, Any],
     after: dict[ValuePath, Any],
     tracer: Tracer,
-    trace: Trace,
+    trace: StepTrace,
 ) -> Iterator[Finding]:
     saved = [v for place, v in after.items() if place.owner != "self" and isinstance(v, Tensor)]
     carried = {tracer.origin_of(tensor).serial for tensor in saved}

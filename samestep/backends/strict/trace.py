@@ -26,7 +26,7 @@ class Operation(NamedTuple):
 
 
 @dataclass
-class Trace:
+class StepTrace:
     """One step.
 
     Attributes:

@@ -19,7 +19,7 @@ from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.backends.strict.placement import HOST_DEVICE, Placement, memory_of
-from samestep.backends.strict.trace import Operation, Trace
+from samestep.backends.strict.trace import Operation, StepTrace
 from samestep.quirks import operations
 from samestep.quirks.findings import CEREBRAS, Finding, Site, calling_site
 from samestep.quirks.mends.recomputation import Resumable
@@ -55,7 +55,7 @@ class Tracer:
 
     def __init__(self) -> None:
         self.placement = Placement()
-        self.trace: Trace | None = None
+        self.trace: StepTrace | None = None
         self.unverified: set[str] = set()
         self.listener: Callable[[Any, Any, Any, Any], None] | None = None
         self._origins: weakref.WeakKeyDictionary[object, Origin] = weakref.WeakKeyDictionary()
@@ -65,14 +65,14 @@ class Tracer:
         self._uploading = False
 
     @contextlib.contextmanager
-    def recording(self, trace: Trace, arguments: list[Tensor]) -> Iterator[None]:
+    def recording(self, trace: StepTrace, arguments: list[Tensor]) -> Iterator[None]:
         """Record the block's operations in `trace`."""
         self._steps += 1
         self.trace, self._thread = trace, threading.get_ident()
         for tensor in arguments:
             self._made(tensor, None)
         try:
-            with self.placing(), _Operations(self):
+            with self.placing(), _OperationWatcher(self):
                 yield
         finally:
             self.trace = None
@@ -80,7 +80,7 @@ class Tracer:
 
     def placing(self) -> contextlib.AbstractContextManager[object]:
         """Learn which of the tensors that the block makes are on the host."""
-        return _Calls(self)
+        return _CallWatcher(self)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -200,7 +200,7 @@ class Tracer:
         self._origins[memory_of(tensor)] = Origin(next(self._serials), self._steps, site)
 
     def _describe(
-        self, trace: Trace, op: Any, named: dict[str, Any], result: object, site: Site
+        self, trace: StepTrace, op: Any, named: dict[str, Any], result: object, site: Site
     ) -> Operation:
         name = operations.plain_name(op)
         numbers: list[Hashable] = []
@@ -285,7 +285,7 @@ def _contents(tensor: Tensor) -> Hashable:
     return f"a host tensor ({hash(flat.view(torch.uint8).numpy().tobytes()):x})"
 
 
-class _Calls(Resumable):
+class _CallWatcher(Resumable):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
@@ -294,7 +294,7 @@ class _Calls(Resumable):
         return self._tracer.on_call(func, args, kwargs or {})
 
 
-class _Operations(TorchDispatchMode):
+class _OperationWatcher(TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer

@@ -28,7 +28,7 @@ def mesh() -> Any:
 
 
 @dataclass(frozen=True)
-class Layout:
+class MeshLayout:
     """One of XLA's shardings, and the text by which it is compared."""
 
     text: str
@@ -63,22 +63,22 @@ def is_new(tensor: Tensor) -> bool:
     return not _XLAC._get_xla_sharding_spec(tensor)  # noqa: SLF001
 
 
-def layout_of(tensor: Tensor) -> Layout:
+def layout_of(tensor: Tensor) -> MeshLayout:
     """The one that `tensor` has now."""
     text = _XLAC._get_xla_sharding_spec(tensor)  # noqa: SLF001
     if "devices=" not in text:
         return whole()
-    return Layout(text, _XLAC._get_xla_op_sharding(tensor))  # noqa: SLF001
+    return MeshLayout(text, _XLAC._get_xla_op_sharding(tensor))  # noqa: SLF001
 
 
 @functools.cache
-def whole() -> Layout:
+def whole() -> MeshLayout:
     """A copy on every device."""
-    return Layout(_WHOLE, mesh().get_op_sharding(()))
+    return MeshLayout(_WHOLE, mesh().get_op_sharding(()))
 
 
 @functools.cache
-def _split(ndim: int, dim: int, parts: int) -> Layout:
+def _split(ndim: int, dim: int, parts: int) -> MeshLayout:
     """So many equal runs of `dim`, each on as many devices. XLA pads what does not divide."""
     if ndim == 0 or parts == 1:
         return whole()
@@ -89,12 +89,12 @@ def _split(ndim: int, dim: int, parts: int) -> Layout:
     return layout_of(sample)
 
 
-def by_rows(shape: torch.Size) -> Layout:
+def by_rows(shape: torch.Size) -> MeshLayout:
     """As many runs of rows as need no padding, on which an embedding's gradient aborts XLA."""
     return _split(len(shape), 0, math.gcd(shape[0], device_count()))
 
 
-def spread(shape: torch.Size) -> Layout:
+def spread(shape: torch.Size) -> MeshLayout:
     """Over all devices, along the first of the dimensions that need the least padding."""
     shares = [math.ceil(size / device_count()) / max(size, 1) for size in shape]
     dim = min(range(len(shape)), key=shares.__getitem__, default=0)

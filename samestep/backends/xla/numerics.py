@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from samestep.quirks.mends.recomputation import Region
+from samestep.quirks.mends.recomputation import Recomputation
 
 _XLAC = torch_xla._XLAC  # noqa: SLF001 (the public switch logs a warning at every use)
 _PRODUCTS = {
@@ -39,7 +39,7 @@ def keep_rounded(tensor: Tensor) -> None:
     xm.optimization_barrier_([tensor])
 
 
-class XLARegion(Region):
+class XLARecomputation(Recomputation):
     """Recomputes with the same random draws and autocast, and out of the compiler's sight."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -68,7 +68,7 @@ class _Operand:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _CallKey:
     """A call without its tensors' values. A `tree` has no hash, so its text stands in."""
 
     function: Callable[..., Tensor]
@@ -114,12 +114,12 @@ def _exact(function: Any, args: Any, kwargs: Any) -> Tensor | None:
     tensors = [it if type(it) in (Tensor, nn.Parameter) else torch.stack([it])[0] for it in tensors]
     forms = tuple(_Operand(it.shape) if isinstance(it, Tensor) else it for it in leaves)
     with _switch:
-        record = _lowered(_Call(function, forms, str(tree), tree), tensors[0].device)
+        record = _lowered(_CallKey(function, forms, str(tree), tree), tensors[0].device)
     return None if record is None else record(tensors)
 
 
 @functools.lru_cache(maxsize=4096)
-def _lowered(call: _Call, device: torch.device) -> Callable[[list[Tensor]], Tensor] | None:
+def _lowered(call: _CallKey, device: torch.device) -> Callable[[list[Tensor]], Tensor] | None:
     """A function of the call's tensors, or None if torch_xla takes them to the CPU."""
     # Its own placeholders would crash the process on that way.
     leaves = [

@@ -16,7 +16,7 @@ from samestep._warnings import warn
 from samestep.backends.base import Capabilities
 from samestep.backends.xla import layouts
 from samestep.backends.xla.backend import XLABackend, on_cpu
-from samestep.backends.xla.layouts import Layout, layout_of
+from samestep.backends.xla.layouts import MeshLayout, layout_of
 from samestep.data import Batches, LoaderSource, Split
 from samestep.data.batch_tree import take_apart
 
@@ -52,7 +52,7 @@ class SPMDBackend(XLABackend):
     _partitions = True
 
     def __init__(self, *, timeout: float | None = None) -> None:
-        self._pins: dict[Tensor, Layout] = {}
+        self._pins: dict[Tensor, MeshLayout] = {}
         super().__init__(timeout=timeout)
         self.capabilities = dataclasses.replace(self.capabilities, ranks=False)
         self.mesh = layouts.mesh()
@@ -138,10 +138,10 @@ class SPMDBackend(XLABackend):
     def _upload_early(self, batch: Any) -> Any:
         return _split_by_rows(super()._upload_early(batch))
 
-    def _layout_to_keep(self, tensor: Tensor) -> Layout:
+    def _layout_to_keep(self, tensor: Tensor) -> MeshLayout:
         return self._pins.get(tensor) or layout_of(tensor)
 
-    def _state_layouts(self, optimizer: Any, param: Tensor) -> Iterator[tuple[Tensor, Layout]]:
+    def _state_layouts(self, optimizer: Any, param: Tensor) -> Iterator[tuple[Tensor, MeshLayout]]:
         own = self._layout_to_keep(param)
         for tensor in optimizer.state.get(param, {}).values():
             if isinstance(tensor, Tensor) and tensor.device == param.device:

@@ -20,7 +20,12 @@ from samestep.checkpoint.convert.sorting import sort
 from samestep.checkpoint.format import manifest, writing
 from samestep.checkpoint.format.folder import is_our_file, local_path
 from samestep.checkpoint.format.reading import Checkpoint, is_checkpoint
-from samestep.checkpoint.format.saved_objects import Part, for_torch, parameter_names, to_packed
+from samestep.checkpoint.format.saved_objects import (
+    SavedObject,
+    for_torch,
+    parameter_names,
+    to_packed,
+)
 from samestep.state.slots import MASK
 from samestep.utils.trees import map_tensors
 
@@ -32,7 +37,7 @@ class Contents:
     """A checkpoint in memory, as one rank would see it."""
 
     format: str
-    parts: dict[str, Part]
+    parts: dict[str, SavedObject]
     notes: list[str]
 
 
@@ -108,11 +113,13 @@ def _set_wrappers_apart(contents: Contents) -> None:
     for name, part in list(contents.parts.items()):
         if part.kind == "optimizer" and "wrappers" in part.state:
             key = unused(f"{name}_wrappers", contents.parts)
-            contents.parts[key] = Part("object", None, {"wrappers": part.state.pop("wrappers")})
+            contents.parts[key] = SavedObject(
+                "object", None, {"wrappers": part.state.pop("wrappers")}
+            )
             contents.notes.append(f"The state of what wrapped the {name} is under {key}.")
 
 
-def _packed(part: Part) -> dict[str, Any]:
+def _packed(part: SavedObject) -> dict[str, Any]:
     """What our own optimizer's `state_dict` would be."""
     packed = to_packed(part.state)
     for_torch(packed)

@@ -25,7 +25,7 @@ _RECORDS = (
 
 
 @dataclass(frozen=True)
-class Span:
+class ByteRange:
     """Where in a file one call of `torch.save` wrote."""
 
     file: Path
@@ -39,7 +39,7 @@ class Span:
 
 
 #: The shape and the place in a file of each of a tensor's chunks, by the index of its first entry.
-Chunks = dict[tuple[int, ...], tuple[tuple[int, ...], Span]]
+Chunks = dict[tuple[int, ...], tuple[tuple[int, ...], ByteRange]]
 
 
 class Unread(Tensor):
@@ -77,7 +77,7 @@ def is_dcp(path: Path) -> bool:
     return path.is_dir() and (any(path.glob("*.distcp")) or (path / ".metadata").is_file())
 
 
-def read_items(folder: Path) -> dict[tuple[Any, ...], Unread | Span]:
+def read_items(folder: Path) -> dict[tuple[Any, ...], Unread | ByteRange]:
     """Each saved value, by the keys and indices that led to it, in the order of the state."""
     files = [*folder.glob(".metadata")] or sorted(folder.glob("__*.metadata"))  # or each rank's
     if not files:
@@ -85,7 +85,7 @@ def read_items(folder: Path) -> dict[tuple[Any, ...], Unread | Span]:
             f"{folder} is from torch.distributed.checkpoint, but has no .metadata. Either the "
             "save did not finish, or a copy left that hidden file behind, as `cp folder/*` does."
         )
-    items: dict[tuple[Any, ...], Unread | Span] = {}
+    items: dict[tuple[Any, ...], Unread | ByteRange] = {}
     for file in files:
         try:
             with file.open("rb") as stream:
@@ -124,7 +124,7 @@ def _add_items(items: dict[tuple[Any, ...], Any], metadata: Any, folder: Path) -
                 tensor.chunks.setdefault(corner, (shape, spans[key, corner]))
 
 
-def _span(folder: Path, info: Any) -> Span:
+def _span(folder: Path, info: Any) -> ByteRange:
     name, end = info.relative_path, info.offset + info.length
     if Path(name).name != name or name == "..":
         raise CheckpointError(f"The metadata of {folder} points outside it, to {name!r}.")
@@ -137,14 +137,14 @@ def _span(folder: Path, info: Any) -> Span:
         raise damaged(file, "is missing (each rank writes its own, perhaps to its own machine)")
     if (size := file.stat().st_size) < end:
         raise damaged(file, f"is truncated: it has {size:,} bytes, and needs at least {end:,}")
-    return Span(file, info.offset, info.length)
+    return ByteRange(file, info.offset, info.length)
 
 
 def _read(tensor: Tensor) -> Tensor:
     return tensor.read() if isinstance(tensor, Unread) else tensor
 
 
-class _Record:
+class _Unpickled:
     """Takes an object's attributes, and does nothing. State of another form is its `values`."""
 
     def __init__(self, *arguments: object) -> None:
@@ -163,7 +163,7 @@ class _Unpickler(pickle.Unpickler):
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         if (full := f"{module}.{name}").startswith(_RECORDS):
-            return type("Record", (_Record,), {})  # a pickle can alter a class that it is given
+            return type("Record", (_Unpickled,), {})  # a pickle can alter a class that it is given
         if plain := {"torch.Size": tuple, "collections.OrderedDict": dict}.get(full):
             return plain
         raise CheckpointError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep._errors import CheckpointError, DamagedCheckpoint, damaged, some
+from samestep._errors import CheckpointError, DamagedCheckpoint, abbreviate, damaged
 from samestep.checkpoint.convert.dcp_files import Unread, read_items
 from samestep.utils.trees import map_tensors
 
@@ -94,7 +94,7 @@ def _unflattened(node: dict[str, Any], where: str, notes: list[str]) -> dict[str
         state.setdefault(name, {})[slot] = node.pop(key)
     runs = itertools.groupby(options, lambda name: map_tensors(Tensor.tolist, options[name]))
     groups = [options[names[0]] | {"params": names} for names in (list(it) for _, it in runs)]
-    sizes = some(len(group["params"]) for group in groups)
+    sizes = abbreviate(len(group["params"]) for group in groups)
     notes.append(
         f"{where[:-1] or 'The optimizer'} was saved flattened, without its groups. Neighbouring "
         f"parameters with equal options now form groups, of sizes {sizes}."

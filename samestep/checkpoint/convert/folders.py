@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from samestep._errors import CheckpointError, every, some
+from samestep._errors import CheckpointError, abbreviate, every
 from samestep.checkpoint.convert.dcp_files import is_dcp
 from samestep.checkpoint.convert.dcp_state import read_dcp
 from samestep.checkpoint.convert.layouts import unused
@@ -47,7 +47,7 @@ def read_folder(path: Path, notes: list[str]) -> dict[str, Any]:
     if not any(key in _ESSENTIAL or is_index(file) for key, file in files):
         raise CheckpointError(
             f"{path} is a folder, but has no manifest.json, model.safetensors, pytorch_model.bin "
-            f"or optimizer.pt, only: {some(names) or 'nothing'}. Name the checkpoint's file."
+            f"or optimizer.pt, only: {abbreviate(names) or 'nothing'}. Name the checkpoint's file."
         )
     indexed = {key for key, file in files if is_index(file)}  # before their shards
     files.sort(key=lambda it: (it[0] not in indexed, it[0] not in _ESSENTIAL))

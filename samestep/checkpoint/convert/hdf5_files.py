@@ -55,7 +55,7 @@ def read(path: Path) -> Any:
     h5py = _h5py()
     try:
         with h5py.File(path, "r") as file:
-            return _Reader(path, file).read()
+            return _Hdf5Reader(path, file).read()
     except CheckpointError:
         raise
     except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
@@ -64,7 +64,7 @@ def read(path: Path) -> Any:
         ) from error
 
 
-class _Reader:
+class _Hdf5Reader:
     def __init__(self, path: Path, file: Any) -> None:
         self._path, self._file = path, file
         self._leaves: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep._errors import CheckpointError, every, some
+from samestep._errors import CheckpointError, abbreviate, every
 from samestep.checkpoint.convert.hdf5_files import Unreadable
 
 # Keys that mean the main one, where a file holds several.
@@ -27,7 +27,7 @@ _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])|^ema|E
 _MAX_DEPTH = 16
 
 
-class Layout:
+class FileLayout:
     """One level of entries, in which any that hold a model further down have been opened.
 
     Attributes:
@@ -67,7 +67,7 @@ class Layout:
         members = list(_members(content))
         if flat := _flat_weights(members):
             members = [(key, value) for key, value in members if key not in flat]
-            self._add(prefix + "model", flat, f"{above}{some(flat, 2)}")
+            self._add(prefix + "model", flat, f"{above}{abbreviate(flat, 2)}")
         holders = [] if flat or above.count("/") > _MAX_DEPTH else _holders(members)
         for key, value in members:
             if key in holders:

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._errors import CheckpointError, every, some
+from samestep._errors import CheckpointError, abbreviate, every
 from samestep.checkpoint.convert import vendor_state
 from samestep.checkpoint.convert.dcp_files import Unread
 from samestep.checkpoint.convert.hdf5_files import Unreadable
-from samestep.checkpoint.convert.layouts import Layout, unused
+from samestep.checkpoint.convert.layouts import FileLayout, unused
 from samestep.checkpoint.convert.naming import Ambiguous, infer_names
 from samestep.checkpoint.convert.torch_files import Unordered
-from samestep.checkpoint.format.saved_objects import Part, from_packed
-from samestep.checkpoint.format.values import Encoder
+from samestep.checkpoint.format.saved_objects import SavedObject, from_packed
+from samestep.checkpoint.format.values import StateEncoder
 from samestep.utils.param_names import plain_names
 
 _KEYWORDS = ("model", "optimizer", "backend", "path")  # of `ss.load`
@@ -32,27 +32,27 @@ _TORCH_CLASSES = {
 }
 
 
-def sort(content: Any, notes: list[str], *, from_vendor: bool) -> dict[str, Part]:
+def sort(content: Any, notes: list[str], *, from_vendor: bool) -> dict[str, SavedObject]:
     """The modules, optimizers and other state in `content`. Loose values go into "extra"."""
-    layout = Layout(content, notes)
+    layout = FileLayout(content, notes)
     entries, modules, optimizers = layout.entries, layout.modules, layout.optimizers
     if not modules and not optimizers:
         raise CheckpointError(
-            f"It holds no model's or optimizer's state_dict, only: {some(entries) or 'nothing'}."
+            f"It holds no model's or optimizer's state_dict, only: {abbreviate(entries) or 'nothing'}."
         )
     steps = next((entries[k] for k in ("global_step", "step") if type(entries.get(k)) is int), None)
     own_names = entries.pop("samestep_param_names", {})
     parts = {name: _module(entries.pop(key)) for name, key in modules.items()}
     weights = {name: part.state for name, part in parts.items()}
     for name, key in optimizers.items():
-        optimizer = _Optimizer(name, entries.pop(key), notes)
+        optimizer = _SavedOptimizer(name, entries.pop(key), notes)
         parts[name] = optimizer.part(own_names.get(key), weights, steps, from_vendor=from_vendor)
     for name, part in parts.items():
         _require_readable(part.state, name)
     return parts | _others(entries, set(parts), notes)
 
 
-def _module(state: Mapping[str, Any]) -> Part:
+def _module(state: Mapping[str, Any]) -> SavedObject:
     # Tied weights arrive as views of one storage. As one object, they are stored once.
     views: dict[object, Tensor] = {}
 
@@ -65,10 +65,10 @@ def _module(state: Mapping[str, Any]) -> Part:
 
     names = plain_names(list(state))
     kind = Unordered if isinstance(state, Unordered) else dict
-    return Part("module", None, kind(zip(names, map(once, state.values()), strict=True)))
+    return SavedObject("module", None, kind(zip(names, map(once, state.values()), strict=True)))
 
 
-class _Optimizer:
+class _SavedOptimizer:
     def __init__(self, name: str, packed: Mapping[str, Any], notes: list[str]) -> None:
         self._name, self._notes = name, notes
         self._groups = [dict(group) for group in packed["param_groups"]]
@@ -82,7 +82,7 @@ class _Optimizer:
         steps: int | None,
         *,
         from_vendor: bool,
-    ) -> Part:
+    ) -> SavedObject:
         grouped = {key for group in self._groups for key in group["params"]}
         if strays := [
             key for key in self._packed["state"] if type(key) is int and key not in grouped
@@ -104,7 +104,7 @@ class _Optimizer:
                 f"The {self._name} has no count of its steps, so a schedule of the step would "
                 "start again from 0."
             )
-        part = Part("optimizer", kind or self._class(from_vendor), state)
+        part = SavedObject("optimizer", kind or self._class(from_vendor), state)
         part.check()
         return part
 
@@ -169,15 +169,17 @@ def _require_readable(value: Any, where: str) -> None:
         _require_readable(item, f"{where}/{key}")
 
 
-def _others(entries: Mapping[str, Any], taken: set[str], notes: list[str]) -> dict[str, Part]:
+def _others(
+    entries: Mapping[str, Any], taken: set[str], notes: list[str]
+) -> dict[str, SavedObject]:
     parts, loose = {}, {}
     for key, value in _as_data(entries, "", notes).items():
         if isinstance(value, Mapping) and key not in {*taken, *_KEYWORDS, "extra"}:
-            parts[key] = Part("object", None, value)
+            parts[key] = SavedObject("object", None, value)
         else:
             loose[key] = value
     name = unused("extra", {*taken, *parts})
-    return parts | ({name: Part("object", None, loose)} if loose else {})
+    return parts | ({name: SavedObject("object", None, loose)} if loose else {})
 
 
 def _as_data(value: Any, where: str, notes: list[str]) -> Any:
@@ -193,7 +195,7 @@ def _as_data(value: Any, where: str, notes: list[str]) -> Any:
     for key, item in value.items():
         item = _as_data(item, f"{where}{key}/", notes)
         try:
-            Encoder().encode(item, f"{where}{key}", where.count("/"))
+            StateEncoder().encode(item, f"{where}{key}", where.count("/"))
             kept[key] = item
         except CheckpointError as error:
             notes.append(f"{where}{key} was left out: {error}")

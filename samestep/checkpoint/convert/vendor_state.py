@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep._errors import CheckpointError, every, some
-from samestep.checkpoint.format.saved_objects import Part, drop_our_slots, to_packed
+from samestep._errors import CheckpointError, abbreviate, every
+from samestep.checkpoint.format.saved_objects import SavedObject, drop_our_slots, to_packed
 
 _EPSILON = (
     "Cerebras's Adam and AdamW add eps before the bias correction, and torch's and ours after "
@@ -78,7 +78,9 @@ def _plain(value: Any) -> Any:
     return float(str(value.numpy())) if value.dtype == torch.float32 else value.item()
 
 
-def to_vendor(part: Part, weights: Mapping[str, Any], notes: list[str]) -> dict[str, Any] | None:
+def to_vendor(
+    part: SavedObject, weights: Mapping[str, Any], notes: list[str]
+) -> dict[str, Any] | None:
     """Packed state for the vendor's optimizer of the same name, if the translation is known."""
     options = [group["options"] for group in part.state["groups"]]
     is_adam = part.class_name in ("Adam", "AdamW", None) and all("amsgrad" in it for it in options)
@@ -86,7 +88,9 @@ def to_vendor(part: Part, weights: Mapping[str, Any], notes: list[str]) -> dict[
         return None
     packed = to_packed(part.state)
     if lost := drop_our_slots(packed):
-        notes.append(f"Cerebras's optimizers have no {some(lost)}, so that state was left out.")
+        notes.append(
+            f"Cerebras's optimizers have no {abbreviate(lost)}, so that state was left out."
+        )
     for group, saved in zip(packed["param_groups"], part.state["groups"], strict=True):
         states = [packed["state"].setdefault(key, {}) for key in group["params"]]
         names = _adam_slots(group) if is_adam else ["momentum_buffer"] * bool(group["momentum"])

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from samestep._errors import CheckpointError, damaged
-from samestep.checkpoint.format.tensor_files import DTYPES, ShardEntry, crc32
+from samestep.checkpoint.format.tensor_files import DTYPES, FileEntry, crc32
 from samestep.state.regions import Region, Tiling
 from samestep.utils.trees import leaves
 
@@ -47,7 +47,7 @@ class Manifest:
 
     ranks: int
     written: dict[str, Any]
-    files: list[ShardEntry]
+    files: list[FileEntry]
     parts: dict[str, PartEntry]
     sharded: dict[str, Tiling] = dataclasses.field(default_factory=dict)
 
@@ -193,13 +193,13 @@ def _parse_tiling(entry: Any, ranks: int) -> Tiling:
     raise ValueError(f"the pieces of a tensor of shape {str(shape)[:80]} do not make one whole")
 
 
-def _parse_file(entry: Any, ranks: int) -> ShardEntry:
+def _parse_file(entry: Any, ranks: int) -> FileEntry:
     name, rank = field(entry, "name", str), field(entry, "rank", int, type(None))
     if not SHARD_NAME.fullmatch(name):
         raise ValueError(f"{name[:200]!r} is not the name of a file inside the checkpoint")
     if rank is not None and not 0 <= rank < ranks:
         raise ValueError(f"{name} belongs to rank {rank} of {ranks}")
-    return ShardEntry(name, rank, field(entry, "size", int), field(entry, "header_crc32", str))
+    return FileEntry(name, rank, field(entry, "size", int), field(entry, "header_crc32", str))
 
 
 def _parse_part(name: str, part: Any, ranks: int) -> PartEntry:

@@ -11,11 +11,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from samestep._errors import CheckpointError, damaged, some
+from samestep._errors import CheckpointError, abbreviate, damaged
 from samestep.checkpoint.format import manifest, tensor_files
 from samestep.checkpoint.format.folder import is_our_file
-from samestep.checkpoint.format.saved_objects import Part
-from samestep.checkpoint.format.tensor_files import Shard
+from samestep.checkpoint.format.saved_objects import SavedObject
+from samestep.checkpoint.format.tensor_files import TensorFile
 from samestep.checkpoint.format.values import decode
 from samestep.state.pieces import LazyTensor, whole
 
@@ -50,7 +50,7 @@ class Checkpoint:
 
     def read(
         self, names: Iterable[str], rank: int = 0, ranks: int = 1, lazily: bool = False
-    ) -> dict[str, Part]:
+    ) -> dict[str, SavedObject]:
         """These parts for one of `ranks` ranks, verified. Tensors are mostly views of the files.
 
         Those that were sharded are put together, or `lazily` left as an unverified `LazyTensor`.
@@ -99,16 +99,18 @@ class Checkpoint:
 
     def _start(self, contents: manifest.Manifest) -> None:
         self.manifest = contents
-        self._shards: dict[int | None, dict[str, Shard]] = {}
-        self._unverified: dict[tuple[Shard, str], None] = {}
-        self._intact: set[tuple[Shard, str]] = set()
+        self._shards: dict[int | None, dict[str, TensorFile]] = {}
+        self._unverified: dict[tuple[TensorFile, str], None] = {}
+        self._intact: set[tuple[TensorFile, str]] = set()
         self._sharded: dict[str, Tensor] = {}
         self._verified = False
 
-    def _read(self, names: list[str], rank: int, ranks: int, lazily: bool) -> dict[str, Part]:
+    def _read(
+        self, names: list[str], rank: int, ranks: int, lazily: bool
+    ) -> dict[str, SavedObject]:
         if missing := [name for name in names if name not in self.manifest.parts]:
             raise CheckpointError(
-                f"{self.path} holds no {some(missing)}, only {some(self.manifest.parts)}. "
+                f"{self.path} holds no {abbreviate(missing)}, only {abbreviate(self.manifest.parts)}. "
                 "Leave out what it lacks, or pass strict=False."
             )
         if not self._verified:
@@ -129,7 +131,7 @@ class Checkpoint:
         for entry in self.manifest.files:
             tensor_files.check_presence(self.path, entry)
 
-    def _part(self, name: str, rank: int, ranks: int, lazily: bool) -> Part:
+    def _part(self, name: str, rank: int, ranks: int, lazily: bool) -> SavedObject:
         entry, same_ranks = self.manifest.parts[name], ranks == self.manifest.ranks
         source = rank if same_ranks else 0
         shared = len(entry.states) == 1
@@ -140,7 +142,7 @@ class Checkpoint:
                 residual=partial(self._tensor, rank) if same_ranks else self._mean,
                 sharded=partial(self._in_pieces, lazily),
             )
-            part = Part(entry.kind, entry.class_name, state, per_rank=not shared)
+            part = SavedObject(entry.kind, entry.class_name, state, per_rank=not shared)
             part.check()
         except CheckpointError:
             raise
@@ -175,9 +177,11 @@ class Checkpoint:
             total += other.double()
         return total.div_(self.manifest.ranks).to(first.dtype)
 
-    def _open(self, rank: int | None) -> dict[str, Shard]:
+    def _open(self, rank: int | None) -> dict[str, TensorFile]:
         """The file that holds each of a rank's keys, or of the shared ones."""
         if rank not in self._shards:
-            files = [Shard(self.path, entry) for entry in self.manifest.files if entry.rank == rank]
+            files = [
+                TensorFile(self.path, entry) for entry in self.manifest.files if entry.rank == rank
+            ]
             self._shards[rank] = {key: shard for shard in files for key in shard.checksums}
         return self._shards[rank]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from samestep._errors import some
+from samestep._errors import abbreviate
 from samestep.checkpoint.format.manifest import field
 from samestep.state.slots import MASK, REMAINDER, STEP, torch_counter
 
@@ -14,7 +14,7 @@ MAX_COUNT = 2**31 - 1  # counters are int32 on the device
 
 
 @dataclass
-class Part:
+class SavedObject:
     """One saved object.
 
     Attributes:
@@ -120,7 +120,7 @@ def _check_optimizer(state: Any) -> None:
     if not 0 <= field(state, "updates", int) <= MAX_COUNT:
         raise ValueError(f"'updates' must be between 0 and {MAX_COUNT}")
     if field(state, "names", str) not in NAMINGS:
-        raise ValueError(f"'names' must be one of {some(NAMINGS)}")
+        raise ValueError(f"'names' must be one of {abbreviate(NAMINGS)}")
     _require_names(field(state, "extra", dict), "'extra'")
     if not isinstance(state["extra"].get("state", {}), dict):
         raise ValueError("the 'state' in 'extra' must be a dict")
@@ -134,7 +134,7 @@ def _check_optimizer(state: Any) -> None:
     if len(set(names)) < len(names):
         raise ValueError("a parameter is in its groups twice")
     if strays := field(state, "slots", dict).keys() - set(names):
-        raise ValueError(f"{some(strays)} have slots but are in no group")
+        raise ValueError(f"{abbreviate(strays)} have slots but are in no group")
     for name, slots in state["slots"].items():
         _require_names(slots, f"the slots of {name}")
 

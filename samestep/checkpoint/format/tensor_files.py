@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._errors import CheckpointError, damaged, some
+from samestep._errors import CheckpointError, abbreviate, damaged
 from samestep.checkpoint.format.threads import map_in_threads
 from samestep.state.lazy_fill import readable
 
@@ -45,7 +45,7 @@ Fetch = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class ShardEntry:
+class FileEntry:
     """What the manifest says of a file. `rank` is None for state that all ranks share."""
 
     name: str
@@ -100,7 +100,7 @@ def split(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         yield run
 
 
-def write(path: Path, rank: int | None, tensors: Mapping[str, Tensor], fetch: Fetch) -> ShardEntry:
+def write(path: Path, rank: int | None, tensors: Mapping[str, Tensor], fetch: Fetch) -> FileEntry:
     """Write a new file through to the disk.
 
     The safetensors package wants all of a file's tensors on the host together. This
@@ -136,7 +136,7 @@ def write(path: Path, rank: int | None, tensors: Mapping[str, Tensor], fetch: Fe
         header = _header(layout | {"__metadata__": dict(zip(keys, checksums, strict=True))})
         write_at(descriptor, header, 0)
         os.fsync(descriptor)
-    return ShardEntry(path.name, rank, origin + end, crc32(header))
+    return FileEntry(path.name, rank, origin + end, crc32(header))
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
@@ -162,7 +162,7 @@ def _header(layout: dict[str, Any]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def check_presence(folder: Path, entry: ShardEntry) -> None:
+def check_presence(folder: Path, entry: FileEntry) -> None:
     """Raise unless the file is in the folder, and as long as it was."""
     path = folder / entry.name
     if path.is_symlink() and path.resolve().parent != folder.resolve():
@@ -174,14 +174,14 @@ def check_presence(folder: Path, entry: ShardEntry) -> None:
         raise damaged(path, f"{how}: it has {size:,} bytes, not {entry.size:,}")
 
 
-class Shard:
+class TensorFile:
     """A file whose header is intact, mapped into memory.
 
     Attributes:
         checksums: by the key of each tensor.
     """
 
-    def __init__(self, folder: Path, entry: ShardEntry) -> None:
+    def __init__(self, folder: Path, entry: FileEntry) -> None:
         from safetensors import SafetensorError, safe_open
 
         self.path = folder / entry.name
@@ -205,7 +205,7 @@ class Shard:
         return self._tensors[key]
 
 
-def verify(wanted: Iterable[tuple[Shard, str]]) -> None:
+def verify(wanted: Iterable[tuple[TensorFile, str]]) -> None:
     """Raise unless these tensors match their checksums."""
     jobs = [(shard, key, bytes_of(shard.tensor(key))) for shard, key in wanted]
     jobs.sort(key=lambda job: -len(job[2]))
@@ -215,5 +215,5 @@ def verify(wanted: Iterable[tuple[Shard, str]]) -> None:
         if checksum != shard.checksums[key]:
             altered.setdefault(shard.path, []).append(key)
     if altered:
-        keys = some(key for keys in altered.values() for key in keys)
-        raise damaged(some(altered), f"has been altered: the checksum fails for {keys}")
+        keys = abbreviate(key for keys in altered.values() for key in keys)
+        raise damaged(abbreviate(altered), f"has been altered: the checksum fails for {keys}")

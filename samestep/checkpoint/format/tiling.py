@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from samestep._errors import CheckpointError, some
+from samestep._errors import CheckpointError, abbreviate
 from samestep.checkpoint.format.participants import Participants
 from samestep.checkpoint.format.tensor_files import crc32
 from samestep.state.pieces import LocalShard
@@ -64,7 +64,7 @@ def _tiling(key: str, piece: LocalShard, forms: list[Any]) -> Tiling:
 
 def _unlike_names(names: list[list[str]]) -> CheckpointError:
     rank = next(rank for rank, theirs in enumerate(names) if theirs != names[0])
-    odd = some(sorted(set(names[0]) ^ set(names[rank]))) or "their order"
+    odd = abbreviate(sorted(set(names[0]) ^ set(names[rank]))) or "their order"
     return CheckpointError(
         f"Ranks 0 and {rank} have different sharded tensors: they differ in {odd}. All must save "
         "the same objects. For the stages of a pipeline, use torch.distributed.checkpoint."

@@ -35,7 +35,7 @@ class Residual:
     tensor: Tensor
 
 
-class Encoder:
+class StateEncoder:
     """Turns values into JSON, and collects their tensors by key.
 
     Attributes:
@@ -130,7 +130,7 @@ class Encoder:
 
 
 def decode(value: Any, tensor: Lookup, residual: Lookup, sharded: Lookup) -> Any:
-    """Undo `Encoder.encode`. Raises a `ValueError` or `TypeError` for what it never writes."""
+    """Undo `StateEncoder.encode`. Raises a `ValueError` or `TypeError` for what it never writes."""
 
     def visit(node: Any) -> Any:
         if isinstance(node, list):

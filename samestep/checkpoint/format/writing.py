@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._errors import CheckpointError, CollectiveError, some
+from samestep._errors import CheckpointError, CollectiveError, abbreviate
 from samestep._version import __version__
 from samestep.checkpoint.format import tensor_files, tiling
 from samestep.checkpoint.format.folder import Draft, is_under_way
 from samestep.checkpoint.format.manifest import Manifest, PartEntry
 from samestep.checkpoint.format.participants import Participants
-from samestep.checkpoint.format.saved_objects import Part
-from samestep.checkpoint.format.tensor_files import Fetch, ShardEntry
-from samestep.checkpoint.format.values import Encoder
+from samestep.checkpoint.format.saved_objects import SavedObject
+from samestep.checkpoint.format.tensor_files import Fetch, FileEntry
+from samestep.checkpoint.format.values import StateEncoder
 from samestep.state.pieces import LocalShard, is_sharded
 from samestep.state.regions import Tiling
 
@@ -30,7 +30,7 @@ _ATTEMPTS = 3
 
 def write(
     path: Path,
-    parts: Mapping[str, Part],
+    parts: Mapping[str, SavedObject],
     origin: Mapping[str, Any],
     fetch: Fetch = Tensor.cpu,
     team: Participants | None = None,
@@ -63,7 +63,7 @@ def write(
         team.attempt(doing, lambda: draft.open() if team.rank == 0 else None)
         folder, token = team.gather([str(draft.folder), draft.token])[0]
 
-        def write_files() -> list[ShardEntry]:
+        def write_files() -> list[FileEntry]:
             if own and not is_under_way(Path(folder), token):
                 raise _unshared(folder)
             files = _write_all(Path(folder), token, team.rank, own, fetch_own)
@@ -72,7 +72,7 @@ def write(
             return files
 
         mine = [dataclasses.astuple(entry) for entry in team.attempt(doing, write_files)]
-        files = [ShardEntry(*entry) for theirs in team.gather(mine) for entry in theirs]
+        files = [FileEntry(*entry) for theirs in team.gather(mine) for entry in theirs]
 
         def commit() -> None:
             if not all((draft.folder / entry.name).exists() for entry in files):
@@ -104,10 +104,10 @@ def _stamped(origin: Mapping[str, Any]) -> dict[str, Any]:
     return {"time": now, **origin, "versions": versions | origin.get("versions", {})}
 
 
-def _encode(parts: Mapping[str, Part]) -> dict[str, tuple[Any, Encoder]]:
-    encoders = {name: Encoder() for name in parts}
+def _encode(parts: Mapping[str, SavedObject]) -> dict[str, tuple[Any, StateEncoder]]:
+    encoders = {name: StateEncoder() for name in parts}
     if slashed := [name for name in parts if "/" in name or "'" in name]:
-        raise CheckpointError(f"{some(slashed)} cannot name a part. Use a Python identifier.")
+        raise CheckpointError(f"{abbreviate(slashed)} cannot name a part. Use a Python identifier.")
     for name, part in parts.items():
         try:
             part.check()
@@ -118,8 +118,8 @@ def _encode(parts: Mapping[str, Part]) -> dict[str, tuple[Any, Encoder]]:
 
 def _divide(
     path: Path,
-    parts: Mapping[str, Part],
-    encoded: Mapping[str, tuple[Any, Encoder]],
+    parts: Mapping[str, SavedObject],
+    encoded: Mapping[str, tuple[Any, StateEncoder]],
     fetch: Fetch,
     team: Participants,
 ) -> tuple[dict[str, PartEntry], dict[str, Tensor], dict[str, Tensor]]:
@@ -132,8 +132,8 @@ def _divide(
     for rank, (their_path, theirs) in enumerate(views):
         if [their_path, list(theirs)] != [views[0][0], list(views[0][1])]:
             raise CheckpointError(
-                f"Rank 0 saves {some(views[0][1])} to {views[0][0]}, but rank {rank} "
-                f"{some(theirs)} to {their_path}. All ranks must pass the same arguments."
+                f"Rank 0 saves {abbreviate(views[0][1])} to {views[0][0]}, but rank {rank} "
+                f"{abbreviate(theirs)} to {their_path}. All ranks must pass the same arguments."
             )
     entries = {}
     shared: dict[str, Tensor] = {}
@@ -148,7 +148,7 @@ def _divide(
 
 
 def _divide_pieces(
-    doing: str, encoders: list[Encoder], fetch: Fetch, team: Participants
+    doing: str, encoders: list[StateEncoder], fetch: Fetch, team: Participants
 ) -> tuple[dict[str, Tiling], dict[str, LocalShard]]:
     """The sharded tensors' tilings, and the pieces that this rank writes."""
     pieces = {key: piece for it in encoders for key, piece in it.pieces.items()}
@@ -165,13 +165,13 @@ def _divide_pieces(
 
     if unlike := tiling.unlike_copies(team.attempt(doing, checksums), pieces, team):
         raise CheckpointError(
-            f"Ranks on separate meshes have different values for {some(unlike, 3)}, and a "
+            f"Ranks on separate meshes have different values for {abbreviate(unlike, 3)}, and a "
             "checkpoint would hold only the first's. Shard them over one mesh."
         )
     return tilings, {key: pieces[key] for key in pieces if team.rank in tilings[key].regions}
 
 
-def _checksum_of_weights(parts: Mapping[str, Part], fetch: Fetch) -> str:
+def _checksum_of_weights(parts: Mapping[str, SavedObject], fetch: Fetch) -> str:
     """Buffers are left out: a replica's are rank 0's again at its next forward."""
     values = (v for part in parts.values() if part.kind == "module" for v in part.state.values())
     weights = (v for v in values if isinstance(v, torch.nn.Parameter) and not is_sharded(v))
@@ -180,7 +180,7 @@ def _checksum_of_weights(parts: Mapping[str, Part], fetch: Fetch) -> str:
     )
 
 
-def _digest(state: Any, encoder: Encoder, fetch: Fetch) -> str:
+def _digest(state: Any, encoder: StateEncoder, fetch: Fetch) -> str:
     digest = hashlib.sha256(json.dumps(state).encode())
     for tensor in encoder.tensors.values():
         digest.update(str((tensor.dtype, tuple(tensor.shape))).encode())
@@ -190,7 +190,7 @@ def _digest(state: Any, encoder: Encoder, fetch: Fetch) -> str:
 
 def _write_all(
     folder: Path, token: str, rank: int | None, tensors: Mapping[str, Tensor], fetch: Fetch
-) -> list[ShardEntry]:
+) -> list[FileEntry]:
     owner = "shared" if rank is None else f"rank{rank}"
     return [
         tensor_files.write(folder / f"{token}-{owner}-{index}.safetensors", rank, run, fetch)

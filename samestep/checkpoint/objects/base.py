@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from samestep._errors import some
+from samestep._errors import abbreviate
 from samestep.backends.base import Backend
-from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.state.pieces import copy_of
 from samestep.utils.trees import map_tensors
 
@@ -58,11 +58,11 @@ class Checkpointable(ABC):
         self.unmatched: dict[str, str] | None = None
 
     @abstractmethod
-    def capture(self) -> Part:
+    def capture(self) -> SavedObject:
         """Its state. Tensors stay where they are, and are not copied."""
 
     @abstractmethod
-    def check(self, part: Part, backend: Backend) -> Loading:
+    def check(self, part: SavedObject, backend: Backend) -> Loading:
         """Raise a `ValueError` if `part` does not fit. Changes nothing."""
 
     def weights(self) -> Iterable[Tensor]:
@@ -83,7 +83,7 @@ class Checkpointable(ABC):
         for key in sorted(set(live) ^ set(saved)):
             self.mismatch(f"Only the {holder if key in live else 'checkpoint'} has it.", key)
 
-    def takes(self, part: Part) -> bool:
+    def takes(self, part: SavedObject) -> bool:
         """Whether `part` is of its kind. `convert` can tell a module only by its looks."""
         converted = part.class_name is None and "optimizer" not in (part.kind, *self.kinds)
         return converted or part.kind in self.kinds
@@ -93,7 +93,7 @@ def differences(live: Collection[str], saved: Collection[str], holder: str) -> s
     """Names the keys that only one side has, if there are any."""
     sides = [(holder, live, set(saved)), ("checkpoint", saved, set(live))]
     only = [(where, [key for key in keys if key not in others]) for where, keys, others in sides]
-    return " ".join(f"Only the {where} has {some(keys)}." for where, keys in only if keys)
+    return " ".join(f"Only the {where} has {abbreviate(keys)}." for where, keys in only if keys)
 
 
 def require_class(saved: str | None, classes: Iterable[type]) -> None:

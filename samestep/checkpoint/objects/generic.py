@@ -14,7 +14,7 @@ from torch import Tensor
 
 from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
-from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.checkpoint.objects.base import Checkpointable, Loading, owned, require_class
 from samestep.engine.preconditioner import Preconditioner
 from samestep.state import dtensors, pieces
@@ -59,10 +59,10 @@ class Saveable(Checkpointable):
                 f"load_state_dict. Put plain values in a dict: progress={{{name!r}: ...}}."
             )
 
-    def capture(self) -> Part:
-        return Part("object", type(self.target).__name__, self._get())
+    def capture(self) -> SavedObject:
+        return SavedObject("object", type(self.target).__name__, self._get())
 
-    def check(self, part: Part, backend: Backend) -> Loading:
+    def check(self, part: SavedObject, backend: Backend) -> Loading:
         if not isinstance(self.target, Mapping):
             require_class(part.class_name, type(self.target).__mro__)
         current = self._get()
@@ -82,10 +82,10 @@ class DictState(Checkpointable):
     def weights(self) -> Iterable[Tensor]:
         return (leaf for _, leaf in leaves(self.target, 8) if isinstance(leaf, Tensor))
 
-    def capture(self) -> Part:
-        return Part("object", "dict", dict(self.target))
+    def capture(self) -> SavedObject:
+        return SavedObject("object", "dict", dict(self.target))
 
-    def check(self, part: Part, backend: Backend) -> Loading:
+    def check(self, part: SavedObject, backend: Backend) -> Loading:
         writes: list[Callable[[], object]] = []
 
         def refilled(live: Any, saved: Any, path: tuple[Any, ...]) -> Any:
@@ -127,10 +127,10 @@ class OwnState(Checkpointable):
     def check_state(self, state: Any) -> None:
         """Raise a `ValueError` if loading `state` would."""
 
-    def capture(self) -> Part:
-        return Part("object", type(self.target).__name__, self.target.state_dict())
+    def capture(self) -> SavedObject:
+        return SavedObject("object", type(self.target).__name__, self.target.state_dict())
 
-    def check(self, part: Part, backend: Backend) -> Loading:
+    def check(self, part: SavedObject, backend: Backend) -> Loading:
         require_class(part.class_name, type(self.target).__mro__)
         self.check_state(part.state)
         return Loading(lambda: self.target.load_state_dict(owned(part.state)))

@@ -12,9 +12,9 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from samestep._errors import CheckpointError, some
+from samestep._errors import CheckpointError, abbreviate
 from samestep.backends.base import Backend
-from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.checkpoint.format.tensor_files import bytes_of
 from samestep.checkpoint.objects.base import Checkpointable, Loading, differences, owned
 from samestep.state import pieces
@@ -36,10 +36,10 @@ class ModuleState(Checkpointable):
     def weights(self) -> Iterable[Tensor]:
         return itertools.chain(self.target.parameters(), self.target.buffers())
 
-    def capture(self) -> Part:
-        return Part("module", type(self.target).__name__, self._entries()[1])
+    def capture(self) -> SavedObject:
+        return SavedObject("module", type(self.target).__name__, self._entries()[1])
 
-    def check(self, part: Part, backend: Backend) -> Loading:
+    def check(self, part: SavedObject, backend: Backend) -> Loading:
         (keys, live), module = self._entries(), self.target
         tensors = {name: value for name, value in live.items() if isinstance(value, Tensor)}
         saved = self._as_declared(dict(part.state), live)
@@ -89,7 +89,9 @@ class ModuleState(Checkpointable):
         # With `keep_vars`, tied weights are one object, and so are stored once.
         state = self.target.state_dict(keep_vars=True)
         if lazy := [key for key, value in state.items() if nn.parameter.is_lazy(value)]:
-            raise CheckpointError(f"{some(lazy)} have no shapes yet. Call the model once first.")
+            raise CheckpointError(
+                f"{abbreviate(lazy)} have no shapes yet. Call the model once first."
+            )
         return list(state), dict(zip(plain_names(list(state)), state.values(), strict=True))
 
     def _offer(self, state: dict[str, Any], live: list[str], reshaped: Mapping[str, str]) -> None:
@@ -149,7 +151,7 @@ class ModuleState(Checkpointable):
             if f"{self.name}/{name}" in (self.unmatched or ()):
                 del saved[name]
         if converted:
-            self.warnings.append(f"Loading the {self.name} converts {some(converted, 3)}.")
+            self.warnings.append(f"Loading the {self.name} converts {abbreviate(converted, 3)}.")
         return reshaped
 
 

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from samestep._errors import some
+from samestep._errors import abbreviate
 from samestep.backends.base import Backend
 from samestep.checkpoint.format.saved_objects import (
-    Part,
+    SavedObject,
     drop_our_slots,
     for_torch,
     from_packed,
@@ -73,19 +73,21 @@ class OptimizerState(Checkpointable):
     def weights(self) -> Iterable[Tensor]:
         return self._params
 
-    def capture(self) -> Part:
+    def capture(self) -> SavedObject:
         return self._part(self.target.state_dict())
 
-    def check(self, part: Part, backend: Backend) -> Loading:
+    def check(self, part: SavedObject, backend: Backend) -> Loading:
         self._require_no_wrappers(part.state.get("wrappers", []))
         part = self._what_fits(part)
         return self._loading(part, self._match(part.state), self.target)
 
     def _require_no_wrappers(self, states: list[Any]) -> None:
         if names := [state["class"] for state in states]:
-            self.mismatch(f"The {self.name} was saved inside {some(names)}, with state.", *names)
+            self.mismatch(
+                f"The {self.name} was saved inside {abbreviate(names)}, with state.", *names
+            )
 
-    def _what_fits(self, part: Part) -> Part:
+    def _what_fits(self, part: SavedObject) -> SavedObject:
         """With `strict=False`, the state in our groups. Parameters that differ begin anew."""
         state, known = part.state, parameter_names(part.state)
         if self.unmatched is None or state["names"] == "positions" or not self._best_names():
@@ -109,7 +111,7 @@ class OptimizerState(Checkpointable):
             groups.append(group | {"options": next(found, group["options"])})
         return replace(part, state=state | {"groups": groups, "slots": slots, "names": "given"})
 
-    def _part(self, packed: dict[str, Any]) -> Part:
+    def _part(self, packed: dict[str, Any]) -> SavedObject:
         optimizer, names = self.target, self._best_names()
         if names is None:
             self.warnings.append(
@@ -138,9 +140,9 @@ class OptimizerState(Checkpointable):
         algorithm = packed.get("samestep", {}).get("optimizer", type(optimizer).__name__)
         # Under FSDP2, another library's optimizer may keep plain tensors for its local shards.
         unknown = not isinstance(optimizer, ManagedOptimizer) and any(map(is_dtensor, self._params))
-        return Part("optimizer", algorithm, state, per_rank=unknown)
+        return SavedObject("optimizer", algorithm, state, per_rank=unknown)
 
-    def _loading(self, part: Part, labels: list[str], receiver: Any) -> Loading:
+    def _loading(self, part: SavedObject, labels: list[str], receiver: Any) -> Loading:
         """`receiver` is the optimizer, or a wrapper that passes a state dict on to it."""
         optimizer, packed = self.target, self._in_our_order(part.state, labels)
         if isinstance(optimizer, ManagedOptimizer):
@@ -180,13 +182,17 @@ class OptimizerState(Checkpointable):
                     late[key, name], saved[name] = saved[name], None
         return late
 
-    def _for_torch(self, part: Part, packed: dict[str, Any], labels: list[str]) -> dict[str, Any]:
+    def _for_torch(
+        self, part: SavedObject, packed: dict[str, Any], labels: list[str]
+    ) -> dict[str, Any]:
         optimizer = self.target
         # AdamW is a subclass of Adam, so an optimizer's ancestors say nothing.
         require_class(part.class_name, map(type, reversed(self.optimizers)))
         for group in packed["param_groups"] if part.class_name is None else ():
             if missing := optimizer.defaults.keys() - group.keys() - _NEWER_TORCH_OPTIONS:
-                raise ValueError(f"It is another optimizer's state: it lacks {some(missing)}.")
+                raise ValueError(
+                    f"It is another optimizer's state: it lacks {abbreviate(missing)}."
+                )
         for key, param in enumerate(self._params):
             for name, value in packed["state"].get(key, {}).items():
                 if (
@@ -271,7 +277,7 @@ class OptimizerState(Checkpointable):
             candidates = [*state["groups"][index : index + 1], by_names.get(frozenset(names))]
             saved = next((it for it in candidates if it and set(it["params"]) == set(names)), None)
             if saved is None:
-                raise ValueError(f"{some(names)} form a group here, but did not when saved.")
+                raise ValueError(f"{abbreviate(names)} form a group here, but did not when saved.")
             groups.append({"options": owned(saved["options"]), "params": names})
         extra = _rekeyed(state["extra"], {key: it for it, key in self._keys(labels).items()})
         return to_packed(state | {"groups": groups, "names": "positions", "extra": extra})
@@ -293,7 +299,7 @@ class WrappedOptimizerState(OptimizerState):
         self.optimizers = [*wrappers, target]
         self._wrappers, self._modules = [Wrapper(it, target) for it in wrappers], modules
 
-    def capture(self) -> Part:
+    def capture(self) -> SavedObject:
         packed = self.target.state_dict()
         added = list(_with_state(self._added_to(packed)).values())
         part = self._part(packed)
@@ -303,7 +309,7 @@ class WrappedOptimizerState(OptimizerState):
             part.state["wrappers"] = map_tensors(lambda it: residuals.get(id(it), it), added)
         return part
 
-    def check(self, part: Part, backend: Backend) -> Loading:
+    def check(self, part: SavedObject, backend: Backend) -> Loading:
         outermost, before = self.optimizers[0], self._added_to(self.target.state_dict())
         current = _with_state(before)
         if part.kind == "object":  # as 0.1.0 saved a wrapper that is no torch optimizer
@@ -347,7 +353,7 @@ class WrappedOptimizerState(OptimizerState):
             found[wrapper], packed = wrapper.capture(packed)
         return {wrapper: found[wrapper] for wrapper in self._wrappers}
 
-    def _was_saved_as_the_optimizer(self, part: Part) -> bool:
+    def _was_saved_as_the_optimizer(self, part: SavedObject) -> bool:
         """As 0.1.0 did with a torch optimizer that kept another under any name but `optimizer`."""
         outer, inner = type(self.optimizers[0]).__name__, type(self.target).__name__
         return part.class_name == outer != inner and "wrappers" not in part.state

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from samestep.backends.base import Backend
-from samestep.checkpoint.format.saved_objects import Part
+from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.checkpoint.objects.base import Checkpointable, Loading
 from samestep.checkpoint.objects.generic import OwnState, adapts
 from samestep.data import Batches
 from samestep.loop import seeding
-from samestep.loop.loop_state import record_of
+from samestep.loop.loop_state import loop_state
 
 
 @adapts(Batches)
@@ -32,11 +32,11 @@ class RandomState(Checkpointable):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__("backend", backend)
-        self.exists = record_of(backend).seeded
+        self.exists = loop_state(backend).seeded
         self.generators = seeding.generators_of(backend)
 
-    def capture(self) -> Part:
-        return Part("object", self.CLASS_NAME, seeding.capture(self.target))
+    def capture(self) -> SavedObject:
+        return SavedObject("object", self.CLASS_NAME, seeding.capture(self.target))
 
-    def check(self, part: Part, backend: Backend) -> Loading:
+    def check(self, part: SavedObject, backend: Backend) -> Loading:
         return Loading(seeding.restorer(self.target, part.state))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from samestep.compat_tests.checking.report import Report
+from samestep.compat_tests.checking.report import CheckReport
 from samestep.quirks.findings import VENDORS
 
-__all__ = ["Report", "check"]
+__all__ = ["CheckReport", "check"]
 
 
 def check(
@@ -18,7 +18,7 @@ def check(
     backend: str = "strict",
     vendors: Sequence[str] = VENDORS,
     **arguments: Any,
-) -> Report:
+) -> CheckReport:
     """Train a small net for a few steps in this process, and report all that would not port.
 
         report = samestep.check(MyOptimizer, lr=0.1)

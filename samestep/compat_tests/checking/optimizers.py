@@ -21,7 +21,7 @@ from samestep.compat_tests.checking.jobs import CheckedJob, lowers
 from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.checking.ports import built_port
 from samestep.compat_tests.checking.replay import replay_first_step
-from samestep.compat_tests.checking.report import Report
+from samestep.compat_tests.checking.report import CheckReport
 from samestep.compat_tests.workloads import targets
 from samestep.compat_tests.workloads.job import regression_loss
 from samestep.engine.lifecycle import ManagedOptimizer
@@ -37,9 +37,9 @@ def check_optimizer(
     arguments: Mapping[str, Any],
     backend_name: str = "strict",
     vendors: Sequence[str] = VENDORS,
-) -> Report:
+) -> CheckReport:
     """`samestep.check`, with the optimizer's arguments apart from its own."""
-    subject = _Subject(target, arguments)
+    subject = _CheckedOptimizer(target, arguments)
     backend = _backend(backend_name, vendors)
     if lowers(backend):  # a step that fails to lower spoils all later ones in its process
         report = child.forked(lambda: _check(subject, backend))
@@ -62,8 +62,8 @@ def _cured_by_port(kind: Any, arguments: Mapping[str, Any], vendors: Sequence[st
     return True
 
 
-def _check(subject: _Subject, backend: Backend) -> Report:
-    report = Report(subject.name, backend.name, backend.evidence)
+def _check(subject: _CheckedOptimizer, backend: Backend) -> CheckReport:
+    report = CheckReport(subject.name, backend.name, backend.evidence)
     # An error of its own must not be taken for a vendor's. Cerebras's own run nowhere else.
     if not subject.make.__module__.startswith("cerebras.") and not isinstance(
         backend, StrictBackend
@@ -93,7 +93,9 @@ def _backend(name: str, vendors: Sequence[str]) -> Backend:
     return backend
 
 
-def _replay(subject: _Subject, eager: CheckedJob, backend: StrictBackend, report: Report) -> None:
+def _replay(
+    subject: _CheckedOptimizer, eager: CheckedJob, backend: StrictBackend, report: CheckReport
+) -> None:
     with subject.running():
         replayed = subject.job(backend)
         start = _weights(replayed)
@@ -121,7 +123,7 @@ def _weights(job: CheckedJob) -> Tensor:
     return torch.cat([param.detach().reshape(-1) for param in job.model.parameters()])
 
 
-class _Subject:
+class _CheckedOptimizer:
     """The optimizer under check, and how to build it."""
 
     def __init__(self, target: Callable[..., Any] | str, arguments: Mapping[str, Any]) -> None:

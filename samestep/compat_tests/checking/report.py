@@ -9,7 +9,7 @@ from samestep.quirks.findings import Finding
 
 
 @dataclass(repr=False)
-class Report:
+class CheckReport:
     """What a check found. It is true if that is nothing.
 
     Attributes:

@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 
 from samestep._errors import SetupError
-from samestep.compat_tests.comparing.outcomes import Outcome
+from samestep.compat_tests.comparing.outcomes import BackendOutcome
 from samestep.compat_tests.comparing.runs import Request, run_backend
 from samestep.processes import child
 
-__all__ = ["Outcome", "compare"]
+__all__ = ["BackendOutcome", "compare"]
 
 
 def compare(
@@ -20,7 +20,7 @@ def compare(
     steps: int,
     tolerance: float,
     timeout: float,
-) -> Iterator[Outcome]:
+) -> Iterator[BackendOutcome]:
     """Each backend's outcome, as it comes. The first that gives numbers is the reference.
 
     Args:
@@ -35,9 +35,9 @@ def compare(
             try:
                 outcome = child.call(child.interpreter(python), timeout, run_backend, request)
             except child.Lost as error:
-                outcome = Outcome(name, "failed", error=str(error))
+                outcome = BackendOutcome(name, "failed", error=str(error))
             except SetupError as error:
                 hint = "" if python else f" To use another environment, pass --python {name}=PATH."
-                outcome = Outcome(name, "unavailable", error=f"{error}{hint}")
+                outcome = BackendOutcome(name, "unavailable", error=f"{error}{hint}")
             has_reference |= outcome.is_reference
             yield outcome

@@ -28,7 +28,7 @@ class Difference:
 
 
 @dataclass
-class Outcome:
+class BackendOutcome:
     """One row of a comparison.
 
     Attributes:

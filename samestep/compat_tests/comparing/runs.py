@@ -17,7 +17,7 @@ from samestep._errors import SetupError, UsageError
 from samestep.backends.registry import get_backend
 from samestep.compat_tests.checking.jobs import CheckedJob
 from samestep.compat_tests.checking.judges import can_judge, judge
-from samestep.compat_tests.comparing.outcomes import Outcome
+from samestep.compat_tests.comparing.outcomes import BackendOutcome
 from samestep.compat_tests.workloads import digits, targets
 from samestep.compat_tests.workloads.job import Loss, MakeOptimizer, classification_loss
 from samestep.compat_tests.workloads.recipes import recipe
@@ -42,7 +42,7 @@ class Request:
     has_reference: bool
 
 
-def run_backend(request: Request) -> Outcome:
+def run_backend(request: Request) -> BackendOutcome:
     """Train, and compare every step with the reference's, or become the reference."""
     # A wafer hands over its state only at steps named beforehand.
     options: dict[str, Any] = {"checkpoint_steps": 1} if request.backend == "cerebras" else {}
@@ -50,7 +50,7 @@ def run_backend(request: Request) -> Outcome:
     model, make_optimizer, loader, loss = _workload(request.factory)
     batches = _common_start(model, loader, request)
     numbers = backend.capabilities.numbers
-    outcome = Outcome(request.backend, "failed", backend.evidence)
+    outcome = BackendOutcome(request.backend, "failed", backend.evidence)
     step_files = (Path(request.folder, f"step-{number}.pt") for number in itertools.count(1))
 
     def record(results: dict[str, Tensor]) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep._errors import SetupError, UsageError
-from samestep.compat_tests.runner.results import Outcome, Results
+from samestep.compat_tests.runner.results import CheckOutcome, Results
 from samestep.processes.child import Child, Lost
 
 _SLACK = 90  # seconds, beyond a test's own, for ranks to start and to end
@@ -44,8 +44,8 @@ def run_suite(
         *([f"-k {keywords}"] if keywords else []),
     ]
     results, start = Results(backend, ranks, fused), time.perf_counter()
-    waiting: dict[str, Outcome] = {}
-    done: list[Outcome] = []
+    waiting: dict[str, CheckOutcome] = {}
+    done: list[CheckOutcome] = []
     patience = 2 * timeout + _SLACK  # a test may run the ranks twice, each within the timeout
     with (
         tempfile.TemporaryDirectory(prefix="samestep-") as folder,
@@ -71,7 +71,7 @@ def run_suite(
         raise UsageError(output.rpartition("ERROR: ")[2].strip())
     if waiting or not done:
         trouble = news if kind == "lost" else f"The suite stopped with pytest's status {news}."
-        for test in waiting.values() or [Outcome("loading", "loading", None)]:
+        for test in waiting.values() or [CheckOutcome("loading", "loading", None)]:
             test.message, test.details = trouble, output
             done.append(test)
     results.tests, results.seconds = done, round(time.perf_counter() - start, 1)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from samestep.compat_tests.runner.results import BACKEND_ROW, Outcome, Results
+from samestep.compat_tests.runner.results import BACKEND_ROW, CheckOutcome, Results
 
 _LEGEND = {
     "lowers": "the step was traced and lowered as it must be, but nothing was computed",
@@ -63,13 +63,13 @@ def legend(results: Results) -> list[str]:
     return lines + [f"skip: {excuse}" for excuse in sorted(excuses)]
 
 
-def problems(results: Results) -> list[tuple[str, Outcome]]:
+def problems(results: Results) -> list[tuple[str, CheckOutcome]]:
     """A heading and an example for the failures, expected or not, of each cell or single cause."""
-    by_message: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
+    by_message: dict[tuple[str, str], list[CheckOutcome]] = defaultdict(list)
     for test in results.tests:
         if test.status in ("fail", "xfail"):
             by_message[test.status, test.message].append(test)
-    by_cell: dict[tuple[object, ...], list[Outcome]] = defaultdict(list)
+    by_cell: dict[tuple[object, ...], list[CheckOutcome]] = defaultdict(list)
     for tests in by_message.values():
         by_cell[tests[0].status, tests[0].optimizer, tests[0].check] += tests
     return [

@@ -14,7 +14,7 @@ BACKEND_ROW = "(backend)"
 
 
 @dataclass
-class Outcome:
+class CheckOutcome:
     """One test. It counts as failed until it has run.
 
     Attributes:
@@ -47,7 +47,7 @@ class Results:
     versions: dict[str, str] = field(default_factory=dict)
     capabilities: dict[str, bool] = field(default_factory=dict)
     seconds: float = 0.0
-    tests: list[Outcome] = field(default_factory=list)
+    tests: list[CheckOutcome] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -60,7 +60,7 @@ class Results:
 
     def matrix(self) -> dict[str, dict[str, str]]:
         """The verdict for each optimizer and check, after those for the backend alone."""
-        cells: dict[str, dict[str, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
+        cells: dict[str, dict[str, list[CheckOutcome]]] = defaultdict(lambda: defaultdict(list))
         for test in self.tests:
             cells[test.optimizer or BACKEND_ROW][test.check].append(test)
         return {
@@ -73,7 +73,7 @@ class Results:
         return summary | dataclasses.asdict(self)
 
 
-def _verdict(tests: Iterable[Outcome]) -> str:
+def _verdict(tests: Iterable[CheckOutcome]) -> str:
     found = {"self" if test.own_rule and test.status == "pass" else test.status for test in tests}
     if found == {"skip"}:
         return "skip"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from samestep.compat_tests.runner import plugin
-from samestep.compat_tests.runner.results import Outcome
+from samestep.compat_tests.runner.results import CheckOutcome
 from samestep.processes.pool import RankTraceback
 
 _SUITE = str(Path(__file__).parent.with_name("suite"))
@@ -30,24 +30,24 @@ def run(launcher: Connection, arguments: list[str], folder: str) -> None:
     isolation = ["-c", "pytest.ini", "--rootdir", _SUITE, "--confcutdir", _SUITE]
     settings = ["-p", "no:cacheprovider", "--strict-markers", "--tb=short", "--basetemp", "tmp"]
     status = pytest.main(
-        [_SUITE, *isolation, *settings, *arguments], plugins=[plugin, _Reporter(launcher)]
+        [_SUITE, *isolation, *settings, *arguments], plugins=[plugin, _ProgressPlugin(launcher)]
     )
     sys.stdout.flush()
     sys.stderr.flush()
     launcher.send(("ended", int(status)))
 
 
-class _Reporter:
+class _ProgressPlugin:
     def __init__(self, launcher: Connection) -> None:
         self._launcher = launcher
-        self._outcomes: dict[pytest.Item, Outcome] = {}
+        self._outcomes: dict[pytest.Item, CheckOutcome] = {}
         self._errors: dict[pytest.Item, BaseException] = {}
         self._reports: dict[pytest.Item, list[pytest.TestReport]] = {}
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
             optimizer, check = plugin.place_of(item)
-            self._outcomes[item] = Outcome(plugin.name_of(item), check, optimizer)
+            self._outcomes[item] = CheckOutcome(plugin.name_of(item), check, optimizer)
         self._launcher.send(("collected", list(self._outcomes.values())))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -72,7 +72,7 @@ class _Reporter:
         if plugin.REFUSAL in session.config.stash:
             self._launcher.send(("refused", session.config.stash[plugin.REFUSAL]))
 
-    def _outcome(self, item: pytest.Item) -> Outcome:
+    def _outcome(self, item: pytest.Item) -> CheckOutcome:
         outcome, reports = self._outcomes[item], self._reports.pop(item)
         error = self._errors.pop(item, None)
         outcome.seconds = round(sum(r.duration for r in reports if r.when == "call"), 3)

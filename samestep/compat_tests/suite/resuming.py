@@ -22,7 +22,7 @@ from samestep.state.slots import Slot
 
 
 def make_batches(rank: int, first: int, steps: int) -> list[tuple[Tensor, Tensor]]:
-    """Inputs and targets for `Run`, which depend only on the rank and the step."""
+    """Inputs and targets for `SmallRun`, which depend only on the rank and the step."""
 
     def batch(step: int) -> tuple[Tensor, Tensor]:
         generator = torch.Generator().manual_seed(100 * step + rank)
@@ -31,7 +31,7 @@ def make_batches(rank: int, first: int, steps: int) -> list[tuple[Tensor, Tensor
     return [batch(step) for step in range(first, first + steps)]
 
 
-class Run(Job):
+class SmallRun(Job):
     """A layer with more weights than any recipe sends in a step, so that residuals build up."""
 
     def __init__(self, backend: Backend, optimizer: str, seed: int, **common: Any) -> None:

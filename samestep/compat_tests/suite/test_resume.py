@@ -6,7 +6,7 @@ from torch import nn
 
 import samestep as ss
 from samestep.compat_tests.suite.judging import assert_identical
-from samestep.compat_tests.suite.resuming import Run
+from samestep.compat_tests.suite.resuming import SmallRun
 from samestep.compat_tests.workloads.job import Job
 from samestep.compat_tests.workloads.recipes import recipe_names
 
@@ -14,12 +14,12 @@ from samestep.compat_tests.workloads.recipes import recipe_names
 @pytest.mark.needs("numbers")
 @pytest.mark.parametrize("optimizer", recipe_names())
 def test_exact(backend, optimizer, common, tmp_path):
-    whole = Run(backend, optimizer, seed=0, **common)
+    whole = SmallRun(backend, optimizer, seed=0, **common)
     whole.take(0, 3, save_to=tmp_path)
     saved = whole.values()
     whole.take(3, 3)
 
-    resumed = Run(backend, optimizer, seed=1, **common)
+    resumed = SmallRun(backend, optimizer, seed=1, **common)
     before = resumed.tensors()
     ss.load(tmp_path, **resumed.objects)
     replaced = [name for name, tensor in resumed.tensors().items() if tensor is not before[name]]

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import samestep as ss
-from samestep.compat_tests.suite.resuming import Run, SquareFactor
+from samestep.compat_tests.suite.resuming import SmallRun, SquareFactor
 from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.workloads.recipes import recipe_names
 
 
 def stripes(period):
-    """A mask for `Run`'s weight."""
+    """A mask for `SmallRun`'s weight."""
     return torch.arange(8 * 12).view(8, 12) % period != 0
 
 
@@ -27,7 +27,7 @@ def assert_pruned(run, mask, when):
 @pytest.mark.parametrize("optimizer", recipe_names())
 def test_masks(backend, optimizer, common, tmp_path):
     first, second = stripes(2), stripes(3)
-    run = Run(backend, optimizer, seed=0, **common)
+    run = SmallRun(backend, optimizer, seed=0, **common)
     run.optimizer.set_masks({"weight": first})
     start = assert_pruned(run, first, "before any step")
     run.take(0, 2)
@@ -42,7 +42,7 @@ def test_masks(backend, optimizer, common, tmp_path):
         assert torch.equal(changed[name], expected), f"A new mask changed too much of {name}"
     run.take(2, 1, save_to=tmp_path)
 
-    resumed = Run(backend, optimizer, seed=1, **common)
+    resumed = SmallRun(backend, optimizer, seed=1, **common)
     ss.load(tmp_path, **resumed.objects)
     resumed.take(3, 2)
     assert_pruned(resumed, second, "after a resume")

@@ -64,7 +64,7 @@ class Notes:
     final: Tensors = field(default_factory=dict)  # the weights and the state
 
 
-class _Run(FixedGradientRun):
+class _TrialRun(FixedGradientRun):
     def __init__(
         self, backend: Backend, trial: Trial, weights: Tensors | None = None, **common: Any
     ) -> None:
@@ -106,7 +106,7 @@ def _copy(tensors: Tensors) -> Tensors:
 
 def observe(backend: Backend, trial: Trial) -> Notes:
     """Take all the steps. Only a trial's first run shows what it compiles, so this counts too."""
-    run, notes = _Run(backend, trial), Notes()
+    run, notes = _TrialRun(backend, trial), Notes()
     notes.layouts.append(run.layout())
     inspector = inspector_of(backend) or Inspector()
     # Replicas may share counters, so our own reads come last, unless a replay overwrites results.
@@ -141,11 +141,11 @@ def observe(backend: Backend, trial: Trial) -> Notes:
 
 def reload_halfway(backend: Backend, trial: Trial) -> Tensors:
     """The last weights and state of a run that a new model and optimizer finish."""
-    first, file = _Run(backend, trial), io.BytesIO()
+    first, file = _TrialRun(backend, trial), io.BytesIO()
     first.take(first.gradients[:_SAVED_AFTER])
     torch.save([first.weights(), map_tensors(backend.to_host, first.optimizer.state_dict())], file)
     weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    second = _Run(backend, trial, weights)
+    second = _TrialRun(backend, trial, weights)
     second.optimizer.load_state_dict(state)
     second.take(second.gradients[_SAVED_AFTER:])
     return second.values()
@@ -155,7 +155,7 @@ def follow_own_rule(backend: Backend, trial: Trial) -> list[Tensors]:
     """The weights after each step of plain torch in float64, without `backend`."""
     weights = {name: weight.double() for name, weight in trial.weights().items()}
     alone = {"fused": False} | ({"shard_state": False} if trial.sharded else {})
-    run, history = _Run(Backend(), trial, weights, **alone), []
+    run, history = _TrialRun(Backend(), trial, weights, **alone), []
     gradients = [trial.mean_gradients(step) for step in range(STEPS)]
     run.take(gradients, after_each=lambda *_: history.append(run.weights()))
     return history
@@ -163,7 +163,7 @@ def follow_own_rule(backend: Backend, trial: Trial) -> list[Tensors]:
 
 def find_frozen(backend: Backend, trial: Trial, lowering: Lowering) -> list[str]:
     """What changes from step to step on the CPU, but not in `lowering`."""
-    plain = _Run(Backend(), trial, fused=False)
+    plain = _TrialRun(Backend(), trial, fused=False)
     start = plain.values()
     plain.take(plain.gradients)
     lowered_as = {f"shared {key}": f"optimizer.{key}" for key in plain.optimizer.state_store.shared}

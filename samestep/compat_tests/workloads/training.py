@@ -42,7 +42,7 @@ class Settings:
 
 
 @dataclass
-class Report:
+class TrainingReport:
     """What ran, and what came of it. A backend that only lowers gives no losses or accuracy."""
 
     backend: str
@@ -82,7 +82,7 @@ def steps_before(settings: Settings) -> int:
     return max(0, saved.steps)
 
 
-class _Training(Job):
+class _TrainingRun(Job):
     exchanged = 0  # bytes, without those that report the loss
 
     def step(self, batch: Any) -> Tensor:
@@ -94,9 +94,9 @@ class _Training(Job):
 
 def train(
     backend: Backend, settings: Settings, on_loss: Callable[[float], None] | None = None
-) -> Report:
+) -> TrainingReport:
     """Train on this rank's share of each batch, then classify the held-out digits."""
-    job = _Training(backend, digits.make_net(settings.seed), recipe(settings.optimizer).build)
+    job = _TrainingRun(backend, digits.make_net(settings.seed), recipe(settings.optimizer).build)
     first_step = steps_before(settings)
     if settings.resume is not None:
         load(settings.resume, **job.objects)
@@ -120,7 +120,7 @@ def train(
     seconds = time.perf_counter() - start
 
     lowering = (inspector_of(backend) or Inspector()).lowering
-    return Report(
+    return TrainingReport(
         backend=backend.name,
         device=backend.device_name,
         evidence=backend.evidence,

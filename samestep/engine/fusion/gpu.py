@@ -18,17 +18,19 @@ import torch
 from samestep._errors import SetupError
 from samestep.engine.fusion import cache
 from samestep.engine.fusion.source import LANES, Code
-from samestep.engine.fusion.tensor_table import CHUNK, HEAD, ROW_HEAD, Job
+from samestep.engine.fusion.tensor_table import CHUNK, HEAD, ROW_HEAD, TensorTable
 
 _ARGUMENT_WORDS = 4096 // 8 - 1  # what every GPU takes in a launch, less the phase
 
 
 def rows_at_once(code: Code) -> int:
-    """How many parameters fit one launch. See `Job` and `Row` in c/common.h."""
+    """How many parameters fit one launch. See `TensorTable` and `Row` in c/common.h."""
     return (_ARGUMENT_WORDS - HEAD - code.shared) // (ROW_HEAD + code.operands)
 
 
-def launches(code: Code, job: Job, phases: Sequence[int]) -> Iterator[tuple[np.ndarray, int, int]]:
+def launches(
+    code: Code, job: TensorTable, phases: Sequence[int]
+) -> Iterator[tuple[np.ndarray, int, int]]:
     """The table, the phase and the number of blocks of each launch."""
     limit, head, rows = rows_at_once(code), job.head, job.rows
     for start in range(0, len(rows), limit):
@@ -106,7 +108,7 @@ class GpuLauncher:
             self._call("cuModuleLoadData", byref(module), image)
             self._call("cuModuleGetFunction", byref(self._function), module, b"run")
 
-    def __call__(self, job: Job, phases: Sequence[int]) -> None:
+    def __call__(self, job: TensorTable, phases: Sequence[int]) -> None:
         stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
         with self._current():
             for table, phase, blocks in launches(self._code, job, phases):

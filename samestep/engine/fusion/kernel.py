@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from samestep.engine.fusion import native, tensor_table
 from samestep.engine.fusion.gpu import GpuLauncher
 from samestep.engine.fusion.source import Code, generate
-from samestep.engine.fusion.tensor_table import CHUNK, Job
-from samestep.engine.fusion.tracing import Signature, Trace
+from samestep.engine.fusion.tensor_table import CHUNK, TensorTable
+from samestep.engine.fusion.tracing import KernelTrace, Signature
 
 
 class CpuLauncher:
@@ -26,7 +26,7 @@ class CpuLauncher:
         self._run.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int
         self._run.restype = None
 
-    def __call__(self, job: Job, phases: Sequence[int]) -> None:
+    def __call__(self, job: TensorTable, phases: Sequence[int]) -> None:
         bits = sum(1 << phase for phase in phases)
         self._run(job.words.buffer_info()[0], bits, native.threads())
 
@@ -52,7 +52,7 @@ class Parts(NamedTuple):
 class Kernel:
     """A compiled function."""
 
-    def __init__(self, signature: Signature, traced: Trace) -> None:
+    def __init__(self, signature: Signature, traced: KernelTrace) -> None:
         self._device, self.written = signature.device, list(traced.writes)
         self._code, self._result = generate(signature, traced), traced.result
         self._launch = LAUNCHERS[signature.device.type](self._code, signature.device)
@@ -71,7 +71,7 @@ class Kernel:
         misfits: dict[int, Sequence[int]] = {}
         if (width, len(shared)) != (self._code.operands, self._code.shared):
             raise TypeError("A kernel got the wrong number of arguments.")
-        job = Job(columns, shared, self._wanted)
+        job = TensorTable(columns, shared, self._wanted)
         for place in range(len(columns[0])) if len(job) < len(columns[0]) else ():
             if any(flags := job.misfits[place * width : (place + 1) * width]):
                 misfits[place] = flags
@@ -83,7 +83,7 @@ class Kernel:
             tensor_table.advance_versions(columns[place])
         return self._run(job, parts), misfits
 
-    def _run(self, job: Job, parts: Parts | None) -> list[Tensor]:
+    def _run(self, job: TensorTable, parts: Parts | None) -> list[Tensor]:
         code, rows = self._code, len(job)
         if parts is not None:
             lengths = job.rows[:, 0] = np.minimum(job.rows[:, 0], parts.lengths)
@@ -100,7 +100,7 @@ class Kernel:
             self._run_on_all_ranks(job, sums[:rows], parts)
         return [sums[:rows, -1].to(self._result.dtype)] if self._result else []
 
-    def _run_on_all_ranks(self, job: Job, totals: Tensor, parts: Parts) -> None:
+    def _run_on_all_ranks(self, job: TensorTable, totals: Tensor, parts: Parts) -> None:
         for phase in self._code.phases:
             self._launch(job, [phase])
             if combines := self._code.combines.get(phase):

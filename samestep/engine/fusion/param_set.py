@@ -8,7 +8,7 @@ from itertools import compress
 
 from torch import Tensor
 
-from samestep._errors import some
+from samestep._errors import abbreviate
 from samestep._warnings import warn
 from samestep.engine.fusion.eager import EagerParamSet
 from samestep.engine.fusion.kernel import Columns, Parts
@@ -90,7 +90,7 @@ class FusedParamSet(EagerParamSet):
             if self._kernels.run(update, columns, shared) is not None:
                 return
         elif self._required and not (declared and self._flat):
-            shapes = some(dict.fromkeys(tuple(param.shape) for param in self.params))
+            shapes = abbreviate(dict.fromkeys(tuple(param.shape) for param in self.params))
             message = f"{update} needs each tensor as it is, so it runs unfused on shapes {shapes}."
             warn(message)
         super().apply(rule, grads, options, decision)

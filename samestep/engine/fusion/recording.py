@@ -71,7 +71,7 @@ class Audited:
 
     def __call__(self, weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
         mode = dispatch._get_current_dispatch_mode()  # noqa: SLF001
-        flags = vars(mode) if isinstance(mode, _Recorder) else {}
+        flags = vars(mode) if isinstance(mode, _RuleRecorder) else {}
         flags["in_users_code"] = True
         update = self.function(weight, grad, state, options)
         flags["in_users_code"] = False
@@ -80,7 +80,7 @@ class Audited:
 
 def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Tape:
     """Raises `Unfit` before any other tensor is written, and takes back a global RNG's draws."""
-    recorder, states = _Recorder(inputs), noise.states()
+    recorder, states = _RuleRecorder(inputs), noise.states()
     questions = _Questions(recorder)
     dispatch._push_mode(recorder)  # noqa: SLF001  # `with` would set global flags
     try:
@@ -174,7 +174,7 @@ def _traits(op: Any) -> tuple[str, bool, bool, bool]:
     return name, draws, op._schema.is_mutable, not (op.is_view or name in REDUCTIONS)  # noqa: SLF001
 
 
-class _Recorder(dispatch.TorchDispatchMode):
+class _RuleRecorder(dispatch.TorchDispatchMode):
     in_users_code = False  # whose numbers become constants, and which may not see shapes
     in_call = False  # of a Python function of torch's, which `_Questions` has seen
 
@@ -236,7 +236,7 @@ class _Questions(TorchFunctionMode):
 
     records_rule = True
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _RuleRecorder) -> None:
         self._recorder, self.calls = recorder, list[Any]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -15,7 +15,7 @@ import torch
 from samestep.engine.fusion.native import source
 from samestep.engine.fusion.operations import NARROW, TYPES
 from samestep.engine.fusion.tensor_table import CHUNK
-from samestep.engine.fusion.tracing import Signature, Trace, Value
+from samestep.engine.fusion.tracing import KernelTrace, Signature, Value
 
 LANES = 256
 _FIRST = {"SUM": "0", "LARGER": "-INFINITY", "SMALLER": "INFINITY"}
@@ -40,7 +40,7 @@ class Code(NamedTuple):
         return "\n".join([*defines, source("common.h"), source(driver), self.text])
 
 
-def generate(signature: Signature, trace: Trace) -> Code:
+def generate(signature: Signature, trace: KernelTrace) -> Code:
     """The phases that do what `trace` says."""
     finals = [*trace.writes.values(), *filter(None, [trace.result])]
     values = _in_order(finals, through_reductions=True)

@@ -35,7 +35,7 @@ _FROM_PYTHON = {
 }
 
 
-class Place(NamedTuple):
+class TensorInfo(NamedTuple):
     """As in c/survey.c. A length of -1 says that no kernel may touch the tensor."""
 
     address: int
@@ -44,11 +44,11 @@ class Place(NamedTuple):
     layout: int
 
 
-class Job:
+class TensorTable:
     """The table of one call, with a row for each parameter whose operands all fit the kernel.
 
     Attributes:
-        words: a `Job` of c/common.h.
+        words: a `TensorTable` of c/common.h.
         misfits: for each parameter in turn, a flag for each operand.
     """
 
@@ -77,7 +77,7 @@ class Job:
 def wanting(
     dtypes: Sequence[torch.dtype], device: torch.device, vectors: Sequence[bool], touched: set[int]
 ) -> bytes:
-    """What a `Job` holds a kernel's arguments to. Those beyond `vectors` are scalars."""
+    """What a `TensorTable` holds a kernel's arguments to. Those beyond `vectors` are scalars."""
     wanted = np.zeros((len(dtypes), 2), np.int64)
     wanted[:, 0] = [locate(torch.empty(1, dtype=it, device=device)).kind for it in dtypes]
     for place, is_vector in enumerate(vectors):
@@ -85,11 +85,11 @@ def wanting(
     return wanted.tobytes()
 
 
-def locate(tensor: Tensor) -> Place:
+def locate(tensor: Tensor) -> TensorInfo:
     """Where one tensor lies."""
     words = (ctypes.c_int64 * 4)()
     _library().locate(tensor, words)
-    return Place(*words)
+    return TensorInfo(*words)
 
 
 def fingerprint(tensors: list[Tensor]) -> int:

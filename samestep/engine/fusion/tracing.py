@@ -57,7 +57,7 @@ class Value:
         self.stage = max(waits, default=0)
 
 
-class Trace(NamedTuple):
+class KernelTrace(NamedTuple):
     """What the function writes, by the operand's place, and what it returns."""
 
     writes: dict[int, Value]
@@ -76,7 +76,7 @@ def tape_of(signature: Signature) -> Tape:
     return record(signature.function, [dummy((_LENGTH,) * v, dtype=d) for d, v in kinds])
 
 
-def trace(signature: Signature, tape: Tape) -> Trace:
+def trace(signature: Signature, tape: Tape) -> KernelTrace:
     """Raises `Lacking`. The last of the signature's scalars are the tape's constants."""
     if odd := set(signature.dtypes) - TYPES.keys():
         raise Lacking(str(odd.pop()))
@@ -86,7 +86,7 @@ def trace(signature: Signature, tape: Tape) -> Trace:
     ]
     given = len(inputs) - len(tape.constants)
     places = [*range(given), *range(-1, -1 - len(tape.constants), -1)]
-    reader = _Reader({place: [value] for place, value in zip(places, inputs, strict=True)})
+    reader = _TapeReader({place: [value] for place, value in zip(places, inputs, strict=True)})
     for node in tape.nodes:
         reader.read(*node)
     finals = (reader.cells[place][0] for place in range(given))
@@ -97,10 +97,10 @@ def trace(signature: Signature, tape: Tape) -> Trace:
         raise Lacking(f"a chain of more than {_MOST_STAGES} reductions")
     if len(inputs) > _MOST_ARGUMENTS:
         raise Lacking(f"more than {_MOST_ARGUMENTS} tensors and numbers")
-    return Trace(writes, tape.result and reader.value(tape.result), reader.coarsest)
+    return KernelTrace(writes, tape.result and reader.value(tape.result), reader.coarsest)
 
 
-class _Reader:
+class _TapeReader:
     """Gives each node a cell with its value. Views share a cell, so in-place writes reach them."""
 
     def __init__(self, cells: dict[int, list[Value]]) -> None:

@@ -15,7 +15,7 @@ from samestep._errors import DivergenceError
 from samestep._warnings import warn
 from samestep.distributed import store_barrier
 from samestep.distributed.fingerprints import checksum, differing, uncounted
-from samestep.engine.config import StepConfig, reads_freely, shows_values
+from samestep.engine.config import StepConfig, can_read_values, reads_without_sync
 from samestep.engine.gradients import ddp, watched
 from samestep.engine.gradients.dense import SPARSE_GRADIENT, GradientBuckets, Stamp, is_sparse
 from samestep.utils import torch_internals
@@ -83,7 +83,7 @@ class GradientAverager:
         """Take the gradients as they are now for the ones that it left."""
         with torch_internals.without_subclasses():
             self._stamps = {id(param): Stamp.of(param) for param in self._params}
-        if self._local or reads_freely(self._backend):
+        if self._local or reads_without_sync(self._backend):
             watched.guard(self._grads(), self._guard if self._local else watched.UntouchedMean)
 
     def on_gradient(self, param: Tensor, final: bool) -> None:
@@ -213,7 +213,7 @@ class GradientAverager:
         watched.release(grads := [g for g in self._grads() if g is not None and not is_sparse(g)])
         if not (grads and all(map(torch_internals.version_of, grads))):  # a clip changes them all
             return False
-        if not shows_values(backend):
+        if not can_read_values(backend):
             return True
         return any(grad.any() for grad in grads) and self._differ()
 
@@ -223,7 +223,7 @@ class GradientAverager:
         In-place edits of the mean are examined only where that costs no stall. Elsewhere they are
         taken for clipping, and if they were not, the replica check finds out.
         """
-        backend, free = self._backend, reads_freely(self._backend)
+        backend, free = self._backend, reads_without_sync(self._backend)
         pairs = [(param, self._stamps[id(param)]) for param in self._params]
         with torch_internals.without_subclasses():
             if self._local or free:

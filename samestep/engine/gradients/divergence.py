@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from torch import Tensor
 
-from samestep._errors import DivergenceError, some
+from samestep._errors import DivergenceError, abbreviate
 from samestep._warnings import warn
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
@@ -53,7 +53,7 @@ class ReplicaCheck:
         if self._has_values and (unequal := self._compare(params, {})):
             with self._backend.graph():
                 tensors = [params[place][1] for place in unequal]
-                replicas.copy_from_first(self._backend, tensors, "new weights")
+                replicas.copy_from_rank0(self._backend, tensors, "new weights")
 
     def notice(self, params: Iterable[Tensor]) -> None:
         """Have this step checked, if any of `params` has joined by some other way."""
@@ -80,7 +80,7 @@ class ReplicaCheck:
                 findings.append(replicas.difference(self._backend, "options", facts))
             causes = _OPTION_CAUSES
         if unequal:
-            labels = some((params[place][0] for place in unequal), 3)
+            labels = abbreviate((params[place][0] for place in unequal), 3)
             findings.append(f"rank {min(unequal.values())} differs from rank 0 in {labels}")
         raise DivergenceError(
             f"The replicas have parted by this optimizer's step {self._steps}: "
@@ -98,7 +98,7 @@ class ReplicaCheck:
         if frozen and not self._warned:
             self._warned = True
             warn(
-                f"The ranks differ in the frozen {some(frozen, 3)}. Unless that is meant, call "
+                f"The ranks differ in the frozen {abbreviate(frozen, 3)}. Unless that is meant, call "
                 "`backend.prepare(model)` to copy rank 0's values. If it is, use a buffer."
             )
 

@@ -15,12 +15,12 @@ from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed.buckets import send
 from samestep.distributed.collectives import Group, Pending
-from samestep.engine.config import StepConfig, reads_freely
+from samestep.engine.config import StepConfig, reads_without_sync
 from samestep.engine.gradients.ddp import claimed_by_ddp
 from samestep.engine.gradients.dense import SPARSE_GRADIENT, presence
 from samestep.engine.rules.decision import StepDecision
 from samestep.engine.rules.param_sets import ParamSetStep, SetInputs
-from samestep.engine.rules.sparse_grads import Entries
+from samestep.engine.rules.sparse_grads import SparseGrads
 from samestep.state.slots import working_dtype
 from samestep.utils.torch_internals import in_process_group
 
@@ -38,7 +38,7 @@ class Message:
 
 
 #: Yields each round's messages, receives their replies, and returns the parameters' gradients.
-Exchange = Generator[Sequence[Message], list[Tensor], Sequence[Tensor] | Entries]
+Exchange = Generator[Sequence[Message], list[Tensor], Sequence[Tensor] | SparseGrads]
 
 
 def run_exchanges(
@@ -67,7 +67,7 @@ def _resume(step: ParamSetStep, rounds: Exchange, replies: Any, name: str) -> li
     except StopIteration as done:
         if done.value is None:
             raise TypeError(f"{name}.gradient_exchange must return the updates.") from None
-        updates = done.value if isinstance(done.value, Entries) else list(done.value)
+        updates = done.value if isinstance(done.value, SparseGrads) else list(done.value)
     else:
         if isinstance(messages, Sequence) and all(isinstance(it, Message) for it in messages):
             return list(messages)
@@ -102,7 +102,7 @@ def agree_on_gradients(backend: Backend, work: Sequence[SetInputs]) -> None:
         flag != 1 and inputs.members.params[place].requires_grad
         for flag, (inputs, place) in zip(flags, places, strict=True)
     )
-    reading = lacking or reads_freely(backend)
+    reading = lacking or reads_without_sync(backend)
     mine = backend.tensor(flags) if reading else torch.stack(backend.scalars(flags, torch.float32))
     totals = backend.all_reduce(mine, name="which gradients exist")
     counts = totals.cpu().tolist() if reading else flags

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
-from samestep.engine.config import StepConfig, shows_values
+from samestep.engine.config import StepConfig, can_read_values
 from samestep.engine.gradients import ddp
 from samestep.engine.gradients.averaging import (
     GradientAverager,
@@ -52,7 +52,7 @@ class ModelAverager(GradientAverager):
         self.number = next(_counts[backend.rank])
         self._parts = list(map(weakref.ref, model.modules()))
         self._survivors: list[weakref.ref[Tensor]] = []
-        self._buffers = replicas.SharedBuffers(backend, shows_values(backend))
+        self._buffers = replicas.SharedBuffers(backend, can_read_values(backend))
         self._check = ReplicaCheck(self.config, "`average_gradients=False` to `prepare`")
         self._stepped: set[int] = set()  # the optimizers, since the last exchange
         self._unspent: dict[Tensor, Tensor | None] = {}  # its results that none of them has used

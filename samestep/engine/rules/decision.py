@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.engine.config import StepConfig, reads_freely
+from samestep.engine.config import StepConfig, reads_without_sync
 from samestep.engine.precision import norm
 from samestep.state.slots import LAST_COUNT, working_dtype
 
@@ -56,7 +56,7 @@ def decide(
         return sizes.sum() if shrunk else norm(sizes)
 
     guarded, max_norm = config.skip_nonfinite or found_inf is not None, config.max_grad_norm
-    free = reads_freely(config.backend) and on_cpu
+    free = reads_without_sync(config.backend) and on_cpu
     size: Any = None
     proceed = None
     if max_norm is not None or (guarded and free):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._errors import some
+from samestep._errors import abbreviate
 from samestep.backends.base import Backend
 from samestep.engine.rules.decision import StepDecision
 from samestep.engine.rules.hyperparameters import DeviceOptions
@@ -27,7 +27,7 @@ from samestep.engine.rules.rule import (
     name_of_rule,
     run_rule,
 )
-from samestep.engine.rules.sparse_grads import Entries, Excerpt, WithZeroGradient
+from samestep.engine.rules.sparse_grads import Excerpt, SparseGrads, WithZeroGradient
 from samestep.state.lazy_fill import is_dormant
 from samestep.state.slots import MASK, REMAINDER, STEP
 from samestep.state.store import is_frozen
@@ -193,7 +193,7 @@ class ParamSetStep:
         return [self._decision.scaled(grad) for grad in those_present(self._inputs.grads)]
 
     def run(
-        self, rule: Rule, grads: Sequence[Tensor] | Entries | None = None, **numbers: Tensor
+        self, rule: Rule, grads: Sequence[Tensor] | SparseGrads | None = None, **numbers: Tensor
     ) -> None:
         """Apply `rule` to every parameter, fused where it can be.
 
@@ -203,7 +203,7 @@ class ParamSetStep:
         """
         inputs, decision, spread = self._inputs, self._decision, self._inputs.grads
         options = inputs.options.extended(numbers)
-        if isinstance(grads, Entries):
+        if isinstance(grads, SparseGrads):
             if grads.are_few(self.params) and self._can_run_on_entries(rule, options):
                 self._run_on_entries(rule, grads, options)
                 return
@@ -213,7 +213,7 @@ class ParamSetStep:
             if given != wanted:
                 raise RuntimeError(
                     "In place of the gradients, there must be one tensor for each of `params`, in "
-                    f"its shape: {some(map(tuple, wanted))}, and not {some(map(tuple, given))}."
+                    f"its shape: {abbreviate(map(tuple, wanted))}, and not {abbreviate(map(tuple, given))}."
                 )
             remaining, decision = iter(grads), StepDecision(proceed=self.proceed)
             spread = [next(remaining) if present else None for present in self._present]
@@ -251,7 +251,7 @@ class ParamSetStep:
             for name, slot in state.items()
         )
 
-    def _run_on_entries(self, rule: Rule, entries: Entries, options: DeviceOptions) -> None:
+    def _run_on_entries(self, rule: Rule, entries: SparseGrads, options: DeviceOptions) -> None:
         """Update a copy of the entries, then everything as if no gradient had come, then paste."""
         members, decision = self._inputs.members, StepDecision(proceed=self.proceed)
         grad, places, firsts = entries.merged(self.params)

@@ -19,7 +19,7 @@ FEW = 64
 
 
 @dataclass(frozen=True)
-class Entries:
+class SparseGrads:
     """A gradient for each parameter of a set: zeros, plus each rank's entries in rank order.
 
     Args:
@@ -43,7 +43,7 @@ class Entries:
         """The gradients, as ordinary tensors."""
         return split_like(self._added(self._joined(like), sum(map(Tensor.numel, like))), like)
 
-    def merged(self, like: Sequence[Tensor]) -> tuple[Tensor, list[Places], Tensor | None]:
+    def merged(self, like: Sequence[Tensor]) -> tuple[Tensor, list[FlatIndex], Tensor | None]:
         """All ranks' entries in one vector, where they lie, and each one's first occurrence.
 
         Only a first occurrence holds the sum. The others stay, so that no size depends on data.
@@ -58,7 +58,7 @@ class Entries:
             values = self._added(targets, len(ordered))
             indices, firsts = indices.gather(0, order), targets.reshape(-1).gather(0, order)
         parts = indices.split_with_sizes([ranks * count for count in self.counts])
-        return values, list(map(Places, like, parts)), firsts
+        return values, list(map(FlatIndex, like, parts)), firsts
 
     def _shares(self) -> Tensor:
         return self.values.to(working_dtype(self.values.dtype)) / self.divisor
@@ -77,7 +77,7 @@ class Entries:
         return total
 
 
-class Places:
+class FlatIndex:
     """Row-major indices into eager tensors of one shape, whatever their layouts."""
 
     def __init__(self, like: Tensor, indices: Tensor) -> None:
@@ -112,7 +112,7 @@ class Excerpt(Mapping[str, Tensor]):
     """
 
     def __init__(
-        self, params: Sequence[Tensor], states: Sequence[State], places: list[Places]
+        self, params: Sequence[Tensor], states: Sequence[State], places: list[FlatIndex]
     ) -> None:
         self._params, self._states, self._places = params, states, places
         self._sizes = [it.indices.numel() for it in places]
@@ -148,7 +148,7 @@ class Excerpt(Mapping[str, Tensor]):
                 places.write(tensor, part)
 
     def _gathered(self, tensors: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(map(Places.read, self._places, tensors)))
+        return torch.cat(list(map(FlatIndex.read, self._places, tensors)))
 
 
 @dataclass(frozen=True)

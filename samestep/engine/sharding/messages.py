@@ -19,7 +19,7 @@ _CACHED = 1 << 20
 _IN_FLIGHT = 3
 
 
-class Span(NamedTuple):
+class ShardSpan(NamedTuple):
     """Some entries of every rank's part of the tensor at `place`."""
 
     place: int
@@ -30,7 +30,7 @@ class Span(NamedTuple):
         return int(self.entries.stop - self.entries.start)
 
 
-def messages(backend: Backend, lengths: Sequence[int]) -> list[list[Span]]:
+def messages(backend: Backend, lengths: Sequence[int]) -> list[list[ShardSpan]]:
     """The spans of each message, for parts of these lengths."""
     bucket, on_cpu = BUCKET_BYTES // 4, backend.device.type == "cpu"
     uncut, cut, joined = (
@@ -38,7 +38,7 @@ def messages(backend: Backend, lengths: Sequence[int]) -> list[list[Span]]:
         for entries in ((bucket, _CACHED, LARGE) if on_cpu else (bucket,) * 3)
     )
     spans = [
-        Span(place, slice(start, min(start + stride, length)))
+        ShardSpan(place, slice(start, min(start + stride, length)))
         for place, length in enumerate(lengths)
         for stride in [uncut if length <= uncut else cut]
         for start in range(0, length, stride)

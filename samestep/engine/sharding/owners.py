@@ -10,10 +10,10 @@ from torch import Tensor
 from samestep.distributed.buckets import BUCKET_BYTES
 from samestep.distributed.collectives import all_to_all
 from samestep.distributed.transport import as_bytes
-from samestep.engine.sharding.tensors import Split, Splitter
+from samestep.engine.sharding.tensors import GatherOnUse, ShardWrapper
 from samestep.state.flat_sharding import joined
 
-#: One parameter's tensors. Each is a `Split`, or is whole and equal on all ranks.
+#: One parameter's tensors. Each is a `GatherOnUse`, or is whole and equal on all ranks.
 Bundle = Sequence[Tensor]
 
 
@@ -36,10 +36,10 @@ def _would_pass(loads: Sequence[int], size: int) -> bool:
     return min(loads) + size > max(*loads, BUCKET_BYTES)
 
 
-def to_owners(splitter: Splitter, hands: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+def to_owners(splitter: ShardWrapper, hands: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     """Give each rank the tensors of its hand whole, and return this rank's."""
     group, mine = splitter.group, hands[splitter.group.rank]
-    parts = [[splitter.part(it) for it in hand if isinstance(it, Split)] for hand in hands]
+    parts = [[splitter.part(it) for it in hand if isinstance(it, GatherOnUse)] for hand in hands]
     sent = [sum(map(_bytes, hand)) for hand in parts]
     flat = torch.cat([as_bytes(part) for hand in parts for part in hand])
     rows = all_to_all(group, flat, sent, [sent[group.rank]] * len(hands), "to owners").wait()
@@ -51,19 +51,23 @@ def to_owners(splitter: Splitter, hands: Sequence[Sequence[Tensor]]) -> list[Ten
         column = next(columns).clone(memory_format=torch.contiguous_format)
         return joined(column.view(-1).view(like.dtype), like.shape)
 
-    return [assembled(it) if isinstance(it, Split) else it for it in mine]
+    return [assembled(it) if isinstance(it, GatherOnUse) else it for it in mine]
 
 
 def from_owners(
-    splitter: Splitter, hands: Sequence[Sequence[Tensor]], values: Sequence[Tensor]
+    splitter: ShardWrapper, hands: Sequence[Sequence[Tensor]], values: Sequence[Tensor]
 ) -> None:
     """Fill every hand's tensors on every rank. This rank has the `values` for its own hand."""
     group, ranks = splitter.group, len(hands)
-    held = [[splitter.part(it) if isinstance(it, Split) else it for it in hand] for hand in hands]
+    held = [
+        [splitter.part(it) if isinstance(it, GatherOnUse) else it for it in hand] for hand in hands
+    ]
     received = [sum(map(_bytes, hand)) for hand in held]
     cut: Callable[[Tensor], Tensor] = splitter.division.rows
     rows = [
-        as_bytes(cut(value) if isinstance(it, Split) else value.reshape(1, -1)).expand(ranks, -1)
+        as_bytes(cut(value) if isinstance(it, GatherOnUse) else value.reshape(1, -1)).expand(
+            ranks, -1
+        )
         for it, value in zip(hands[group.rank], values, strict=True)
     ]
     empty = torch.empty(0, dtype=torch.uint8, device=group.device)

@@ -18,7 +18,7 @@ from samestep.distributed.fingerprints import uncounted
 from samestep.engine.config import StepConfig
 from samestep.engine.rules.param_sets import SetInputs
 from samestep.engine.sharding.messages import LARGE, InFlight
-from samestep.engine.sharding.tensors import Split, Splitter, whole
+from samestep.engine.sharding.tensors import GatherOnUse, ShardWrapper, whole
 from samestep.state.flat_sharding import FlatSharding, joined
 from samestep.state.store import States, StateStore
 
@@ -32,7 +32,7 @@ def division_for(config: StepConfig) -> FlatSharding | None:
     return FlatSharding(backend.rank, backend.world_size, index)
 
 
-class Shards(Splitter):
+class Shards(ShardWrapper):
     """Shows the parts in a store as whole tensors.
 
     Attributes:
@@ -47,7 +47,7 @@ class Shards(Splitter):
         self._agreed: dict[Hashable, bool] = {}
 
     def whole_state(self, param: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
-        """`state`, with a `Split` for each part."""
+        """`state`, with a `GatherOnUse` for each part."""
         shards = {name: self._store.shard_of(param, name) for name in state}
         return {
             name: it if (shard := shards[name]) is None else self.lasting(it, shard.shape)
@@ -82,7 +82,9 @@ class Shards(Splitter):
                 for name, now in list(states[param].items()):
                     if now is before.get(name):
                         states[param][name] = held[param][name]
-                    elif isinstance(now, Split):  # it is cut again as the state is next laid out
+                    elif isinstance(
+                        now, GatherOnUse
+                    ):  # it is cut again as the state is next laid out
                         states[param][name] = whole(now)
 
     def is_addressable(self, param: Tensor) -> bool:

@@ -44,24 +44,24 @@ _REDUCTIONS: dict[Any, tuple[Callable[[Tensor], Tensor], float]] = {
 }
 
 
-class Splitter:
-    """Makes one rank's `Split` tensors."""
+class ShardWrapper:
+    """Makes one rank's `GatherOnUse` tensors."""
 
     def __init__(self, group: Group, division: FlatSharding) -> None:
         self.group, self.division = group, division
-        self._kind = Split if division.index is None else _RecordedSplit
-        self.gathered: list[_Entries] = []
-        self._lasting: dict[int, Split] = {}
+        self._kind = GatherOnUse if division.index is None else _RecordedSplit
+        self.gathered: list[_Elements] = []
+        self._lasting: dict[int, GatherOnUse] = {}
 
-    def temporary(self, part: Tensor, shape: Sequence[int]) -> Split:
+    def temporary(self, part: Tensor, shape: Sequence[int]) -> GatherOnUse:
         """The whole of `shape`, of which this rank has `part`."""
-        return self._kind(_Entries(self, part, math.prod(shape), lasting=False), shape)
+        return self._kind(_Elements(self, part, math.prod(shape), lasting=False), shape)
 
-    def lasting(self, part: Tensor, shape: Sequence[int]) -> Split:
+    def lasting(self, part: Tensor, shape: Sequence[int]) -> GatherOnUse:
         """The same, where `part` must hold whatever is written, by the next `settle`."""
         if id(part) not in self._lasting:
             self._lasting[id(part)] = self._kind(
-                _Entries(self, part, math.prod(shape), True), shape
+                _Elements(self, part, math.prod(shape), True), shape
             )
         return self._lasting[id(part)]
 
@@ -77,14 +77,14 @@ class Splitter:
             entries.whole = None
 
     def part(self, tensor: Any) -> Tensor:
-        """This rank's part of a `Split`, or of a tensor that it has whole."""
+        """This rank's part of a `GatherOnUse`, or of a tensor that it has whole."""
         return tensor.entries.part if _is_apart(tensor) else self.division.part(whole(tensor))
 
 
-class _Entries:
-    """What a `Split` shares with its reshapes. Once it is gathered, only `whole` counts."""
+class _Elements:
+    """What a `GatherOnUse` shares with its reshapes. Once it is gathered, only `whole` counts."""
 
-    def __init__(self, splitter: Splitter, part: Tensor, count: int, lasting: bool) -> None:
+    def __init__(self, splitter: ShardWrapper, part: Tensor, count: int, lasting: bool) -> None:
         self.splitter, self.part, self.count, self._lasting = splitter, part, count, lasting
         self.whole: Any = None
 
@@ -98,13 +98,13 @@ class _Entries:
         return flat
 
 
-class Split(Tensor):
+class GatherOnUse(Tensor):
     """Every rank must do the same to it, since any operation may be a collective."""
 
-    entries: _Entries
+    entries: _Elements
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
-    def __new__(cls, entries: _Entries, shape: Sequence[int]) -> Split:
+    def __new__(cls, entries: _Elements, shape: Sequence[int]) -> GatherOnUse:
         split = wrapper_tensor(cls, shape, entries.part)
         split.entries = entries
         return split
@@ -117,7 +117,7 @@ class Split(Tensor):
         return _dispatch(op, args, kwargs or {})
 
 
-class _RecordedSplit(Split):
+class _RecordedSplit(GatherOnUse):
     """XLA functionalizes an operation before a subclass sees it, and after that no longer.
 
     Views would part from their bases, so this has it happen the other way round.
@@ -126,7 +126,7 @@ class _RecordedSplit(Split):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with functionalization(False), _FunctionalizedWithin():
-            return Split.__torch_function__(func, types, args, kwargs or {})
+            return GatherOnUse.__torch_function__(func, types, args, kwargs or {})
 
 
 class _FunctionalizedWithin(TorchDispatchMode):
@@ -136,7 +136,7 @@ class _FunctionalizedWithin(TorchDispatchMode):
 
 
 def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
-    if torch.Tag.inplace_view in op.tags and isinstance(args[0], Split):
+    if torch.Tag.inplace_view in op.tags and isinstance(args[0], GatherOnUse):
         raise RuntimeError(
             f"With shard_state, {op} cannot change a tensor's shape in place. Use the "
             "operation without the underscore."
@@ -148,12 +148,12 @@ def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """An ordinary tensor. For a `Split` this is a collective."""
-    return tensor.entries.gather().view(tensor.shape) if isinstance(tensor, Split) else tensor
+    """An ordinary tensor. For a `GatherOnUse` this is a collective."""
+    return tensor.entries.gather().view(tensor.shape) if isinstance(tensor, GatherOnUse) else tensor
 
 
 def _is_apart(tensor: object) -> Any:
-    return isinstance(tensor, Split) and tensor.entries.whole is None
+    return isinstance(tensor, GatherOnUse) and tensor.entries.whole is None
 
 
 def _entry_by_entry(op: Any, args: Any, kwargs: Any) -> Any:
@@ -170,7 +170,7 @@ def _entry_by_entry(op: Any, args: Any, kwargs: Any) -> Any:
         return None
     if (kwargs.get("device") or lead.device) != lead.device:
         return None
-    splitter: Splitter = lead.entries.splitter
+    splitter: ShardWrapper = lead.entries.splitter
 
     def local(tensor: Tensor) -> Tensor:
         if tensor.ndim == 0:
@@ -203,7 +203,7 @@ def _reduced(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _by_shape_alone(op: Any, args: Any, kwargs: Any) -> Any:
-    if not (args and isinstance(tensor := args[0], Split)):
+    if not (args and isinstance(tensor := args[0], GatherOnUse)):
         return None
     if op in _ALIASES:
         return type(tensor)(tensor.entries, tensor.shape)

@@ -33,7 +33,7 @@ def _fifth_power(x: Tensor) -> Tensor:
     return square * square % _PRIME * x % _PRIME
 
 
-class Masks:
+class DropoutMasks:
     """The masks of one step.
 
     Each example counts its own calls, so it gets the same masks in any micro-batch.

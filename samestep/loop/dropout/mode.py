@@ -18,7 +18,7 @@ from torch.overrides import (
     _pop_mode_temporarily,
 )
 
-from samestep.loop.dropout.masks import Masks
+from samestep.loop.dropout.masks import DropoutMasks
 from samestep.loop.dropout.rows import LOST, RECURRENT, Rows, RowTracker, Trail
 from samestep.loop.loop_state import Carried
 from samestep.quirks.mends.detours import diverted
@@ -35,7 +35,7 @@ def portable_dropout(state: Carried, ranks: int, arguments: object) -> Iterator[
     """Run one step. If it draws no mask, as in evaluation, it is not counted."""
     importlib.import_module("torch._dynamo")  # which replaces manual_seed, and must not keep ours
     tracker = RowTracker(arguments)
-    masks = Masks(state, ranks, tracker.size)
+    masks = DropoutMasks(state, ranks, tracker.size)
     with diverted(_DETOURS), _Dropouts(tracker, masks):
         yield
     if masks.were_drawn:
@@ -49,7 +49,7 @@ def dropout_set_aside() -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
-def _masks_in_force() -> list[Masks]:
+def _masks_in_force() -> list[DropoutMasks]:
     # Unlike a thread's own variables, the modes reach the threads of backward().
     modes = _get_current_function_mode_stack()
     return [mode.masks for mode in modes if isinstance(mode, _Dropouts)]
@@ -84,7 +84,7 @@ class _Dropouts(Resumable):
     Each rewrite has the signature of torch's function, and may return `NotImplemented`.
     """
 
-    def __init__(self, tracker: RowTracker, masks: Masks) -> None:
+    def __init__(self, tracker: RowTracker, masks: DropoutMasks) -> None:
         super().__init__()
         self._tracker, self.masks = tracker, masks
 

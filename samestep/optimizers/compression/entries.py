@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from samestep.engine.rules.sparse_grads import Places
+from samestep.engine.rules.sparse_grads import FlatIndex
 
 
 def take(memories: Sequence[Tensor], indices: Tensor, clear: Tensor | None, eager: bool) -> Tensor:
@@ -15,7 +15,7 @@ def take(memories: Sequence[Tensor], indices: Tensor, clear: Tensor | None, eage
 
     With `clear`, only those are zeroed where it is True.
     """
-    places = Places(memories[0], indices) if eager else _PlacesInGraph(memories[0], indices)
+    places = FlatIndex(memories[0], indices) if eager else _TracedFlatIndex(memories[0], indices)
     taken = places.read(memories[0])
     zeros = torch.zeros_like(taken)
     for memory in memories:
@@ -27,7 +27,7 @@ def take(memories: Sequence[Tensor], indices: Tensor, clear: Tensor | None, eage
     return taken
 
 
-class _PlacesInGraph(Places):
+class _TracedFlatIndex(FlatIndex):
     """A tracer follows only writes to whole tensors."""
 
     def read(self, tensor: Tensor) -> Tensor:

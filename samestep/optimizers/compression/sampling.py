@@ -15,7 +15,7 @@ class Choice(NamedTuple):
     real: Tensor
 
 
-class Sampler:
+class ElementSampler:
     """The entries of one parameter that may be chosen, `k` at a time."""
 
     def __init__(self, param: Tensor, mask: Tensor | None, k: int) -> None:

@@ -64,7 +64,7 @@ class Grid:
         return [range(first, first + self.width) for first in range(0, self.ranks, self.width)]
 
 
-class Place(NamedTuple):
+class LayerPlacement(NamedTuple):
     """A layer's column, and the ranks in it that decompose A and G."""
 
     column: int
@@ -73,7 +73,7 @@ class Place(NamedTuple):
 
 def assign(
     sides: Sequence[tuple[int, int]], grid: Grid, strategy: str, split_factors: bool
-) -> list[Place]:
+) -> list[LayerPlacement]:
     """Place layers with these sides of (A, G): costliest first, each where the load is least."""
     costs = [[side ** COST_EXPONENTS[strategy] for side in pair] for pair in sides]
     load, columns, places = [0] * grid.ranks, grid.columns, {}
@@ -84,7 +84,7 @@ def assign(
             if split_factors:
                 owners[factor] = min(column, key=load.__getitem__)
             load[owners[factor]] += costs[layer][factor]
-        places[layer] = Place(column[0], (owners[0], owners[1]))
+        places[layer] = LayerPlacement(column[0], (owners[0], owners[1]))
     return [places[layer] for layer in range(len(sides))]
 
 

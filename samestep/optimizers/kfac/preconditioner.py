@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
-from samestep.engine.config import reads_freely
+from samestep.engine.config import reads_without_sync
 from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.rules.rule import Options
 from samestep.engine.rules.schedules import Every, ParamGroup, Schedule
@@ -179,7 +179,7 @@ class KFAC(Preconditioner):
         counts["unchanged"].add_((~finite).to(torch.int32))
 
         backend = curvature.backend
-        if reads_freely(backend):
+        if reads_without_sync(backend):
             self._announce_incidents()
         elif backend.capabilities.retrace and (self.steps + 1) % _STEPS_BETWEEN_READS == 0:
             backend.on_host(self._incidents.announce, **counts)
@@ -194,12 +194,12 @@ class KFAC(Preconditioner):
         self._collector.clear()
         super().zero_grad(set_to_none)
 
-    def report(self) -> report.Report:
+    def report(self) -> report.KFACReport:
         """Every layer as preconditioned or skipped, with its memory and its incidents."""
         self._announce_incidents()
         told = self._incidents.told
         layers = report.describe(self._verdicts, self._curvature, told["dropped"], told["failed"])
-        return report.Report(layers, told["unchanged"][0])
+        return report.KFACReport(layers, told["unchanged"][0])
 
     def state_dict(self) -> dict[str, Any]:
         """`steps`, the hyperparameters and `layers`, on the host and the same on every rank.

@@ -40,7 +40,7 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class KFACReport:
     """Every layer, in the model's order. Print it for a table.
 
     Attributes:

@@ -12,10 +12,10 @@ from samestep.porting.capture.layouts import WEIGHT, Place
 from samestep.porting.ir.graph import Graph, Key
 from samestep.porting.tracing.numbers import is_followed
 from samestep.porting.tracing.recording import LOSS, NO_CLOSURE, NeedsNoClosure
-from samestep.porting.tracing.tensors import Memory, Traced
+from samestep.porting.tracing.tensors import Traced, TracedStorage
 
 
-class Call(NamedTuple):
+class MethodCall(NamedTuple):
     """A method of the original, and the parameters that have a gradient as it is called."""
 
     method: str
@@ -24,7 +24,7 @@ class Call(NamedTuple):
     kwargs: tuple[tuple[str, Any], ...] = ()
 
 
-class Settings(NamedTuple):
+class GroupOptions(NamedTuple):
     """Each group's options, and those of their numbers that only the device will know."""
 
     options: Sequence[ParamGroup]
@@ -36,7 +36,7 @@ class Settings(NamedTuple):
 class Closure:
     """Stands for the user's, which the engine calls once, before the step."""
 
-    def __init__(self, graph: Graph, memories: Mapping[Place, Memory]) -> None:
+    def __init__(self, graph: Graph, memories: Mapping[Place, TracedStorage]) -> None:
         self._graph, self._called = graph, False
         self._weights = [it for (_, path), it in memories.items() if path == WEIGHT]
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
-from samestep.porting.capture.calls import Call, Settings
+from samestep.porting.capture.calls import GroupOptions, MethodCall
 from samestep.porting.capture.layouts import COMMON_COUNT, COUNT, RAISES, phase_key
-from samestep.porting.capture.machine import Machine, Widened
+from samestep.porting.capture.machine import Machine, Retrace
 from samestep.porting.ir.graph import VARYING, Key, Node, Owner, evaluate, in_order
 from samestep.porting.ir.merging import Conditions, Entangled, Merger, agrees
 from samestep.porting.tracing import masking, objects, watching
@@ -70,7 +70,9 @@ class _Entanglement(Refusal):
         super().__init__("host-read", reason, _ONE_SIDED, site)
 
 
-def capture(machine: Machine, calls: Sequence[Call], settings: Settings) -> dict[Call, Capture]:
+def capture(
+    machine: Machine, calls: Sequence[MethodCall], settings: GroupOptions
+) -> dict[MethodCall, Capture]:
     """Capture `calls` together, since each may lead to phases that the others must start from."""
     explorers: list[_Explorer] = []
     groups_agree = False
@@ -87,7 +89,7 @@ def capture(machine: Machine, calls: Sequence[Call], settings: Settings) -> dict
             captures = {it.call: it.merged() for it in explorers}
             if machine.version == version:
                 return captures
-        except Widened:
+        except Retrace:
             explorers = []
         except _Entanglement:
             if groups_agree or len(settings.options) < 2:
@@ -99,7 +101,7 @@ class _Explorer:
     """With `groups_agree`, the capture holds only while all groups take one side of each branch."""
 
     def __init__(
-        self, machine: Machine, call: Call, settings: Settings, groups_agree: bool
+        self, machine: Machine, call: MethodCall, settings: GroupOptions, groups_agree: bool
     ) -> None:
         self.call, self._machine, self._settings = call, machine, settings
         self._groups_agree = groups_agree
@@ -254,7 +256,7 @@ class _Explorer:
     def _run(self, phases: Mapping[Owner, int], choose: Any) -> _Side | _Raised:
         try:
             outputs, recorder = self._machine.run(self.call, self._settings, phases, choose)
-        except Widened:
+        except Retrace:
             raise
         except Exception as error:
             if not _may_be_the_originals(error):
@@ -332,7 +334,7 @@ class _Explorer:
         closure &= self.call.method == "step"
         try:
             outputs, recorder = machine.run(self.call, self._settings, phases, choose, closure)
-        except Widened:
+        except Retrace:
             raise
         except Exception:  # the original cannot go that way
             return

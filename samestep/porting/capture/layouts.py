@@ -24,7 +24,7 @@ def phase_key(owner: Owner) -> Key:
     return Key(owner, PHASE, int)
 
 
-class Layout(NamedTuple):
+class StateLayout(NamedTuple):
     """What one owner holds.
 
     Attributes:
@@ -38,14 +38,14 @@ class Layout(NamedTuple):
     aliases: dict[objects.Path, Place]
 
     @classmethod
-    def of(cls, instance: Instance, tree: Any) -> Layout:
+    def of(cls, instance: Instance, tree: Any) -> StateLayout:
         leaves = dict(objects.walk(tree, instance.names))
         if instance.has_tables:  # or each place that is filled would make another layout
             empty = (path for path, leaf in leaves.items() if leaf is None)
             leaves |= {path: math.nan for path in empty if type(path[-1]) is int}
         return cls(tree, leaves, {path: instance.form(it) for path, it in leaves.items()}, {})
 
-    def matches(self, other: Layout) -> bool:
+    def matches(self, other: StateLayout) -> bool:
         return self.forms == other.forms and self.aliases == other.aliases
 
     def tensors(self) -> dict[objects.Path, Any]:
@@ -54,9 +54,9 @@ class Layout(NamedTuple):
         }
 
 
-def layouts_of(instance: Instance, trees: Mapping[Owner, Any]) -> dict[Owner, Layout]:
+def layouts_of(instance: Instance, trees: Mapping[Owner, Any]) -> dict[Owner, StateLayout]:
     """Each owner's layout, from what `Instance.take` gave."""
-    layouts = {owner: Layout.of(instance, tree) for owner, tree in trees.items()}
+    layouts = {owner: StateLayout.of(instance, tree) for owner, tree in trees.items()}
     first: dict[Any, Place] = {
         _address(param): (Owner("param", n), WEIGHT) for n, param in enumerate(instance.params)
     }
@@ -74,7 +74,7 @@ def _address(tensor: Any) -> Any:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-def overlapping(instance: Instance, layouts: Mapping[Owner, Layout]) -> set[Place]:
+def overlapping(instance: Instance, layouts: Mapping[Owner, StateLayout]) -> set[Place]:
     """The places of recorded tensors that are different views of one memory."""
     params: Any = instance.params
     first = {id(it.memory): (Owner("param", n), WEIGHT) for n, it in enumerate(params)}
@@ -87,7 +87,7 @@ def overlapping(instance: Instance, layouts: Mapping[Owner, Layout]) -> set[Plac
     return found
 
 
-def require_bounded(layouts: list[Layout], new: Layout) -> None:
+def require_bounded(layouts: list[StateLayout], new: StateLayout) -> None:
     """Refuse a further layout, if that shows state which no slots could hold."""
     if len(layouts) >= _MOST_LAYOUTS:
         last = layouts[-1].forms

@@ -19,7 +19,14 @@ import torch
 from torch import Tensor
 
 from samestep.engine.rules.schedules import ParamGroup
-from samestep.porting.capture.calls import Call, Closure, Settings, copied, flattened, same_option
+from samestep.porting.capture.calls import (
+    Closure,
+    GroupOptions,
+    MethodCall,
+    copied,
+    flattened,
+    same_option,
+)
 from samestep.porting.capture.counting import adds_one
 from samestep.porting.capture.instances import NUMBER, ConstructorArgs, Instance, followed_options
 from samestep.porting.capture.layouts import (
@@ -28,8 +35,8 @@ from samestep.porting.capture.layouts import (
     GRAD,
     RAISES,
     WEIGHT,
-    Layout,
     Place,
+    StateLayout,
     layouts_of,
     overlapping,
     phase_key,
@@ -52,7 +59,7 @@ from samestep.porting.tracing.guards import Outside
 from samestep.porting.tracing.numbers import Number, is_followed, plain
 from samestep.porting.tracing.recording import Recorder
 from samestep.porting.tracing.refusal import Refusal
-from samestep.porting.tracing.tensors import Memory, Traced, changes_outside, read
+from samestep.porting.tracing.tensors import Traced, TracedStorage, changes_outside, read
 from samestep.quirks.findings import Site
 from samestep.state.slots import working_dtype
 
@@ -78,7 +85,7 @@ class Traits:
     in_lockstep: bool = False
 
 
-class Widened(Exception):
+class Retrace(Exception):
     """A number that was taken for a constant is none, so all runs so far are void."""
 
 
@@ -93,7 +100,7 @@ class Machine:
         self.recipe, self.habits, self.graph = recipe, habits, Graph()
         self.kinds = [_working_kind(it) for it in like]
         self.variables: dict[Place, type] = {}
-        self.layouts: dict[Owner, list[Layout]] = {}
+        self.layouts: dict[Owner, list[StateLayout]] = {}
         self.in_use = self.returns_value = False
         self._lines = 100_000 + 5_000 * len(like)
         self._aliased: set[Place] = set()
@@ -103,7 +110,7 @@ class Machine:
         self.errors: list[BaseException] = []  # by the number in the path of each one's flag
         self._error_numbers: dict[tuple[Site, type], int] = {}
         self._handled: dict[Any, bool] = {}
-        self._new_layouts: list[tuple[Owner, Layout]] = []
+        self._new_layouts: list[tuple[Owner, StateLayout]] = []
 
         params = [Traced(self._leaf(n, WEIGHT), it.stride()) for n, it in enumerate(like)]
         for param in params:
@@ -176,7 +183,7 @@ class Machine:
         owners = (Owner(level, n) for level, n in levels.items() if n is not None and n != MANY)
         return Key(next(owners, SELF), (RAISES, number), int)
 
-    def slots_in(self, owner: Owner, layout: Layout) -> dict[objects.Path, Key]:
+    def slots_in(self, owner: Owner, layout: StateLayout) -> dict[objects.Path, Key]:
         kinds = {
             path: form if type(form) is TensorKind else self.variables.get((owner, path))
             for path, form in layout.forms.items()
@@ -196,13 +203,13 @@ class Machine:
 
     def run(
         self,
-        call: Call,
-        settings: Settings,
+        call: MethodCall,
+        settings: GroupOptions,
         phases: Mapping[Owner, int],
         choose: Callable[[Fork, Any], bool],
         with_closure: bool = False,
     ) -> tuple[dict[Key, Node], Recorder]:
-        """The new value of all that `call` changes. Raises what the original does, or `Widened`."""
+        """The new value of all that `call` changes. Raises what the original does, or `Retrace`."""
         while True:
             branching = self.graph, settings.values, choose, self._handled, self.habits.has_tables
             has_gradients = call.method in ("step", "zero_grad")
@@ -234,7 +241,7 @@ class Machine:
             outputs[key] = self.graph.select(condition, self.graph.const(1), otherwise)
         return outputs, recorder
 
-    def _call(self, call: Call, closure: Closure | None) -> Any:
+    def _call(self, call: MethodCall, closure: Closure | None) -> Any:
         kwargs = dict(call.kwargs)
         if closure and "closure" in inspect.signature(self.recipe.kind.step).parameters:
             kwargs["closure"] = closure
@@ -248,17 +255,21 @@ class Machine:
         finally:
             self.habits.names |= self.outside.names
 
-    def _common_count(self, key: Key, call: Call) -> Key:
+    def _common_count(self, key: Key, call: MethodCall) -> Key:
         """In lockstep, the parameters of a step all have one count. `exploring` says whose."""
         is_count = key.path == COUNT and key.owner.level == "param"
         shares = self.habits.in_lockstep and is_count and key.owner.number in call.present
         return Key(SELF, COMMON_COUNT, key.kind) if shares else key
 
     def _set_up(
-        self, call: Call, settings: Settings, phases: Mapping[Owner, int], recorder: Recorder
-    ) -> tuple[list[ParamGroup], dict[Place, Memory]]:
+        self,
+        call: MethodCall,
+        settings: GroupOptions,
+        phases: Mapping[Owner, int],
+        recorder: Recorder,
+    ) -> tuple[list[ParamGroup], dict[Place, TracedStorage]]:
         graph = self.graph
-        memories: dict[Place, Memory] = {}
+        memories: dict[Place, TracedStorage] = {}
         starts = {owner: layouts[phases[owner]] for owner, layouts in self.layouts.items()}
         slots = {owner: self.slots_in(owner, layout) for owner, layout in starts.items()}
 
@@ -270,7 +281,7 @@ class Machine:
                 return Number(graph.leaf(key), recorder)
             shared = memories.get(starts[owner].aliases.get(path, (owner, path)))
             if shared is None or shared.node.kind != key.kind:
-                shared = Memory(graph.leaf(key))
+                shared = TracedStorage(graph.leaf(key))
             memories[owner, path] = shared
             return Traced.of(shared, (), old.stride())
 
@@ -290,7 +301,7 @@ class Machine:
         params: Any = self.instance.params
         for place, param in enumerate(params):
             is_outside = place not in graph.group_of
-            param.memory, param.views = Memory(self._leaf(place, WEIGHT), is_outside), ()
+            param.memory, param.views = TracedStorage(self._leaf(place, WEIGHT), is_outside), ()
             memories[Owner("param", place), WEIGHT] = param.memory
             param.requires_grad_(place in call.present or place not in settings.frozen)
             present = place in call.present
@@ -304,7 +315,11 @@ class Machine:
             self.outside.add(label, value, attribute)
 
     def _outputs(
-        self, call: Call, settings: Settings, phases: Mapping[Owner, int], given: list[ParamGroup]
+        self,
+        call: MethodCall,
+        settings: GroupOptions,
+        phases: Mapping[Owner, int],
+        given: list[ParamGroup],
     ) -> dict[Key, Node]:
         graph, variables = self.graph, dict(self.variables)
         took_options = self._note_owned(settings, given)
@@ -313,7 +328,7 @@ class Machine:
         reached = {owner: self._phase_of(owner, end) for owner, end in ends.items()}
         self._guard_leaves()
         if took_options or variables != self.variables:
-            raise Widened
+            raise Retrace
         self._note_aliases(ends)
         outputs: dict[Key, Node] = {}
         for owner, end in ends.items():
@@ -357,7 +372,7 @@ class Machine:
 
     # Learning from a run
 
-    def _phase_of(self, owner: Owner, layout: Layout) -> int:
+    def _phase_of(self, owner: Owner, layout: StateLayout) -> int:
         layouts = self.layouts[owner]
         phase = next((n for n, it in enumerate(layouts) if it.matches(layout)), len(layouts))
         if phase == len(layouts):
@@ -402,7 +417,7 @@ class Machine:
         )
         self.variables[owner, path] = float if fractional else int
 
-    def _note_owned(self, settings: Settings, given: list[ParamGroup]) -> bool:
+    def _note_owned(self, settings: GroupOptions, given: list[ParamGroup]) -> bool:
         """Find the options that the run has set. Returns whether any was the user's till now."""
         taken_over = False
         for place, (group, before) in enumerate(
@@ -425,12 +440,12 @@ class Machine:
                     )[name]
                     for phase, layout in enumerate(layouts):
                         children = layout.tree.children | {name: objects.take(value, set())}
-                        layouts[phase] = Layout.of(
+                        layouts[phase] = StateLayout.of(
                             self.instance, objects.Branch({}, children)
                         )._replace(aliases=layout.aliases)
         return taken_over
 
-    def _note_aliases(self, layouts: Mapping[Owner, Layout]) -> None:
+    def _note_aliases(self, layouts: Mapping[Owner, StateLayout]) -> None:
         """Slots are apart, which differs from sharing memory as soon as one is written in place."""
         self._aliased |= overlapping(self.instance, layouts)
         if clash := self._aliased & self._overwritten:

@@ -17,7 +17,7 @@ from samestep.engine.gradients.prepared_models import left_alone
 from samestep.engine.precision import collector_paused
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting.capture import exploring
-from samestep.porting.capture.calls import Call, Settings
+from samestep.porting.capture.calls import GroupOptions, MethodCall
 from samestep.porting.capture.instances import ConstructorArgs, followed_options
 from samestep.porting.capture.layouts import RATE
 from samestep.porting.capture.machine import Machine, Traits
@@ -37,7 +37,7 @@ _PATTERNS_BEFORE_PROBING = 1  # of missing gradients. Frozen parameters make jus
 _ONE_AT_A_TIME = threading.Lock()  # a recording rebinds names in the original's module
 
 
-def apart(function: Callable[[], R]) -> R:
+def run_in_clean_thread(function: Callable[[], R]) -> R:
     """Call `function` in a thread of its own, where none of the caller's modes is in force."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
@@ -74,7 +74,7 @@ class Pipeline:
 
     def settings(
         self, groups: Sequence[ParamGroup], scheduled: Iterable[Key] = ()
-    ) -> tuple[Settings, Hashable]:
+    ) -> tuple[GroupOptions, Hashable]:
         """The groups' options as a capture takes them, and all among them that is no number."""
         first, owned = self.machine.first_groups, self.machine.habits.owned
         options = [
@@ -89,20 +89,24 @@ class Pipeline:
         )
         frozen = frozenset(n for n, it in enumerate(self.recipe.params) if not it.requires_grad)
         values = {key: _on_host(value) for key, value in values.items()}
-        return Settings(options, values, on_device, frozen), sketch(shaping)
+        return GroupOptions(options, values, on_device, frozen), sketch(shaping)
 
-    def program(self, call: Call, settings: Settings, shaping: Hashable, float64: bool) -> Program:
+    def program(
+        self, call: MethodCall, settings: GroupOptions, shaping: Hashable, float64: bool
+    ) -> Program:
         """A verified program. `shaping` stands for all the options that are not numbers."""
         key = shaping, settings.on_device, settings.frozen, float64
         known = self._programs.get((call, key), ())
-        if found := apart(lambda: next((it for it in known if it.holds(settings.values)), None)):
+        if found := run_in_clean_thread(
+            lambda: next((it for it in known if it.holds(settings.values)), None)
+        ):
             return found
         if (
             call.method == "step"
             and self._patterns_met >= _PATTERNS_BEFORE_PROBING
             and self._spans_the_groups(call)
         ):
-            whole = self.program(Call("step", self.trainable), settings, shaping, float64)
+            whole = self.program(MethodCall("step", self.trainable), settings, shaping, float64)
             if whole not in self._separable:
                 self._separable[whole] = self._guarded(lambda: self._is_separable(whole, settings))
             if self._separable[whole] and whole.table is self.table:
@@ -115,14 +119,14 @@ class Pipeline:
             del self._programs[next(iter(self._programs))]
         return programs[call]
 
-    def table_for(self, settings: Settings) -> SlotTable:
+    def table_for(self, settings: GroupOptions) -> SlotTable:
         """The slots of a step, which is neither lowered nor verified."""
-        self._guarded(lambda: self.captured([Call("step", self.trainable)], settings))
+        self._guarded(lambda: self.captured([MethodCall("step", self.trainable)], settings))
         return self._guarded(lambda: SlotTable(self.machine))
 
-    def require_only_clears(self, settings: Settings) -> None:
+    def require_only_clears(self, settings: GroupOptions) -> None:
         """Refuse a `zero_grad` of the original's own that does more than torch's."""
-        call = Call("zero_grad", self.trainable)
+        call = MethodCall("zero_grad", self.trainable)
 
         def check() -> None:
             if self.captured([call], settings)[call].outputs:
@@ -132,19 +136,21 @@ class Pipeline:
         self._guarded(check)
         self.only_clears = True
 
-    def _spans_the_groups(self, call: Call) -> bool:
+    def _spans_the_groups(self, call: MethodCall) -> bool:
         """Whether some gradients are missing, but no group is left without any."""
         group_of, trainable = self.machine.graph.group_of.get, self.trainable
         return call.present != trainable and {*map(group_of, call.present)} == {
             *map(group_of, trainable)
         }
 
-    def _is_separable(self, whole: Program, settings: Settings) -> bool:
+    def _is_separable(self, whole: Program, settings: GroupOptions) -> bool:
         """Whether a missing gradient only leaves out its own parameter, so one program serves."""
         trainable, outputs = self.trainable, whole.capture.outputs
         groups = [[n for n in it if n in trainable] for it in self.machine.instance.members]
         halves = [frozenset(n for it in groups for n in it[start::2] or it) for start in (0, 1)]
-        probes = exploring.capture(self.machine, [Call("step", it) for it in halves], settings)
+        probes = exploring.capture(
+            self.machine, [MethodCall("step", it) for it in halves], settings
+        )
         return (
             not whole.grad_writes
             and whole.check is None
@@ -248,11 +254,15 @@ class Pipeline:
             with _ONE_AT_A_TIME, collector_paused(), left_alone(), reported(self.recipe.kind):
                 return work()
 
-        return apart(run)
+        return run_in_clean_thread(run)
 
-    def captured(self, calls: Sequence[Call], settings: Settings) -> dict[Call, exploring.Capture]:
+    def captured(
+        self, calls: Sequence[MethodCall], settings: GroupOptions
+    ) -> dict[MethodCall, exploring.Capture]:
         """Capture `calls`, and with them whatever else leads to a phase."""
-        modes = [Call(name) for name in MODES if callable(getattr(self.recipe.kind, name, None))]
+        modes = [
+            MethodCall(name) for name in MODES if callable(getattr(self.recipe.kind, name, None))
+        ]
         while True:
             try:
                 return exploring.capture(
@@ -268,8 +278,10 @@ class Pipeline:
                 habits.irregular.clear()
                 self._start(habits)
 
-    def _verified(self, call: Call, settings: Settings, float64: bool) -> dict[Call, Program]:
-        step = call if call.method == "step" else Call("step", self.trainable)
+    def _verified(
+        self, call: MethodCall, settings: GroupOptions, float64: bool
+    ) -> dict[MethodCall, Program]:
+        step = call if call.method == "step" else MethodCall("step", self.trainable)
         captures, machine = self.captured([call, step], settings), self.machine
         others = sorted(captures.keys() - {step}, key=lambda it: (it.method in MODES, it.method))
         if machine.version != self._version:
@@ -285,7 +297,7 @@ class Pipeline:
             tried = self._lowered(machine, SlotTable(machine), captures, settings, float64)
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # its warnings would be about our random numbers
-            trial = verification.Trial(machine, settings, tried)
+            trial = verification.Verifier(machine, settings, tried)
             trial.run(step, others)
             self.gap = max(self.gap, trial.gap)
         return programs
@@ -300,10 +312,10 @@ class Pipeline:
         self,
         machine: Machine,
         table: SlotTable,
-        captures: dict[Call, exploring.Capture],
-        settings: Settings,
+        captures: dict[MethodCall, exploring.Capture],
+        settings: GroupOptions,
         float64: bool,
-    ) -> dict[Call, Program]:
+    ) -> dict[MethodCall, Program]:
         return {
             call: Program(machine, table, it, settings.values, float64, self._rules)
             for call, it in captures.items()
@@ -314,4 +326,4 @@ def _on_host(value: Any) -> float:
     """An option's value, or a likely one where reading it would stall the device."""
     if not isinstance(value, Tensor):
         return float(value)
-    return apart(lambda: float(value)) if value.is_cpu else 0.01
+    return run_in_clean_thread(lambda: float(value)) if value.is_cpu else 0.01

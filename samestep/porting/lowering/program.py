@@ -71,7 +71,7 @@ class PortedRule:
         return new.pop(WEIGHT, None), new
 
 
-class Part(NamedTuple):
+class ParamRule(NamedTuple):
     """A parameter's rule, and the shared values that it takes."""
 
     rule: Rule
@@ -229,7 +229,7 @@ class Program:
 
     # Cutting it
 
-    def _part(self, place: int, outputs: dict[Key, Node], boundary: _Boundary) -> Part:
+    def _part(self, place: int, outputs: dict[Key, Node], boundary: _Boundary) -> ParamRule:
         shape, nodes = self._machine.kinds[place].shape, in_order(outputs.values(), boundary)
         others = [it for it in nodes if it in boundary and it.param != place]
         own = [it for it in nodes if not (it in boundary and it.param != place)]
@@ -253,7 +253,7 @@ class Program:
         if form not in self._rules:
             name = self._machine.recipe.kind.__name__
             self._rules[form] = Rule(PortedRule(routine, reads, writes, name), *kind)
-        return Part(self._rules[form], tuple(takes))
+        return ParamRule(self._rules[form], tuple(takes))
 
 
 def _is_grad(key: Key) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.porting.capture.calls import Call, Settings
+from samestep.porting.capture.calls import GroupOptions, MethodCall
 from samestep.porting.capture.instances import Instance, followed_options
 from samestep.porting.capture.layouts import GRAD, PHASE, RAISES, RATE, WEIGHT, layouts_of
 from samestep.porting.capture.machine import Machine
@@ -53,7 +53,7 @@ def miniature(params: Sequence[Tensor]) -> list[Tensor] | None:
     ]
 
 
-class Trial:
+class Verifier:
     """The original on random weights and gradients, with a port checked against each call.
 
     Attributes:
@@ -61,7 +61,7 @@ class Trial:
     """
 
     def __init__(
-        self, machine: Machine, settings: Settings, programs: Mapping[Call, Program]
+        self, machine: Machine, settings: GroupOptions, programs: Mapping[MethodCall, Program]
     ) -> None:
         self._machine, self._settings, self._programs = machine, settings, programs
         self._table = next(iter(programs.values())).table
@@ -75,7 +75,7 @@ class Trial:
         self._history: list[Values] = []
         self._now = self._values()
 
-    def run(self, step: Call, others: Sequence[Call]) -> None:
+    def run(self, step: MethodCall, others: Sequence[MethodCall]) -> None:
         """Some steps from the start, with the `others` among them, and some at far counters."""
         for call in (it for it in others if it.method == "train"):
             self.check(call)
@@ -94,7 +94,7 @@ class Trial:
                 if not self.check(step, may_raise=True):
                     return
 
-    def check(self, call: Call, may_raise: bool = False) -> bool:
+    def check(self, call: MethodCall, may_raise: bool = False) -> bool:
         program, machine = self._programs[call], self._machine
         given = self._feed(call)
         before = self._now | given
@@ -122,7 +122,7 @@ class Trial:
         self.gap = max(self.gap, gap)
         return True
 
-    def _feed(self, call: Call) -> Values:
+    def _feed(self, call: MethodCall) -> Values:
         """Give the original this call's gradients and options, and return them."""
         machine, settings = self._machine, self._settings
         given: Values = {}
@@ -218,7 +218,7 @@ class Trial:
         }
         return [key for key, (a, b, c) in series.items() if b - a == c - b == 1 and c.is_integer()]
 
-    def _thresholds(self, step: Call) -> list[int]:
+    def _thresholds(self, step: MethodCall) -> list[int]:
         """The first few counts that it compares anything with, or divides anything by."""
         nodes = in_order(self._programs[step].capture.outputs.values())
         tests = (it for it in nodes if it.op in (*COMPARISONS, "mod", "min", "max"))

@@ -26,8 +26,8 @@ from samestep.porting.tracing.guards import Outside
 from samestep.porting.tracing.numbers import Number, is_followed
 from samestep.porting.tracing.refusal import Refusal
 from samestep.porting.tracing.tensors import (
-    Memory,
     Traced,
+    TracedStorage,
     aten,
     changes_outside,
     converted,
@@ -62,7 +62,7 @@ class Recorder(Branching):
         self._unseen: set[float] = set()
 
     def run(self, function: Callable[[], Any]) -> Any:
-        with _Calls(self), _Operations(self):
+        with _CallRecorder(self), _OperationRecorder(self):
             return function()
 
     # Calls, as Python makes them
@@ -228,7 +228,7 @@ class Recorder(Branching):
     def _view(self, op: Any, name: str, args: tuple[Any, ...]) -> Any:
         source, rest = args[0], self._frozen(args[1:], False)
         if not isinstance(source, Traced):
-            source = Traced.of(Memory(self._read(source), is_outside=True), (), None)
+            source = Traced.of(TracedStorage(self._read(source), is_outside=True), (), None)
         results = schemas.result_kinds(op, schemas.described((source, *rest)), ())
         if name in ("unbind", "split", "split_with_sizes"):
             dim = (*rest, 0)[name != "unbind"]
@@ -344,7 +344,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Calls(TorchFunctionMode):
+class _CallRecorder(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
@@ -358,7 +358,7 @@ class _Calls(TorchFunctionMode):
             sys.settrace(tracing)
 
 
-class _Operations(TorchDispatchMode):
+class _OperationRecorder(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder

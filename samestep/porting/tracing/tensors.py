@@ -21,7 +21,7 @@ _SCATTERS = {
 }
 
 
-class Memory:
+class TracedStorage:
     """Stands for a storage: what it holds now, and whether that has been changed in place."""
 
     __slots__ = ("is_outside", "node", "written")
@@ -35,17 +35,17 @@ class Traced(Tensor):
 
     __slots__ = ("memory", "views")
     __torch_function__: Any = torch._C._disabled_torch_function_impl  # noqa: SLF001
-    memory: Memory
+    memory: TracedStorage
     views: tuple[View, ...]
 
     def __new__(cls, node: Node, stride: Any = None) -> Any:
-        return cls.of(Memory(node), (), stride)
+        return cls.of(TracedStorage(node), (), stride)
 
     def __init__(self, node: Node, stride: Any = None) -> None:
         pass
 
     @classmethod
-    def of(cls, memory: Memory, views: tuple[View, ...], stride: Any) -> Any:
+    def of(cls, memory: TracedStorage, views: tuple[View, ...], stride: Any) -> Any:
         shape, dtype = views[-1][2] if views else memory.node.kind
         tensor: Any = Tensor._make_wrapper_subclass(  # noqa: SLF001
             cls, shape, strides=stride, dtype=dtype, device=_CPU

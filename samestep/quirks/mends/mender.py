@@ -18,14 +18,14 @@ from samestep.quirks.mends.table import MENDS, Mend
 from samestep.utils.trees import map_tensors, tensors_in
 
 
-class _ThisThread(threading.local):
+class _ThreadMends(threading.local):
     def __init__(self) -> None:
         self.mender: Mender | None = None
         self.is_suspended = False
         self.forwards: list[tuple[nn.Module, contextlib.ExitStack]] = []
 
 
-_thread = _ThisThread()
+_thread = _ThreadMends()
 _signature = functools.cache(inspect.signature)
 
 
@@ -68,7 +68,11 @@ class Mender:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Rewrite what this thread calls in the block."""
-        with contextlib.nullcontext() if _thread.mender else _Calls(self, self._paths).resumed():
+        with (
+            contextlib.nullcontext()
+            if _thread.mender
+            else _MendingMode(self, self._paths).resumed()
+        ):
             yield
 
     def follow(self, model: nn.Module) -> None:
@@ -114,7 +118,7 @@ def _is_scripted(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule)
 
 
-class _Calls(Resumable):
+class _MendingMode(Resumable):
     """Knows functions by name, since Cerebras replaces many of them with wrappers."""
 
     def __init__(self, mender: Mender, paths: Sequence[str]) -> None:

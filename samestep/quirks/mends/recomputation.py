@@ -23,7 +23,7 @@ class Resumable(torch.overrides.TorchFunctionMode):
         return self
 
 
-class Region:
+class Recomputation:
     """One call of a checkpointed function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -45,8 +45,8 @@ class Region:
 
 #: By type of device, where torch cannot repeat the random draws and an adapter does.
 _REGIONS = {
-    "xla": "samestep.backends.xla.numerics:XLARegion",
-    "lazy": "samestep.backends.cerebras.mends:WaferRegion",
+    "xla": "samestep.backends.xla.numerics:XLARecomputation",
+    "lazy": "samestep.backends.cerebras.mends:WaferRecomputation",
 }
 
 
@@ -60,9 +60,13 @@ def _resumable_modes() -> list[Resumable]:
     return [mode for mode in _get_current_function_mode_stack() if isinstance(mode, Resumable)]
 
 
-def _region(function: Callable[..., Any], arguments: object) -> Region:
+def _region(function: Callable[..., Any], arguments: object) -> Recomputation:
     path = next(filter(None, (_REGIONS.get(t.device.type) for t in tensors_in(arguments))), None)
-    return cast(Region, pkgutil.resolve_name(path)(function)) if path else Region(function)
+    return (
+        cast(Recomputation, pkgutil.resolve_name(path)(function))
+        if path
+        else Recomputation(function)
+    )
 
 
 def _reentrant(original: Any, function: Callable[..., Any], /, *args: Any) -> Any:
