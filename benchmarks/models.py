@@ -23,7 +23,7 @@ import samestep as ss
 from benchmarks import families
 from samestep.compat_tests.workloads import zoo
 from samestep.processes import child
-from samestep.quirks.findings import raising_site
+from samestep.utils.callers import raising_site
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENTS = {

@@ -1,9 +1,14 @@
 """Write a PyTorch optimizer once, and take the same step on every accelerator."""
 
 from samestep import _migrations
-from samestep._errors import CheckpointError, CollectiveError, DivergenceError, SetupError
+from samestep._errors import (
+    CheckpointError,
+    CollectiveError,
+    DivergenceError,
+    SamestepWarning,
+    SetupError,
+)
 from samestep._version import __version__
-from samestep._warnings import SamestepWarning
 from samestep.backends import Backend
 from samestep.backends.registry import add_arguments, get_backend
 from samestep.checkpoint.save_load import load, save

@@ -1,4 +1,4 @@
-"""The errors that every layer shares."""
+"""The errors and warnings that every layer shares."""
 
 from __future__ import annotations
 
@@ -27,6 +27,14 @@ class CheckpointError(UsageError):
 
 class DamagedCheckpoint(CheckpointError):
     """A checkpoint's files are not as they were written."""
+
+
+class SamestepWarning(UserWarning):
+    """The result is right, but slower or other than you may expect. All our warnings are these."""
+
+
+class NumericalWarning(SamestepWarning, RuntimeWarning):
+    """An algorithm has met numbers that it cannot use, and has gone on without them."""
 
 
 def damaged(file: object, how: str) -> DamagedCheckpoint:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from samestep._errors import SetupError, UsageError
-from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed.launchers import current_job
 from samestep.utils import devices
+from samestep.utils.callers import warn
 from samestep.utils.devices import RECORDING
 
 _ENTRY_POINTS = "samestep.backends"

@@ -19,7 +19,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep._warnings import warn
 from samestep.backends import simulated
 from samestep.backends.base import Backend, Capabilities
 from samestep.distributed.deadline import resolve_timeout
@@ -28,6 +27,7 @@ from samestep.distributed.rendezvous import open_store
 from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_scatter_by_all_to_all
 from samestep.quirks import rnn_cells
 from samestep.utils import devices
+from samestep.utils.callers import warn
 from samestep.utils.devices import RECORDING
 
 _HOST_LIBRARIES = ("gloo", "mpi", "ucc")

@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from samestep._errors import CheckpointError, DamagedCheckpoint
-from samestep._warnings import warn
 from samestep.backends.base import Backend, local_backend
 from samestep.checkpoint import coordination, interrupts
 from samestep.checkpoint.format import writing
@@ -37,6 +36,7 @@ from samestep.loop import seeding
 from samestep.loop.loop_state import loop_state, preparer_of
 from samestep.state import changes
 from samestep.state.slots import is_dtensor
+from samestep.utils.callers import warn
 from samestep.utils.torch_internals import in_process_group
 from samestep.utils.trees import map_tensors, tensors_in
 

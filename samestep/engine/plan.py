@@ -10,7 +10,6 @@ from operator import is_
 
 from torch import Tensor
 
-from samestep._warnings import warn
 from samestep.backends.base import local_backend
 from samestep.distributed.buckets import into_buckets
 from samestep.engine.config import StepConfig
@@ -29,6 +28,7 @@ from samestep.engine.sharding.shards import Shards
 from samestep.state.lazy_fill import is_dormant
 from samestep.state.slots import STEP, Slot, working_dtype
 from samestep.state.store import States, StateStore
+from samestep.utils.callers import warn
 from samestep.utils.devices import is_recorded
 from samestep.utils.torch_internals import is_flattened
 

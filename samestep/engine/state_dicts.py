@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from samestep._errors import abbreviate
-from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed.store_barrier import require_every_rank
 from samestep.engine.rules.schedules import ParamGroup
@@ -34,6 +33,7 @@ from samestep.state.slots import (
     torch_counter,
 )
 from samestep.state.store import States, StateStore, first_value
+from samestep.utils.callers import warn
 from samestep.utils.param_names import plain_name
 from samestep.utils.trees import map_tensors
 

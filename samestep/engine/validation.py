@@ -14,10 +14,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from samestep._warnings import warn
 from samestep.engine.config import StepConfig
 from samestep.engine.rules.schedules import ParamGroup, rate_at
 from samestep.state.slots import Slot, is_dtensor
+from samestep.utils.callers import warn
 from samestep.utils.devices import is_accelerator
 from samestep.utils.torch_internals import in_process_group, is_flattened
 

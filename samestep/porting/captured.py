@@ -28,9 +28,10 @@ from samestep.porting.ir.graph import Key, Node, Owner, TensorKind
 from samestep.porting.ir.routines import Routine, dtype_of
 from samestep.porting.tracing.objects import sketch
 from samestep.porting.tracing.refusal import Refusal, as_error
-from samestep.quirks.findings import Finding, PortabilityError, Site, distinct
+from samestep.quirks.findings import Finding, PortabilityError, distinct
 from samestep.state import changes
 from samestep.state.slots import Slot
+from samestep.utils.callers import Site
 from samestep.utils.torch_internals import hidden_from_dynamo
 
 _LATE_GRADIENT = (

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from samestep._warnings import warn
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.precision import full_precision
 from samestep.engine.rules.schedules import ParamGroup
@@ -29,6 +28,7 @@ from samestep.porting.tracing.refusal import Refusal, as_error
 from samestep.quirks.findings import CEREBRAS, XLA, PortabilityError, distinct
 from samestep.state.slots import STEP, is_dtensor
 from samestep.utils import devices
+from samestep.utils.callers import warn
 
 _MOST_CHANGES = 3  # of what the original reads. Each costs a capture.
 #: Attributes that torch's loss scalers and schedulers set, and that the engine answers to.

@@ -12,7 +12,6 @@ from typing import Any, cast, get_type_hints
 import torch
 from torch import Tensor
 
-from samestep._warnings import warn
 from samestep.engine import validation
 from samestep.engine.config import Common, StepConfig, chosen_backend
 from samestep.engine.lifecycle import ManagedOptimizer
@@ -33,6 +32,7 @@ from samestep.porting.uncaptured import Uncaptured
 from samestep.quirks.findings import PortabilityError
 from samestep.state import changes, pieces
 from samestep.state.slots import OPTION_TABLE, Slot
+from samestep.utils.callers import warn
 from samestep.utils.trees import map_tensors
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.quirks.findings import CEREBRAS, Finding, Site
+from samestep.quirks.findings import CEREBRAS, Finding
+from samestep.utils.callers import Site
 from samestep.utils.trees import tensors_in
 
 _LEFT_EARLY = "If the loop was left early, call its batches' `close()` first."

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samestep.quirks.findings import CEREBRAS, XLA, Finding, Kind, Site
+from samestep.quirks.findings import CEREBRAS, XLA, Finding, Kind
+from samestep.utils.callers import Site
 
 #: Operations that give Python a value, and how to name them by the call that led there.
 READS = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,7 +10,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from samestep.data.digests import shapes_in
-from samestep.quirks.findings import CEREBRAS, NOWHERE, Finding, Site
+from samestep.quirks.findings import CEREBRAS, Finding
+from samestep.utils.callers import Site, definition_site
 
 _BETWEEN_RUNS = (
     "End the training loop, evaluate, and start another: "
@@ -71,11 +71,6 @@ def other_shape(site: Site, difference: str) -> Finding:
     return Finding("dynamic-shape", *site, reason, fix, (CEREBRAS,))
 
 
-def _definition(function: Callable[..., object]) -> Site:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return NOWHERE if code is None else Site(code.co_filename, code.co_firstlineno)
-
-
 def hearing_calls(
     models: Iterable[nn.Module], hear: Callable[[nn.Module, nn.Module], None]
 ) -> contextlib.AbstractContextManager[object]:
@@ -121,7 +116,7 @@ class ReplayedLoop:
         if not self._is_first_round:
             yield
             return
-        self._traced.add(_definition(function))
+        self._traced.add(definition_site(function))
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         before = [(param, param.grad) for group in groups for param in group["params"]]
         versions = [None if grad is None else grad._version for _, grad in before]  # noqa: SLF001
@@ -129,12 +124,12 @@ class ReplayedLoop:
         for (param, old), version in zip(before, versions, strict=True):
             new = param.grad
             if new is not None and (new is not old or new._version != version):  # noqa: SLF001
-                self._left_gradients = _definition(function)
+                self._left_gradients = definition_site(function)
                 return
 
     def untraced(self, function: Callable[..., object]) -> list[Finding]:
         """The finding for a step that is first called too late, if this is one."""
-        site = _definition(function)
+        site = definition_site(function)
         if self._is_first_round or site in self._traced:
             return []
         reason = "This step did not run with the loop's first batch, so a wafer would never run it."

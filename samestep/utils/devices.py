@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._warnings import warn
+from samestep.utils.callers import warn
 
 
 def accelerator_kind() -> str | None:

@@ -34,16 +34,10 @@ from samestep.backends.inspector import Inspector, Lowering
 from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
 from samestep.data.generators import GLOBAL, snapshot
 from samestep.quirks import host_reads, trace_once
-from samestep.quirks.findings import (
-    CEREBRAS,
-    Finding,
-    PortabilityError,
-    Site,
-    calling_site,
-    distinct,
-)
+from samestep.quirks.findings import CEREBRAS, Finding, PortabilityError, distinct
 from samestep.quirks.mends import Mender, suspended
 from samestep.state.slots import Slot
+from samestep.utils.callers import Site, calling_site
 from samestep.utils.tempdirs import plain_folder
 from samestep.utils.trees import tensors_in
 

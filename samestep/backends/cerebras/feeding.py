@@ -26,7 +26,8 @@ from samestep.data.digests import resemble, sketch
 from samestep.data.generators import put_back
 from samestep.data.loaders import epoch_of, is_indexed, length_of, set_epoch
 from samestep.quirks import trace_once
-from samestep.quirks.findings import NOWHERE, PortabilityError, calling_site
+from samestep.quirks.findings import PortabilityError
+from samestep.utils.callers import NOWHERE, calling_site
 from samestep.utils.trees import tensors_in
 
 _MAX_BYTES, _MAX_BATCHES = 1 << 30, 10_000  # how much the offline tracer's caller reads

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from samestep.quirks.findings import Site, calling_site
+from samestep.utils.callers import Site, calling_site
 from samestep.utils.trees import tensors_in
 
 _OVERWRITES = ("copy_", "fill_", "zero_")

@@ -14,8 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-from samestep._errors import UsageError
-from samestep._warnings import SamestepWarning
+from samestep._errors import SamestepWarning, UsageError
 from samestep.backends.base import Capabilities
 from samestep.backends.strict.carrying import watching_models
 from samestep.backends.strict.history import History
@@ -27,16 +26,9 @@ from samestep.backends.torch_native import CPUBackend
 from samestep.data import Batches, LoaderSource, Split
 from samestep.loop.dropout.rows import cloned
 from samestep.quirks import host_reads, trace_once
-from samestep.quirks.findings import (
-    CEREBRAS,
-    NOWHERE,
-    VENDORS,
-    XLA,
-    Finding,
-    calling_site,
-    distinct,
-)
+from samestep.quirks.findings import CEREBRAS, VENDORS, XLA, Finding, distinct
 from samestep.quirks.mends import Mender, suspended
+from samestep.utils.callers import NOWHERE, calling_site
 from samestep.utils.trees import map_tensors, tensors_in
 
 P = ParamSpec("P")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from samestep.backends.strict.trace import StepTrace
 from samestep.backends.strict.tracer import Tracer
 from samestep.quirks import host_reads, trace_once
-from samestep.quirks.findings import calling_site
+from samestep.utils.callers import calling_site
 
 
 @contextlib.contextmanager

@@ -11,7 +11,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from samestep.backends.strict.placement import memory_of
 from samestep.backends.strict.tracer import Tracer
 from samestep.quirks import host_reads
-from samestep.quirks.findings import Finding, Site, calling_site
+from samestep.quirks.findings import Finding
+from samestep.utils.callers import Site, calling_site
 from samestep.utils.trees import map_tensors, tensors_in
 
 

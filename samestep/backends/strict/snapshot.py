@@ -17,7 +17,8 @@ from samestep._errors import SetupError
 from samestep.backends.strict.history import KEEP_ON_DEVICE
 from samestep.backends.strict.trace import StepTrace
 from samestep.backends.strict.tracer import Tracer
-from samestep.quirks.findings import CEREBRAS, NOWHERE, Finding, Site
+from samestep.quirks.findings import CEREBRAS, Finding
+from samestep.utils.callers import NOWHERE, Site
 from samestep.utils.trees import leaves
 
 _TORCHS_OWN = ("state", "param_groups", "defaults", "_opt_called", "_step_count")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samestep.quirks.findings import Finding, Site
+from samestep.quirks.findings import Finding
+from samestep.utils.callers import Site
 
 
 class Operation(NamedTuple):

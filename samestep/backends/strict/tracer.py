@@ -21,8 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from samestep.backends.strict.placement import HOST_DEVICE, Placement, memory_of
 from samestep.backends.strict.trace import Operation, StepTrace
 from samestep.quirks import operations
-from samestep.quirks.findings import CEREBRAS, Finding, Site, calling_site
+from samestep.quirks.findings import CEREBRAS, Finding
 from samestep.quirks.mends.recomputation import Resumable
+from samestep.utils.callers import Site, calling_site
 from samestep.utils.trees import tensors_in
 
 _READS = {

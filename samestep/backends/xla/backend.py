@@ -18,7 +18,6 @@ import torch_xla.runtime as xr
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
-from samestep._warnings import warn
 from samestep.backends.base import Backend, Capabilities
 from samestep.backends.inspector import Inspector
 from samestep.backends.xla.threads import Turns
@@ -27,6 +26,7 @@ from samestep.distributed.transport import Transfer, Transport
 from samestep.quirks.findings import XLA
 from samestep.quirks.mends import Mender, suspended
 from samestep.state.slots import Slot
+from samestep.utils.callers import warn
 
 P = ParamSpec("P")
 R = TypeVar("R")

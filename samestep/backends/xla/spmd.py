@@ -12,13 +12,13 @@ import torch_xla.runtime as xr
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep._warnings import warn
 from samestep.backends.base import Capabilities
 from samestep.backends.xla import layouts
 from samestep.backends.xla.backend import XLABackend, on_cpu
 from samestep.backends.xla.layouts import MeshLayout, layout_of
 from samestep.data import Batches, LoaderSource, Split
 from samestep.data.batch_tree import take_apart
+from samestep.utils.callers import warn
 
 _CPU_DEVICES = "4"  # XLA's default of one would partition nothing
 _ONE_PROCESS = "xla:spmd is one process that drives all devices"

@@ -19,8 +19,8 @@ from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.snapshot import site_of
 from samestep.compat_tests.workloads.job import Job, Loss, MakeOptimizer
 from samestep.engine.optimizer import Optimizer
-from samestep.quirks.findings import Site
 from samestep.quirks.mends import suspended
+from samestep.utils.callers import Site, definition_site
 
 
 def lowers(backend: Backend) -> bool:
@@ -60,7 +60,7 @@ class CheckedJob(Job):
         for name in ("step", "apply_step", "gradient_exchange", "rule"):
             method = getattr(type(self.optimizer), name, None)
             if inspect.isfunction(method) and not method.__module__.startswith("samestep.engine"):
-                return site_of(self.optimizer) if name == "step" else _first_line(method)
+                return site_of(self.optimizer) if name == "step" else definition_site(method)
         return site_of(self.optimizer)
 
     def _enrol(self, optimizer: Any) -> Callable[..., object]:
@@ -103,11 +103,6 @@ def _build(make_optimizer: MakeOptimizer, model: nn.Module, backend: Backend) ->
     tracer = backend.inspector.tracer if isinstance(backend, StrictBackend) else None
     with tracer.placing() if tracer else backend.initializing():
         return make_optimizer(model, backend)
-
-
-def _first_line(function: Callable[..., object]) -> Site:
-    code = inspect.unwrap(function).__code__
-    return Site(code.co_filename, code.co_firstlineno)
 
 
 def _needs_closure(optimizer: Any) -> bool:

@@ -16,17 +16,8 @@ from samestep.backends.strict.history import KEEP_ON_DEVICE, PATIENCE
 from samestep.backends.strict.snapshot import ValuePath, holdings, late_state, site_of
 from samestep.compat_tests.checking.jobs import CheckedJob, lowers
 from samestep.quirks import operations
-from samestep.quirks.findings import (
-    CEREBRAS,
-    XLA,
-    Finding,
-    Kind,
-    PortabilityError,
-    Site,
-    calling_site,
-    distinct,
-    raising_site,
-)
+from samestep.quirks.findings import CEREBRAS, XLA, Finding, Kind, PortabilityError, distinct
+from samestep.utils.callers import Site, calling_site, raising_site
 
 Verdict = tuple[list[Finding], list[str]]  # findings and notes
 

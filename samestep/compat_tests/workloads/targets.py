@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from samestep._errors import UsageError
-from samestep.quirks.findings import raising_site
+from samestep.utils.callers import raising_site
 
 
 def load(target: str) -> Any:

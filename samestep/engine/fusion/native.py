@@ -22,8 +22,8 @@ from pathlib import Path
 import torch
 
 from samestep._errors import SetupError
-from samestep._warnings import warn
 from samestep.engine.fusion import cache
+from samestep.utils.callers import warn
 
 # Without contraction, an entry's result is the same in a vector, in a tail and on any processor.
 FLAGS = "-O3 -std=gnu11 -shared -fPIC -fwrapv -fno-strict-aliasing -ffp-contract=off"

@@ -9,7 +9,6 @@ from itertools import compress
 from torch import Tensor
 
 from samestep._errors import abbreviate
-from samestep._warnings import warn
 from samestep.engine.fusion.eager import EagerParamSet
 from samestep.engine.fusion.kernel import Columns, Parts
 from samestep.engine.fusion.kernels import Kernels
@@ -20,6 +19,7 @@ from samestep.engine.rules.hyperparameters import DeviceOptions
 from samestep.engine.rules.param_sets import DenseGrads, Grads, those_present
 from samestep.engine.rules.rule import OptionLayout, Options, Rule, State, name_of_rule, run_rule
 from samestep.state.slots import Slot
+from samestep.utils.callers import warn
 
 
 @dataclass(frozen=True)

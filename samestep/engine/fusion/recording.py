@@ -8,10 +8,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
@@ -23,12 +21,12 @@ from torch.utils import _python_dispatch as dispatch
 from samestep.engine.fusion import noise
 from samestep.engine.fusion.operations import POWERS, REDUCTIONS, name_of
 from samestep.engine.rules.rule import Options, RuleFunction, State, Update, name_of_rule
+from samestep.utils.callers import is_user_code, raising_site
 from samestep.utils.trees import tensors_in
 
 COUNT = "numel"  # the operation that counts a tensor's elements
 Constants = tuple[tuple[str, torch.dtype], ...]  # as text, in which NaN equals NaN
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
 _IMMUTABLE = (int, float, str, slice, NoneType, EllipsisType, torch.dtype, torch.device)
 _SAME_FOR_A_DUMMY = {"dtype", "device", "is_floating_point", "is_cpu", "is_cuda", "new_tensor"}
 
@@ -89,9 +87,8 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Tape:
         calls = [*questions.calls, (_key(result, recorder.alive), recorder)]
         result = recorder.frozen(result)
     except (Exception, Unfit) as error:  # on the real tensors, a fault will show for what it is
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-        where = f"at {own[-1].filename}:{own[-1].lineno} " if own else ""
+        file, line = raising_site(error, is_user_code)
+        where = f"at {file}:{line} " if line else ""
         unfit = error if isinstance(error, Unfit) else Unfit(f"fails on dummies: {error!r:.160}.")
         raise Unfit(where + unfit.reason, unfit.is_error) from None
     finally:

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import DivergenceError
-from samestep._warnings import warn
 from samestep.distributed import store_barrier
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine.config import StepConfig, can_read_values, reads_without_sync
 from samestep.engine.gradients import ddp, watched
 from samestep.engine.gradients.dense import SPARSE_GRADIENT, GradientBuckets, Stamp, is_sparse
 from samestep.utils import torch_internals
+from samestep.utils.callers import warn
 
 _EARLY_EDIT = (
     "`.grad` was changed in place while each rank had its own, after it was set by hand or through "

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable, Sequence
 from torch import Tensor
 
 from samestep._errors import DivergenceError, abbreviate
-from samestep._warnings import warn
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine.config import StepConfig
 from samestep.engine.rules.schedules import ParamGroup
+from samestep.utils.callers import warn
 
 STEPS_BETWEEN_CHECKS = 100
 _OPTION_CAUSES = (

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed.buckets import send
 from samestep.distributed.collectives import Group, Pending
@@ -22,6 +21,7 @@ from samestep.engine.rules.decision import StepDecision
 from samestep.engine.rules.param_sets import ParamSetStep, SetInputs
 from samestep.engine.rules.sparse_grads import SparseGrads
 from samestep.state.slots import working_dtype
+from samestep.utils.callers import warn
 from samestep.utils.torch_internals import in_process_group
 
 

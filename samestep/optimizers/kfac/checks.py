@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 
 from samestep._errors import UsageError
-from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.engine.config import StepConfig
 from samestep.engine.validation import is_on, require_integer, require_number
@@ -17,6 +16,7 @@ from samestep.optimizers.kfac.methods import Eigen, Inverse, Method
 from samestep.optimizers.kfac.placement import Grid
 from samestep.optimizers.kfac.selection import Block
 from samestep.utils import devices
+from samestep.utils.callers import warn
 from samestep.utils.torch_internals import in_process_group
 
 

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from samestep._warnings import NumericalWarning, warn
+from samestep._errors import NumericalWarning
 from samestep.state.slots import Slot
+from samestep.utils.callers import warn
 
 
 class Incidents:

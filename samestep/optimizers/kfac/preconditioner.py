@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep._warnings import warn
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
 from samestep.engine.config import reads_without_sync
@@ -23,6 +22,7 @@ from samestep.optimizers.kfac.incidents import Incidents
 from samestep.optimizers.kfac.placement import CommMethod
 from samestep.optimizers.kfac.selection import Block, select
 from samestep.state.slots import Slot
+from samestep.utils.callers import warn
 
 _SAVED = (
     "lr",

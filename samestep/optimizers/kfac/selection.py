@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from samestep._warnings import warn
 from samestep.optimizers.kfac.layers import Layer, layer_for
 from samestep.state.slots import is_dtensor
+from samestep.utils.callers import warn
 
 FACTORS = ("A", "G")
 

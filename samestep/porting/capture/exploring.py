@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import random
-import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -16,11 +15,11 @@ from samestep.porting.capture.layouts import COMMON_COUNT, COUNT, RAISES, phase_
 from samestep.porting.capture.machine import Machine, Retrace
 from samestep.porting.ir.graph import VARYING, Key, Node, Owner, evaluate, in_order
 from samestep.porting.ir.merging import Conditions, Entangled, Merger, agrees
-from samestep.porting.tracing import masking, objects, watching
+from samestep.porting.tracing import masking, watching
 from samestep.porting.tracing.branching import Branching, Fork
 from samestep.porting.tracing.recording import NO_CLOSURE, NeedsNoClosure
 from samestep.porting.tracing.refusal import Refusal
-from samestep.quirks.findings import NOWHERE, Site
+from samestep.utils.callers import NOWHERE, Site, is_user_code, raising_site
 
 _LEVELS = ("self", "group", "param")
 _MOST_RUNS = 600
@@ -263,7 +262,7 @@ class _Explorer:
                 raise _failure(error, "cannot be followed") from error
             self._capture.guards |= self._machine.recorder.guards
             if _is_deliberate(error):
-                return _Raised(_site(error), error)
+                return _Raised(raising_site(error, is_user_code), error)
             refusal = _failure(error, "fails on these values")
             refusal.__cause__ = error
             return _Raised(refusal.site, refusal)
@@ -376,14 +375,14 @@ def _is_deliberate(error: Exception) -> bool:
     frame, offset = _origin(error)
     operation, _ = watching.instruction_at(frame.f_code, offset)
     ours = frame.f_code is Branching.raise_if.__code__
-    return ours or (operation == "RAISE_VARARGS" and objects.is_users(frame.f_code.co_filename))
+    return ours or (operation == "RAISE_VARARGS" and is_user_code(frame.f_code.co_filename))
 
 
 def _may_be_the_originals(error: Exception) -> bool:
     """If so, the refusal waits until a step goes that way, which it may never do."""
     missing = isinstance(error, LookupError | NameError | ZeroDivisionError)
     unset = isinstance(error, AttributeError) and "'Number'" not in str(error)
-    is_users = objects.is_users(_origin(error)[0].f_code.co_filename)
+    is_users = is_user_code(_origin(error)[0].f_code.co_filename)
     return _is_deliberate(error) or (is_users and (missing or unset or "NoneType" in str(error)))
 
 
@@ -394,12 +393,10 @@ def _origin(error: Exception) -> tuple[FrameType, int]:
     return last.tb_frame, last.tb_lasti
 
 
-def _site(error: BaseException) -> Site:
-    frames = traceback.walk_tb(error.__traceback__)
-    sites = [Site(frame.f_code.co_filename, line) for frame, line in frames]
-    return next((site for site in reversed(sites) if objects.is_users(site.file)), NOWHERE)
-
-
 def _failure(error: Exception, what: str) -> Refusal:
     message = " ".join(str(error).split())[:300].rstrip(".")
-    return Refusal("operation", f"{what}: {type(error).__name__}: {message}.", site=_site(error))
+    return Refusal(
+        "operation",
+        f"{what}: {type(error).__name__}: {message}.",
+        site=raising_site(error, is_user_code),
+    )

@@ -60,8 +60,8 @@ from samestep.porting.tracing.numbers import Number, is_followed, plain
 from samestep.porting.tracing.recording import Recorder
 from samestep.porting.tracing.refusal import Refusal
 from samestep.porting.tracing.tensors import Traced, TracedStorage, changes_outside, read
-from samestep.quirks.findings import Site
 from samestep.state.slots import working_dtype
+from samestep.utils.callers import Site
 
 
 @dataclass

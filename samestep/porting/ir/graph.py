@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.quirks.findings import NOWHERE, Site
+from samestep.utils.callers import NOWHERE, Site
 
 #: What a value depends on: nothing, only options that the host knows, or the device's values.
 CONSTANT, OPTION, VARYING = range(3)

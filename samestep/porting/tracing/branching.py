@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from samestep.porting.ir.graph import MANY, VARYING, Graph, Key, Node, evaluate
 from samestep.porting.tracing import objects, watching
 from samestep.porting.tracing.refusal import Refusal
-from samestep.quirks.findings import Site
+from samestep.utils.callers import Site
 
 _MOST_TURNS = 24  # of one branch, for one parameter
 _MOST_PLACES = 16  # of a table that a count indexes

@@ -27,7 +27,7 @@ from samestep.porting.tracing import objects
 from samestep.porting.tracing.numbers import is_followed
 from samestep.porting.tracing.refusal import Refusal
 from samestep.porting.tracing.tensors import Traced
-from samestep.quirks.findings import VENDOR_FOLDERS
+from samestep.utils.callers import VENDOR_FOLDERS, is_user_code
 
 #: Among the names, this one stands for them all.
 EVERY_NAME = "__dict__"
@@ -278,7 +278,7 @@ class Outside:
         if issubclass(cls, type):
             return self._guard_class(value)
         if cls is types.FunctionType:
-            if not objects.is_users(value.__code__.co_filename):  # judged if it is called
+            if not is_user_code(value.__code__.co_filename):  # judged if it is called
                 return [(label, getattr(value, "__wrapped__", None))]
             self.codes.add(value.__code__)
             cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
@@ -324,7 +324,7 @@ class Outside:
             require_pure(module.__name__, "")
         if _is_within(module.__name__, ("torch",)):
             return []
-        is_users = objects.is_users(vars(module).get("__file__") or "<frozen")
+        is_users = is_user_code(vars(module).get("__file__") or "<frozen")
         is_users |= module.__name__ == "__main__" or module.__spec__ is None
         return self._guard_attributes(label, module, guarded=is_users)
 

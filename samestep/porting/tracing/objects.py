@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -16,30 +14,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from samestep.quirks.findings import VENDOR_FOLDERS
+from samestep.utils.callers import is_user_code
 
 Path = tuple[Any, ...]
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__))
-_LIBRARIES = tuple(os.path.join(folder, "") for folder in (*torch.__path__, *np.__path__, _OURS))
-_TORCH_OPTIM = os.path.join(torch.__path__[0], "optim", "")
-
-
-@functools.cache
-def is_users(file: str) -> bool:
-    """Whether a source file can be part of an optimizer, and not of what it is built on."""
-    if file.startswith(_LIBRARIES) or file.endswith(f"{os.sep}typing_extensions.py"):
-        return file.startswith(_TORCH_OPTIM) and not file.endswith("optimizer.py")
-    is_installed = "-packages" + os.sep in file
-    if is_installed and any(folder in file for folder in VENDOR_FOLDERS):
-        return f"{os.sep}optim{os.sep}" in file
-    return is_installed or not file.startswith((_STANDARD, "<frozen"))
 
 
 def is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     built_in = kind.__module__ in sys.stdlib_module_names
-    return not built_in and is_users(getattr(module, "__file__", None) or "<string>")
+    return not built_in and is_user_code(getattr(module, "__file__", None) or "<string>")
 
 
 class Branch(NamedTuple):
@@ -62,7 +45,7 @@ def contents(value: Any) -> dict[Any, Any] | None:
         with contextlib.suppress(ValueError):  # it is empty
             return {"contents": value.cell_contents}
     if kind is types.FunctionType:
-        if not is_users(value.__code__.co_filename):
+        if not is_user_code(value.__code__.co_filename):
             return {"wrapped": value.__wrapped__} if hasattr(value, "__wrapped__") else None
         defaults = value.__defaults__, value.__kwdefaults__
         return {"closure": value.__closure__, "defaults": defaults, "attributes": vars(value)}

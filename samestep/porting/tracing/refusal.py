@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 
-from samestep.quirks.findings import NOWHERE, Finding, Kind, PortabilityError, Site
+from samestep.quirks.findings import Finding, Kind, PortabilityError
+from samestep.utils.callers import NOWHERE, Site, definition_site
 
 REWRITE = "Write it as an `ss.Optimizer`, or choose a backend that runs every step's Python."
 
@@ -36,12 +36,8 @@ def reported(original: type) -> Iterator[None]:
 
 
 def as_error(refusal: Refusal, original: type) -> CaptureError:
-    site, reason = step_site(original) if refusal.site == NOWHERE else refusal.site, refusal.reason
+    site, reason = refusal.site, refusal.reason
+    if site == NOWHERE:
+        site = definition_site(getattr(original, "step", None))
     subject = original.__name__ if reason[0].islower() else f"In {original.__name__}:"
     return CaptureError([Finding(refusal.kind, *site, f"{subject} {reason}", refusal.fix)])
-
-
-def step_site(original: type) -> Site:
-    """The first line of a class's `step`."""
-    code = getattr(inspect.unwrap(getattr(original, "step", object)), "__code__", None)
-    return NOWHERE if code is None else Site(code.co_filename, code.co_firstlineno)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from samestep.quirks.findings import VENDOR_FOLDERS
+from samestep.utils.callers import VENDOR_FOLDERS
 
 _GROUPING = "_group_tensors_by_device_and_dtype"  # takes tensors, and asks no mode about them
 

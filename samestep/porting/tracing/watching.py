@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from samestep.porting.ir.graph import Graph
-from samestep.porting.tracing import guards, numbers, objects
+from samestep.porting.tracing import guards, numbers
 from samestep.porting.tracing.guards import ABSENT, EVERY_NAME, Outside
 from samestep.porting.tracing.refusal import REWRITE, Refusal
-from samestep.quirks.findings import NOWHERE, Site
+from samestep.utils.callers import NOWHERE, Site, is_user_code
 
 _ANY_ATTRIBUTE = ("__getattribute__", "__setattr__", "__getstate__", "__reduce_ex__")
 _current = threading.local()
@@ -83,7 +83,7 @@ class Watch:
         if code.co_name == "<module>":
             self._importing = True
             return self._on_import
-        if objects.is_users(code.co_filename):
+        if is_user_code(code.co_filename):
             if id(code) not in self._entered:
                 self._enter(code)
             if id(frame.f_globals) not in self._entered:
@@ -219,6 +219,6 @@ def _decoded(code: types.CodeType) -> dict[int, tuple[str, Any]]:
 def user_frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
     """Those frames of a stack that run the original's code, the innermost first."""
     while frame is not None:
-        if objects.is_users(frame.f_code.co_filename):
+        if is_user_code(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
