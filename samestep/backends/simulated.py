@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from samestep._errors import SetupError
 from samestep.backends.inspector import Inspector
 from samestep.utils import devices
+from samestep.utils.ops import op_info
 
 KIND = "simulated"
 VARIABLE = "SAMESTEP_SIMULATED_DEVICE"
@@ -108,18 +109,16 @@ def _first() -> torch.device:
     return torch.device(KIND, 0)
 
 
-class _Traits(NamedTuple):
+class _Effects(NamedTuple):
     aliases: bool  # it returns a view, or changes a shape in place
-    written: tuple[str, ...]  # the names of the arguments that it fills and returns
     waits: bool  # the host needs its values, or the shape that they give
 
 
 @functools.cache
-def _traits(func: Any) -> _Traits:
-    arguments, tags = func._schema.arguments, set(func.tags)
-    written = tuple(it.name for it in arguments if it.alias_info and it.alias_info.is_write)
+def _effects(func: Any) -> _Effects:
+    tags = set(func.tags)
     waits = tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    return _Traits(func.is_view or torch.Tag.inplace_view in tags, written, bool(waits))
+    return _Effects(func.is_view or torch.Tag.inplace_view in tags, bool(waits))
 
 
 def _each(change: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -142,23 +141,23 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         owners[id(tensor.held)] = tensor
         return tensor.held
 
-    traits, target = _traits(func), kwargs.get("device")
+    effects, target = _effects(func), kwargs.get("device")
     plain, options = _each(unwrap, args), {k: _each(unwrap, v) for k, v in kwargs.items()}
     if strays:
         _refuse_mixing(func, args, kwargs, strays)
     leaves = target is not None and target.type != KIND
     if target is not None and not leaves:
         options["device"] = _CPU
-    _counts["operations"] += not traits.aliases
+    _counts["operations"] += not effects.aliases
     _counts["host reads"] += _reads(func, args, leaves)
     if func.overloadpacket in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
         plain = (*plain[:-2], *map(_as_tf32, plain[-2:]))
     result = func(*plain, **options)
     if leaves:
         return result
-    if traits.aliases:
+    if effects.aliases:
         return return_and_correct_aliasing(func, args, kwargs, _each(SimulatedTensor, result))
-    if not traits.written:
+    if not op_info(func).written:
         return _each(SimulatedTensor, result)
     return _each(lambda held: _filled(held, owners, strays), result)
 
@@ -186,7 +185,7 @@ def _refuse_mixing(func: Any, args: Any, kwargs: dict[str, Any], strays: list[Te
     if func.overloadpacket in _COPIES:
         return
     indices = args[1] if func.overloadpacket in _INDEXING else ()
-    written = [kwargs.get(name, args[0]) for name in _traits(func).written]
+    written = [kwargs.get(name, args[0]) for name in op_info(func).written]
     numbers = func.overloadpacket not in (aten.cat, aten.stack)
     for stray in strays:
         is_number = numbers and stray.ndim == 0 and not any(stray is it for it in written)
@@ -203,7 +202,7 @@ def _reads(func: Any, args: Any, leaves: bool) -> bool:
         return leaves or not isinstance(args[0], SimulatedTensor)
     if func.overloadpacket is aten.index:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return _traits(func).waits or func.overloadpacket in _CHECKED
+    return _effects(func).waits or func.overloadpacket in _CHECKED
 
 
 def _make(func: Any, *args: Any, **kwargs: Any) -> Tensor:

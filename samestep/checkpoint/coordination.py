@@ -18,8 +18,9 @@ from samestep.backends.torch_native import TorchTransport
 from samestep.checkpoint import interrupts
 from samestep.checkpoint.format.participants import Participants
 from samestep.checkpoint.objects.base import Checkpointable
-from samestep.distributed import replicas, store_barrier
+from samestep.distributed import store_barrier
 from samestep.distributed.deadline import resolve_timeout
+from samestep.distributed.objects import all_gather_json
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.utils.torch_internals import in_process_group, is_flattened, may_be_cut
 
@@ -52,7 +53,7 @@ def require_own_paths(path: Path, objects: Iterable[Checkpointable]) -> None:
     if flat and all(map(may_be_cut, flat)) and in_process_group():
         config = dist.get_backend_config()  # such as "cpu:gloo,cuda:nccl"
         device = "cpu" if "gloo" in config else config.partition(":")[0]
-        paths = replicas.gather_json(process_group(device), str(path.resolve()), "samestep.save")
+        paths = all_gather_json(process_group(device), str(path.resolve()), "samestep.save")
         if len(set(paths)) < len(paths):
             raise CheckpointError(
                 f"Under FullyShardedDataParallel each rank's optimizer has another flat shard, and "
@@ -78,7 +79,7 @@ def team(
         raise _refusal(call, path, in_handler, in_thread, obstacle)
     if board is None or obstacle or not out_of_turn:
         name = f"{call}, which every rank must call"
-        collect = partial(replicas.gather_json, backend, name=name)
+        collect = partial(all_gather_json, backend, name=name)
         yield Participants(backend.rank, backend.world_size, collect)
         return
     optimizers = (it for each in objects for it in each.optimizers)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import enum
 import os
@@ -18,7 +17,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import Dataset
 
-from samestep.utils.trees import items_of, map_tensors, with_items
+from samestep.utils.trees import attributes_of, items_of, map_tensors, with_items
 
 _SCALARS = (str, bytes, bytearray, int, float, complex, type(None), np.generic)
 _NEVER_DATA = (torch.Size, enum.Enum, os.PathLike, types.ModuleType, Dataset)
@@ -112,19 +111,6 @@ def form_of(value: Any) -> object:
     if _is_array(value):
         return _dimensions(value), isinstance(value, Tensor) and value.dtype
     return "list" if isinstance(value, list | tuple) else type(value)
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """What an object keeps in its `__dict__` and its slots."""
-    found: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError):  # its own `__getattr__` might answer anything
-        found |= object.__getattribute__(value, "__dict__")
-    for base in type(value).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):  # never set
-                    found[name] = slot.__get__(value)
-    return found
 
 
 def rows_of(part: BatchNode, rows: slice | list[int]) -> Any:

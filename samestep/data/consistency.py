@@ -16,11 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import UsageError
 from samestep.data.digests import checksum, checksums
-from samestep.data.generators import snapshot
 from samestep.data.loaders import length_of
 from samestep.data.workers import read_twice
 from samestep.distributed.collectives import Group
 from samestep.distributed.objects import all_gather_json, broadcast_json
+from samestep.utils.rng import snapshot
 from samestep.utils.trees import tensors_in
 
 _END = object()

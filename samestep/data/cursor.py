@@ -13,11 +13,12 @@ from samestep._errors import UsageError
 from samestep.data import loaders
 from samestep.data.digests import resemble, sketch
 from samestep.data.epochs import Epochs
-from samestep.data.generators import GLOBAL, Snapshot, generators_in, restore, snapshot
+from samestep.data.generators import generators_in
 from samestep.data.indices import crew_of
 from samestep.data.prefetch import prefetched
 from samestep.data.read_plan import LoadedBatch, Resume
 from samestep.data.workers import generators_of_examples
+from samestep.utils.rng import GLOBAL, Snapshot, restore, snapshot
 
 
 @dataclasses.dataclass

@@ -14,12 +14,13 @@ from samestep._errors import UsageError
 from samestep.data.consistency import audited, shared_indices
 from samestep.data.digests import sketch
 from samestep.data.equal_shapes import copied, equal_share, runs
-from samestep.data.generators import GLOBAL, generators_in
+from samestep.data.generators import generators_in
 from samestep.data.indices import IndexedEpoch
 from samestep.data.loaders import LoaderSource, is_indexed, is_settled, open_loader, sampler_of
 from samestep.data.read_plan import LoadedBatch, ReadPlan, Resume
 from samestep.data.shuffling import SharedDraws
 from samestep.data.splitting import BatchSplitter, require_rows_of_examples
+from samestep.utils.rng import GLOBAL
 
 _END = object()
 

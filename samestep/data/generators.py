@@ -1,101 +1,28 @@
-"""Finds the random generators that a loader may draw from, and reads and sets their states."""
+"""Finds the random generators that a loader may draw from. Saved positions keep their order."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import random
 import types
-import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from samestep.data.batch_tree import attributes_of
-from samestep.utils.trees import items_of
-
-#: torch's, Python's and numpy's. The last two modules have the methods of their generators.
-GLOBAL: tuple[Any, ...] = (torch.default_generator, random, np.random)
-
-Snapshot = list[list[Any]]  # the kind and the state of each of some generators
+from samestep.utils.rng import (
+    GLOBAL,
+)
+from samestep.utils.trees import attributes_of, items_of
 
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _NO_HOLDERS = (torch.Tensor, np.ndarray, types.ModuleType, str, bytes, int, float, type(None))
 # The search must cost little beside a dataset of any size.
 _MAX_OBJECTS = 2000
 _MAX_ITEMS = 100
-
-
-def state_of(generator: Any) -> Any:
-    """A state that `==` can compare and JSON can hold."""
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes().hex()
-    if generator is random or isinstance(generator, random.Random):
-        version, words, gaussian = generator.getstate()
-        return [version, list(words), gaussian]
-    is_new = isinstance(generator, np.random.Generator)
-    return _plain(generator.bit_generator.state if is_new else generator.get_state(legacy=False))
-
-
-def set_state(generator: Any, state: Any) -> None:
-    """Undo `state_of`."""
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
-    elif generator is random or isinstance(generator, random.Random):
-        generator.setstate((state[0], tuple(state[1]), state[2]))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
-
-
-def kind_of(generator: Any) -> str:
-    """Equal for generators that can take each other's states."""
-    details = getattr(generator, "device", None), getattr(generator, "bit_generator", None)
-    return (
-        f"{type(generator).__name__} {getattr(details[0], 'type', '')} {type(details[1]).__name__}"
-    )
-
-
-def snapshot(generators: Sequence[Any]) -> Snapshot:
-    """Their states."""
-    return [[kind_of(generator), state_of(generator)] for generator in generators]
-
-
-def restore(generators: Sequence[Any], states: Snapshot | None) -> None:
-    """Undo `snapshot`, for those that are of the kind that was in their place."""
-    for generator, (kind, state) in zip(generators, states or (), strict=False):
-        if kind == kind_of(generator):
-            set_state(generator, state)
-
-
-@contextlib.contextmanager
-def put_back(generators: Sequence[Any] = GLOBAL) -> Iterator[None]:
-    """The generators are afterwards as if the block had drawn nothing."""
-    states = snapshot(generators)
-    try:
-        yield
-    finally:
-        restore(generators, states)
-
-
-def pack(states: Snapshot | None) -> torch.Tensor:
-    """Bytes, since a manifest should not hold thousands of numbers for each rank."""
-    packed = zlib.compress(json.dumps(states).encode(), 1)
-    return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
-
-
-def unpack(packed: torch.Tensor) -> Snapshot | None:
-    """Undo `pack`."""
-    try:
-        states: Snapshot | None = json.loads(zlib.decompress(packed.cpu().numpy().tobytes()))
-    except (AttributeError, zlib.error) as error:
-        raise ValueError("Its random states cannot be read.") from error
-    return states
 
 
 def generators_in(root: object, not_through: object = None) -> list[Any]:
@@ -136,9 +63,3 @@ def _referents(holder: Any) -> Iterator[object]:
         yield from list(attributes_of(holder).values())
         kind = holder if isinstance(holder, type) else type(holder)
         yield from (getattr(kind, name, None) for name in ("__iter__", "__next__"))
-
-
-def _plain(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _plain(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state

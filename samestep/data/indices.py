@@ -18,10 +18,10 @@ from samestep._errors import UsageError
 from samestep.data.consistency import draw_alike, require_indices_heeded
 from samestep.data.digests import checksum
 from samestep.data.equal_shapes import collate_equally
-from samestep.data.generators import GLOBAL, Snapshot, put_back, restore, snapshot
 from samestep.data.loaders import STORED
 from samestep.data.read_plan import LoadedBatch, ReadPlan, Resume
 from samestep.data.workers import Task, WorkerHooks, altered, generators_of_examples
+from samestep.utils.rng import GLOBAL, Snapshot, put_back, restore, snapshot
 
 
 class _WorkerSampler:

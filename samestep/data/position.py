@@ -15,7 +15,7 @@ from samestep.data import loaders
 from samestep.data.cursor import Bookmark, Cursor, not_resumable
 from samestep.data.digests import resemble, sketch
 from samestep.data.epochs import Epochs
-from samestep.data.generators import GLOBAL, pack, put_back, restore, snapshot, unpack
+from samestep.utils.rng import GLOBAL, pack, put_back, restore, snapshot, unpack
 
 # By a tensor of each state that is still held, so that a run which is handed one rereads nothing.
 _cursors = WeakIdKeyDictionary()

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from samestep.data.generators import GLOBAL, kind_of, set_state, state_of
 from samestep.distributed.collectives import Group
 from samestep.distributed.objects import broadcast_json
+from samestep.utils.rng import GLOBAL, kind_of, set_state, state_of
 
 
 class SharedDraws:

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from samestep._errors import UsageError
-from samestep.data.batch_tree import BatchNode, attributes_of, form_of, rows_of, take_apart
+from samestep.data.batch_tree import BatchNode, form_of, rows_of, take_apart
 from samestep.data.digests import checksum
+from samestep.utils.trees import attributes_of
 
 _OR_SPLIT = "or pass split=fn, where fn(batch, rank, world_size) gives a rank's share."
 

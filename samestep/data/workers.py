@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from samestep.data.generators import GLOBAL, generators_in, put_back, restore, snapshot
+from samestep.data.generators import generators_in
+from samestep.utils.rng import GLOBAL, put_back, restore, snapshot
 
 _of_worker: list[Any] = []  # its generators, in a worker
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,18 +13,10 @@ from samestep._errors import SetupError
 from samestep.distributed.buckets import send_in_turn
 from samestep.distributed.collectives import Group
 from samestep.distributed.fingerprints import uncounted
+from samestep.distributed.objects import all_gather_json
 from samestep.state.slots import is_dtensor
 
 _SHARES_BETWEEN_AGREEMENTS = 100
-
-
-def gather_json(group: Group, value: Any, name: str) -> list[Any]:
-    """Every rank's `value`, which JSON must be able to hold. It reads the host."""
-    encoded = json.dumps(value).encode()
-    lengths = group.all_gather(torch.tensor([len(encoded)]).to(group.device), name=f"{name} size")
-    padded = bytearray(encoded.ljust(int(lengths.cpu().max())))
-    rows = group.all_gather(torch.frombuffer(padded, dtype=torch.uint8).to(group.device), name=name)
-    return [json.loads(row.numpy().tobytes()) for row in rows.cpu()]
 
 
 def require_same(group: Group, subject: str, facts: Mapping[str, str]) -> None:
@@ -38,7 +29,7 @@ def require_same(group: Group, subject: str, facts: Mapping[str, str]) -> None:
 
 def difference(group: Group, subject: str, facts: Mapping[str, str]) -> str | None:
     """How the first rank that is unlike rank 0 differs from it, if there is one."""
-    first, *others = gather_json(group, dict(facts), subject)
+    first, *others = all_gather_json(group, dict(facts), subject)
     for rank, theirs in enumerate(others, start=1):
         if list(theirs.items()) == list(first.items()):
             continue
@@ -104,7 +95,7 @@ class SharedBuffers:
         everyone = [list(found)]
         if self._can_read:  # else all ranks run one graph
             with uncounted(self._group):
-                everyone = gather_json(self._group, everyone[0], "buffers")
+                everyone = all_gather_json(self._group, everyone[0], "buffers")
         self._places = [found[key] for key in sorted(set(found).intersection(*everyone))]
         self._tensors = [buffers[name].detach() for buffers, name in self._places]
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from samestep._errors import UsageError
-from samestep.data import LoaderSource, ReadPlan, generators
+from samestep.data import LoaderSource, ReadPlan
 from samestep.data.digests import shapes_in
 from samestep.data.epochs import Padded
 from samestep.distributed.objects import all_gather_json
 from samestep.loop.loop_state import Runner, loop_state, models_of, require_between_runs
+from samestep.utils.rng import put_back
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 
 _ROW_EACH = "It must return tensors with a row for each example: average them afterwards."
@@ -48,7 +49,7 @@ def evaluate(
         results.append(None if refusals else map_tensors(lambda x: x[own].clone(), result))
 
     # A loader draws as it starts, which must not change the order of the training data.
-    with generators.put_back(), _in_eval_mode(models_of(backend)), torch.no_grad():
+    with put_back(), _in_eval_mode(models_of(backend)), torch.no_grad():
         padded = Padded(source, plan, same_size=not can.eager)
         steps = None if can.retrace else padded.measure()
         batches = backend.batches(padded.again, steps, sharded=backend.world_size > 1)

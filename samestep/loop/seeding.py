@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from samestep._errors import UsageError
-from samestep.data import generators
 from samestep.distributed.objects import broadcast_json
 from samestep.loop.dropout.masks import residue
 from samestep.loop.loop_state import Carried, Runner, loop_state, require_between_runs
 from samestep.state.slots import Slot
+from samestep.utils import rng
 
 
 def seed(backend: Runner, n: int, portable: bool) -> None:
@@ -41,7 +41,7 @@ def capture(backend: Runner) -> dict[str, Any]:
     """The random state, in which the tensors of portable dropout are still on the device."""
     portable, generator = loop_state(backend).portable, backend.device_generator()
     return {
-        "host": generators.pack(generators.snapshot(generators.GLOBAL)),
+        "host": rng.pack(rng.snapshot(rng.GLOBAL)),
         "device": {} if generator is None else {backend.device.type: generator.get_state()},
         "portable": portable and {name: portable[name] for name in ("seed", "step")},
     }
@@ -49,13 +49,13 @@ def capture(backend: Runner) -> dict[str, Any]:
 
 def restorer(backend: Runner, state: Mapping[str, Any]) -> Callable[[], None]:
     """What undoes `capture`. The generator of another kind of device is left alone."""
-    host, device = generators.unpack(state["host"]), state["device"].get(backend.device.type)
+    host, device = rng.unpack(state["host"]), state["device"].get(backend.device.type)
     saved = state["portable"]
     portable = saved and {name: int(saved[name]) for name in ("seed", "step")}
 
     def restore() -> None:
         _set_portable(backend, portable)
-        generators.restore(generators.GLOBAL, host)
+        rng.restore(rng.GLOBAL, host)
         if device is not None and (generator := backend.device_generator()) is not None:
             generator.set_state(device.clone())
 
@@ -64,13 +64,13 @@ def restorer(backend: Runner, state: Mapping[str, Any]) -> Callable[[], None]:
 
 def generators_of(backend: Runner) -> list[Any]:
     """The host's global generators, and the device's."""
-    return [*generators.GLOBAL, *filter(None, [backend.device_generator()])]
+    return [*rng.GLOBAL, *filter(None, [backend.device_generator()])]
 
 
 def fingerprint(generator: Any) -> int:
     """Equal for generators that will draw the same numbers."""
     if generator in (random, np.random):
-        return zlib.crc32(repr(generators.state_of(generator)).encode())
+        return zlib.crc32(repr(rng.state_of(generator)).encode())
     return zlib.crc32(generator.get_state().numpy().tobytes())
 
 

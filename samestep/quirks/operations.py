@@ -14,6 +14,7 @@ from torch import Tensor
 
 from samestep.quirks.findings import CEREBRAS, XLA, Finding, Kind
 from samestep.utils.callers import Site
+from samestep.utils.ops import op_info
 
 #: Operations that give Python a value, and how to name them by the call that led there.
 READS = {
@@ -118,14 +119,14 @@ class Role(NamedTuple):
 @functools.cache
 def signature(op: Any) -> dict[str, Role]:
     """An operation's arguments, by name and in order."""
-    row = table().get(plain_name(op))
+    row, info = table().get(plain_name(op)), op_info(op)
     static = row is not None and row.xla == "static"
     return {
-        argument.name: Role(
+        name: Role(
             not static and any(word in str(argument.type) for word in ("number", "Tensor")),
-            argument.alias_info is not None and argument.alias_info.is_write,
+            name in info.written,
         )
-        for argument in op._schema.arguments  # noqa: SLF001
+        for name, argument in info.arguments.items()
     }
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from samestep.state.slots import Slot, is_dtensor
 from samestep.utils.devices import is_recorded
+from samestep.utils.ops import named_arguments, op_info
 from samestep.utils.trees import map_tensors, tensors_in
 
 _aten = torch.ops.aten
@@ -268,6 +269,5 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operation changes, or gives a view of."""
     if func.namespace == "c10d":  # collectives do not declare it
         return [args, kwargs]
-    declared = func._schema.arguments  # noqa: SLF001
-    given = dict(zip((it.name for it in declared), args, strict=False)) | kwargs
-    return [given.get(it.name) for it in declared if it.alias_info is not None]
+    given, declared = named_arguments(func, args, kwargs), op_info(func).arguments
+    return [given.get(name) for name, arg in declared.items() if arg.alias_info is not None]

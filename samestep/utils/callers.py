@@ -31,6 +31,7 @@ VENDOR_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch_xla", "cere
 
 _OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _TORCH, _NUMPY = (os.path.join(package.__path__[0], "") for package in (torch, np))
+OURS_AND_TORCHS = (_OURS, _TORCH)
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 # We have written these as a user would have.
 _OUR_WORKLOADS = tuple(os.path.join(_OURS, name, "") for name in ("optimizers", "compat_tests"))
@@ -87,6 +88,6 @@ def definition_site(function: Any) -> Site:
 def warn(message: str, category: type[SamestepWarning] = SamestepWarning) -> None:
     """Warn at the innermost line that is neither ours nor torch's. A wrong result must raise."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]  # noqa: SLF001
-    machinery = (_OURS, _TORCH, contextlib.__file__, "<frozen")
+    machinery = (*OURS_AND_TORCHS, contextlib.__file__, "<frozen")
     users = (depth for depth, file in enumerate(files, 1) if not file.startswith(machinery))
     warnings.warn(message, category, stacklevel=next(users, 2))

@@ -170,11 +170,6 @@ def wrapper_tensor(kind: type[T], shape: Sequence[int], like: Tensor) -> T:
     return cast(T, make(kind, tuple(shape), dtype=like.dtype, device=like.device))
 
 
-def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """What an ATen operation was given, by the names in its schema."""
-    return dict(zip((it.name for it in op._schema.arguments), args, strict=False)) | kwargs
-
-
 def functionalization(enabled: bool) -> AbstractContextManager[object]:
     """Turns on or off the pass by which XLA's tensors have views and in-place operations."""
     guard: Any = torch._C._SetExcludeDispatchKeyGuard

@@ -1,9 +1,11 @@
-"""Walks nested lists, tuples and mappings."""
+"""Walks nested lists, tuples, mappings and objects."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import types
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -67,3 +69,22 @@ def tensors_in(value: object) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+
+
+def attributes_of(value: Any) -> Mapping[str, Any]:
+    """Those in an object's `__dict__` and then its `__slots__`. No code of its class runs."""
+    held: Mapping[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        is_class = issubclass(type(value), type)
+        held = vars(value) if is_class else object.__getattribute__(value, "__dict__")
+    slots = {}
+    for name, member in _slots_of(type(value)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):  # never set
+            slots[name] = member.__get__(value)
+    return {**held, **slots} if slots else held
+
+
+@functools.cache
+def _slots_of(cls: type) -> list[tuple[str, Any]]:
+    members = (m for base in cls.__mro__ if "__slots__" in vars(base) for m in vars(base).items())
+    return [member for member in members if isinstance(member[1], types.MemberDescriptorType)]

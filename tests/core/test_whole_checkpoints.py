@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import samestep as ss
 from tests.support import assert_identical, state_of, take_steps
 
-pytestmark = pytest.mark.filterwarnings("error::samestep._warnings.SamestepWarning")
+pytestmark = pytest.mark.filterwarnings("error::samestep.SamestepWarning")
 both = pytest.mark.parametrize("kind", [ss.AdamW, torch.optim.AdamW], ids=["ours", "torch's"])
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import samestep as ss
 from samestep.backends.xla.threads import Turns
-from samestep.data import generators
+from samestep.utils.rng import put_back
 from tests.ranks.bodies import on_ranks
 from tests.support import ROOT, importing_from
 
@@ -48,7 +48,7 @@ def test_two_of_many_replicas_shuffle_in_turns():
                 turns.meet(rank, ["sum"], 10)
         return orders
 
-    with generators.put_back():
+    with put_back():
         turns = Turns((4, 5))
         alone = [torch.randperm(50).tolist() for _ in range(20)]
         with ThreadPoolExecutor(2) as threads:

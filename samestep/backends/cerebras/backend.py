@@ -32,12 +32,12 @@ from samestep.backends.cerebras.stand_in import OptimizerProxy
 from samestep.backends.cerebras.updates import UpdateWatch
 from samestep.backends.inspector import Inspector, Lowering
 from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
-from samestep.data.generators import GLOBAL, snapshot
 from samestep.quirks import host_reads, trace_once
 from samestep.quirks.findings import CEREBRAS, Finding, PortabilityError, distinct
 from samestep.quirks.mends import Mender, suspended
 from samestep.state.slots import Slot
 from samestep.utils.callers import Site, calling_site
+from samestep.utils.rng import GLOBAL, snapshot
 from samestep.utils.tempdirs import plain_folder
 from samestep.utils.trees import tensors_in
 

@@ -23,11 +23,11 @@ from samestep._errors import SetupError
 from samestep.backends.cerebras.shipping import WithPackage
 from samestep.data import LoaderSource, Position, ReadPlan, open_loader, stream
 from samestep.data.digests import resemble, sketch
-from samestep.data.generators import put_back
 from samestep.data.loaders import epoch_of, is_indexed, length_of, set_epoch
 from samestep.quirks import trace_once
 from samestep.quirks.findings import PortabilityError
 from samestep.utils.callers import NOWHERE, calling_site
+from samestep.utils.rng import put_back
 from samestep.utils.trees import tensors_in
 
 _MAX_BYTES, _MAX_BATCHES = 1 << 30, 10_000  # how much the offline tracer's caller reads

@@ -18,19 +18,14 @@ import numpy as np
 import torch
 
 from samestep._errors import CollectiveError
+from samestep.utils import rng
 
 
-def _states() -> tuple[Any, ...]:
-    return torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
-
-
-def _first_states(rank: int) -> tuple[Any, ...]:
+def _first_states(rank: int) -> list[Any]:
     """As in separate processes, unseeded replicas differ in Python's and numpy's generators."""
-    if rank == 0:
-        return _states()
     of_python = random.Random(f"{rank} {random.getstate()}")
-    of_numpy = np.random.RandomState(of_python.getrandbits(32))
-    return torch.get_rng_state(), of_python.getstate(), of_numpy.get_state()
+    own = torch.default_generator, of_python, np.random.RandomState(of_python.getrandbits(32))
+    return list(map(rng.state_of, own if rank else rng.GLOBAL))
 
 
 class Turns:
@@ -100,13 +95,11 @@ class Turns:
         if not self._turn.acquire(timeout=max(timeout, 60)):
             raise CollectiveError(f"{doing} stalled on rank {rank}: rank {self._holder} is stuck.")
         self._holder = rank
-        of_torch, of_python, of_numpy = self._generators[rank]
-        torch.set_rng_state(of_torch)
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        for generator, state in zip(rng.GLOBAL, self._generators[rank], strict=True):
+            rng.set_state(generator, state)
 
     def _give_up(self, rank: int) -> None:
         if self._holder == rank:
-            self._generators[rank] = _states()
+            self._generators[rank] = list(map(rng.state_of, rng.GLOBAL))
             self._holder = None
             self._turn.release()

@@ -21,7 +21,8 @@ from torch.utils import _python_dispatch as dispatch
 from samestep.engine.fusion import noise
 from samestep.engine.fusion.operations import POWERS, REDUCTIONS, name_of
 from samestep.engine.rules.rule import Options, RuleFunction, State, Update, name_of_rule
-from samestep.utils.callers import is_user_code, raising_site
+from samestep.utils.callers import OURS_AND_TORCHS, is_user_code, raising_site
+from samestep.utils.ops import op_info
 from samestep.utils.trees import tensors_in
 
 COUNT = "numel"  # the operation that counts a tensor's elements
@@ -131,7 +132,7 @@ def calls_id(function: Callable[..., Any], tape: Tape) -> bool:
         _run_idly(function, tape.inputs, tape.calls[:-1])
     finally:
         sys.setprofile(None)
-    return not all(file.startswith(_LIBRARIES[:2]) for file in callers)
+    return not all(file.startswith(OURS_AND_TORCHS) for file in callers)
 
 
 def _refuse_draws(states: list[Any], function: Any, inputs: Any, calls: Any) -> None:
@@ -167,8 +168,8 @@ class _Replay(TorchFunctionMode):
 @functools.cache
 def _traits(op: Any) -> tuple[str, bool, bool, bool]:
     """Its name, whether it draws, whether it writes, and whether its numbers are mere operands."""
-    name, draws = name_of(op), torch.Tag.nondeterministic_seeded in op.tags
-    return name, draws, op._schema.is_mutable, not (op.is_view or name in REDUCTIONS)  # noqa: SLF001
+    name, info = name_of(op), op_info(op)
+    return name, info.is_random, bool(info.written), not (op.is_view or name in REDUCTIONS)
 
 
 class _RuleRecorder(dispatch.TorchDispatchMode):

@@ -15,7 +15,7 @@ from torch import Tensor
 from samestep.engine.fusion import operations
 from samestep.engine.fusion.operations import NARROW, REDUCTIONS, TYPES, name_of
 from samestep.engine.fusion.recording import COUNT, Ref, Tape, record
-from samestep.utils.torch_internals import named_arguments
+from samestep.utils.ops import named_arguments, op_info
 
 _LENGTH = 1031  # a prime, so that nothing divides it
 _MOST_STAGES = 30  # each is a pass that repeats the work of those before it
@@ -121,7 +121,7 @@ class _TapeReader:
         if name in operations.VIEWS and args[0].dtype == result.dtype:
             self.cells[result.place] = self.cells[args[0].place]
             return
-        given = {arg.name: arg.default_value for arg in op._schema.arguments}  # noqa: SLF001
+        given = {key: argument.default_value for key, argument in op_info(op).arguments.items()}
         given |= named_arguments(op, args, dict(kwargs))
         if name in REDUCTIONS and "other" not in given and _size(result) == 1:
             value = self._reduction(name, given, result.dtype)

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.backends.base import Backend
 from samestep.distributed import replicas
+from samestep.distributed.objects import all_gather_json
 from samestep.engine.config import StepConfig, can_read_values
 from samestep.engine.gradients import ddp
 from samestep.engine.gradients.averaging import (
@@ -168,7 +169,7 @@ def _prepare(backend: Backend, model: nn.Module, average_gradients: bool) -> Non
 def _before_evaluation(backend: Backend) -> None:
     """A forward pass with no backward may have changed buffers since the last exchange."""
     homes = {home.number: home for home in map(_homes.get, models_of(backend)) if home}
-    first, *others = replicas.gather_json(backend, list(homes), "prepared models")
+    first, *others = all_gather_json(backend, list(homes), "prepared models")
     for number in sorted(set(first).intersection(*others)):  # a rank may have dropped one
         homes[number].share_buffers(anew=True)
 

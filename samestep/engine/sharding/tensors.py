@@ -19,7 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from samestep.distributed.collectives import Group
 from samestep.engine.precision import norm
 from samestep.state.flat_sharding import FlatSharding, joined
-from samestep.utils.torch_internals import functionalization, named_arguments, wrapper_tensor
+from samestep.utils.ops import named_arguments
+from samestep.utils.torch_internals import functionalization, wrapper_tensor
 from samestep.utils.trees import map_tensors, tensors_in
 
 aten = torch.ops.aten

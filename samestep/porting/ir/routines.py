@@ -18,6 +18,7 @@ from samestep.porting.ir.graph import (
     substituted,
 )
 from samestep.porting.ir.rewrites import ON_NUMBERS, REWRITES
+from samestep.utils.ops import op_info
 
 _NARROW = (torch.bfloat16, torch.float16)
 _PORTABLE = {torch.float64: torch.float32, torch.int8: torch.int32, torch.uint8: torch.int32}
@@ -210,7 +211,7 @@ def _function(op: Any, device: torch.device) -> Callable[..., Any]:
         return REWRITES[name_of(op)]
     if "linalg" in name_of(op):  # on a side that is not taken, these must not raise for NaN
         return functools.partial(_on_finite, op)
-    if any(it.name == "device" for it in op._schema.arguments):  # noqa: SLF001
+    if "device" in op_info(op).arguments:
         return functools.partial(op, device=device)
     return op
 

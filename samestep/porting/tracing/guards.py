@@ -28,6 +28,7 @@ from samestep.porting.tracing.numbers import is_followed
 from samestep.porting.tracing.refusal import Refusal
 from samestep.porting.tracing.tensors import Traced
 from samestep.utils.callers import VENDOR_FOLDERS, is_user_code
+from samestep.utils.trees import attributes_of
 
 #: Among the names, this one stands for them all.
 EVERY_NAME = "__dict__"
@@ -121,7 +122,7 @@ class _Attributes(_Guard):
         super().__init__(label, self._now, self._write)
 
     def _all(self) -> Mapping[str, Any]:
-        return self.holder if type(self.holder) is dict else objects.attributes_of(self.holder)
+        return self.holder if type(self.holder) is dict else attributes_of(self.holder)
 
     def _now(self) -> dict[str, Any]:
         held = self._all()

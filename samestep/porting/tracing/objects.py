@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from samestep.utils.callers import is_user_code
+from samestep.utils.trees import attributes_of
 
 Path = tuple[Any, ...]
 
@@ -59,33 +60,10 @@ def contents(value: Any) -> dict[Any, Any] | None:
     if issubclass(kind, torch.Tensor | nn.Module | int | float | str):
         return None
     if kind is types.SimpleNamespace or is_users_class(kind):
-        return dict(attributes_of(value))
+        held = attributes_of(value)  # slots go first, in an order that checkpoints depend on
+        slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+        return {name: held[name] for name in slots if name in held} | dict(held)
     return None
-
-
-def attributes_of(value: Any) -> Mapping[str, Any]:
-    """Those in its `__slots__` and its `__dict__`, without running any code of its class."""
-    held: Mapping[str, Any] = {}
-    with contextlib.suppress(AttributeError):
-        held = (
-            vars(value) if isinstance(value, type) else object.__getattribute__(value, "__dict__")
-        )
-    slots = {}
-    for name, member in _slots_of(type(value)):  # type: ignore[arg-type]
-        with contextlib.suppress(AttributeError):
-            slots[name] = member.__get__(value)
-    return slots | dict(held) if slots else held
-
-
-@functools.cache
-def _slots_of(kind: type) -> list[tuple[str, Any]]:
-    bases = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
-    return [
-        (name, members[name])
-        for members in bases
-        for name in (*members["__slots__"], *members)
-        if isinstance(members.get(name), types.MemberDescriptorType)
-    ]
 
 
 def take(value: Any, seen: set[int]) -> Any:

@@ -35,6 +35,7 @@ from samestep.porting.tracing.tensors import (
     view_of,
     write,
 )
+from samestep.utils.ops import op_info
 
 _MOST_ENTRIES = 256  # of a tensor that is made from numbers, or turned into them
 # These raise for a matrix that they cannot decompose, and have no form that says so.
@@ -185,7 +186,8 @@ class Recorder(Branching):
     def on_operation(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":
             return op(*args, **kwargs)
-        name, in_place, out_names, is_view = schemas.traits(op)
+        info = op_info(op)
+        name, in_place, out_names, is_view = info.name, info.is_in_place, info.out, info.is_view
         if name == "lift_fresh":
             return Traced(self._constant(args[0]))
         if name == "_local_scalar_dense":  # a tensor is given where a number is expected
@@ -210,7 +212,7 @@ class Recorder(Branching):
         if not (in_place or out_names):
             nodes = self._compute(op, name, args, kwargs)
             tensors = [Traced(node, stride) for node, stride in nodes]
-            return tensors[0] if len(op._schema.returns) == 1 else tuple(tensors)  # noqa: SLF001
+            return tensors[0] if info.result_count == 1 else tuple(tensors)
         targets = [args[0]] if in_place else [kwargs.pop(key) for key in out_names]
         results = self._compute(schemas.functional(op), name, args, kwargs)
         for target, (node, stride) in zip(targets, results, strict=True):
@@ -268,7 +270,7 @@ class Recorder(Branching):
             return [(converted(graph, frozen[name == "copy"], kind), stride)]
         if name == "_unsafe_view":
             op, frozen = aten.reshape.default, (frozen[0], kind.shape)
-        if len(op._schema.returns) == 1:  # noqa: SLF001
+        if op_info(op).result_count == 1:
             return [(masking.applied(graph, op, frozen, kind, named), stride)]
         whole = graph.node(op, frozen, tuple(kind for kind, _ in results), named)
         return [(graph.node("pick", (whole, n), it), at) for n, (it, at) in enumerate(results)]

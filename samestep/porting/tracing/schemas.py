@@ -12,10 +12,11 @@ from samestep.porting.ir.graph import TensorKind
 from samestep.porting.tracing import guards, masking
 from samestep.porting.tracing.refusal import Refusal
 from samestep.porting.tracing.tensors import aten
+from samestep.utils.ops import op_info
 
 
 def require_followable(op: Any, name: str) -> None:
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if op_info(op).is_random:
         reason = f"draws random numbers with `{name}`, which no two backends draw alike."
         raise Refusal("operation", reason, guards.NO_RANDOM)
     if torch.Tag.dynamic_output_shape in op.tags and name != "index":
@@ -25,31 +26,17 @@ def require_followable(op: Any, name: str) -> None:
 
 
 @functools.cache
-def traits(op: Any) -> tuple[str, bool, list[str], bool]:
-    """Its plain name, whether it is in place, its `out` arguments, and whether it is a view."""
-    name, arguments = op.overloadpacket.__name__, op._schema.arguments  # noqa: SLF001
-    written = [it for it in arguments if it.alias_info is not None and it.alias_info.is_write]
-    outs = [it.name for it in written if it.kwarg_only]
-    in_place = len(written) > len(outs)
-    if name.startswith("__"):
-        name = f"__{name[3:]}" if in_place else name
-    elif in_place:
-        name = name.removesuffix("_")
-    return name, in_place, outs, op.is_view and not written
-
-
-@functools.cache
 def functional(op: Any) -> Any:
     """The form of an operation that returns what it would write."""
 
-    def inputs(it: Any) -> list[str]:
-        arguments = it._schema.arguments  # noqa: SLF001
-        return [str(a.type) for a in arguments if not (a.kwarg_only and a.alias_info)]
+    def inputs(form: Any) -> list[str]:
+        info = op_info(form)
+        return [str(arg.type) for name, arg in info.arguments.items() if name not in info.out]
 
-    packet = getattr(aten, traits(op)[0], None)
+    packet = getattr(aten, op_info(op).name, None)
     forms = [getattr(packet, name) for name in packet.overloads()] if packet else []
-    pure = [it for it in forms if not it._schema.is_mutable]  # noqa: SLF001
-    for form in sorted(pure, key=lambda it: len(inputs(it))):
+    pure = [form for form in forms if not op_info(form).written]
+    for form in sorted(pure, key=lambda form: len(inputs(form))):
         if inputs(form)[: len(inputs(op))] == inputs(op):
             return form
     raise Refusal("operation", f"`{op}` cannot be followed.", "Use a form that is not in place.")
@@ -90,7 +77,7 @@ def result_kinds(op: Any, args: Any, kwargs: Any) -> list[tuple[TensorKind, tupl
     if op.overloadpacket in (aten.index_put, aten.copy, aten.fill):
         return [(TensorKind(tuple(args[0].shape), args[0].dtype), args[0].stride)]
     named = {key: example(value) for key, value in kwargs}
-    if any(it.name == "device" for it in op._schema.arguments):  # noqa: SLF001
+    if "device" in op_info(op).arguments:
         named["device"] = torch.device("meta")
     result = op(*example(args), **named)
     results = result if isinstance(result, list | tuple) else [result]
