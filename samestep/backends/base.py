@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
@@ -432,13 +431,6 @@ class Backend(Group):
 
 
 runner.serve(Backend)
-
-
-def running(backend: Backend, *, last: bool) -> contextlib.AbstractContextManager[None]:
-    """`backend.running`, passing over whatever else an outside backend has given that name."""
-    found = (vars(kind).get("running") for kind in type(backend).__mro__)
-    hook = next(f for f in found if callable(f) and "last" in inspect.signature(f).parameters)
-    return hook(backend, last=last)
 
 
 def local_backend(device: torch.device) -> Backend:

@@ -47,9 +47,3 @@ class Inspector:
     def findings(self) -> Iterator[list[Finding]]:
         """A list that gathers what the block's steps would otherwise raise as unportable."""
         yield []
-
-
-def inspector_of(backend: object) -> Inspector | None:
-    """`backend.inspector`, unless an outside backend uses that name for something else."""
-    inspector = getattr(backend, "inspector", None)
-    return inspector if isinstance(inspector, Inspector) else None

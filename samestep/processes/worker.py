@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from samestep._errors import SetupError
-from samestep.backends.base import Backend, running
+from samestep.backends.base import Backend
 from samestep.backends.registry import backend_class, start_launched_rank
 from samestep.distributed.launchers import IGNORE_LAUNCHER
 
@@ -83,7 +83,7 @@ def _run_next(launcher: Connection, backend: Backend) -> bool:
     except (EOFError, OSError):
         return False
     try:
-        with running(backend, last=last):
+        with backend.running(last=last):
             function, args = pickle.loads(request)
             result = function(backend, *args)
         _reply(launcher, result)

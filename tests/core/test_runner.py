@@ -9,8 +9,6 @@ import pytest
 import torch
 
 import samestep as ss
-from samestep.backends.base import running
-from samestep.backends.inspector import inspector_of
 from tests.support import run
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -83,15 +81,6 @@ def test_a_model_is_moved_inside_its_mends():
 
     Mending("meta").prepare(torch.nn.Linear(1, 1))
     assert events == ["cpu", "meta"]
-
-
-def test_an_outside_backend_may_use_the_hooks_names_for_its_own_data():
-    class Older(ss.Backend):
-        inspector = "a name"
-        running = property(lambda self: True)
-
-    with running(Older(), last=True):
-        assert inspector_of(Older()) is None
 
 
 def test_one_launched_rank_is_the_default_backend_while_it_runs():

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from samestep._errors import UsageError
 from samestep.backends.base import Backend
-from samestep.backends.inspector import inspector_of
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.snapshot import site_of
 from samestep.compat_tests.workloads.job import Job, Loss, MakeOptimizer
@@ -25,7 +24,7 @@ from samestep.utils.callers import Site, definition_site
 
 def lowers(backend: Backend) -> bool:
     """Whether `backend` is Cerebras's tracer."""
-    return inspector_of(backend) is not None and not backend.capabilities.numbers
+    return backend.inspector is not None and not backend.capabilities.numbers
 
 
 class CheckedJob(Job):

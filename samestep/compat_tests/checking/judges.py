@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend
-from samestep.backends.inspector import inspector_of
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.history import KEEP_ON_DEVICE, PATIENCE
 from samestep.backends.strict.snapshot import ValuePath, holdings, late_state, site_of
@@ -31,7 +30,7 @@ _TRACER_ERRORS: list[tuple[str, Kind]] = [
 
 def can_judge(backend: Backend) -> bool:
     """Whether anything can be learned from how a step runs on `backend`."""
-    return inspector_of(backend) is not None
+    return backend.inspector is not None
 
 
 def judge(job: CheckedJob) -> Verdict:
@@ -54,7 +53,7 @@ class _CounterWatch(TorchFunctionMode):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
-        self._inspector = inspector_of(backend)
+        self._inspector = backend.inspector
         self.findings: list[Finding] = []
 
     def counts(self) -> dict[str, int]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from samestep.backends.base import Backend
-from samestep.backends.inspector import inspector_of
 from samestep.backends.numerics import exact_products_from_now_on
 from samestep.engine import tf32
 from samestep.processes.pool import RankPool
@@ -92,7 +91,7 @@ def _set_up(backend: Backend) -> Facts:
 
     torch.backends.cudnn.allow_tf32 = False  # a GPU's convolutions round unless told not to
     exact_products_from_now_on(backend.device)
-    graphs, device = inspector_of(backend) is not None, backend.device
+    graphs, device = backend.inspector is not None, backend.device
     sparse = not devices.is_accelerator(device) or devices.has_sparse_tensors(device)
     capabilities = dataclasses.asdict(backend.capabilities) | {"graphs": graphs, "sparse": sparse}
     return Facts(backend.device_name, backend.evidence, backend.versions(), capabilities)

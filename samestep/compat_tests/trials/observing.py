@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend
-from samestep.backends.inspector import Inspector, Lowering, inspector_of
+from samestep.backends.inspector import Inspector, Lowering
 from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.trials.trial import STEPS, Trial
 from samestep.state.slots import REMAINDER
@@ -108,9 +108,9 @@ def observe(backend: Backend, trial: Trial) -> Notes:
     """Take all the steps. Only a trial's first run shows what it compiles, so this counts too."""
     run, notes = _TrialRun(backend, trial), Notes()
     notes.layouts.append(run.layout())
-    inspector = inspector_of(backend) or Inspector()
+    inspector = backend.inspector or Inspector()
     # Replicas may share counters, so our own reads come last, unless a replay overwrites results.
-    reads_last = inspector_of(backend) is not None and backend.capabilities.retrace
+    reads_last = backend.inspector is not None and backend.capabilities.retrace
     unread: list[tuple[Tensors, ...]] = []
     early: dict[str, Any] = {}
     counts = [inspector.graph_counts()]  # before each step, and after it

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
-from samestep.backends.inspector import Inspector, inspector_of
+from samestep.backends.inspector import Inspector
 from samestep.checkpoint.format.reading import Checkpoint
 from samestep.checkpoint.save_load import load, save
 from samestep.compat_tests.workloads import digits
@@ -119,7 +119,7 @@ def train(
     )
     seconds = time.perf_counter() - start
 
-    lowering = (inspector_of(backend) or Inspector()).lowering
+    lowering = (backend.inspector or Inspector()).lowering
     return TrainingReport(
         backend=backend.name,
         device=backend.device_name,
