@@ -27,26 +27,28 @@ MOVED = {
     "samestep.optimizers.rates:Rates": "samestep._migrations:Retired",
     # 0.2.0
     "samestep.backends.drift:DriftWatch": "samestep._migrations:nothing",
-    "samestep.porting.graph:Key": "samestep.porting.ir.graph:*",
-    "samestep.porting.graph:Owner": "samestep.porting.ir.graph:*",
-    "samestep.porting.graph:TensorKind": "samestep.porting.ir.graph:*",
-    "samestep.porting.instances:Recipe": "samestep.porting.capture.instances:ConstructorArgs",
-    "samestep.porting.machine:Habits": "samestep.porting.capture.machine:Traits",
+    "samestep.backends.findings:Finding": "samestep.quirks.findings:*",
+    "samestep.backends.findings:PortabilityError": "samestep.quirks.findings:*",
+    "samestep.backends.loop.batch_norm:_Synchronized": "samestep.loop.batch_norm:*",
+    "samestep.backends.loop.records:Carried": "samestep.loop.loop_state:*",
+    "samestep.backends.mends.mender:Mender": "samestep.quirks.mends.mender:*",
+    "samestep.compat_tests.checking.report:Report": "samestep.compat_tests.checking:CheckReport",
+    "samestep.engine.ema:EMA": "samestep.optimizers.ema:*",
     "samestep.engine.rules:OptionLayout": "samestep.engine.rules.rule:*",
     "samestep.engine.rules:Rule": "samestep.engine.rules.rule:*",
     "samestep.engine.schedules:Scheduled": "samestep.engine.rules.schedules:*",
     "samestep.engine.schedules:Schedules": "samestep.engine.rules.schedules:*",
     "samestep.engine.tables:OptionTable": "samestep.engine.rules.option_tables:*",
+    "samestep.optimizers.kfac.report:Report": "samestep.optimizers.kfac.report:KFACReport",
+    "samestep.porting.graph:Key": "samestep.porting.ir.graph:*",
+    "samestep.porting.graph:Owner": "samestep.porting.ir.graph:*",
+    "samestep.porting.graph:TensorKind": "samestep.porting.ir.graph:*",
+    "samestep.porting.instances:Recipe": "samestep.porting.capture.instances:ConstructorArgs",
+    "samestep.porting.machine:Habits": "samestep.porting.capture.machine:Traits",
     "samestep.state.dormant:Dormant": "samestep.state.lazy_fill:LazyFill",
-    "samestep.state.sharding:Division": "samestep.state.flat_sharding:FlatSharding",
-    "samestep.engine.ema:EMA": "samestep.optimizers.ema:*",
-    "samestep.state.foreign.torch_files:Unordered": "samestep.checkpoint.convert.torch_files:*",
-    "samestep.backends.loop.batch_norm:_Synchronized": "samestep.loop.batch_norm:*",
-    "samestep.backends.loop.records:Carried": "samestep.loop.loop_state:*",
-    "samestep.backends.findings:Finding": "samestep.quirks.findings:*",
-    "samestep.backends.findings:PortabilityError": "samestep.quirks.findings:*",
-    "samestep.backends.mends.mender:Mender": "samestep.quirks.mends.mender:*",
     "samestep.state.errors:CheckpointError": "samestep._errors:*",
+    "samestep.state.foreign.torch_files:Unordered": "samestep.checkpoint.convert.torch_files:*",
+    "samestep.state.sharding:Division": "samestep.state.flat_sharding:FlatSharding",
 }
 
 #: A subclass of dict, which `convert` of 0.2.0 left in files for torch.
@@ -101,7 +103,7 @@ def _optimizer(optimizer: Any, attributes: Attributes) -> None:
         schedules.Scheduled(groups[index], schedule, rates["_shown"][index])
         for index, schedule in rates["_schedules"].items()
     )
-    store = resolve_name("samestep.state.store:StateStore")("updates", optimizer._restarted_by)  # noqa: SLF001
+    store = resolve_name("samestep.state.store:StateStore")("updates", optimizer.restarting_slots)
     store.slots, store.masked = attributes.pop("_slots"), attributes.pop("_masked")
     store.shared = attributes.pop("_shared_state")
     store.updates = int(store.counter)
@@ -115,7 +117,8 @@ def _muon(optimizer: object, attributes: Attributes) -> None:
 
 
 def _backend(backend: object, attributes: Attributes) -> None:
-    attributes.pop("_drift_watch", None)  # 0.2.0
+    for name in ("_drift_watch", "_home_thread"):
+        attributes.pop(name, None)  # 0.2.0
 
 
 def _accelerator(backend: object, attributes: Attributes) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,28 +13,19 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-from samestep._errors import SetupError, UsageError
+from samestep._errors import SetupError
 from samestep._migrations import upgraded
 from samestep.backends.inspector import Inspector
 from samestep.data import (
     Batches,
     LoaderSource,
-    Position,
-    ReadPlan,
-    Sharing,
     Split,
-    check_steps,
-    stream,
-    to_device,
 )
-from samestep.data.equal_shapes import out_of_line
 from samestep.distributed import replicas
-from samestep.distributed.collectives import Group
 from samestep.distributed.rendezvous import LOOPBACK
 from samestep.distributed.transport import Transport
-from samestep.loop import evaluation, means, runner, seeding
-from samestep.loop.dropout.rows import mark_lost
-from samestep.loop.loop_state import loop_state
+from samestep.loop import batching, evaluation, means, runner, seeding
+from samestep.loop.interface import Runner
 from samestep.state.slots import Slot, is_dtensor
 from samestep.utils import devices
 from samestep.utils.devices import RECORDING
@@ -69,7 +59,7 @@ class Capabilities:
     float64: bool = True
 
 
-class Backend(Group):
+class Backend(Runner):
     """A device, the collectives among all ranks, and a way to run a training step.
 
     Get one from `samestep.get_backend`.
@@ -87,8 +77,6 @@ class Backend(Group):
     capabilities = Capabilities()
     inspector: Inspector | None = None
     mends_used: Set[str] = frozenset()
-    _home_thread: int | None = None
-    _upload_early: Any = None  # or a method that starts to move a batch, and does not wait
 
     def __init__(
         self,
@@ -98,8 +86,6 @@ class Backend(Group):
         timeout: float | None = None,
     ) -> None:
         super().__init__(torch.device(device), transport, timeout)
-        if transport is not None and self.world_size > 1:
-            self._home_thread = threading.get_ident()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -154,37 +140,6 @@ class Backend(Group):
         """The value of `tensor` on the CPU, which may share its memory. Not for use in a step."""
         return tensor.detach().cpu()
 
-    # State
-
-    def allocate(self, slot: Slot, param: Tensor) -> Tensor:
-        """The first value of `slot` for `param`, ready to be carried from step to step."""
-        dtype = slot.dtype_beside(param)
-        if isinstance(slot.initial, str):
-            return param.detach().to(dtype).clone()
-        if slot.shape is None:  # keeps the parameter's layout and sharding
-            return torch.full_like(param.detach(), slot.initial, dtype=dtype)
-        return torch.full(slot.shape, slot.initial, dtype=dtype, device=param.device)
-
-    @property
-    def _allows_dormant_state(self) -> bool:
-        """Whether it can do without the tensors of state that no step touches."""
-        return self.capabilities.eager and type(self).allocate is Backend.allocate
-
-    def assign(self, tensor: Tensor, value: Tensor) -> None:
-        """Fill a weight or a slot from any device, in place, so that no graph changes."""
-        if is_dtensor(tensor) and not is_dtensor(value):
-            from torch.distributed.tensor import distribute_tensor
-
-            sharded: Any = tensor
-            value = distribute_tensor(value, sharded.device_mesh, sharded.placements)
-        with torch.no_grad():
-            tensor.copy_(value)
-
-    @contextlib.contextmanager
-    def initializing(self) -> Iterator[None]:
-        """Wraps calls of `allocate` and `assign`. State is on the device when it ends."""
-        yield
-
     # The runner
 
     def prepare(
@@ -199,6 +154,7 @@ class Backend(Group):
             sync_batch_norm: its batch norms train on the statistics of all ranks.
             average_gradients: False is for replicas that are meant to differ.
         """
+        # `runner.serve` acts on both keywords, for overrides too.
         with self.mend_model(model):
             self.move_model(model)
         if self.world_size > 1:
@@ -238,36 +194,7 @@ class Backend(Group):
             sharded: the loader already gives this rank only its own data.
             split: `split(batch, rank, world_size)` gives a rank's share of a whole batch.
         """
-        check_steps(steps)
-        position = Position(make_loader, self.world_size, sharded)
-        self._plan(make_loader, sharded, split)  # refuses early
-
-        def on_device() -> Iterator[Any]:
-            plan = self._plan(make_loader, sharded, split)  # a load may have set a portable seed
-            for share in stream(make_loader, steps, plan, position, self._upload_early):
-                moved = to_device(share, self.device)
-                if plan.sharing and loop_state(self).portable:
-                    mark_lost(out_of_line(position.cursor.latest, plan, moved))
-                yield moved
-
-        return Batches(self, position, on_device(), steps)
-
-    def _plan(self, source: LoaderSource, sharded: bool, split: Split | None) -> ReadPlan:
-        if split is not None and (sharded or not callable(split)):
-            raise UsageError(
-                "split must be a function of (batch, rank, world_size), for a loader of all the "
-                "data. Leave out either split or sharded=True."
-            )
-        if sharded:
-            return ReadPlan()
-        portable, records = loop_state(self).portable is not None, not self.capabilities.eager
-        if self.world_size == 1:
-            return ReadPlan(None, split, seeded=portable)
-        return ReadPlan(Sharing(self, self._calls_here), split, True, records, records or portable)
-
-    def _calls_here(self) -> int:
-        # To a thread that prefetches batches, the loop's collectives come at no fixed time.
-        return self._calls if threading.get_ident() == self._home_thread else 0
+        return batching.batches(self, make_loader, steps, sharded, split, self.upload_early)
 
     def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Call `function` on this rank with its tensors on the CPU, once the step has run."""
@@ -306,7 +233,7 @@ class Backend(Group):
         returns a tensor, or a tuple or dict of them, with a row for each example.
         `split` is as for `batches`, and its shares may be unequal.
         """
-        plan = self._plan(make_loader, False, split)
+        plan = batching.read_plan(self, make_loader, False, split)
         results: R = evaluation.evaluate(self, fn, make_loader, plan)
         return results
 
@@ -318,49 +245,42 @@ class Backend(Group):
         """
         return means.global_mean(self, total, count)
 
-    # Launching
+    # Hooks, which the library calls and an adapter may override
 
-    @classmethod
-    def check_ranks(cls, ranks: int) -> None:
-        """Raise a `SetupError` if this machine cannot run so many ranks."""
-        if ranks > 1 and not cls.capabilities.ranks:
-            raise SetupError(f"This backend runs as one rank, not {ranks}. Ask for one.")
+    #: None, or a method that starts to move a batch to the device, and does not wait.
+    upload_early: Any = None
 
-    @classmethod
-    @contextlib.contextmanager
-    def rendezvous(cls, ranks: int, folder: Path) -> Iterator[list[dict[str, str]]]:
-        """Give the environment variables of each process that `samestep.launch` is to start.
+    def allocate(self, slot: Slot, param: Tensor) -> Tensor:
+        """The first value of `slot` for `param`, ready to be carried from step to step."""
+        dtype = slot.dtype_beside(param)
+        if isinstance(slot.initial, str):
+            return param.detach().to(dtype).clone()
+        if slot.shape is None:  # keeps the parameter's layout and sharding
+            return torch.full_like(param.detach(), slot.initial, dtype=dtype)
+        return torch.full(slot.shape, slot.initial, dtype=dtype, device=param.device)
 
-        `folder` is private to the job, and the block lasts as long as the job does.
-        """
-        shared = {
-            "WORLD_SIZE": str(ranks),
-            "LOCAL_WORLD_SIZE": str(ranks),
-            "SAMESTEP_RENDEZVOUS": (folder / "store").as_uri(),
-            "GLOO_SOCKET_IFNAME": LOOPBACK,
-            "NCCL_SOCKET_IFNAME": LOOPBACK,
-        }
-        yield [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+    @property
+    def allows_lazy_state(self) -> bool:
+        """Whether state that no step touches may go without memory."""
+        return self.capabilities.eager and type(self).allocate is Backend.allocate
 
-    @classmethod
-    def start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
-        """In a launched process, call `serve` once for each rank that the process stands for.
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        """Fill a weight or a slot from any device, in place, so that no graph changes."""
+        if is_dtensor(tensor) and not is_dtensor(value):
+            from torch.distributed.tensor import distribute_tensor
 
-        Override it if the vendor starts the ranks itself. `serve` builds the backend, and
-        returns when the job is over.
-        """
-        serve()
-
-    def ranks_on_this_host(self) -> int:
-        """How many ranks `samestep.launch` has started. A vendor may join those of other hosts."""
-        return self.world_size
+            sharded: Any = tensor
+            value = distribute_tensor(value, sharded.device_mesh, sharded.placements)
+        with torch.no_grad():
+            tensor.copy_(value)
 
     @contextlib.contextmanager
-    def running(self, *, last: bool) -> Iterator[None]:
-        """Wraps each function that a launched rank runs. After the `last`, the rank exits."""
+    def initializing(self) -> Iterator[None]:
+        """Wraps calls of `allocate` and `assign`. State is on the device when it ends."""
         yield
 
-    # Hooks that the library calls
+    def check_shared_loader(self, make_loader: LoaderSource) -> None:
+        """Raise a `SetupError` if the ranks cannot shuffle this loader alike."""
 
     def mend_model(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         """Change what the vendor would refuse in `model`. `prepare` moves it inside this block.
@@ -428,6 +348,48 @@ class Backend(Group):
         Optimizers refuse changes on the host until it is another.
         """
         return None
+
+    # Hooks for `samestep.launch`
+
+    @classmethod
+    def check_ranks(cls, ranks: int) -> None:
+        """Raise a `SetupError` if this machine cannot run so many ranks."""
+        if ranks > 1 and not cls.capabilities.ranks:
+            raise SetupError(f"This backend runs as one rank, not {ranks}. Ask for one.")
+
+    @classmethod
+    @contextlib.contextmanager
+    def rendezvous(cls, ranks: int, folder: Path) -> Iterator[list[dict[str, str]]]:
+        """Give the environment variables of each process that `samestep.launch` is to start.
+
+        `folder` is private to the job, and the block lasts as long as the job does.
+        """
+        shared = {
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": str(ranks),
+            "SAMESTEP_RENDEZVOUS": (folder / "store").as_uri(),
+            "GLOO_SOCKET_IFNAME": LOOPBACK,
+            "NCCL_SOCKET_IFNAME": LOOPBACK,
+        }
+        yield [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+    @classmethod
+    def start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
+        """In a launched process, call `serve` once for each rank that the process stands for.
+
+        Override it if the vendor starts the ranks itself. `serve` builds the backend, and
+        returns when the job is over.
+        """
+        serve()
+
+    def ranks_on_this_host(self) -> int:
+        """How many ranks `samestep.launch` has started. A vendor may join those of other hosts."""
+        return self.world_size
+
+    @contextlib.contextmanager
+    def running(self, *, last: bool) -> Iterator[None]:
+        """Wraps each function that a launched rank runs. After the `last`, the rank exits."""
+        yield
 
 
 runner.serve(Backend)

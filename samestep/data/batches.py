@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from samestep._errors import UsageError
@@ -96,28 +94,3 @@ def check_steps(steps: int | None) -> None:
     """Refuse a number of steps that no backend could run."""
     if steps is not None and (not isinstance(steps, int) or steps < 0):
         raise UsageError(f"steps must be a whole number, or None for one pass, not {steps!r}.")
-
-
-class _Shares:
-    def __init__(self, source: Any, plan: ReadPlan) -> None:
-        self._passes = Epochs(source, plan)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (read.share for read in self._passes.read(self._passes.loader()))
-
-
-def resumable_batches(backend: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Batches:
-    """Call `own`, which is some backend's `batches`."""
-    given = dict(zip(("make_loader", "steps"), args, strict=False)) | kwargs
-    if "split" in kwargs and not {"split", "kwargs"} & set(inspect.signature(own).parameters):
-        source, split = given["make_loader"], kwargs.pop("split")
-        if split is not None:  # it is given the shares, as a loader of this rank's own
-            plan = backend._plan(source, given.get("sharded", False), split)  # noqa: SLF001
-            args = partial(_Shares, source, plan), given.get("steps")
-            kwargs = {"sharded": True}
-    batches = own(*args, **kwargs)
-    if isinstance(batches, Batches):
-        return batches
-    position = Position(given.get("make_loader"), backend.world_size, given.get("sharded", False))
-    steps = given.get("steps")
-    return Batches(backend, position, position.over(iter(batches), steps), steps)

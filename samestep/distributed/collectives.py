@@ -218,6 +218,8 @@ class Group:
 
         return Pending(finish)
 
+    # Hooks
+
     def around_collective(self) -> AbstractContextManager[None]:
         """Lets a backend that records graphs run a collective that is in none."""
         return contextlib.nullcontext()
@@ -279,6 +281,11 @@ def all_to_all(
     leaving = sum(sent) - sent[group.rank]
     start = functools.partial(transport.all_to_all, flat, sent, received, label)
     return group._start(label, leaving, start)  # noqa: SLF001
+
+
+def calls_of_this_thread(group: Group) -> int:
+    """How many collectives it has run. To a thread that prefetches, they come at no fixed time."""
+    return group._calls if makers.get(group) == threading.get_ident() else 0  # noqa: SLF001
 
 
 def _transport_of(group: Group) -> Transport | None:

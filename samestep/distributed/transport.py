@@ -34,6 +34,8 @@ class Transport(ABC):
     several ranks. `name` is the same on all of them.
     """
 
+    # Hooks, all of them
+
     rank: int
     size: int
     #: What `sum` accepts. `Group` widens anything else to float32 or int32.

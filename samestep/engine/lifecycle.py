@@ -41,11 +41,6 @@ class ManagedOptimizer(torch.optim.Optimizer):
             and `updates` the count of steps. The rest of it is private.
     """
 
-    #: Numbers that reach a step as Python values, such as a count of iterations.
-    static_options: ClassVar[tuple[str, ...]] = ()
-
-    _beyond_torch: ClassVar[tuple[str, ...]] = ()  # options that torch's namesake may not save
-    _restarted_by: ClassVar[tuple[str, ...]] = ()  # see `StateStore`
     _counter_name: ClassVar[str] = "updates"
 
     _owner: ParamClaim
@@ -80,7 +75,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
             check_replicas=check_replicas,
             shard_state=shard_state,
         )
-        self.state_store = StateStore(self._counter_name, self._restarted_by)
+        self.state_store = StateStore(self._counter_name, self.restarting_slots)
         self._schedules = Schedules()
         self._connect()
         # torch's constructor adds the groups one by one, and they are admitted together.
@@ -89,23 +84,6 @@ class ManagedOptimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self._claimed.clear()
         self._admit(self.param_groups)
-
-    # What a subclass declares
-
-    def slots(self, param: Tensor, group: ParamGroup) -> Iterable[Slot]:
-        """The state that is kept for `param`."""
-        return ()
-
-    def shared_slots(self) -> Iterable[Slot]:
-        """The state that belongs to no parameter. Its tensors are in `state_store.shared`."""
-        return ()
-
-    def hyperparameters(self, group: ParamGroup) -> dict[str, Any]:
-        """What a step gets as options. Override it to derive some in the host's precision."""
-        return {name: group[name] for name in self.defaults if name in group}
-
-    def check_options(self, group: ParamGroup) -> None:
-        """Raise a `ValueError` for hyperparameters that make no sense."""
 
     # What users call
 
@@ -120,7 +98,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         for group in self._joining or self.param_groups:
             _require_distinct(group["params"])
         backend, readable = config.backend, can_read_values(config.backend)
-        may_sleep = backend._allows_dormant_state  # noqa: SLF001
+        may_sleep = backend.allows_lazy_state
         with outside_inference_mode(first), backend.initializing(), torch.no_grad():
             declared = self._declarations(self._joining or self.param_groups)
             store.lay_out(self.state, declared, backend, readable, may_sleep)
@@ -237,10 +215,35 @@ class ManagedOptimizer(torch.optim.Optimizer):
         self._take_over(self._params())
         self._begin_window()
 
-    # The frame of a step
+    # Hooks, which an optimizer may override
+
+    #: Numbers that reach a step as Python values, such as a count of iterations.
+    static_options: ClassVar[tuple[str, ...]] = ()
+    #: Options that a state dict may lack, since torch's optimizer of the same name has none.
+    extra_options: ClassVar[tuple[str, ...]] = ()
+    #: Slots that restart a parameter's `step` when it gains them, as a momentum does.
+    restarting_slots: ClassVar[tuple[str, ...]] = ()
+
+    def slots(self, param: Tensor, group: ParamGroup) -> Iterable[Slot]:
+        """The state that is kept for `param`."""
+        return ()
+
+    def shared_slots(self) -> Iterable[Slot]:
+        """The state that belongs to no parameter. Its tensors are in `state_store.shared`."""
+        return ()
+
+    def hyperparameters(self, group: ParamGroup) -> dict[str, Any]:
+        """What a step gets as options. Override it to derive some in the host's precision."""
+        return {name: group[name] for name in self.defaults if name in group}
+
+    def check_options(self, group: ParamGroup) -> None:
+        """Raise a `ValueError` for hyperparameters that make no sense."""
+
+    # Hooks for ports. A public name here would hide a ported optimizer's method of that name.
 
     @hidden_from_dynamo  # it would guard on the host's bookkeeping
     def _take_step(self) -> None:
+        """All of `step` that follows the closure."""
         backend = self.step_config.backend
         refuse_scheduler(self, backend)
         with outside_inference_mode(self._first_param()), full_precision(backend.device):
@@ -252,6 +255,30 @@ class ManagedOptimizer(torch.optim.Optimizer):
             changes.end(self)
         self._begin_window()
         backend.after_step(self._after_step)
+
+    def _after_step(self) -> None:
+        """The host's part of a step, which also follows each replay."""
+        backend, store = self.step_config.backend, self.state_store
+        if not backend.capabilities.retrace:
+            now = [(it.layout, it.plain_values) for it in self._host_options(rates_on_device=False)]
+            self._traced.require_unchanged(backend, now)
+        if store.table is not None:
+            store.table.count_step()
+        self._set_updates(int(store.counter) if store.counter.is_cpu else store.updates + 1)
+
+    def _declarations(self, groups: Iterable[ParamGroup]) -> dict[Tensor, dict[str, Slot]]:
+        """Each parameter's slots, the engine's own included."""
+        return {
+            param: self._slots_of(param, group)
+            for group in groups
+            for param in filter(Tensor.is_floating_point, group["params"])
+        }
+
+    def _check_params(self, params: list[Tensor], config: StepConfig) -> None:
+        """Refuse parameters that it cannot step under `config`."""
+        validation.check_params(params, config)
+
+    # The frame of a step
 
     def _window_hooks(self, params: Iterable[Tensor]) -> list[Hook]:
         """What counts the passes of a window, where each `backward()` runs as it is called."""
@@ -299,15 +326,6 @@ class ManagedOptimizer(torch.optim.Optimizer):
     def _split(self, group: ParamGroup) -> HostOptions:
         return HostOptions.split(self.hyperparameters(group), self.static_options)
 
-    def _after_step(self) -> None:
-        backend, store = self.step_config.backend, self.state_store
-        if not backend.capabilities.retrace:
-            now = [(it.layout, it.plain_values) for it in self._host_options(rates_on_device=False)]
-            self._traced.require_unchanged(backend, now)
-        if store.table is not None:
-            store.table.count_step()
-        self._set_updates(int(store.counter) if store.counter.is_cpu else store.updates + 1)
-
     def _set_updates(self, updates: int) -> None:
         self.state_store.updates = updates
         self._schedules.show(self.param_groups, updates)
@@ -342,21 +360,11 @@ class ManagedOptimizer(torch.optim.Optimizer):
     def _take_over(self, params: list[Tensor]) -> None:
         """Settle who averages the gradients of parameters that have joined."""
 
-    def _check_params(self, params: list[Tensor], config: StepConfig) -> None:
-        validation.check_params(params, config)
-
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
     def _first_param(self) -> Tensor | None:
         return next(chain.from_iterable(group["params"] for group in self.param_groups), None)
-
-    def _declarations(self, groups: Iterable[ParamGroup]) -> dict[Tensor, dict[str, Slot]]:
-        return {
-            param: self._slots_of(param, group)
-            for group in groups
-            for param in filter(Tensor.is_floating_point, group["params"])
-        }
 
     def _slots_of(self, param: Tensor, group: ParamGroup) -> dict[str, Slot]:
         return validation.by_name(self.slots(param, group), (STEP.name, REMAINDER.name, MASK.name))
@@ -372,7 +380,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
             states=self.state,
             store=self.state_store,
             backend=self.step_config.backend,
-            required=set(self.defaults) - set(self._beyond_torch),
+            required=set(self.defaults) - set(self.extra_options),
             slots_of=self._slots_of,
             check_options=self.check_options,
         )

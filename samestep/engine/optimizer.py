@@ -52,12 +52,6 @@ class Optimizer(ManagedOptimizer):
         shard_state: each rank keeps and updates only its part of the state. The step is the same.
     """
 
-    #: This class's rule treats all entries alike, so it may run on tensors joined or sliced.
-    elementwise: ClassVar[bool] = False
-    #: None to average dense gradients, or a method that takes a `ParamSetStep` and is an
-    #: `Exchange`. The rule then gets what that returns, and each rank clips its own gradients.
-    gradient_exchange: Any = None
-
     _plan: Plan | None
     _proceeded: Tensor | None  # the last step's verdict on its gradients
     _shards: Shards | None
@@ -68,30 +62,6 @@ class Optimizer(ManagedOptimizer):
         declarer = next(kind for kind in cls.__mro__ if "elementwise" in vars(kind))
         if getattr(declarer, "rule", cls.rule) not in (cls.rule, Optimizer.rule):
             cls.elementwise = False  # it was said of another rule
-
-    # What a subclass declares
-
-    @staticmethod
-    def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
-        """Return one parameter's new weight, and a dict of the slots that changed.
-
-        It must modify nothing, and never branch on a tensor's value. `state["step"]`
-        counts the parameter's completed steps, from 0.
-        """
-        raise NotImplementedError("An optimizer must define `rule`, as a staticmethod.")
-
-    def rule_for(self, param: Tensor, group: ParamGroup) -> Rule:
-        """The rule for `param`. Override it where parameters get different ones."""
-        return Rule(self.rule, self.elementwise)
-
-    def apply_step(self, sets: Sequence[ParamSetStep]) -> None:
-        """Update all parameters that have a gradient. Override it to look across them first."""
-        if self.gradient_exchange is not None:
-            exchange.run_exchanges(self.gradient_exchange, sets, type(self).__name__)
-            return
-        with shared_audits():
-            for step in sets:
-                step.run(step.rule)
 
     # What users call
 
@@ -144,6 +114,109 @@ class Optimizer(ManagedOptimizer):
         if self._averager is not None:
             self._averager.ensure_averaged(asked=True)
 
+    # Hooks, which an optimizer may override
+
+    #: This class's rule treats all entries alike, so it may run on tensors joined or sliced.
+    elementwise: ClassVar[bool] = False
+    #: None to average dense gradients, or a method that takes a `ParamSetStep` and is an
+    #: `Exchange`. The rule then gets what that returns, and each rank clips its own gradients.
+    gradient_exchange: Any = None
+
+    @staticmethod
+    def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
+        """Return one parameter's new weight, and a dict of the slots that changed.
+
+        It must modify nothing, and never branch on a tensor's value. `state["step"]`
+        counts the parameter's completed steps, from 0.
+        """
+        raise NotImplementedError("An optimizer must define `rule`, as a staticmethod.")
+
+    def rule_for(self, param: Tensor, group: ParamGroup) -> Rule:
+        """The rule for `param`. Override it where parameters get different ones."""
+        return Rule(self.rule, self.elementwise)
+
+    def apply_step(self, sets: Sequence[ParamSetStep]) -> None:
+        """Update all parameters that have a gradient. Override it to look across them first."""
+        if self.gradient_exchange is not None:
+            exchange.run_exchanges(self.gradient_exchange, sets, type(self).__name__)
+            return
+        with shared_audits():
+            for step in sets:
+                step.run(step.rule)
+
+    def makes_dense_updates(self, group: ParamGroup) -> bool:
+        """Whether its exchange makes tensors as large as the weights, so sets must be small."""
+        return self.gradient_exchange is not None
+
+    # Hooks for ports. A public name here would hide a ported optimizer's method of that name.
+
+    def _check_params(self, params: list[Tensor], config: StepConfig) -> None:
+        validation.check_params(params, config, own_exchange=self.gradient_exchange is not None)
+        validation.check_flattened(params, config, self._needs_whole_tensors)
+
+    def _inputs(self) -> list[SetInputs]:
+        """This step's gradients, state and options, for each set of parameters."""
+        options = self._host_options()
+        if self._plan is None or not self._plan.is_current(self.param_groups, self.state, options):
+            self._follow_user()
+            self._plan = Plan(
+                self.param_groups,
+                self.state,
+                self.state_store,
+                self.step_config,
+                options,
+                self.rule_for,
+                self.makes_dense_updates,
+                shards=self._shards,
+            )
+        return self._plan.inputs(options)
+
+    def _decide(self, work: list[SetInputs]) -> StepDecision:
+        """Whether to take this step, and how to scale its gradients."""
+        config, backend, store = self.step_config, self.step_config.backend, self.state_store
+        own_exchange = self.gradient_exchange is not None
+        if own_exchange and backend.world_size > 1 and backend.capabilities.eager:
+            exchange.agree_on_gradients(backend, work)
+        grads, sharded = list(map(self._gradients, work)), self._shards is not None
+        found_inf, loss_scale = torch_internals.scaler_findings(self)
+        device, on_cpu = store.counter.device, all(it.device.type == "cpu" for it in work)
+        size = partial(total_norm, grads, device)
+        decision = decide(size, on_cpu, device, config, found_inf, loss_scale, sharded)
+        if own_exchange and not self._has_stepped:
+            exchange.warn_if_already_averaged(config, store.slots, type(self).__name__)
+        if own_exchange and backend.world_size > 1:
+            decision = exchange.agree_on_skipping(backend, decision)
+            stop_averaging(store.slots, self)  # another optimizer may have stepped in between
+            share_buffers(store.slots)
+        if found_inf is not None and decision.proceed is not None and backend.world_size > 1:
+            torch_internals.tell_scaler(found_inf, decision.proceed)
+        self._proceeded = decision.proceed
+        return decision
+
+    def _explain_idleness(self) -> None:
+        """Called in place of `apply_step` when no parameter has a gradient."""
+        config = self.step_config
+        left_behind = config.backend.device.type == "cpu" and parameters_may_be_replaced()
+        if left_behind and not self._has_stepped and not config.communicates:
+            raise RuntimeError(
+                "No parameter has a gradient. Moving a model to this process's accelerator "
+                "replaces its parameters, so an optimizer built before that holds ones that are "
+                "no longer used. Build the optimizer after `backend.prepare(model)`."
+            )
+
+    def _masks(self) -> sparsity.WeightMasks:
+        """What `set_masks` and `prune` work on."""
+        backend = self.step_config.backend
+        sparsity.require_no_running_trace(backend, "A mask")
+        if not self.state_store.matches(self.state, self._declarations(self.param_groups)):
+            self.preinitialize()
+        return sparsity.WeightMasks(self.param_groups, self.state, self.state_store, backend)
+
+    @property
+    def _has_custom_step(self) -> bool:
+        """Whether code that is not ours runs in a step, and may read any gradient or weight."""
+        return self._overrides_step_of(Optimizer)
+
     # The order of a step
 
     def _update(self) -> None:
@@ -180,26 +253,6 @@ class Optimizer(ManagedOptimizer):
         shards = self._shards
         return contextlib.nullcontext() if shards is None else shards.shown_in(self.state, params)
 
-    def _inputs(self) -> list[SetInputs]:
-        options = self._host_options()
-        if self._plan is None or not self._plan.is_current(self.param_groups, self.state, options):
-            self._follow_user()
-            self._plan = Plan(
-                self.param_groups,
-                self.state,
-                self.state_store,
-                self.step_config,
-                options,
-                self.rule_for,
-                self._makes_dense_updates,
-                shards=self._shards,
-            )
-        return self._plan.inputs(options)
-
-    def _makes_dense_updates(self, group: ParamGroup) -> bool:
-        """Whether its exchange makes tensors as large as the weights, so sets must be small."""
-        return self.gradient_exchange is not None
-
     def _follow_user(self) -> None:
         """Catch up with whatever has been done to the groups, the state and the parameters."""
         params = self._params()
@@ -207,27 +260,6 @@ class Optimizer(ManagedOptimizer):
         self.preinitialize()
         if self._replicas is not None:
             self._replicas.notice(params)
-
-    def _decide(self, work: list[SetInputs]) -> StepDecision:
-        config, backend, store = self.step_config, self.step_config.backend, self.state_store
-        own_exchange = self.gradient_exchange is not None
-        if own_exchange and backend.world_size > 1 and backend.capabilities.eager:
-            exchange.agree_on_gradients(backend, work)
-        grads, sharded = list(map(self._gradients, work)), self._shards is not None
-        found_inf, loss_scale = torch_internals.scaler_findings(self)
-        device, on_cpu = store.counter.device, all(it.device.type == "cpu" for it in work)
-        size = partial(total_norm, grads, device)
-        decision = decide(size, on_cpu, device, config, found_inf, loss_scale, sharded)
-        if own_exchange and not self._has_stepped:
-            exchange.warn_if_already_averaged(config, store.slots, type(self).__name__)
-        if own_exchange and backend.world_size > 1:
-            decision = exchange.agree_on_skipping(backend, decision)
-            stop_averaging(store.slots, self)  # another optimizer may have stepped in between
-            share_buffers(store.slots)
-        if found_inf is not None and decision.proceed is not None and backend.world_size > 1:
-            torch_internals.tell_scaler(found_inf, decision.proceed)
-        self._proceeded = decision.proceed
-        return decision
 
     def _gradients(self, inputs: SetInputs) -> Gradients:
         grads, masks = those_present(inputs.grads), []
@@ -239,16 +271,6 @@ class Optimizer(ManagedOptimizer):
         if self._shards is not None:
             grads, masks = (list(map(self._shards.part, it)) for it in (grads, masks))
         return Gradients(grads, masks, self._plan is not None and self._plan.fused)
-
-    def _explain_idleness(self) -> None:
-        config = self.step_config
-        left_behind = config.backend.device.type == "cpu" and parameters_may_be_replaced()
-        if left_behind and not self._has_stepped and not config.communicates:
-            raise RuntimeError(
-                "No parameter has a gradient. Moving a model to this process's accelerator "
-                "replaces its parameters, so an optimizer built before that holds ones that are "
-                "no longer used. Build the optimizer after `backend.prepare(model)`."
-            )
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -279,11 +301,6 @@ class Optimizer(ManagedOptimizer):
         elif dense and config.backend.world_size > 1:
             self._averager = GradientAverager(config, _weakly(self._params))
 
-    @property
-    def _has_custom_step(self) -> bool:
-        """Whether code that is not ours runs in a step, and may read any gradient or weight."""
-        return self._overrides_step_of(Optimizer)
-
     def _overrides_step_of(self, base: type) -> bool:
         return any(  # torch wraps `step` in every class
             inspect.unwrap(getattr(type(self), name)) is not inspect.unwrap(getattr(base, name))
@@ -295,10 +312,6 @@ class Optimizer(ManagedOptimizer):
             self._averager.take_over(params)
         else:  # an earlier optimizer's exchange is no longer wanted
             stop_averaging(params, self if self.step_config.backend.world_size > 1 else None)
-
-    def _check_params(self, params: list[Tensor], config: StepConfig) -> None:
-        validation.check_params(params, config, own_exchange=self.gradient_exchange is not None)
-        validation.check_flattened(params, config, self._needs_whole_tensors)
 
     @property
     def _needs_whole_tensors(self) -> bool:
@@ -313,13 +326,6 @@ class Optimizer(ManagedOptimizer):
         if param in self.state_store.masked:
             slots[MASK.name] = MASK
         return slots
-
-    def _masks(self) -> sparsity.WeightMasks:
-        backend = self.step_config.backend
-        sparsity.require_no_running_trace(backend, "A mask")
-        if not self.state_store.matches(self.state, self._declarations(self.param_groups)):
-            self.preinitialize()
-        return sparsity.WeightMasks(self.param_groups, self.state, self.state_store, backend)
 
 
 def _weakly(method: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor] | None]:

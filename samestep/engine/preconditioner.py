@@ -53,10 +53,6 @@ class Preconditioner(ManagedOptimizer):
             check_replicas=check_replicas,
         )
 
-    def apply_step(self, options: Options) -> None:
-        """Rewrite the averaged gradients in place, alike on every rank. `options` are float32."""
-        raise NotImplementedError("A preconditioner must define `apply_step`.")
-
     def add_param_group(self, param_group: ParamGroup) -> None:
         """It has one group, which its model determines."""
         if getattr(self, "param_groups", None):
@@ -64,6 +60,12 @@ class Preconditioner(ManagedOptimizer):
                 f"{type(self).__name__} takes its layers from the model. Build a new one for more."
             )
         super().add_param_group(param_group)
+
+    # Hooks
+
+    def apply_step(self, options: Options) -> None:
+        """Rewrite the averaged gradients in place, alike on every rank. `options` are float32."""
+        raise NotImplementedError("A preconditioner must define `apply_step`.")
 
     def _update(self) -> None:
         backend, averagers = self.step_config.backend, []

@@ -206,8 +206,8 @@ def check(target: Target, saved: Mapping[str, Any], labels: Sequence[str] = ()) 
     if found.extras and header.get("optimizer") is None:
         unused = sorted({str(key) for extra in found.extras.values() for key in extra})
         warn(
-            f"The state has {abbreviate(unused)}, which {target.kind.__name__} keeps but has no use "
-            "for with these options."
+            f"The state has {abbreviate(unused)}, which {target.kind.__name__} keeps but has no "
+            "use for with these options."
         )
     found.extras |= {key: value for key, value in unclaimed.items() if not isinstance(key, int)}
     steps = [int(state[STEP.name]) for state in found.slots.values() if STEP.name in state]

@@ -14,7 +14,8 @@ from samestep.data import LoaderSource, ReadPlan
 from samestep.data.digests import shapes_in
 from samestep.data.epochs import Padded
 from samestep.distributed.objects import all_gather_json
-from samestep.loop.loop_state import Runner, loop_state, models_of, require_between_runs
+from samestep.loop.interface import Runner
+from samestep.loop.loop_state import loop_state, models_of, require_between_runs
 from samestep.utils.rng import put_back
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import SetupError
+from samestep.loop.interface import Runner
 from samestep.state.store import StateStore
-
-Runner = Any  # a `Backend`
 
 
 class Carried:
@@ -83,8 +82,8 @@ def models_of(backend: Runner) -> list[nn.Module]:
     return _alive([*loop_state(backend).models, *_thread.models[type(backend)]])
 
 
-def preparer_of(model: nn.Module) -> Runner | None:
-    """The backend that prepared `model`, or a model that it is part of."""
+def preparer_of(model: nn.Module) -> Any:
+    """The backend that prepared `model`, or a model that it is part of, or None."""
     for backend, record in reversed(list(_records.items())):
         if any(part is model for whole in _alive(record.models) for part in whole.modules()):
             return backend

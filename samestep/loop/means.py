@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samestep._errors import UsageError
 from samestep.distributed.collectives import Group
-from samestep.loop.loop_state import Runner
+from samestep.loop.interface import Runner
 from samestep.state.slots import working_dtype
 
 

@@ -12,15 +12,16 @@ from typing import Any
 
 from torch import nn
 
-from samestep.data.batches import resumable_batches
 from samestep.loop import batch_norm
+from samestep.loop.batching import resumable_batches
 from samestep.loop.dropout.mode import dropout_set_aside, portable_dropout
-from samestep.loop.loop_state import Runner, add_model, loop_state
+from samestep.loop.interface import Runner
+from samestep.loop.loop_state import add_model, loop_state
 
 Method = Callable[..., Any]
 #: Where the engine, which lies above the backends, joins in on several ranks.
-after_prepare: list[Callable[[Runner, nn.Module, bool], None]] = []
-before_evaluation: list[Callable[[Runner], None]] = []
+after_prepare: list[Callable[[Any, nn.Module, bool], None]] = []
+before_evaluation: list[Callable[[Any], None]] = []
 
 
 def serve(kind: type) -> None:

@@ -14,7 +14,8 @@ import torch
 from samestep._errors import UsageError
 from samestep.distributed.objects import broadcast_json
 from samestep.loop.dropout.masks import residue
-from samestep.loop.loop_state import Carried, Runner, loop_state, require_between_runs
+from samestep.loop.interface import Runner
+from samestep.loop.loop_state import Carried, loop_state, require_between_runs
 from samestep.state.slots import Slot
 from samestep.utils import rng
 

@@ -34,7 +34,7 @@ class Adam(Optimizer):
     """
 
     elementwise = True
-    _beyond_torch = ("decoupled_weight_decay", "maximize")
+    extra_options = ("decoupled_weight_decay", "maximize")
 
     def __init__(
         self,

@@ -151,7 +151,7 @@ class DGCSGD(Optimizer):
         means = split_like(mean, step.params)
         return means if self._gradient_clipping is None else [*map(self._gradient_clipping, means)]
 
-    def _makes_dense_updates(self, group: ParamGroup) -> bool:
+    def makes_dense_updates(self, group: ParamGroup) -> bool:
         backend = self.step_config.backend
         few = backend.capabilities.eager and 2 * _ratio(group) * backend.world_size * FEW <= 1
         return not few or self._gradient_clipping is not None

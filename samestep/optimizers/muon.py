@@ -42,7 +42,7 @@ class Muon(Optimizer):
     """
 
     static_options = ("ns_steps", "ns_coefficients", "batch_dims")
-    _beyond_torch = ("batch_dims",)
+    extra_options = ("batch_dims",)
 
     def __init__(
         self,

@@ -32,8 +32,8 @@ class SGD(Optimizer):
     """
 
     elementwise = True
-    _beyond_torch = ("dampen_first_step", "maximize")
-    _restarted_by = ("momentum_buffer",)  # so that the first step with momentum is undampened
+    extra_options = ("dampen_first_step", "maximize")
+    restarting_slots = ("momentum_buffer",)  # so that the first step with momentum is undampened
 
     def __init__(
         self,

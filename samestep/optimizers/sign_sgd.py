@@ -43,7 +43,7 @@ class SignSGD(Optimizer):
     """
 
     elementwise = True
-    _restarted_by = ("momentum_buffer",)  # as in SGD
+    restarting_slots = ("momentum_buffer",)  # as in SGD
 
     def __init__(
         self,

@@ -32,6 +32,7 @@ from samestep.backends.cerebras.stand_in import OptimizerProxy
 from samestep.backends.cerebras.updates import UpdateWatch
 from samestep.backends.inspector import Inspector, Lowering
 from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
+from samestep.loop.batching import read_plan
 from samestep.quirks import host_reads, trace_once
 from samestep.quirks.findings import CEREBRAS, Finding, PortabilityError, distinct
 from samestep.quirks.mends import Mender, suspended
@@ -218,7 +219,7 @@ class _CerebrasMode(Backend):
         split: Split | None = None,
     ) -> Batches:
         check_steps(steps)
-        position, plan = Position(make_loader), self._plan(make_loader, sharded, split)
+        position, plan = Position(make_loader), read_plan(self, make_loader, sharded, split)
         batches = self._execute(make_loader, steps, position, plan, sharded)
         return Batches(self, position, batches, steps)
 

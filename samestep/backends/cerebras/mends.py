@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.quirks.mends.recomputation import Recomputation
+from samestep.quirks.mends.recomputation import BY_DEVICE, Recomputation
 from samestep.utils.trees import map_tensors
 
 _LAZY = "lazy"  # the type of the wafer's device
@@ -110,3 +110,6 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "torch:autocast.__init__": _autocast,
     "torch:is_autocast_enabled": _is_autocast_enabled,
 }
+
+
+BY_DEVICE[_LAZY] = WaferRecomputation

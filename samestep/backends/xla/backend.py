@@ -20,11 +20,13 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities
 from samestep.backends.inspector import Inspector
+from samestep.backends.xla.numerics import XLARecomputation
 from samestep.backends.xla.threads import Turns
-from samestep.data import LoaderSource, ReadPlan, Split, to_device
+from samestep.data import LoaderSource, to_device
 from samestep.distributed.transport import Transfer, Transport
 from samestep.quirks.findings import XLA
 from samestep.quirks.mends import Mender, suspended
+from samestep.quirks.mends.recomputation import BY_DEVICE
 from samestep.state.slots import Slot
 from samestep.utils.callers import warn
 
@@ -32,6 +34,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _NOTES = "SAMESTEP_XLA_NOTES"  # the folder of a launch
+
+BY_DEVICE["xla"] = XLARecomputation
 
 
 class XLATransport(Transport):
@@ -233,7 +237,7 @@ class XLABackend(Backend):
         return super().tensor(host.reshape(1)).sum(dtype=host.dtype)
 
     @property
-    def _allows_dormant_state(self) -> bool:
+    def allows_lazy_state(self) -> bool:
         # A stand-in cannot be marked for a mesh.
         return type(self).place_state is Backend.place_state
 
@@ -360,17 +364,16 @@ class XLABackend(Backend):
     def _shares_its_process(self) -> bool:
         return self.world_size > 1 and len(_ranks_of_this_process()) > 1
 
-    def _plan(self, source: LoaderSource, sharded: bool, split: Split | None) -> ReadPlan:
-        may_draw = not sharded and not isinstance(source, list | tuple)
+    def check_shared_loader(self, make_loader: LoaderSource) -> None:
+        may_draw = not isinstance(make_loader, list | tuple)
         if may_draw and self._turns is None and self._shares_its_process():
             raise SetupError(
                 "These replicas are threads that share the global random generators, so they "
                 "cannot shuffle alike. Start them with samestep.launch, under which they take "
                 "turns, or give each its own rows and pass sharded=True."
             )
-        return super()._plan(source, sharded, split)
 
-    def _upload_early(self, batch: Any) -> Any:
+    def upload_early(self, batch: Any) -> Any:
         return to_device(batch, self.device)
 
     def _let_others_run(self) -> None:

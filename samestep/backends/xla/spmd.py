@@ -135,8 +135,8 @@ class SPMDBackend(XLABackend):
                 "each shuffle and save on their own. On a pod, select xla."
             )
 
-    def _upload_early(self, batch: Any) -> Any:
-        return _split_by_rows(super()._upload_early(batch))
+    def upload_early(self, batch: Any) -> Any:
+        return _split_by_rows(super().upload_early(batch))
 
     def _layout_to_keep(self, tensor: Tensor) -> MeshLayout:
         return self._pins.get(tensor) or layout_of(tensor)

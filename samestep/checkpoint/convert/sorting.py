@@ -38,7 +38,8 @@ def sort(content: Any, notes: list[str], *, from_vendor: bool) -> dict[str, Save
     entries, modules, optimizers = layout.entries, layout.modules, layout.optimizers
     if not modules and not optimizers:
         raise CheckpointError(
-            f"It holds no model's or optimizer's state_dict, only: {abbreviate(entries) or 'nothing'}."
+            "The file holds no model's or optimizer's state_dict, only: "
+            f"{abbreviate(entries) or 'nothing'}."
         )
     steps = next((entries[k] for k in ("global_step", "step") if type(entries.get(k)) is int), None)
     own_names = entries.pop("samestep_param_names", {})

@@ -1,4 +1,4 @@
-"""manifest.json: a checkpoint's table of contents. docs/checkpoint-format.md specifies it."""
+"""manifest.json: a checkpoint's table of contents. docs/checkpoints.md specifies it."""
 
 from __future__ import annotations
 

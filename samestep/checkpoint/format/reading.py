@@ -110,8 +110,8 @@ class Checkpoint:
     ) -> dict[str, SavedObject]:
         if missing := [name for name in names if name not in self.manifest.parts]:
             raise CheckpointError(
-                f"{self.path} holds no {abbreviate(missing)}, only {abbreviate(self.manifest.parts)}. "
-                "Leave out what it lacks, or pass strict=False."
+                f"{self.path} holds no {abbreviate(missing)}, only "
+                f"{abbreviate(self.manifest.parts)}. Leave out what it lacks, or pass strict=False."
             )
         if not self._verified:
             self._check_presence()

@@ -98,8 +98,8 @@ class ReplicaCheck:
         if frozen and not self._warned:
             self._warned = True
             warn(
-                f"The ranks differ in the frozen {abbreviate(frozen, 3)}. Unless that is meant, call "
-                "`backend.prepare(model)` to copy rank 0's values. If it is, use a buffer."
+                f"The ranks differ in the frozen {abbreviate(frozen, 3)}. Unless that is meant, "
+                "call `backend.prepare(model)` to copy rank 0's values. If it is, use a buffer."
             )
 
     def _compare(self, params: list[tuple[str, Tensor]], facts: dict[str, str]) -> dict[int, int]:

@@ -213,7 +213,8 @@ class ParamSetStep:
             if given != wanted:
                 raise RuntimeError(
                     "In place of the gradients, there must be one tensor for each of `params`, in "
-                    f"its shape: {abbreviate(map(tuple, wanted))}, and not {abbreviate(map(tuple, given))}."
+                    f"its shape: {abbreviate(map(tuple, wanted))}, and not "
+                    f"{abbreviate(map(tuple, given))}."
                 )
             remaining, decision = iter(grads), StepDecision(proceed=self.proceed)
             spread = [next(remaining) if present else None for present in self._present]

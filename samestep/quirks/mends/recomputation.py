@@ -6,9 +6,8 @@
 from __future__ import annotations
 
 import contextlib
-import pkgutil
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
@@ -21,6 +20,10 @@ class Resumable(torch.overrides.TorchFunctionMode):
 
     def resumed(self) -> contextlib.AbstractContextManager[object]:
         return self
+
+
+#: By type of device, where torch cannot repeat the random draws. Adapters add theirs.
+BY_DEVICE: dict[str, type[Recomputation]] = {}
 
 
 class Recomputation:
@@ -43,17 +46,10 @@ class Recomputation:
             return self.function(*args, **kwargs)
 
 
-#: By type of device, where torch cannot repeat the random draws and an adapter does.
-_REGIONS = {
-    "xla": "samestep.backends.xla.numerics:XLARecomputation",
-    "lazy": "samestep.backends.cerebras.mends:WaferRecomputation",
-}
-
-
 def device_type(*args: Any) -> Any:
     """torch needs a module such as `torch.cuda` for the device. Leave it only the host's part."""
     types = {tensor.device.type for tensor in tensors_in(args)}
-    return "cpu" if types <= {"cpu", *_REGIONS} else NotImplemented
+    return "cpu" if types <= {"cpu", *BY_DEVICE} else NotImplemented
 
 
 def _resumable_modes() -> list[Resumable]:
@@ -61,12 +57,8 @@ def _resumable_modes() -> list[Resumable]:
 
 
 def _region(function: Callable[..., Any], arguments: object) -> Recomputation:
-    path = next(filter(None, (_REGIONS.get(t.device.type) for t in tensors_in(arguments))), None)
-    return (
-        cast(Recomputation, pkgutil.resolve_name(path)(function))
-        if path
-        else Recomputation(function)
-    )
+    classes = filter(None, (BY_DEVICE.get(tensor.device.type) for tensor in tensors_in(arguments)))
+    return next(classes, Recomputation)(function)
 
 
 def _reentrant(original: Any, function: Callable[..., Any], /, *args: Any) -> Any:

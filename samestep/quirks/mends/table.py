@@ -1,4 +1,4 @@
-"""Every mend, with the vendors that need it. docs/models.md gives the reasons."""
+"""Every mend, with the vendors that need it. docs/checking.md gives the reasons."""
 
 from __future__ import annotations
 
