@@ -36,7 +36,7 @@ def test_the_port_adds_removes_or_replaces_at_most_six_lines():
 
 @pytest.mark.parametrize(("place", "script"), [(0, "plain.py"), (1, "plain_horovod.py")])
 def test_the_manual_shows_the_real_diff(place, script):
-    page = (ROOT / "docs" / "porting.md").read_text()
+    page = (ROOT / "docs" / "start.md").read_text()
     shown = re.findall(r"```diff\n(.*?)```", page, re.DOTALL)[place].splitlines()
     for side, sign in enumerate("-+"):
         real = [line for change in changes_from(script) for line in change[side]]
