@@ -48,7 +48,6 @@ MOVED = {
     "samestep.state.dormant:Dormant": "samestep.state.lazy_fill:LazyFill",
     "samestep.state.errors:CheckpointError": "samestep._errors:*",
     "samestep.state.foreign.torch_files:Unordered": "samestep.checkpoint.convert.torch_files:*",
-    "samestep.state.sharding:Division": "samestep.state.flat_sharding:FlatSharding",
 }
 
 #: A subclass of dict, which `convert` of 0.2.0 left in files for torch.

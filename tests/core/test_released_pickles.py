@@ -7,7 +7,8 @@ import torch
 
 import samestep as ss
 from tests.core.released_optimizers import AFTER, BEFORE, BUILDERS, DATA, advance, contents
-from tests.core.released_runs import check_attributes
+from tests.core.released_results import results
+from tests.core.released_runs import check_attributes, check_names
 from tests.support import assert_agree, assert_identical
 
 CASES = {
@@ -59,3 +60,12 @@ def test_a_port_keeps_its_class_and_its_attributes():
     )
     assert (edited.gain, edited.calls, subclass.log) == (0.25, len(BEFORE), ["built"])
     assert type(nadam) is ss.port(torch.optim.NAdam)
+
+
+@pytest.mark.parametrize("file", sorted(DATA.glob("results-*.pkl")), ids=lambda file: file.stem)
+def test_pickled_reports_and_errors_open(file):
+    released, today = pickle.loads(file.read_bytes()), results()
+    assert list(map(type, released)) == list(map(type, today))
+    assert list(map(str, released[:-1])) == list(map(str, today[:-1]))
+    assert_identical(released[-1].state_dict(), today[-1].state_dict())
+    check_names(today)
