@@ -25,6 +25,7 @@ from samestep.backends.registry import resolve_name
 from samestep.cli.check import add_timeout, show_findings
 from samestep.cli.gap_plot import plot
 from samestep.cli.output import Output
+from samestep.compat_tests.checking.report import report_as_json
 from samestep.compat_tests.comparing import BackendOutcome, compare
 from samestep.processes.child import interpreter
 
@@ -66,18 +67,10 @@ def run(args: argparse.Namespace, output: Output) -> int:
     backends = [name.strip() for name in args.backends.split(",") if name.strip()]
     pythons = _pythons(args.python, backends)
     _check(args, backends, pythons)
-    outcomes = list(
-        compare(args.factory, backends, pythons, args.steps, args.tolerance, args.timeout)
-    )
-    statuses = {outcome.status for outcome in outcomes}
-    output.json(
-        {
-            "passed": statuses <= set(_GOOD),
-            "steps": args.steps,
-            "tolerance": args.tolerance,
-            "backends": [outcome.as_json() for outcome in outcomes],
-        }
-    )
+    outcomes = compare(args.factory, backends, pythons, args.steps, args.tolerance, args.timeout)
+    bad = {outcome.status for outcome in outcomes}.difference(_GOOD)
+    summary = {"passed": not bad, "steps": args.steps, "tolerance": args.tolerance}
+    output.json(summary | {"backends": list(map(report_as_json, outcomes))})
     for outcome in outcomes:
         if outcome.findings or outcome.notes:
             output.show(Text(f"On {outcome.backend}:", "bold underline"))
@@ -85,7 +78,6 @@ def run(args: argparse.Namespace, output: Output) -> int:
     if gaps := {outcome.backend: outcome.gaps for outcome in outcomes if outcome.gaps}:
         output.show(plot(gaps, args.tolerance), "", sep="\n", soft_wrap=True)
     output.show(_table(outcomes))
-    bad = statuses.difference(_GOOD)
     return 0 if not bad else 2 if bad == {"unavailable"} else 1
 
 

@@ -66,6 +66,6 @@ class Adagrad(Optimizer):
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
         grad = with_decay(-grad if options.maximize else grad, weight, options)
         total = torch.addcmul(state["sum"], grad, grad)
-        rate = options.lr / (1 + state["step"].to(weight.dtype) * options.lr_decay)
+        lr = options.lr / (1 + state["step"].to(weight.dtype) * options.lr_decay)
         direction = grad / (total.sqrt() + options.eps)
-        return torch.addcmul(weight, direction, rate, value=-1), {"sum": total}
+        return torch.addcmul(weight, direction, lr, value=-1), {"sum": total}

@@ -89,7 +89,7 @@ class Adam(Optimizer):
         if options.amsgrad:
             second = changed["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], second)
         first_bias, second_bias = bias_corrections(state, options)
-        root = second_bias.sqrt()  # correcting the scalars spares two passes over the entries
+        root = second_bias.sqrt()  # correcting the scalars spares two passes over the elements
         step = changed["exp_avg"] / (second.sqrt() + options.eps * root)
         return torch.addcmul(weight, step, options.lr * root / first_bias, value=-1), changed
 
@@ -129,7 +129,7 @@ def check_betas(group: ParamGroup) -> None:
 
 
 def beta_options(group: ParamGroup) -> dict[str, Any]:
-    """1 − β and log β. From a float32 β of 0.999, the device would get five digits of them."""
+    """1 − β and log β, from the host: in float32, a β of 0.999 leaves them only five digits."""
     betas = [float(beta) for beta in group["betas"]]
     return {
         "beta_complements": [1 - beta for beta in betas],

@@ -19,18 +19,14 @@ from samestep.engine.rules.rule import Options, Rule, State, Update
 from samestep.engine.rules.schedules import ParamGroup, Schedule
 from samestep.engine.rules.sparse_grads import FEW, SparseGrads
 from samestep.engine.validation import require_integer, require_number
-from samestep.optimizers.compression.entries import take
+from samestep.optimizers.compression.elements import take
 from samestep.optimizers.compression.top_k import top_k
 from samestep.optimizers.dgc_memory import check_clipping, correct_momentum
-from samestep.optimizers.sgd import (
-    check_momentum_options,
-    with_momentum,
-)
+from samestep.optimizers.sgd import check_momentum_options, with_momentum
 from samestep.state.slots import Slot
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
 
 _FP16_MAX = torch.finfo(torch.float16).max
 
@@ -43,13 +39,13 @@ class DGCSGD(Optimizer):
         ĝ = the mean over ranks of v's top ⌈rn⌉     which are then cleared from v and u
         w ← w − lr·(ĝ + d)                          where d is SGD's direction for the decay alone
 
-    The top entries are exact, where the paper estimates a threshold from a sample. Parameters
+    The top elements are exact, where the paper estimates a threshold from a sample. Parameters
     of fewer than two dimensions, and all at ratio 1, are averaged densely.
 
     Args:
-        compress_ratio: r, the share of entries to send. A value above 1 means 1/r.
+        compress_ratio: r, the share of elements to send. A value above 1 means 1/r.
         gradient_clipping: a function from tensor to tensor, applied to each gradient first.
-        momentum_masking: clear u, and not only v, where entries were sent.
+        momentum_masking: clear u, and not only v, where elements were sent.
         fp16_values: send values as float16, saturating. The rounding is not remembered.
         int32_indices: send indices as int32, not int64.
         warmup_epochs: in epoch e below this, counted by `set_epoch`, r is at least c^(e+1).
@@ -78,7 +74,7 @@ class DGCSGD(Optimizer):
         **common: Unpack[Common],
     ) -> None:
         check_clipping(gradient_clipping)
-        self._gradient_clipping = gradient_clipping  # a function, so no part of a checkpoint
+        self._gradient_clipping = gradient_clipping  # a function, so it is not saved
         defaults = {
             "lr": lr,
             "momentum": momentum,
@@ -105,19 +101,17 @@ class DGCSGD(Optimizer):
         check_momentum_options(group)
         require_number("compress_ratio", group["compress_ratio"], above=0, below=math.inf)
         require_integer("warmup_epochs", group["warmup_epochs"])
-        coefficients = group["warmup_coeff"]
+        coefficients, epochs = group["warmup_coeff"], group["warmup_epochs"]
         if not isinstance(coefficients, list | tuple):
             coefficients = [] if coefficients is None else [coefficients]
-        elif len(coefficients) < group["warmup_epochs"]:
-            raise ValueError(
-                f"warmup_coeff needs a ratio for each of {group['warmup_epochs']} epochs."
-            )
+        elif len(coefficients) < epochs:
+            raise ValueError(f"warmup_coeff needs a ratio for each of {epochs} epochs.")
         for coefficient in coefficients:
             require_number("warmup_coeff", coefficient, above=0, at_most=1)
 
     def slots(self, param: Tensor, group: ParamGroup) -> Iterator[Slot]:
         if group["int32_indices"] and param.numel() > 2**31:
-            raise ValueError(f"int32_indices cannot address {param.numel()} entries. Turn it off.")
+            raise ValueError(f"int32_indices cannot index {param.numel()} elements. Turn it off.")
         yield Slot("momentum", per_rank=param.ndim >= 2)
         if param.ndim >= 2:
             yield Slot("velocity", per_rank=True)
@@ -144,7 +138,7 @@ class DGCSGD(Optimizer):
     def gradient_exchange(self, step: ParamSetStep) -> Exchange:
         if step.rule.function is not _dense_rule:
             counts = [math.ceil(step.options.ratio * param.numel()) for param in step.params]
-            values, indices = yield self._largest_entries(step, counts)
+            values, indices = yield self._largest_elements(step, counts)
             stays = step.rule.function is DGCSGD.rule and not step.options.uses("weight_decay")
             return SparseGrads(values, indices, counts, step.backend.world_size, rest_stays=stays)
         (mean,) = yield [Message(_rounded(join(step.gradients()), step.options), mean=True)]
@@ -156,12 +150,9 @@ class DGCSGD(Optimizer):
         few = backend.capabilities.eager and 2 * _ratio(group) * backend.world_size * FEW <= 1
         return not few or self._gradient_clipping is not None
 
-    def _largest_entries(self, step: ParamSetStep, counts: list[int]) -> list[Message]:
-        options, eager, clip = (
-            step.options,
-            step.backend.capabilities.eager,
-            self._gradient_clipping,
-        )
+    def _largest_elements(self, step: ParamSetStep, counts: list[int]) -> list[Message]:
+        options, eager = step.options, step.backend.capabilities.eager
+        clip = self._gradient_clipping
         clipped = None if clip is None else [clip(grad.clone()) for grad in step.gradients()]
         step.run(Rule(_accumulate, elementwise=True), clipped)
         indices = top_k([state["velocity"] for state in step.states], counts, eager, step.fused)
@@ -175,18 +166,14 @@ class DGCSGD(Optimizer):
 
 
 def _accumulate(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
-    momentum, direction = correct_momentum(
-        grad, state["momentum"], options.momentum, options.nesterov
-    )
-    return None, {"momentum": momentum, "velocity": state["velocity"] + direction}
+    u, direction = correct_momentum(grad, state["momentum"], options.momentum, options.nesterov)
+    return None, {"momentum": u, "velocity": state["velocity"] + direction}
 
 
 def _dense_rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
-    momentum, direction = correct_momentum(
-        grad, state["momentum"], options.momentum, options.nesterov
-    )
+    u, direction = correct_momentum(grad, state["momentum"], options.momentum, options.nesterov)
     new_weight, changed = DGCSGD.rule(weight, direction, state, options)
-    return new_weight, changed | {"momentum": momentum}
+    return new_weight, changed | {"momentum": u}
 
 
 def _rounded(values: Tensor, options: Options) -> Tensor:

@@ -13,7 +13,7 @@ from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.checkpoint.format.values import Residual
 from samestep.checkpoint.objects.generic import OwnState, adapts
 from samestep.engine.validation import require_number
-from samestep.optimizers.compression.entries import take
+from samestep.optimizers.compression.elements import take
 from samestep.state.slots import working_dtype
 from samestep.utils.trees import map_tensors
 
@@ -38,11 +38,11 @@ class Memory:
         """Allocate what is kept for each parameter."""
 
     def compensate(self, grad: Tensor, name: str, accumulate: bool = True) -> Tensor:
-        """What to choose entries from, given a parameter's new gradient."""
+        """What to choose elements from, given a parameter's new gradient."""
         return grad
 
     def update(self, name: str, ctx: Sequence[Any]) -> None:
-        """Forget the entries that were sent, whose row-major indices are `ctx[0]`."""
+        """Forget the elements that were sent, whose row-major indices are `ctx[0]`."""
 
     def state_dict(self) -> dict[str, Any]:
         """All that it keeps."""
@@ -83,8 +83,7 @@ class DGCSGDMemory(Memory):
     def compensate(self, grad: Tensor, name: str, accumulate: bool = True) -> Tensor:
         """Add d to v and return v itself, or without `accumulate` return d and leave v alone."""
         momentum, velocity = self._kept(name)
-        if grad.shape != momentum.shape:
-            raise ValueError(f"{name} has shape {tuple(momentum.shape)}, not {tuple(grad.shape)}.")
+        _require_shape(name, momentum, grad)
         grad = grad.to(momentum.dtype, copy=self.gradient_clipping is not None)
         if self.gradient_clipping is not None:
             grad = self.gradient_clipping(grad)
@@ -103,7 +102,7 @@ class DGCSGDMemory(Memory):
         return {"momentums": dict(self.momentums), "velocities": dict(self.velocities)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Copy the entries that `state_dict` has, and keep the others."""
+        """Copy the tensors that `state_dict` has, and keep the others."""
         if not self.momentums:
             raise RuntimeError(_UNINITIALIZED)
         for kept, saved in _paired(self.state_dict(), state_dict):
@@ -117,25 +116,27 @@ class DGCSGDMemory(Memory):
 
 def _paired(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
     """Each kept tensor that has a saved value, and that value, if all their shapes agree."""
-    found = [
-        (name, kept, saved[kind][name])
-        for kind, tensors in live.items()
-        for name, kept in tensors.items()
-        if name in saved[kind]
-    ]
-    for name, kept, value in found:
-        if value.shape != kept.shape:
-            raise ValueError(f"{name} has shape {tuple(kept.shape)}, not {tuple(value.shape)}.")
-    return [(kept, value) for _, kept, value in found]
+    pairs = []
+    for key, tensors in live.items():
+        for name, kept in tensors.items():
+            if name in saved[key]:
+                _require_shape(name, kept, saved[key][name])
+                pairs.append((kept, saved[key][name]))
+    return pairs
+
+
+def _require_shape(name: str, kept: Tensor, given: Tensor) -> None:
+    if given.shape != kept.shape:
+        raise ValueError(f"{name} has shape {tuple(kept.shape)}, not {tuple(given.shape)}.")
 
 
 @adapts(DGCSGDMemory)
 class _MemoryState(OwnState):
-    """All of it is this rank's own, and its mean must survive another number of ranks."""
+    """Saves the memory per rank, so that its mean survives a change in the number of ranks."""
 
     def capture(self) -> SavedObject:
-        part = super().capture()
-        return replace(part, state=map_tensors(Residual, part.state))
+        saved = super().capture()
+        return replace(saved, state=map_tensors(Residual, saved.state))
 
     def check_state(self, state: Any) -> None:
         if not self.target.momentums:
@@ -144,7 +145,7 @@ class _MemoryState(OwnState):
 
 
 def check_clipping(gradient_clipping: object) -> None:
-    """Raise a `ValueError` unless it is a function or None."""
+    """Raise a `ValueError` unless `gradient_clipping` is a function or None."""
     if gradient_clipping is not None and not callable(gradient_clipping):
         raise ValueError(
             f"gradient_clipping must be a function of a tensor, not {gradient_clipping!r}."

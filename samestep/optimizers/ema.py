@@ -52,9 +52,9 @@ class EMA:
         if first.device.type != self.backend.device.type:
             raise SetupError(f"The model is on {first.device}. Call backend.prepare(model) first.")
         with outside_inference_mode(first), self.backend.initializing(), torch.no_grad():
-            self._averages = {k: self.backend.allocate(_AVERAGE, it) for k, it in weights.items()}
+            self._averages = {k: self.backend.allocate(_AVERAGE, w) for k, w in weights.items()}
         if self.backend.world_size > 1 and loop_state.preparer_of(model) is None:
-            with self.backend.graph():  # as an optimizer will give the weights rank 0's values
+            with self.backend.graph():  # an optimizer will give the weights rank 0's values too
                 replicas.copy_from_rank0(self.backend, list(self._averages.values()), "EMA")
         carried = {f"ema.{name}": average for name, average in self._averages.items()}
         self._carried = loop_state.Carried(self.backend, carried)
@@ -77,7 +77,7 @@ class EMA:
             )
         pairs = self._pairs()
         changes.begin(self)
-        if backend.capabilities.eager and all(one.dtype == other.dtype for one, other in pairs):
+        if backend.capabilities.eager and all(w.dtype == average.dtype for w, average in pairs):
             weights, averages = zip(*pairs, strict=True)
             torch._foreach_lerp_(averages, weights, 1 - self._decay)
         else:
@@ -92,7 +92,7 @@ class EMA:
         backend, pairs, outer = self.backend, self._pairs(), self._applied
         if not loop_state.loop_state(backend).in_step:
             loop_state.require_between_runs(backend, "ema.applied")
-        if not backend.capabilities.numbers:  # it has dropped the values that a swap would copy
+        if not backend.capabilities.numbers:  # it only lowers, so there are no values to swap
             pairs = []
         with backend.initializing(), torch.no_grad():
             own = {id(weight): weight.detach().clone() for weight, _ in pairs}
@@ -118,17 +118,16 @@ class EMA:
         if reason := differences(self._averages, saved, "EMA"):
             raise ValueError(reason)
         for name, average in self._averages.items():
-            if not isinstance(saved[name], Tensor) or saved[name].shape != average.shape:
-                raise ValueError(
-                    f"The average of {name} does not have shape {tuple(average.shape)}."
-                )
+            shape = tuple(average.shape)
+            if not isinstance(saved[name], Tensor) or saved[name].shape != shape:
+                raise ValueError(f"The average of {name} does not have shape {shape}.")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Fill the averages in place, and take the saved decay."""
         self.check_state_dict(state)
         loop_state.require_between_runs(self.backend, "ema.load_state_dict")
         self._decay = state["decay"]
-        self._assign([(it, state["averages"][name]) for name, it in self._averages.items()])
+        self._assign([(live, state["averages"][name]) for name, live in self._averages.items()])
 
     def _assign(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         with self.backend.initializing():
@@ -137,7 +136,7 @@ class EMA:
 
     def _weights(self) -> dict[str, Tensor]:
         reshard(self._model)
-        named = {k: it for k, it in self._model.named_parameters() if it.is_floating_point()}
+        named = {name: p for name, p in self._model.named_parameters() if p.is_floating_point()}
         if any(map(nn.parameter.is_lazy, named.values())):
             raise UsageError("Some parameters have no shapes yet. Call the model once first.")
         return dict(zip(plain_names(list(named)), named.values(), strict=True))
@@ -146,7 +145,7 @@ class EMA:
         """Each weight and its average. Weights go by name, since a move may replace them."""
         weights = self._weights()
         for name in weights | self._averages:
-            if _form(weights.get(name)) != _form(self._averages.get(name)):
+            if _shape_and_device(weights.get(name)) != _shape_and_device(self._averages.get(name)):
                 raise SetupError(
                     f"{name} has been added, removed, resized or moved since the EMA was built. "
                     "Build it after backend.prepare(model), and after any such change."
@@ -154,7 +153,7 @@ class EMA:
         return [(weights[name], average) for name, average in self._averages.items()]
 
 
-def _form(tensor: Tensor | None) -> object:
+def _shape_and_device(tensor: Tensor | None) -> object:
     return None if tensor is None else (tensor.shape, tensor.device)
 
 
@@ -191,4 +190,4 @@ class _EMAState(OwnState):
                     self.mismatch(f"The average of {name} has another shape.", name)
             state = state | {"averages": live}
         self.check_state(state)
-        return Loading(lambda: self.target.load_state_dict(state))  # which keeps none of it
+        return Loading(lambda: self.target.load_state_dict(state))  # it copies, so no `owned()`

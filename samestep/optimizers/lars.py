@@ -1,4 +1,4 @@
-"""Layer-wise adaptive rate scaling."""
+"""LARS: layer-wise adaptive rate scaling."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def _plain_momentum(weight: Tensor, grad: Tensor, state: State, options: Options
 
 
 def _momentum_step(
-    weight: Tensor, grad: Tensor, state: State, options: Options, rate: Tensor
+    weight: Tensor, grad: Tensor, state: State, options: Options, lr: Tensor
 ) -> Update:
     buffer = torch.addcmul(grad, state["momentum_buffer"], options.momentum)
-    return torch.addcmul(weight, buffer, rate, value=-1), {"momentum_buffer": buffer}
+    return torch.addcmul(weight, buffer, lr, value=-1), {"momentum_buffer": buffer}

@@ -35,7 +35,7 @@ class Muon(Optimizer):
         w ← w − lr·(s·orthogonalized(d) + λw),  where s depends on the shape and `adjust_lr_fn`
 
     torch's takes only matrices, and iterates in bfloat16. This iterates in float32, so that
-    backends agree. It flattens a kernel to one row an output, and gives parameters of fewer
+    backends agree. It flattens a kernel to one row per output, and gives parameters of fewer
     than two dimensions SGD's momentum with the same decay.
 
     `batch_dims` leading dimensions count separate matrices, as in a stack of experts.
@@ -131,6 +131,5 @@ def _momentum(grad: Tensor, state: State, options: Options) -> tuple[Tensor, dic
 
 def _plain_momentum(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
     direction, changed = _momentum(grad, state, options)
-    return torch.addcmul(
-        with_decoupled_decay(weight, options), direction, options.lr, value=-1
-    ), changed
+    weight = with_decoupled_decay(weight, options)
+    return torch.addcmul(weight, direction, options.lr, value=-1), changed

@@ -1,7 +1,7 @@
 """Learning rates as functions of the step tensor. Pass one as an optimizer's `lr`.
 
 A schedule gets the number of completed updates as a 0-dim float tensor on the device, and
-returns the rate as one. It runs inside the step's graph, so it works on a wafer too.
+returns the learning rate likewise. It runs inside the step's graph, so it works on a wafer too.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def _cosine(lr: float, steps: int, final_lr: float, step: Tensor) -> Tensor:
 
 
 def _step_decay(lr: float, milestones: tuple[int, ...], gamma: float, step: Tensor) -> Tensor:
-    rate = torch.full_like(step, lr)
+    decayed = torch.full_like(step, lr)
     for milestone in milestones:
-        rate = torch.where(step >= milestone, rate * gamma, rate)
-    return rate
+        decayed = torch.where(step >= milestone, decayed * gamma, decayed)
+    return decayed

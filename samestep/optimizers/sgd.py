@@ -77,7 +77,7 @@ class SGD(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         packed = super().state_dict()
-        # torch's SGD tells a first step by its missing buffer, which matters under dampening.
+        # torch's SGD detects a first step by its missing buffer, which matters with dampening.
         for group in packed["param_groups"]:
             if group["dampening"] and not group["dampen_first_step"] and "samestep" in packed:
                 for state in (packed["state"].get(key, {}) for key in group["params"]):

@@ -18,11 +18,7 @@ from samestep.engine.rules.param_sets import ParamSetStep
 from samestep.engine.rules.rule import Options, Rule, State, Update
 from samestep.engine.rules.schedules import ParamGroup, Schedule
 from samestep.optimizers.compression.bits import Bits
-from samestep.optimizers.sgd import (
-    check_momentum_options,
-    with_decay,
-    with_momentum,
-)
+from samestep.optimizers.sgd import check_momentum_options, with_decay, with_momentum
 from samestep.state.slots import Slot, working_dtype
 
 if TYPE_CHECKING:
@@ -37,9 +33,9 @@ class SignSGD(Optimizer):
 
     With momentum and no dampening it is the paper's Signum.
 
-    With `majority_vote`, each rank finds d from its own gradient and sends one bit an entry.
+    With `majority_vote`, each rank finds d from its own gradient and sends one bit per element.
     The majority's sign is applied, and a tie changes nothing. A zero or NaN votes for each
-    side in turn, so that idle entries never drift.
+    side in turn, so that idle elements never drift.
     """
 
     elementwise = True
@@ -105,8 +101,8 @@ def _vote(step: ParamSetStep) -> Exchange:
 
 def _ballots(step: ParamSetStep, bits: Bits) -> Iterator[Tensor]:
     for direction, state in zip(step.evaluate(_direction), step.states, strict=True):
-        in_doubt = (state["step"] % 2 + step.options.rank.to(state["step"].dtype)) % 2 == 0
-        yield bits.pack((direction > 0) | (in_doubt & ~(direction < 0)))
+        zero_votes_up = (state["step"] % 2 + step.options.rank.to(state["step"].dtype)) % 2 == 0
+        yield bits.pack((direction > 0) | (zero_votes_up & ~(direction < 0)))
 
 
 def _direction(

@@ -22,9 +22,8 @@ from samestep.engine.rules.rule import Options, Rule, State, Update, exact_weigh
 from samestep.engine.rules.schedules import ParamGroup, Schedule
 from samestep.engine.rules.sparse_grads import SparseGrads
 from samestep.engine.validation import require_choice, require_integer, require_non_negative
-from samestep.optimizers.compression.draws import draw
-from samestep.optimizers.compression.entries import take
-from samestep.optimizers.compression.sampling import ElementSampler
+from samestep.optimizers.compression.elements import take
+from samestep.optimizers.compression.sampling import ElementSampler, draw
 from samestep.optimizers.compression.top_k import top_k
 from samestep.optimizers.sgd import with_decay
 from samestep.state.slots import MASK, Slot, working_dtype
@@ -40,10 +39,10 @@ class SparsifiedSGD(Optimizer):
         w ← w − the mean over ranks of m[I]    and then m[I] ← 0
 
     Args:
-        sparse_grad_size: how many entries of each parameter a rank sends.
-        selection: I is a random "block", "random" entries, or m's "topk".
-        average_world: False adds the ranks' entries up.
-        seed: with the step, the rank and the parameter's place, it fixes every draw.
+        sparse_grad_size: how many elements of each parameter a rank sends.
+        selection: I is a random "block", "random" elements, or m's "topk".
+        average_world: False adds the ranks' elements up.
+        seed: with the step, the rank and the parameter's index, it fixes every draw.
     """
 
     elementwise = True
@@ -89,7 +88,7 @@ class SparsifiedSGD(Optimizer):
 
     @staticmethod
     def rule(weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
-        return weight - grad, {}  # the rate went in with the memory
+        return weight - grad, {}  # lr was applied as the gradient entered the memory
 
     @torch.no_grad()
     def sparsify_gradients(self, param: Tensor, lr: float | Tensor) -> tuple[Tensor, Tensor]:
@@ -100,7 +99,7 @@ class SparsifiedSGD(Optimizer):
         """
         group = next((g for g in self.param_groups if any(param is p for p in g["params"])), None)
         if group is None or param not in self.state_store:
-            raise ValueError("This parameter does not belong to the optimizer.")
+            raise ValueError("The parameter to sparsify does not belong to the optimizer.")
         if is_sparse(param.grad) or param.grad is None:
             raise RuntimeError("sparsify_gradients needs a dense gradient. Call backward() first.")
         backend, always = self.step_config.backend, StepDecision()
@@ -120,7 +119,9 @@ class SparsifiedSGD(Optimizer):
         if not isinstance(t, Tensor):
             require_integer("t", t, at_least=0)
             if backend.trace_id() is not None:
-                raise SetupError("This backend traces a step only once, so `t` must be a tensor.")
+                raise SetupError(
+                    f"{backend.name} traces a step only once, so `t` must be a tensor."
+                )
         with backend.graph():
             for param in self.state_store.slots:
                 state = self.state[param]
@@ -137,17 +138,16 @@ class SparsifiedSGD(Optimizer):
 
     def gradient_exchange(self, step: ParamSetStep) -> Exchange:
         values, indices, starts = self._select(step)
-        rows, places = yield [Message(join(values)), Message(join(starts or indices))]
+        rows, received = yield [Message(join(values)), Message(join(starts or indices))]
         options, params = step.options, step.params
         sizes = [min(options.sparse_grad_size, param.numel()) for param in params]
         if options.selection == "block":
-            blocks = zip(params, step.states, sizes, places.split(1, dim=1), strict=True)
-            parts = [
-                ElementSampler(p, s.get(MASK.name), k).block(at).indices for p, s, k, at in blocks
-            ]
-            places = torch.cat(parts, dim=1)
+            blocks = zip(params, step.states, sizes, received.split(1, dim=1), strict=True)
+            chosen = [ElementSampler(p, s.get(MASK.name), k).block(at) for p, s, k, at in blocks]
+            received = torch.cat([block.indices for block in chosen], dim=1)
         divisor = step.backend.world_size if options.average_world else 1
-        return SparseGrads(rows, places, sizes, divisor, step.rule.function is SparsifiedSGD.rule)
+        stays = step.rule.function is SparsifiedSGD.rule
+        return SparseGrads(rows, received, sizes, divisor, stays)
 
     def _select(self, step: ParamSetStep) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Each parameter's values and indices, and the start of each block."""
@@ -159,21 +159,21 @@ class SparsifiedSGD(Optimizer):
             memories = [state["memory"] for state in states]
             largest = top_k(memories, sizes, eager, step.fused)
             pairs = zip(memories, largest, strict=True)
-            return [take([it], chosen, step.proceed, eager) for it, chosen in pairs], largest, []
-        everyone = (param for group in self.param_groups for param in group["params"])
-        self._numbers = self._numbers or {p: number for number, p in enumerate(everyone)}
+            return [take([m], chosen, step.proceed, eager) for m, chosen in pairs], largest, []
+        all_params = (param for group in self.param_groups for param in group["params"])
+        self._numbers = self._numbers or {p: number for number, p in enumerate(all_params)}
         steps, numbers = [s["step"] for s in states], [self._numbers[p] for p in params]
         count = 1 if options.selection == "block" else max(sizes) + 1
         draws = draw(options.seed, options.rank, steps, numbers, count)
 
         values, indices, starts = [], [], []
-        for place, (param, state, k) in enumerate(zip(params, states, sizes, strict=True)):
+        for index, (param, state, k) in enumerate(zip(params, states, sizes, strict=True)):
             sampler = ElementSampler(param, state.get(MASK.name), k)
             if options.selection == "block":
-                starts.append(sampler.block_start(draws[place]))
+                starts.append(sampler.block_start(draws[index]))
                 chosen, real = sampler.block(starts[-1])
             else:
-                chosen, real = sampler.scattered(draws[place])
+                chosen, real = sampler.scattered(draws[index])
             clear = real if step.proceed is None else real & step.proceed
             taken = take([state["memory"]], chosen, clear, eager)
             indices.append(chosen)

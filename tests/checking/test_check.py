@@ -103,7 +103,7 @@ def test_it_leaves_the_random_generator_alone():
         ("Adam", {}, "must have the form"),
         ("nowhere.py:Adam", {}, "no file nowhere.py"),
         ("no_such_module:Adam", {}, "cannot be imported: ModuleNotFoundError"),
-        (f"{SPECIMENS}:Adam", {}, "has no Adam. It defines: Sound, "),
+        (f"{SPECIMENS}:Adam", {}, "has no Adam, but defines: Sound, "),
         ("torch.nn:Linear", {}, "neither a subclass of torch.optim.Optimizer"),
         ("math:pi", {}, "neither a subclass"),
         (lambda params: None, {}, "gives a NoneType"),
@@ -141,7 +141,7 @@ def test_the_command_takes_arguments_and_a_vendor(capfd):
         ("import os; os.kill(os.getpid(), 9)", "", "crashed (SIGKILL)"),
         ("import time; time.sleep(600)", "--timeout 0.5", "not finished after 0.5 s"),
         ("", "--arg lr", "NAME=VALUE"),
-        ("", "--python nowhere/python", "is no program"),
+        ("", "--python nowhere/python", "is not a program"),
     ],
 )
 def test_the_command_exits_2_without_a_verdict(tmp_path, capfd, source, flags, message):

@@ -8,7 +8,7 @@ import torch
 
 from samestep.cli import main
 from samestep.cli.gap_plot import plot
-from samestep.compat_tests.comparing.outcomes import gap
+from samestep.compat_tests.comparing import gap
 from tests.checking import workloads
 from tests.support import env_python
 

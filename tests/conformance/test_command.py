@@ -76,7 +76,9 @@ def test_an_expected_failure_must_fail(unreliable):
     assert results["matrix"]["wrong"] == {"reference": "xfail*"}
     assert tests["[wrong-float32]"]["message"] == "Known to be wrong."
     assert results["matrix"]["lion"] == {"reference": "fail"}
-    assert tests["[lion-float32]"]["message"].startswith("It passed, but was expected to fail")
+    assert tests["[lion-float32]"]["message"].startswith(
+        "The test passed, but was expected to fail"
+    )
 
 
 def test_skips_and_missing_references_are_visible(unreliable, site):

@@ -86,7 +86,7 @@ OPTIMIZERS = [
     (o.NeverClips, "guards::weights", "After step 1"),
     (o.NeverSkips, "guards::weights", "After step 3"),
     (o.StepsByItsRank, "replicas::weights", "rank 1 differs from rank 0"),
-    (o.NeverShards, "sharding::weights", "holds 20 of the 20 entries of buffer"),
+    (o.NeverShards, "sharding::weights", "holds 20 of the 20 elements of buffer"),
     (o.TakesTheNormOfAPart, "sharding::weights", "After step 1"),
     (o.CompressesUnsharded, "sharding::weights", "should refuse shard_state"),
     (o.ModifiesGradients, "gradients::unmodified", "modified a gradient"),
@@ -165,7 +165,7 @@ def case_of(test, label):
     arguments, labels = {}, {""}
     for mark in (mark for mark in getattr(test, "pytestmark", []) if mark.name == "parametrize"):
         names, listed = mark.args
-        params = [it if hasattr(it, "marks") else pytest.param(it) for it in listed]
+        params = [case if hasattr(case, "marks") else pytest.param(case) for case in listed]
         cases = {param.id or str(param.values[0]): param.values for param in params}
         values = cases.get(label, params[0].values)
         arguments.update(zip([names] if isinstance(names, str) else names, values, strict=True))

@@ -45,5 +45,6 @@ def test_a_model_in_bfloat16_passes_only_as_a_wafer(name, passes):
 
 def test_no_other_backend_is_allowed_more():
     others = set(backend_names()) - {"cerebras"}
-    assert {(model_tolerance(it), default_timeout(it, False)) for it in others} == {(1e-4, 120)}
+    allowed = {(model_tolerance(name), default_timeout(name, False)) for name in others}
+    assert allowed == {(1e-4, 120)}
     assert default_timeout("cerebras", False) > 3600  # the vendor's own wait for an image

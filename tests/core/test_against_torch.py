@@ -118,9 +118,9 @@ def test_momentum_enabled_later_starts_undampened():
 
 def test_a_tensor_rate_is_followed_in_place():
     ours, theirs = twins("Adam", lr=0.05)
-    ours.param_groups[0]["lr"] = rate = torch.tensor(0.05)
+    ours.param_groups[0]["lr"] = lr = torch.tensor(0.05)
     for step in range(3):
-        theirs.param_groups[0]["lr"] = rate.mul_(0.5).item()
+        theirs.param_groups[0]["lr"] = lr.mul_(0.5).item()
         for optimizer in (ours, theirs):
             take_steps(optimizer, [step])
     assert_agree(weights(ours), weights(theirs))

@@ -10,8 +10,7 @@ from torch import nn
 import samestep as ss
 from samestep.engine.rules.sparse_grads import SparseGrads
 from samestep.optimizers.compression.bits import Bits
-from samestep.optimizers.compression.draws import draw
-from samestep.optimizers.compression.sampling import ElementSampler
+from samestep.optimizers.compression.sampling import ElementSampler, draw
 from samestep.optimizers.compression.top_k import top_k
 from tests.support import (
     assert_agree,
@@ -104,7 +103,7 @@ def test_a_few_entries_take_the_step_of_the_dense_gradient(case, dtype, ranks, m
     shapes = {"matrix": (41, 53), "kernel": (9, 14, 3, 5), "strided": (30, 40), "scale": ()}
     results, filled, dense = [], [], SparseGrads.dense
     monkeypatch.setattr(
-        SparseGrads, "dense", lambda it, like: filled.extend(like) or dense(it, like)
+        SparseGrads, "dense", lambda grads, like: filled.extend(like) or dense(grads, like)
     )
     for as_entries in (False, True):
         params = parameters(shapes=shapes, dtype=dtype)

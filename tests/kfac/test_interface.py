@@ -133,7 +133,7 @@ def test_the_other_methods_state_is_decomposed_anew():
     for model, kfac, _ in runs:
         take_steps(model, [kfac], [0])
     _, inverse, _ = new_run(use_eigen_decomp=False)
-    with pytest.warns(UserWarning, match="made anew"):
+    with pytest.warns(UserWarning, match="decomposes their factors anew"):
         inverse.load_state_dict(runs[0][1].state_dict())
     assert_close(inverse.state_dict(), runs[1][1].state_dict())
 
@@ -141,7 +141,7 @@ def test_the_other_methods_state_is_decomposed_anew():
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda s: s.pop("steps"), "no state dict of K-FAC"),
+        (lambda s: s.pop("steps"), "state dict is not K-FAC's"),
         (lambda s: s.update(steps=-1), "steps"),
         (lambda s: s.update(damping=0), "damping"),
         (lambda s: s["layers"].pop("2"), r"missing \['2'\]"),

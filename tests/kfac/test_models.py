@@ -182,7 +182,7 @@ class Pointwise(Layer):
 
 
 def test_a_registered_layer_matches_the_linear_that_it_equals(monkeypatch):
-    monkeypatch.setattr(layers, "_KINDS", dict(layers._KINDS))
+    monkeypatch.setattr(layers, "_LAYER_CLASSES", dict(layers._LAYER_CLASSES))
     register_layer(nn.Conv1d, Pointwise)
     torch.manual_seed(0)
     conv, linear, x = nn.Conv1d(3, 2, 1), nn.Linear(3, 2), torch.randn(4, 3, 5)

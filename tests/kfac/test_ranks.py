@@ -114,7 +114,7 @@ def refusals(backend):
     with pytest.raises(ss.SetupError, match="ranks differ in their optimizer: damping"):
         ss.KFAC(mlp(), backend=backend, damping=1 + backend.rank)
     if backend.name == "cpu":
-        with pytest.raises(ValueError, match=r"replicas would part.*backend="):
+        with pytest.raises(ValueError, match=r"replicas would diverge.*backend="):
             ss.KFAC(mlp())
 
 
@@ -133,6 +133,6 @@ def from_the_factory(backend):
 
 
 def test_the_factory_starts_all_ranks_alike_and_warms_up(pool):
-    for start, *rates in pool.run(from_the_factory, limit=600):
+    for start, *lrs in pool.run(from_the_factory, limit=600):
         torch.testing.assert_close(start, weights(mlp(seed=0)), rtol=0, atol=0)
-        assert rates == [0.025, 0.025]
+        assert lrs == [0.025, 0.025]

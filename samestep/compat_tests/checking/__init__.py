@@ -32,7 +32,7 @@ def check(
         arguments: for the optimizer.
 
     Raises:
-        ValueError: it cannot be found or built, is no optimizer, or fails on a plain CPU.
+        ValueError: it cannot be found or built, is not an optimizer, or fails on a plain CPU.
         SetupError: the backend cannot be used here.
     """
     from samestep.compat_tests.checking.optimizers import check_optimizer  # keeps the import light

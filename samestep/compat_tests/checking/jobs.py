@@ -23,12 +23,12 @@ from samestep.utils.callers import Site, definition_site
 
 
 def lowers(backend: Backend) -> bool:
-    """Whether `backend` is Cerebras's tracer."""
+    """Whether `backend` only traces and lowers a step, as Cerebras's does."""
     return backend.inspector is not None and not backend.capabilities.numbers
 
 
 class CheckedJob(Job):
-    """A job with a stranger's optimizers, which may have modes, need a closure or lack a backend.
+    """A job for third-party optimizers, which may have modes, need a closure or lack a backend.
 
     Attributes:
         around_step: wraps the Python of each step.
@@ -46,13 +46,13 @@ class CheckedJob(Job):
     ) -> None:
         super().__init__(backend, model, partial(_build, make_optimizer), loss)
         self.batches, self.keep_gradients = batches, False
-        self._steppers = [self._enrol(optimizer) for optimizer in self.optimizers]
+        self._steppers = [self._stepper_for(optimizer) for optimizer in self.optimizers]
         self.around_step: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
         self.after_step: list[Callable[[Any, dict[str, Tensor]], None]] = []
 
     def train(self, steps: int | None = None) -> None:
         """Take one step for each batch, or for the first few."""
-        self.run(self.batches, steps, after_each=lambda *news: [f(*news) for f in self.after_step])
+        self.run(self.batches, steps, after_each=lambda *args: [f(*args) for f in self.after_step])
 
     def site(self) -> Site:
         """Where a finding points if no one line is at fault: at the step that the user wrote."""
@@ -62,9 +62,11 @@ class CheckedJob(Job):
                 return site_of(self.optimizer) if name == "step" else definition_site(method)
         return site_of(self.optimizer)
 
-    def _enrol(self, optimizer: Any) -> Callable[..., object]:
+    def _stepper_for(self, optimizer: Any) -> Callable[..., object]:
+        """Set `optimizer` up for the backend, and return the function that steps it."""
         if not isinstance(optimizer, torch.optim.Optimizer):
-            raise UsageError(f"It gives a {type(optimizer).__name__}, not a torch.optim.Optimizer.")
+            name = type(optimizer).__name__
+            raise UsageError(f"The function gives a {name}, not a torch.optim.Optimizer.")
         if callable(train := getattr(optimizer, "train", None)):  # schedule-free ones have modes
             train()
         if isinstance(optimizer, Optimizer):
@@ -92,7 +94,7 @@ class CheckedJob(Job):
                 if _needs_closure(optimizer):
                     step(closure)
                 else:
-                    with suspended():  # so that the verdict holds outside a step too
+                    with suspended():  # no mends, so the verdict holds outside `backend.step` too
                         step()
             self.optimizer.zero_grad()
         return results

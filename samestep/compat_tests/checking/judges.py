@@ -21,7 +21,7 @@ from samestep.utils.callers import Site, calling_site, raising_site
 Verdict = tuple[list[Finding], list[str]]  # findings and notes
 
 _LOWERINGS = 3  # the first may make state, so only the other two need be alike
-_SEE_STRICT = "Check on strict, which lists every such place with its own fix."
+_SEE_STRICT = "Check on strict, which lists every such line with its own fix."
 _TRACER_ERRORS: list[tuple[str, Kind]] = [
     (r"nonzero|masked_select|unique|repeat_interleave", "dynamic-shape"),
     (r"_local_scalar_dense|materialize", "host-read"),
@@ -68,11 +68,11 @@ class _CounterWatch(TorchFunctionMode):
         before, self._seen = self._seen, self.counts()
         moved = [name for name, count in self._seen.items() if count > before.get(name, 0)]
         if set(moved) - {"compilations"}:
-            self.findings += _counted(moved, calling_site())
+            self.findings += _findings_for(moved, calling_site())
         return result
 
 
-def _counted(counters: list[str], site: Site) -> list[Finding]:
+def _findings_for(counters: list[str], site: Site) -> list[Finding]:
     names = [name.removeprefix("aten::") for name in counters if name.startswith("aten::")]
     findings = []
     for name in (name for name in names if name not in operations.READS):
@@ -96,8 +96,7 @@ def _by_counters(job: CheckedJob) -> Verdict:
     findings, last = distinct(watch.findings), totals[-PATIENCE - 1 :]
     if len(set(last)) > PATIENCE:
         reason = f"XLA compiled anew in each of the last {PATIENCE} steps."
-        site = job.site()
-        findings.append(Finding("recompile", *site, reason, _SEE_STRICT, (XLA,)))
+        findings.append(Finding("recompile", *job.site(), reason, _SEE_STRICT, (XLA,)))
     return findings, []
 
 
@@ -115,7 +114,7 @@ def _by_lowering(job: CheckedJob) -> Verdict:
                 job.train(steps=1)
         except PortabilityError as error:
             return distinct([*findings, *error.findings]), []
-        except Exception as error:  # the vendor raises many kinds
+        except Exception as error:  # the vendor raises many types
             note = "Cerebras's tracer stops at its first error. The strict backend lists them all."
             return distinct([*findings, _rejection(error, CEREBRAS)]), [note]
         if not graphs:
@@ -123,8 +122,7 @@ def _by_lowering(job: CheckedJob) -> Verdict:
         graphs.append(foreign.computation(backend.inspector.lowering))
     if graphs[-1] != graphs[-2] or (graphs[0] != graphs[1] and not findings):
         reason = "A later step lowers to another graph, but a wafer would repeat the first."
-        site = job.site()
-        findings.append(Finding("python-state", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,)))
+        findings.append(Finding("python-state", *job.site(), reason, KEEP_ON_DEVICE, (CEREBRAS,)))
     return distinct(findings), []
 
 
@@ -132,9 +130,9 @@ def _lost_state(job: CheckedJob, before: dict[ValuePath, Any], lowering: Any) ->
     optimizer, inputs = job.optimizer, lowering.carried | lowering.constant
     known = {part for name in inputs if name.startswith("optimizer") for part in name.split(".")}
     return [
-        late_state(place, site_of(optimizer, place))
-        for place, value in holdings(optimizer, state_only=True).items()
-        if isinstance(value, Tensor) and place not in before and place.key not in known
+        late_state(path, site_of(optimizer, path))
+        for path, value in holdings(optimizer, state_only=True).items()
+        if isinstance(value, Tensor) and path not in before and path.key not in known
     ]
 
 
@@ -143,5 +141,5 @@ def _rejection(error: Exception, vendor: str) -> Finding:
     if not isinstance(error, SetupError):
         message = re.sub(r"\S+\.(?:cpp|h):\d+ ?|Exception raised from.*", "", message)[:300]
     kinds = (kind for pattern, kind in _TRACER_ERRORS if re.search(pattern, message))
-    reason = f"The vendor refused it: {message}"
+    reason = f"The vendor refused the step: {message}"
     return Finding(next(kinds, "operation"), *raising_site(error), reason, _SEE_STRICT, (vendor,))

@@ -1,10 +1,9 @@
-"""Builds any optimizer around a small net, and has a backend judge it."""
+"""Builds any optimizer around a small net, has a backend judge it, and replays its first step."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,19 +16,21 @@ from samestep.backends.base import Backend
 from samestep.backends.registry import create_backend, get_backend
 from samestep.backends.strict import StrictBackend
 from samestep.backends.strict.history import KEEP_ON_DEVICE
+from samestep.backends.strict.placement import memory_of
 from samestep.compat_tests.checking.jobs import CheckedJob, lowers
 from samestep.compat_tests.checking.judges import can_judge, judge
 from samestep.compat_tests.checking.ports import built_port
-from samestep.compat_tests.checking.replay import replay_first_step
 from samestep.compat_tests.checking.report import CheckReport
 from samestep.compat_tests.workloads import targets
 from samestep.compat_tests.workloads.job import regression_loss
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.processes import child
 from samestep.quirks.findings import CEREBRAS, VENDORS, Finding, PortabilityError
+from samestep.utils.trees import map_tensors, tensors_in
 
-STEPS = 12  # passes the first refresh of an optimizer that has one every 10
+STEPS = 12  # enough to reach work that an optimizer does only every 10 steps
 _NEVER_REPLAYED = {"host-read", "dynamic-shape", "replaced-state"}
+_EXPLAIN_A_GAP = {"late-state", "python-state", "python-counter"}
 
 
 def check_optimizer(
@@ -45,18 +46,16 @@ def check_optimizer(
         report = child.forked(lambda: _check(subject, backend))
     else:
         report = _check(subject, backend)
-    kind = subject.make
-    if not report and isinstance(kind, type) and not issubclass(kind, ManagedOptimizer):
+    cls = subject.make
+    if not report and isinstance(cls, type) and not issubclass(cls, ManagedOptimizer):
         named = [vendor for vendor in vendors if backend.name.startswith(vendor)]
-        report.cured_by_port = _cured_by_port(kind, arguments, named or vendors)
+        report.cured_by_port = _cured_by_port(cls, arguments, named or vendors)
     return report
 
 
-def _cured_by_port(kind: Any, arguments: Mapping[str, Any], vendors: Sequence[str]) -> bool:
+def _cured_by_port(cls: Any, arguments: Mapping[str, Any], vendors: Sequence[str]) -> bool:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            built_port(kind, {**arguments, "backend": create_backend("strict", vendors=vendors)})
+        built_port(cls, {**arguments, "backend": create_backend("strict", vendors=vendors)})
     except (PortabilityError, UsageError):
         return False
     return True
@@ -64,10 +63,9 @@ def _cured_by_port(kind: Any, arguments: Mapping[str, Any], vendors: Sequence[st
 
 def _check(subject: _CheckedOptimizer, backend: Backend) -> CheckReport:
     report = CheckReport(subject.name, backend.name, backend.evidence)
-    # An error of its own must not be taken for a vendor's. Cerebras's own run nowhere else.
-    if not subject.make.__module__.startswith("cerebras.") and not isinstance(
-        backend, StrictBackend
-    ):
+    needs_cerebras = subject.make.__module__.startswith("cerebras.")
+    if not needs_cerebras and not isinstance(backend, StrictBackend):
+        # On a plain CPU first, so that the optimizer's own error is not taken for a vendor's.
         with subject.running():
             subject.job(Backend()).train()
     with subject.running():
@@ -100,21 +98,18 @@ def _replay(
         replayed = subject.job(backend)
         start = _weights(replayed)
         replay_first_step(replayed, backend)
-    right = _weights(eager)
-    if not right.isfinite().all() or torch.equal(right, start):
-        report.notes.append("Its weights stayed put or diverged, so a replay could show nothing.")
+    expected = _weights(eager)
+    if not expected.isfinite().all() or torch.equal(expected, start):
+        report.notes.append("The weights stayed put or diverged, so a replay could show nothing.")
         return
-    report.replay_gap = ((_weights(replayed) - right).norm() / (right - start).norm()).item()
+    report.replay_gap = ((_weights(replayed) - expected).norm() / (expected - start).norm()).item()
     if report.replay_gap < 1e-4:
         return
     outcome = f"Replaying the first step puts the next {STEPS - 1} off by {report.replay_gap:.1%}."
-    if any(
-        finding.kind in ("late-state", "python-state", "python-counter")
-        for finding in report.findings
-    ):
+    if any(finding.kind in _EXPLAIN_A_GAP for finding in report.findings):
         report.notes.append(outcome)
     else:
-        reason = f"{outcome} Something that it depends on changes on the host."
+        reason = f"{outcome} Something that the step depends on changes on the host."
         site = eager.site()
         report.findings.append(Finding("python-state", *site, reason, KEEP_ON_DEVICE, (CEREBRAS,)))
 
@@ -132,8 +127,8 @@ class _CheckedOptimizer:
         self.name: str = getattr(unwrapped, "__qualname__", str(target))
         self.notes: list[str] = []
         self._arguments = dict(arguments)
-        kind = self.make if isinstance(self.make, type) else None
-        if not (issubclass(kind, torch.optim.Optimizer) if kind else callable(self.make)):
+        cls = self.make if isinstance(self.make, type) else None
+        if not (issubclass(cls, torch.optim.Optimizer) if cls else callable(self.make)):
             raise UsageError(
                 f"{self.name} is neither a subclass of torch.optim.Optimizer nor a function "
                 "that makes one from parameters."
@@ -147,15 +142,15 @@ class _CheckedOptimizer:
                 "as --arg NAME=VALUE, or as a keyword of samestep.check."
             ) from None
         self._takes_model = next(iter(signature.parameters)) == "model"
-        open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        ours = kind is not None and issubclass(kind, ManagedOptimizer)
-        self._takes_backend = ours and (open_ended or "backend" in signature.parameters)
+        takes_kwargs = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        ours = cls is not None and issubclass(cls, ManagedOptimizer)
+        self._takes_backend = ours and (takes_kwargs or "backend" in signature.parameters)
 
     def job(self, backend: Backend) -> CheckedJob:
-        random = np.random.RandomState(0)  # the same numbers in every version
+        rng = np.random.RandomState(0)  # the same numbers in every version
 
         def draw(*shape: int) -> Tensor:
-            return torch.from_numpy(random.normal(size=shape)).float()
+            return torch.from_numpy(rng.normal(size=shape)).float()
 
         net = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(16, 6))
         with torch.no_grad():
@@ -193,5 +188,41 @@ class _CheckedOptimizer:
                 raise refusal from None
         for param in params:
             param.requires_grad_(param.ndim == 2)
-        self.notes = ["It refused parameters of other shapes, so it was given only a matrix."]
+        self.notes = [f"{self.name} refused other shapes, so it was given only a matrix."]
         return optimizer
+
+
+def replay_first_step(job: CheckedJob, backend: StrictBackend) -> None:
+    """Train as a wafer does: record the first step, and repeat it without running its Python.
+
+    Each operation writes where it wrote the first time.
+    """
+    tracer = backend.inspector.tracer
+    calls: list[tuple[Any, Any, Any, list[Tensor]]] = []
+    inputs: list[Tensor] = []
+
+    def frozen(tensor: Tensor) -> Tensor:
+        # An alias keeps the shape that the tensor has now. The host's values stay as they are now.
+        return tensor.clone() if tracer.placement.is_on_host(tensor) else tensor.detach()
+
+    def listen(op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        outputs = [tensor.detach() for tensor in tensors_in(result)]
+        if op is torch.ops.aten.lift_fresh.default:
+            calls.append((torch.clone, [args[0].clone()], {}, outputs))
+        elif torch.Tag.inplace_view not in op.tags:
+            calls.append((op, map_tensors(frozen, args), map_tensors(frozen, kwargs), outputs))
+
+    tracer.listener = listen
+    job.after_step.append(lambda batch, results: inputs.extend(tensors_in(batch)))
+    with backend.inspector.findings():
+        job.train(steps=1)
+    tracer.listener = None
+
+    with torch.no_grad():
+        for batch in job.batches[1:]:
+            for target, value in zip(inputs, tensors_in(batch), strict=True):
+                target.copy_(value)
+            for op, args, kwargs, outputs in calls:
+                for target, value in zip(outputs, tensors_in(op(*args, **kwargs)), strict=True):
+                    if memory_of(target) is not memory_of(value):
+                        target.copy_(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 from samestep._errors import UsageError
 from samestep.backends.registry import create_backend
-from samestep.compat_tests.checking.report import finding_as_json
+from samestep.compat_tests.checking.report import report_as_json
 from samestep.compat_tests.workloads import targets
 from samestep.porting.captured import summary
 from samestep.porting.optimizer import port
@@ -41,51 +41,50 @@ class PortReport:
     findings: list[Finding] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
-        findings = [finding_as_json(finding) for finding in self.findings]
-        return asdict(self) | {"findings": findings, "ported": bool(self.backends)}
+        return report_as_json(self) | {"ported": bool(self.backends)}
 
 
 def try_port(target: Any, arguments: Mapping[str, Any]) -> PortReport:
     """Port a class, or what a name such as "module:Class" stands for, around a few parameters."""
-    kind = targets.load_optimizer(target) if isinstance(target, str) else target
-    report = PortReport(kind.__name__)
-    if port(kind) is kind:
+    cls = targets.load_optimizer(target) if isinstance(target, str) else target
+    report = PortReport(cls.__name__)
+    if port(cls) is cls:
         raise UsageError(f"{report.target} is one of ours already. Try `samestep check` on it.")
-    for name, backend in [("eager", None), (XLA, [XLA]), (CEREBRAS, [CEREBRAS])]:
-        common: dict[str, Any] = {"fused": True}  # which lets no original step as itself
-        common |= {"backend": create_backend("strict", vendors=backend)} if backend else {}
+    for name, vendors in [("eager", None), (XLA, [XLA]), (CEREBRAS, [CEREBRAS])]:
+        common: dict[str, Any] = {"fused": True}  # forbids falling back on the original's step
+        common |= {"backend": create_backend("strict", vendors=vendors)} if vendors else {}
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                optimizer = built_port(kind, {**arguments, **common})
+            optimizer = built_port(cls, {**arguments, **common})
         except PortabilityError as error:
             report.findings = distinct(report.findings + error.findings)
-            if backend is None:
+            if vendors is None:
                 break
             continue
         report.backends.append(name)
         found = summary(optimizer)
         report.gap = max(report.gap or 0.0, found.gap)
-        if backend is None:
+        if vendors is None:
             report.rewrites, report.findings = found.rewrites, found.troubles
             report.branches = [f"{file}:{line}" for file, line in found.branches]
             report.slots = _slots(optimizer)
     return report
 
 
-def built_port(kind: Any, arguments: Mapping[str, Any]) -> Any:
-    """The port of a class, around a kernel, a matrix and a bias."""
+def built_port(cls: Any, arguments: Mapping[str, Any]) -> Any:
+    """The port of a class, around a kernel, a matrix and a bias. Warnings are silenced."""
     params = [(name, nn.Parameter(torch.ones(shape))) for name, shape in _SHAPES.items()]
     errors: list[Exception] = []
-    for some in (params, params[1:2]):  # some take only matrices
+    for given in (params, params[1:2]):  # some optimizers take only matrices
         try:
-            return port(kind)(some, **arguments)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return port(cls)(given, **arguments)
         except Exception as error:
             errors.append(error)
-    if refusal := next((it for it in errors if isinstance(it, PortabilityError)), None):
+    if refusal := next((error for error in errors if isinstance(error, PortabilityError)), None):
         raise refusal
     raise UsageError(
-        f"{kind.__name__} cannot be built: {targets.explain(errors[0])} Give any argument that "
+        f"{cls.__name__} cannot be built: {targets.explain(errors[0])} Give any argument that "
         "it needs as --arg NAME=VALUE."
     ) from errors[0]
 
@@ -93,10 +92,8 @@ def built_port(kind: Any, arguments: Mapping[str, Any]) -> Any:
 def _slots(optimizer: Any) -> dict[str, dict[str, str]]:
     names = {shape: name for name, shape in _SHAPES.items()}
     held = {names[tuple(param.shape)]: state for param, state in optimizer.state.items()}
+    held["shared"] = optimizer.state_store.shared
     return {
-        owner: {
-            name: f"{str(it.dtype).removeprefix('torch.')}{list(it.shape)}"
-            for name, it in slots.items()
-        }
-        for owner, slots in (held | {"shared": optimizer.state_store.shared}).items()
+        owner: {k: f"{t.dtype}{list(t.shape)}".removeprefix("torch.") for k, t in slots.items()}
+        for owner, slots in held.items()
     }

@@ -1,4 +1,4 @@
-"""The result of a check."""
+"""`CheckReport`, the result of `samestep.check`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from samestep.quirks.findings import Finding
 
 @dataclass(repr=False)
 class CheckReport:
-    """What a check found. It is true if that is nothing.
+    """What a check found. It is true if there are no findings.
 
     Attributes:
         evidence: what the verdict rests on: "emulated", "vendor-cpu", "lowered" or "hardware".
@@ -18,7 +18,7 @@ class CheckReport:
         replay_gap: how far the weights end from where they should if every step replays the
             first, as a share of how far they should have moved. None if that was not tried.
         cured_by_port: whether `samestep.port` makes it pass. None if it passes as it is, or is
-            no class that could be ported.
+            not a class that could be ported.
     """
 
     target: str
@@ -52,10 +52,9 @@ class CheckReport:
         return f"{self.target} {outcome} on {self.backend} (evidence: {self.evidence})."
 
     def as_json(self) -> dict[str, Any]:
-        findings = [finding_as_json(finding) for finding in self.findings]
-        return asdict(self) | {"findings": findings, "passed": bool(self)}
+        return report_as_json(self) | {"passed": bool(self)}
 
 
-def finding_as_json(finding: Finding) -> dict[str, Any]:
-    """A finding's fields, and its line of code."""
-    return asdict(finding) | {"code": finding.code}
+def report_as_json(report: Any) -> dict[str, Any]:
+    """A report's fields for JSON, where each of its `findings` has its line of code too."""
+    return asdict(report) | {"findings": [asdict(f) | {"code": f.code} for f in report.findings]}

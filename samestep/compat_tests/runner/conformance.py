@@ -46,31 +46,33 @@ def run_suite(
     results, start = Results(backend, ranks, fused), time.perf_counter()
     waiting: dict[str, CheckOutcome] = {}
     done: list[CheckOutcome] = []
-    patience = 2 * timeout + _SLACK  # a test may run the ranks twice, each within the timeout
+    limit = 2 * timeout + _SLACK  # a test may run the ranks twice, each within the timeout
     with (
         tempfile.TemporaryDirectory(prefix="samestep-") as folder,
-        contextlib.closing(_session(arguments, folder, patience)) as session,
+        contextlib.closing(_session(arguments, folder, limit)) as session,
     ):
-        for kind, news in session:
+        for kind, payload in session:
             if kind == "collected":
-                waiting = {test.name: test for test in news}
+                waiting = {test.name: test for test in payload}
             elif kind == "facts":
-                vars(results).update(vars(news))
+                vars(results).update(vars(payload))
             elif kind == "outcome":
-                del waiting[news.name]
-                done.append(news)
+                del waiting[payload.name]
+                done.append(payload)
                 on_progress(len(done), len(done) + len(waiting))
             elif kind == "refused":
-                raise SetupError(news)
+                raise SetupError(payload)
         log = Path(folder, "pytest.log")
         output = log.read_text(errors="replace")[-4000:] if log.exists() else ""
 
-    if (kind, news) == ("ended", _NO_TESTS):
+    if (kind, payload) == ("ended", _NO_TESTS):
         raise UsageError("No test matches that selection. Change or drop -k or --optimizer.")
-    if (kind, news) == ("ended", _USAGE_ERROR):
+    if (kind, payload) == ("ended", _USAGE_ERROR):
         raise UsageError(output.rpartition("ERROR: ")[2].strip())
     if waiting or not done:
-        trouble = news if kind == "lost" else f"The suite stopped with pytest's status {news}."
+        trouble = (
+            payload if kind == "lost" else f"The suite stopped with pytest's status {payload}."
+        )
         for test in waiting.values() or [CheckOutcome("loading", "loading", None)]:
             test.message, test.details = trouble, output
             done.append(test)
@@ -79,16 +81,16 @@ def run_suite(
 
 
 def _session(
-    arguments: list[str], folder: str, patience: float
+    arguments: list[str], folder: str, limit: float
 ) -> Generator[tuple[str, Any], None, None]:
-    """What the session says, ending with its exit status or with how it was lost."""
+    """The session's (kind, payload) messages. The last is "ended" or "lost"."""
     child, kind = Child(_run_session, arguments, folder), None
     try:
         while kind != "ended":
-            kind, news = child.receive(patience)
-            yield kind, news
+            kind, payload = child.receive(limit)
+            yield kind, payload
     except TimeoutError:
-        yield "lost", f"Loading or starting the backend hung for {patience:g} s."
+        yield "lost", f"Loading or starting the backend hung for {limit:g} s."
     except Lost as crash:
         yield "lost", f"The suite's process {crash}."
     finally:

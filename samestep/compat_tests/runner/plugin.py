@@ -28,7 +28,7 @@ from samestep.processes.pool import RankPool
 FACTS = pytest.StashKey[Facts]()
 REFUSAL = pytest.StashKey[str]()  # why the backend says that it cannot run here
 LACKING = pytest.StashKey[list[str]]()
-EXCUSE = pytest.StashKey[str]()  # why a test may be skipped
+SKIP_REASON = pytest.StashKey[str]()  # why a test may be skipped
 _LOST_ROWS = pytest.StashKey[dict[str, str]]()
 
 
@@ -47,8 +47,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_LOST_ROWS] = {}
 
 
-def place_of(item: pytest.Item) -> tuple[str | None, str]:
-    """A test's optimizer, if it has one, and its check."""
+def cell_of(item: pytest.Item) -> tuple[str | None, str]:
+    """A test's cell in the matrix: its optimizer, if it has one, and its check."""
     callspec = getattr(item, "callspec", None)
     optimizer = callspec.params.get("optimizer") if callspec else None
     return optimizer, item.path.stem.removeprefix("test_")
@@ -56,7 +56,7 @@ def place_of(item: pytest.Item) -> tuple[str | None, str]:
 
 def name_of(item: pytest.Item) -> str:
     """What reports and expected failures call a test, such as "reference::weights[sgd-float32]"."""
-    return f"{place_of(item)[1]}::{item.name.removeprefix('test_')}"
+    return f"{cell_of(item)[1]}::{item.name.removeprefix('test_')}"
 
 
 # Collecting
@@ -79,7 +79,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     left_out = {
         item
         for item in items
-        if (chosen and place_of(item)[0] not in chosen)
+        if (chosen and cell_of(item)[0] not in chosen)
         or (alone and item.get_closest_marker("several_ranks"))
     }
     config.hook.pytest_deselected(items=list(left_out))
@@ -120,7 +120,7 @@ def ranks(pytestconfig: pytest.Config) -> Iterator[Ranks]:
         try:
             started = Ranks(pool, option("--samestep-timeout"))
         except SetupError as error:
-            if error.__cause__ is not None:  # a rank said so, and did not just die
+            if error.__cause__ is not None:  # a rank raised it, rather than dying
                 _refuse(pytestconfig, error)
             raise
         pytestconfig.stash[FACTS] = started.facts
@@ -164,20 +164,20 @@ def comparable(trial: Trial, request: pytest.FixtureRequest) -> None:
     """For a test against the reference. Without one, the rule in one process may stand in."""
     if trial.subject.reference is None:
         if trial.subject.own_exchange and trial.ranks > 1:
-            _skip(request, "It has no reference, and one process cannot stand in for its exchange")
+            _skip(request, "The optimizer has no reference, and one rank cannot mimic its exchange")
         request.node.user_properties.append(("own rule", True))
 
 
-def _skip(request: pytest.FixtureRequest, excuse: str) -> None:
-    request.node.stash[EXCUSE] = excuse
-    pytest.skip(excuse)
+def _skip(request: pytest.FixtureRequest, reason: str) -> None:
+    request.node.stash[SKIP_REASON] = reason
+    pytest.skip(reason)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool:
     names = inspect.signature(pyfuncitem.obj).parameters
     arguments: dict[str, Any] = {name: pyfuncitem.funcargs[name] for name in names}
-    optimizer, check = place_of(pyfuncitem)
+    optimizer, check = cell_of(pyfuncitem)
     row, lost = optimizer or check, pyfuncitem.config.stash[_LOST_ROWS]
     if row in lost:  # each further try could cost the whole timeout
         raise BackendLost(lost[row])
@@ -194,7 +194,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool:
 
 
 def call_on_rank(backend: Backend, test: Callable[..., None], arguments: dict[str, Any]) -> None:
-    """Run a test that takes `backend`."""
+    """Run a test that takes `backend`, on this rank."""
     try:
         test(backend=backend, **arguments)
     except (pytest.fail.Exception, pytest.skip.Exception) as outcome:  # these cannot be pickled
@@ -206,7 +206,7 @@ def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.skipped and not hasattr(report, "wasxfail") and EXCUSE not in item.stash:
+    if report.skipped and not hasattr(report, "wasxfail") and SKIP_REASON not in item.stash:
         report.outcome = "failed"
-        report.longrepr = "It was skipped, but the backend declares no missing capability for it."
+        report.longrepr = "The test was skipped, but the backend declares no missing capability."
     return report

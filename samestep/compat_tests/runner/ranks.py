@@ -51,12 +51,12 @@ class Ranks:
     def run(self, function: Callable[..., R], *args: Any) -> list[R]:
         """Each rank's `function(backend, *args)`."""
         try:
-            if not self._running:  # a failure ended the ranks, and a start is not the check's time
+            if not self._running:  # a failure ended the ranks; restart outside the check's limit
                 self._start()
             self._running = False
-            results = self._pool.run(_unrounded, function, *args, limit=self._limit)
+            results = self._pool.run(_without_tf32, function, *args, limit=self._limit)
         except (TimeoutError, RuntimeError) as error:
-            # Either no rank raised it, or a survivor did.
+            # A rank was lost if no rank raised this, or if a survivor did on a peer's death.
             if error.__cause__ is None or re.match(r"Rank \d+ died", str(error)):
                 raise BackendLost(str(error)) from None
             raise
@@ -80,14 +80,14 @@ class Ranks:
         return self._pool.run(_set_up, limit=_START_LIMIT)[0]
 
 
-def _unrounded(backend: Backend, function: Callable[..., R], *args: Any) -> R:
+def _without_tf32(backend: Backend, function: Callable[..., R], *args: Any) -> R:
     """The tolerances are float32's, so the checks' models must not round to TF32 either."""
     with tf32.unrounded(cudnn=False):
         return function(backend, *args)
 
 
 def _set_up(backend: Backend) -> Facts:
-    import torch._dynamo
+    import torch._dynamo  # slow to import, so not within a check's limit
 
     torch.backends.cudnn.allow_tf32 = False  # a GPU's convolutions round unless told not to
     exact_products_from_now_on(backend.device)

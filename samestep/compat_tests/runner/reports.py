@@ -18,7 +18,7 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def facts(results: Results) -> dict[str, str]:
-    """What ran."""
+    """What ran: the backend, its device, versions and evidence."""
     ranks = "1 rank" if results.ranks == 1 else f"{results.ranks} ranks"
     found = {
         "backend": f"{results.backend}, {ranks}{', fused' if results.fused else ''}",
@@ -59,8 +59,8 @@ def legend(results: Results) -> list[str]:
     lines = [f"{word}: {text}" for word, text in _LEGEND.items() if {word, f"{word}*"} & cells]
     if lacking := sorted({name for test in results.tests for name in test.lacking}):
         lines.append(f"skip, or * for a part: the backend lacks {', '.join(lacking)}")
-    excuses = {t.message for t in results.tests if t.status == "skip" and not t.lacking}
-    return lines + [f"skip: {excuse}" for excuse in sorted(excuses)]
+    reasons = {t.message for t in results.tests if t.status == "skip" and not t.lacking}
+    return lines + [f"skip: {reason}" for reason in sorted(reasons)]
 
 
 def problems(results: Results) -> list[tuple[str, CheckOutcome]]:
@@ -79,7 +79,7 @@ def problems(results: Results) -> list[tuple[str, CheckOutcome]]:
 
 
 def tally(results: Results) -> str:
-    """The last line."""
+    """How many tests ended in each way, as the report's last line."""
     words = {"pass": "passed", "fail": "failed", "skip": "skipped", "xfail": "failed as expected"}
     counts = [f"{count} {words[status]}" for status, count in results.counts().items() if count]
     return f"{', '.join(counts)} in {results.seconds:.0f} s"

@@ -46,7 +46,7 @@ class _ProgressPlugin:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
-            optimizer, check = plugin.place_of(item)
+            optimizer, check = plugin.cell_of(item)
             self._outcomes[item] = CheckOutcome(plugin.name_of(item), check, optimizer)
         self._launcher.send(("collected", list(self._outcomes.values())))
 
@@ -83,11 +83,11 @@ class _ProgressPlugin:
             outcome.details = f"{failed.longreprtext}\n{output}".strip()
             if outcome.message.startswith("[XPASS(strict)]"):
                 reason = outcome.message.partition(" ")[2]
-                outcome.message = f"It passed, but was expected to fail: {reason}"
+                outcome.message = f"The test passed, but was expected to fail: {reason}"
         elif expected := [report.wasxfail for report in reports if hasattr(report, "wasxfail")]:
             outcome.status, outcome.message = "xfail", expected[0]
-        elif plugin.EXCUSE in item.stash:
-            outcome.status, outcome.message = "skip", item.stash[plugin.EXCUSE]
+        elif plugin.SKIP_REASON in item.stash:
+            outcome.status, outcome.message = "skip", item.stash[plugin.SKIP_REASON]
             outcome.lacking = item.stash.get(plugin.LACKING, [])
         else:
             outcome.status = "pass"
@@ -100,7 +100,7 @@ def _summary(error: BaseException) -> str:
         # On a rank, pytest has not rewritten a bare `assert` to explain itself.
         source = str(error.__cause__).splitlines()
         lines = lines or [line.strip() for line in source if line.strip().startswith("assert")][-1:]
-    elif isinstance(error, AssertionError):  # here it has, at length
+    elif isinstance(error, AssertionError):  # in this process it has, at length
         lines = lines[: next((n for n, s in enumerate(lines) if n and s.startswith("assert")), 6)]
     text = "\n".join(lines[:6])
     return text if isinstance(error, AssertionError) and text else f"{type(error).__name__}: {text}"

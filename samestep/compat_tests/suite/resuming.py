@@ -1,4 +1,4 @@
-"""Small runs for the checks of checkpoints and masks."""
+"""A small training run and a small optimizer, for the checks of checkpoints and masks."""
 
 from __future__ import annotations
 

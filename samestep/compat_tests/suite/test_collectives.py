@@ -25,9 +25,8 @@ LAYOUTS = {
 
 def over(dtypes):
     needs_float64 = pytest.param("float64", marks=pytest.mark.needs("float64"))
-    return pytest.mark.parametrize(
-        "dtype", [needs_float64 if d == "float64" else d for d in dtypes]
-    )
+    cases = [needs_float64 if dtype == "float64" else dtype for dtype in dtypes]
+    return pytest.mark.parametrize("dtype", cases)
 
 
 def held_by(rank, dtype="float32", side=2):
@@ -47,14 +46,14 @@ def compare(backend, found, expected):
 
 
 def in_every_layout(backend, dtype, collective, answer, layouts=LAYOUTS):
-    """Check `collective(mine)` against `answer(everyone's, stacked)`, all in one graph."""
+    """Check `collective(mine)` against `answer(all ranks', stacked)`, all in one graph."""
     side = 2 * backend.world_size
-    everyone = [held_by(rank, dtype, side) for rank in range(backend.world_size)]
-    mine = backend.tensor(everyone[backend.rank])
+    by_rank = [held_by(rank, dtype, side) for rank in range(backend.world_size)]
+    mine = backend.tensor(by_rank[backend.rank])
     with backend.graph():
         found = {name: collective(LAYOUTS[name](mine)) for name in layouts}
-    expected = {name: answer(torch.stack([LAYOUTS[name](t) for t in everyone])) for name in layouts}
-    compare(backend, found | {"input": mine}, expected | {"input": everyone[backend.rank]})
+    expected = {name: answer(torch.stack([LAYOUTS[name](t) for t in by_rank])) for name in layouts}
+    compare(backend, found | {"input": mine}, expected | {"input": by_rank[backend.rank]})
 
 
 @over(DTYPES)
@@ -65,10 +64,10 @@ def test_sum(backend, dtype):
 @over(FLOATS)
 def test_mean(backend, dtype):
     # Near float16's greatest value, so that adding in half precision would overflow.
-    everyone = torch.stack([held_by(rank) * 1024 + 2**15 for rank in range(backend.world_size)])
-    everyone = everyone.to(getattr(torch, dtype))
-    mean = backend.all_reduce(backend.tensor(everyone[backend.rank]).t(), "mean")
-    expected = everyone.double().mean(0).t().to(everyone.dtype)
+    by_rank = torch.stack([held_by(rank) * 1024 + 2**15 for rank in range(backend.world_size)])
+    by_rank = by_rank.to(getattr(torch, dtype))
+    mean = backend.all_reduce(backend.tensor(by_rank[backend.rank]).t(), "mean")
+    expected = by_rank.double().mean(0).t().to(by_rank.dtype)
     torch.testing.assert_close(backend.to_host(mean), expected)
 
 

@@ -5,26 +5,19 @@ from functools import partial
 import pytest
 import torch
 
-from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun, as_tensors, trajectories
+from samestep.compat_tests.suite.judging import assert_follows_trajectory
+from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun, trajectories
 from samestep.compat_tests.workloads.recipes import recipe
-from samestep.optimizers.compression.draws import draw
+from samestep.optimizers.compression.sampling import draw
 
 pytestmark = pytest.mark.needs("numbers")
 
 
 @pytest.mark.parametrize("optimizer", ["dgcsgd"])
 def test_authors_trajectories(backend, optimizer, common):
-    # Ranks that hold the same gradients in turn take the step of fewer ranks.
+    # A case for fewer ranks holds here too, if the extra ranks repeat its gradients evenly.
     for case in (c for c in trajectories("DGCSGD") if backend.world_size % c["ranks"] == 0):
-        run = FixedGradientRun(
-            backend,
-            as_tensors(case["params"]),
-            partial(recipe(optimizer).optimizer, backend=backend, **case["args"], **common),
-        )
-        run.take([as_tensors(ranks[backend.rank % case["ranks"]]) for ranks in case["grads"]])
-        torch.testing.assert_close(
-            run.weights(), as_tensors(case["expected"]), rtol=1e-5, atol=1e-6
-        )
+        assert_follows_trajectory(backend, optimizer, case, common)
 
 
 @pytest.mark.parametrize("optimizer", ["dgcsgd"])
@@ -66,8 +59,8 @@ def test_random_choices_are_the_hosts_and_lose_nothing(backend, optimizer, commo
                 weight[chosen] -= memory[chosen]
                 memory[chosen] = 0
         kept = backend.to_host(run.optimizer.state[param]["memory"])
-        assert run.weights()[name].tolist() == weight.tolist(), f"{name} sent other entries"
-        assert kept.tolist() == memories[backend.rank].tolist(), f"{name} kept other entries"
+        assert run.weights()[name].tolist() == weight.tolist(), f"{name} sent other elements"
+        assert kept.tolist() == memories[backend.rank].tolist(), f"{name} kept other elements"
 
 
 def block_of(draws, size, k):

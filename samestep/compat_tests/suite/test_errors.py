@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from samestep.compat_tests.suite.judging import assert_identical
+from samestep.compat_tests.suite.judging import assert_identical, refuses
 from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun
 from samestep.compat_tests.trials.subjects import subject
 from samestep.compat_tests.workloads.recipes import recipe
@@ -18,14 +18,6 @@ def builder(backend, optimizer, common):
     """A constructor that is valid until it is given further options."""
     keywords = {"lr": 0.1, **subject(optimizer).keywords, **common}
     return partial(recipe(optimizer).optimizer, backend=backend, **keywords)
-
-
-def refuses(function, *args, **kwargs):
-    try:
-        function(*args, **kwargs)
-    except ValueError:
-        return True
-    return False
 
 
 def test_invalid_arguments(backend, optimizer, common):

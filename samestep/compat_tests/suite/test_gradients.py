@@ -11,8 +11,8 @@ pytestmark = pytest.mark.needs("numbers")
 
 
 def test_after_backward(ranks, trial):
-    for rank, notes in enumerate(ranks.once(observe, trial)):
-        for number, step in enumerate(notes.steps):
+    for rank, observed in enumerate(ranks.once(observe, trial)):
+        for number, step in enumerate(observed.steps):
             if trial.subject.own_exchange:
                 whose, expected = "its own", trial.gradients(number, rank)
             else:
@@ -25,6 +25,6 @@ def test_after_backward(ranks, trial):
 
 @pytest.mark.parametrize("guarded", [False, True], ids=["plain", "guarded"])
 def test_unmodified(ranks, trial, guarded):
-    for notes in ranks.once(observe, replace(trial, guarded=guarded)):
-        for step in notes.steps:
+    for observed in ranks.once(observe, replace(trial, guarded=guarded)):
+        for step in observed.steps:
             assert_identical(step.grads_after, step.grads_before, "step() modified a gradient")

@@ -1,9 +1,10 @@
-"""Under a changing rate nothing recompiles or reads the host, or the IR carries all state."""
+"""Under a changing lr nothing recompiles or reads the host, or the IR carries all state."""
 
 from dataclasses import replace
 
 import pytest
 
+from samestep.compat_tests.suite.judging import assert_graphs_stable
 from samestep.compat_tests.trials.observing import find_frozen, observe
 
 
@@ -11,13 +12,12 @@ from samestep.compat_tests.trials.observing import find_frozen, observe
 @pytest.mark.parametrize("guarded", [False, True], ids=["plain", "guarded"])
 def test_stable(ranks, trial, guarded):
     trial = replace(trial, guarded=guarded)
-    everyone = ranks.once(observe, trial)
+    by_rank = ranks.once(observe, trial)
     if ranks.facts.capabilities["numbers"]:
-        for notes in everyone:
-            assert "compilations" in notes.risen, "The backend does not count its compilations"
-            risen = {name: count for name, count in notes.risen.items() if count}
-            assert not risen, f"After step 2 there were more: {risen}"
+        for observed in by_rank:
+            assert "compilations" in observed.risen, "The backend does not count its compilations"
+            assert_graphs_stable(observed)
     else:
-        assert everyone[0].lowering is not None, "The backend does not show what it lowered"
-        for frozen in ranks.run(find_frozen, trial, everyone[0].lowering):
+        assert by_rank[0].lowering is not None, "The backend does not show what it lowered"
+        for frozen in ranks.run(find_frozen, trial, by_rank[0].lowering):
             assert not frozen, f"The lowered step would never update: {', '.join(frozen[:6])}"

@@ -41,7 +41,7 @@ def assert_trained(job, expected):
     ],
 )
 def test_kfac_trajectory(backend, optimizer, case, common):
-    model = nn.Sequential(*(getattr(nn, kind)(**options) for kind, options in case["layers"]))
+    model = nn.Sequential(*(getattr(nn, cls)(**options) for cls, options in case["layers"]))
     model.load_state_dict(as_tensors(case["params"]))
     batches = [(torch.tensor(batch["x"]), torch.tensor(batch["y"])) for batch in case["batches"]]
     job = train(backend, model, batches, case["args"], case["sgd"] | common)
@@ -60,9 +60,9 @@ def twin_layers():
 
 
 def batches_of(rank, steps=3):
-    random = torch.Generator().manual_seed(rank)
+    rng = torch.Generator().manual_seed(rank)
     return [
-        (torch.randn(6, 4, generator=random), torch.randint(3, (6,), generator=random))
+        (torch.randn(6, 4, generator=rng), torch.randint(3, (6,), generator=rng))
         for _ in range(steps)
     ]
 
@@ -86,14 +86,12 @@ def one_worker(model, ranks):
 @pytest.mark.parametrize("optimizer", ["kfac"])
 @pytest.mark.parametrize("strategy", [method.value for method in ss.CommMethod])
 def test_kfac_strategy_matches_one_worker(backend, optimizer, strategy, common):
-    ranks = backend.world_size
+    ranks, batches = backend.world_size, batches_of(backend.rank)
     expected = one_worker(twin_layers(), ranks)
     sharing = {"comm_method": strategy, "grad_worker_fraction": 0.5 if ranks % 2 == 0 else 1}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Every rank of the")
-        job = train(
-            backend, twin_layers(), batches_of(backend.rank), OPTIONS | sharing, SGD | common
-        )
+        job = train(backend, twin_layers(), batches, OPTIONS | sharing, SGD | common)
     assert_trained(job, expected)
 
 
@@ -102,7 +100,7 @@ def test_kfac_state_is_carried_between_steps(backend, optimizer, common):
     job = train(backend, twin_layers(), batches_of(backend.rank, steps=1), OPTIONS, SGD | common)
     if backend.capabilities.numbers:
         state = job.optimizers[0].state_dict()
-        assert state["steps"] == 1, f"After one step, its count is {state['steps']}"
+        assert state["steps"] == 1, f"After one step, K-FAC counts {state['steps']}"
         for layer in state["layers"].values():
             for name in "AG":
                 identity = torch.eye(len(layer[name]))

@@ -18,6 +18,6 @@ def faults(backend, kind, steps, expected, common):
 @pytest.mark.parametrize("kind", zoo.ZOO)
 def test_trains(ranks, kind, common):
     steps = 2 if ranks.count == 1 else 1  # on several, each step may compile for long
-    expected = zoo.in_plain_torch(new_model(kind), zoo.batches(steps))  # where no vendor has a say
+    expected = zoo.in_plain_torch(new_model(kind), zoo.batches(steps))  # on a plain CPU
     for rank, found in enumerate(ranks.run(faults, kind, steps, expected, common)):
         assert not found, f"On rank {rank}, beside plain torch: {', '.join(found)}"

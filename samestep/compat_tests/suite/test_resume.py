@@ -43,7 +43,7 @@ def test_tied_weights(backend, common, tmp_path):
         model[1].weight = model[0].weight = nn.Parameter(torch.full((3, 2), value))
         return Job(backend, model, sgd, lambda model, tokens: model(tokens).sum() / 2)
 
-    # Both uses together give each entry w a gradient of 3w.
+    # Both uses together give each element w a gradient of 3w.
     (first := build(1.0)).run([torch.arange(3)], sharded=True)
     ss.save(tmp_path, **first.objects)
     ss.load(tmp_path, **(second := build(9.0)).objects)

@@ -1,4 +1,4 @@
-"""With `shard_state`, each rank has its share of the state, and the step is that of one rank."""
+"""With `shard_state`, each rank has its shard of the state, and the step is that of one rank."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from samestep.compat_tests.suite.judging import assert_follows_reference, assert_replicas_equal
+from samestep.compat_tests.suite import judging
 from samestep.compat_tests.trials.fixed_gradients import Weights
 from samestep.compat_tests.trials.observing import observe
 
@@ -26,12 +26,11 @@ def test_weights(ranks, trial):
     if trial.subject.own_exchange:
         ranks.run(_assert_refused, trial)
         return
-    assert_follows_reference(ranks, trial, torch.float32)
-    everyone = ranks.once(observe, trial)
-    assert_replicas_equal(everyone)
-    for notes in everyone:
-        risen = {name: count for name, count in notes.risen.items() if count}
-        assert not risen, f"After step 2 there were more: {risen}"
+    judging.assert_follows_reference(ranks, trial, torch.float32)
+    by_rank = ranks.once(observe, trial)
+    judging.assert_replicas_equal(by_rank)
+    for observed in by_rank:
+        judging.assert_graphs_stable(observed)
     ranks.run(_assert_divided, trial)
 
 
@@ -40,11 +39,8 @@ def _build(backend, trial):
 
 
 def _assert_refused(backend, trial):
-    try:
-        _build(backend, trial)
-    except ValueError:
-        return
-    raise AssertionError("It exchanges its own gradients, and should refuse shard_state")
+    refused = judging.refuses(_build, backend, trial)
+    assert refused, "The optimizer has its own exchange, and should refuse shard_state"
 
 
 def _assert_divided(backend, trial):
@@ -52,8 +48,8 @@ def _assert_divided(backend, trial):
     for group in optimizer.param_groups:
         for param in group["params"]:
             for slot in optimizer.slots(param, group):
-                entries = math.prod(param.shape if slot.shape is None else slot.shape)
+                numel = math.prod(param.shape if slot.shape is None else slot.shape)
                 held = optimizer.state[param][slot.name].numel()
-                assert held <= math.ceil(entries / backend.world_size), (
-                    f"Rank {backend.rank} holds {held} of the {entries} entries of {slot.name}"
+                assert held <= math.ceil(numel / backend.world_size), (
+                    f"Rank {backend.rank} holds {held} of the {numel} elements of {slot.name}"
                 )

@@ -29,22 +29,22 @@ def test_built_as_declared(backend, trial):
                     sparse.add(slot.name)
     shared = sorted(optimizer.state_store.shared)
     declared = sorted(["updates", *(slot.name for slot in optimizer.shared_slots())])
-    assert shared == declared, f"Its shared state is {shared}, not {declared}"
-    assert optimizer.step_config.fused or not trial.fused, "Its constructor drops fused=True"
+    assert shared == declared, f"The shared state is {shared}, not {declared}"
+    assert optimizer.step_config.fused or not trial.fused, "The constructor drops fused=True"
     named = optimizer.state_names_to_sparsify()
-    assert sorted(named) == sorted(sparse), f"it would sparsify {named}, not {sorted(sparse)}"
+    assert sorted(named) == sorted(sparse), f"Masks would sparsify {named}, not {sorted(sparse)}"
     if backend.capabilities.numbers:
         assert_identical(run.weights(), trial.weights(), "The constructor changed a weight")
 
 
 def test_steps_add_none(ranks, trial):
-    for notes in ranks.once(observe, trial):
-        built, final = notes.layouts
+    for observed in ranks.once(observe, trial):
+        built, final = observed.layouts
         changed = sorted(key for key in built | final if built.get(key) != final.get(key))
         assert not changed, f"Steps made, dropped or reshaped state: {', '.join(changed[:4])}"
 
 
 @pytest.mark.needs("numbers")
 def test_steps_replace_none(ranks, trial):
-    for notes in ranks.once(observe, trial):
-        assert not notes.replaced, f"Steps replaced state: {', '.join(notes.replaced[:4])}"
+    for observed in ranks.once(observe, trial):
+        assert not observed.replaced, f"Steps replaced state: {', '.join(observed.replaced[:4])}"

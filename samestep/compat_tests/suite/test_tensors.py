@@ -28,7 +28,7 @@ def test_tensor_makes_a_copy(backend):
     source = torch.ones(2)
     made = backend.tensor(source)
     source.zero_()
-    assert backend.to_host(made).tolist() == [1, 1], "It shares memory with its source"
+    assert backend.to_host(made).tolist() == [1, 1], "The tensor shares memory with its source"
 
 
 @pytest.mark.needs("numbers")
@@ -58,7 +58,7 @@ def assorted(backend, common):
 
 def test_only_state_that_follows_the_weight_is_sparse(backend, common):
     names = assorted(backend, common)[0].state_names_to_sparsify()
-    assert names == ["moment", "average", "remainder"], f"It would sparsify {names}"
+    assert names == ["moment", "average", "remainder"], f"Masks would sparsify {names}"
 
 
 @pytest.mark.needs("numbers")
@@ -88,7 +88,7 @@ def test_state_exists_before_the_first_step(backend, common):
     for param in model.parameters():
         state = optimizer.state[param]
         assert set(state) == {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
-        assert all(t.device == param.device for t in state.values()), "It is not on the device"
+        assert all(t.device == param.device for t in state.values()), "State is not on the device"
     assert optimizer.state_names_to_sparsify() == ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
 
 

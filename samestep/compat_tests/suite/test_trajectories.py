@@ -1,10 +1,9 @@
 """Our optimizers against weights that other people's implementations computed."""
 
 import pytest
-import torch
 
-from samestep.compat_tests.trials.fixed_gradients import FixedGradientRun, as_tensors, trajectories
-from samestep.compat_tests.workloads.recipes import recipe
+from samestep.compat_tests.suite.judging import assert_follows_trajectory
+from samestep.compat_tests.trials.fixed_gradients import trajectories
 
 CASES = [
     pytest.param(case["optimizer"].lower(), case, id=f"{case['optimizer'].lower()}-{number}")
@@ -15,11 +14,4 @@ CASES = [
 @pytest.mark.needs("numbers")
 @pytest.mark.parametrize(("optimizer", "case"), CASES)
 def test_trajectory(backend, optimizer, case, common):
-    make = recipe(optimizer).optimizer
-    run = FixedGradientRun(
-        backend,
-        as_tensors(case["params"]),
-        lambda params: make(params, backend=backend, **case["args"], **common),
-    )
-    run.take([as_tensors(ranks[backend.rank % case["ranks"]]) for ranks in case["grads"]])
-    torch.testing.assert_close(run.weights(), as_tensors(case["expected"]), rtol=1e-5, atol=1e-6)
+    assert_follows_trajectory(backend, optimizer, case, common)

@@ -1,6 +1,6 @@
 """Runs a trial on one rank and writes down what happened.
 
-The checks judge these notes in another process, so no verdict relies on the backend under test.
+The checks judge that in another process, so no verdict relies on the backend under test.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def _unpack(*parts: bytes) -> Step:
 
 
 @dataclass
-class Notes:
+class Observation:
     """One rank's run. A backend without numbers gives only the layouts and the lowering."""
 
     steps: list[Step] = field(default_factory=list)
@@ -68,9 +68,8 @@ class _TrialRun(FixedGradientRun):
     def __init__(
         self, backend: Backend, trial: Trial, weights: Tensors | None = None, **common: Any
     ) -> None:
-        super().__init__(
-            backend, weights or trial.weights(), partial(trial.build, backend=backend, **common)
-        )
+        build = partial(trial.build, backend=backend, **common)
+        super().__init__(backend, weights or trial.weights(), build)
         self.trial = trial
         self.gradients = [trial.gradients(step, backend.rank) for step in range(STEPS)]
 
@@ -104,19 +103,20 @@ def _copy(tensors: Tensors) -> Tensors:
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
-def observe(backend: Backend, trial: Trial) -> Notes:
-    """Take all the steps. Only a trial's first run shows what it compiles, so this counts too."""
-    run, notes = _TrialRun(backend, trial), Notes()
-    notes.layouts.append(run.layout())
+def observe(backend: Backend, trial: Trial) -> Observation:
+    """Take all the steps, and count graphs too: only a trial's first run shows what compiles."""
+    run, observed = _TrialRun(backend, trial), Observation()
+    observed.layouts.append(run.layout())
     inspector = backend.inspector or Inspector()
-    # Replicas may share counters, so our own reads come last, unless a replay overwrites results.
+    # Our own host reads would move counters that replicas may share, so they wait until the end.
+    # They cannot wait on a backend that replays, where each step overwrites the last one's results.
     reads_last = backend.inspector is not None and backend.capabilities.retrace
     unread: list[tuple[Tensors, ...]] = []
     early: dict[str, Any] = {}
     counts = [inspector.graph_counts()]  # before each step, and after it
 
     def keep(*parts: Tensors) -> None:
-        notes.steps.append(Step(*map_tensors(Tensor.contiguous, [_copy(part) for part in parts])))
+        observed.steps.append(Step(*map_tensors(Tensor.contiguous, list(map(_copy, parts)))))
 
     def after_each(batch: Tensors, parts: tuple[Tensors, ...]) -> None:
         counts.append(inspector.graph_counts())
@@ -127,16 +127,16 @@ def observe(backend: Backend, trial: Trial) -> Notes:
     run.take(run.gradients, after_each=after_each)
     for parts in unread:
         backend.on_host(keep, *parts)
-    # The last step only holds back the replicas that are ahead.
+    # The last step is not counted: it only keeps faster replicas from starting their reads.
     for before, after in list(zip(counts[:-1:2], counts[1::2], strict=True))[_WARM_UP:-1]:
-        notes.risen.update({name: count - before.get(name, 0) for name, count in after.items()})
+        observed.risen.update({name: n - before.get(name, 0) for name, n in after.items()})
     if backend.capabilities.numbers and not trial.guarded:
-        notes.final = run.values()
+        observed.final = run.values()
         run.optimizer.state_dict()  # which must leave the state alone too
-    notes.replaced = [key for key, value in run.state().items() if value is not early.get(key)]
-    notes.layouts.append(run.layout())
-    notes.lowering = inspector.lowering
-    return notes
+    observed.replaced = [key for key, value in run.state().items() if value is not early.get(key)]
+    observed.layouts.append(run.layout())
+    observed.lowering = inspector.lowering
+    return observed
 
 
 def reload_halfway(backend: Backend, trial: Trial) -> Tensors:

@@ -40,7 +40,7 @@ def _adam_direction(
 
 
 def _largest(values: Array, count: int) -> Array:
-    """A mask of the entries of greatest magnitude, the lower index winning a tie."""
+    """A mask of the elements of greatest magnitude, the lower index winning a tie."""
     chosen = np.argsort(-np.abs(np.ravel(values)), kind="stable")[:count]
     return np.isin(np.arange(np.size(values)), chosen).reshape(np.shape(values))
 

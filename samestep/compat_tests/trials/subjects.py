@@ -21,7 +21,7 @@ class Subject:
     """How to judge one optimizer.
 
     Attributes:
-        reference: its step in float64, as in `references`. None leaves only its own rule.
+        reference: its step in float64, as in `references`. With None, its own rule stands in.
             For a port it is the original class.
         option_sets: each becomes a parameter group. The last is also tried in other dtypes,
             and with clipping, so it should keep the most state.
@@ -48,6 +48,7 @@ _MOMENTUM = [
     {"momentum": 0.87, "nesterov": True},
     {"momentum": 0.87, "dampening": 0.31, **_DECAY},
 ]
+_BAD_ADAM = [*_BAD_BETAS, _BAD_DECAY, {"eps": -1.0}]
 _ADAM = [{}, {**_BETAS, **_DECAY, "eps": 0.01, "amsgrad": True, "maximize": True}]
 
 _OURS = {
@@ -61,11 +62,9 @@ _OURS = {
         [*_BAD_MOMENTUM, _BAD_DECAY, {"nesterov": True}],
     ),
     "adam": Subject(
-        references.adam,
-        [_ADAM[0], {**_DECAY, "decoupled_weight_decay": True}, _ADAM[1]],
-        [*_BAD_BETAS, _BAD_DECAY, {"eps": -1.0}],
+        references.adam, [_ADAM[0], {**_DECAY, "decoupled_weight_decay": True}, _ADAM[1]], _BAD_ADAM
     ),
-    "adamw": Subject(references.adamw, _ADAM, [*_BAD_BETAS, _BAD_DECAY, {"eps": -1.0}]),
+    "adamw": Subject(references.adamw, _ADAM, _BAD_ADAM),
     "lars": Subject(
         references.lars,
         [
@@ -104,7 +103,7 @@ _OURS = {
     "lamb": Subject(
         references.lamb,
         [{}, {"weight_decay": 0}, {**_BETAS, **_DECAY, "eps": 0.01, "exclude_bias_and_norm": True}],
-        [*_BAD_BETAS, _BAD_DECAY, {"eps": -1.0}],
+        _BAD_ADAM,
     ),
     "lion": Subject(references.lion, [{}, {**_BETAS, **_DECAY}], [*_BAD_BETAS, _BAD_DECAY]),
     "muon": Subject(

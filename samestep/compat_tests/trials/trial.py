@@ -73,7 +73,6 @@ class Trial:
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        """By name."""
         found = {}
         for index, (_, dtype) in enumerate(self.groups):
             odd = index == 0 and (self.sharded or not self.guarded)
@@ -88,12 +87,11 @@ class Trial:
         return f"{kind} {list(shape)} in {dtype}, with {self.groups[group][0]}"
 
     def build(self, params: Sequence[tuple[str, Tensor]], backend: Backend, **common: Any) -> Any:
-        """The optimizer."""
         groups = [
             {"params": [(n, p) for n, p in params if self.parameters[n].group == index], **options}
             for index, (options, _) in enumerate(self.groups)
         ]
-        groups[0]["lr"] = partial(_falling_rate, groups[0]["lr"])
+        groups[0]["lr"] = partial(_falling_lr, groups[0]["lr"])
         if self.fused:
             common.setdefault("fused", True)
         if self.sharded:
@@ -117,9 +115,9 @@ class Trial:
         return {name: self._gradient(name, step, rank) for name in used}
 
     def mean_gradients(self, step: int) -> dict[str, Tensor]:
-        """Their mean over ranks, in float64."""
-        each = [self.gradients(step, rank) for rank in range(self.ranks)]
-        return {name: torch.stack([g[name] for g in each]).double().mean(0) for name in each[0]}
+        """The mean of `gradients` over ranks, in float64."""
+        ranks = [self.gradients(step, rank) for rank in range(self.ranks)]
+        return {name: torch.stack([g[name] for g in ranks]).double().mean(0) for name in ranks[0]}
 
     def expected(self) -> list[dict[str, Tensor]]:
         """The weights after each step, by the subject's reference."""
@@ -140,8 +138,8 @@ class Trial:
                     group = self.parameters[name].group
                     options = dict(self.groups[group][0])
                     if group == 0:
-                        options["lr"] = _falling_rate(options["lr"], updates)
-                    grads = [each[name] for each in received]
+                        options["lr"] = _falling_lr(options["lr"], updates)
+                    grads = [of_rank[name] for of_rank in received]
                     for state in states[name]:
                         state["step"] = updates
                     given = (grads, states[name]) if own_exchange else (grads[0], states[name][0])
@@ -150,19 +148,19 @@ class Trial:
             history.append({name: torch.tensor(weight) for name, weight in weights.items()})
         return history
 
-    def _by_the_original(self, kind: Any) -> list[dict[str, Tensor]]:
-        params = {name: it.double().requires_grad_() for name, it in self.weights().items()}
+    def _by_the_original(self, cls: Any) -> list[dict[str, Tensor]]:
+        params = {name: w.double().requires_grad_() for name, w in self.weights().items()}
         groups = [
-            {"params": [p for n, p in params.items() if self.parameters[n].group == index], **it}
-            for index, (it, _) in enumerate(self.groups)
+            {"params": [p for n, p in params.items() if self.parameters[n].group == i], **options}
+            for i, (options, _) in enumerate(self.groups)
         ]
-        original, history, updates = kind(groups, lr=self.subject.lr), [], 0
+        original, history, updates = cls(groups, lr=self.subject.lr), [], 0
         getattr(original, "train", lambda: None)()
         for step in range(STEPS):
             if not (self.guarded and step == OVERFLOW_STEP):
                 for name, grad in self._received(step)[0].items():
                     params[name].grad = torch.tensor(grad)
-                original.param_groups[0]["lr"] = _falling_rate(self.subject.lr, updates)
+                original.param_groups[0]["lr"] = _falling_lr(self.subject.lr, updates)
                 original.step()
                 updates += 1
             history.append({name: param.detach().clone() for name, param in params.items()})
@@ -171,11 +169,11 @@ class Trial:
     def _received(self, step: int) -> list[dict[str, Any]]:
         """The gradients that reach the reference: each rank's, or just their mean."""
         if self.subject.own_exchange:
-            each = [self.gradients(step, rank) for rank in range(self.ranks)]
+            sources = [self.gradients(step, rank) for rank in range(self.ranks)]
         else:
-            each = [self.mean_gradients(step)]
+            sources = [self.mean_gradients(step)]
         received = []
-        for grads in each:
+        for grads in sources:
             arrays = {name: grad.double().numpy() for name, grad in grads.items()}
             norm = np.sqrt(sum(np.sum(array**2) for array in arrays.values()))
             scale = min(1, MAX_GRAD_NORM / (norm + 1e-6)) if self.guarded else 1
@@ -185,7 +183,7 @@ class Trial:
     def _gradient(self, name: str, step: int, rank: int) -> Tensor:
         kind, shape, dtype, _ = self.parameters[name]
         # Ranks stray from the mean in opposite pairs. In half precision both lie on a grid, so
-        # that the mean is exact, and the answer does not hang on how it was rounded.
+        # that the mean is exact, and the answer does not depend on how it was rounded.
         mean = _draw(shape, name, step)
         stray = _draw(shape, name, step, rank // 2)
         if dtype.itemsize == 2:
@@ -201,7 +199,7 @@ class Trial:
         return grad
 
 
-def _falling_rate(lr: float, step: Number) -> Number:
+def _falling_lr(lr: float, step: Number) -> Number:
     return lr / (1 + step / 4)
 
 

@@ -1,1 +1,1 @@
-"""The digits, and how each optimizer trains on them."""
+"""What the suite and the commands train: the digits, a model zoo and each optimizer's recipe."""

@@ -1,6 +1,4 @@
-"""What the suite allows a wafer cluster, and no other backend."""
-
-from __future__ import annotations
+"""The suite's tolerances and timeouts, which are looser for a wafer cluster alone."""
 
 _WAFER = "cerebras"
 

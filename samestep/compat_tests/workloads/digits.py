@@ -30,8 +30,8 @@ def training_batches(seed: int, size: int = BATCH_SIZE, start: int = 0) -> Itera
     """An endless stream of global batches, from batch number `start` on."""
     (images, labels), _ = load()
     # numpy's legacy generator gives the same numbers in every version; torch's need not.
-    random = np.random.RandomState(seed)
-    epochs = (torch.from_numpy(random.permutation(len(labels))) for _ in itertools.count())
+    rng = np.random.RandomState(seed)
+    epochs = (torch.from_numpy(rng.permutation(len(labels))) for _ in itertools.count())
     batches = (rows for order in epochs for rows in order.split(size) if len(rows) == size)
     return ((images[rows], labels[rows]) for rows in itertools.islice(batches, start, None))
 
@@ -42,7 +42,7 @@ def held_out_batch() -> list[Batch]:
 
 
 def make_net(seed: int) -> nn.Module:
-    """It has no dropout or batch norm, so every number of ranks follows the same curve."""
+    """It has no dropout or batch norm, so its mean gradient is the same on any number of ranks."""
     # Tanh is smooth: at ReLU's kink, a difference in rounding would change a gradient.
     net = nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1),
@@ -52,9 +52,9 @@ def make_net(seed: int) -> nn.Module:
         nn.Flatten(),
         nn.Linear(32 * 4 * 4, 10),
     )
-    random = np.random.RandomState(seed)
+    rng = np.random.RandomState(seed)
     with torch.no_grad():
         for param in net.parameters():
             deviation = 1 / math.sqrt(param[0].numel()) if param.ndim > 1 else 0.01
-            param.copy_(torch.from_numpy(random.normal(0, deviation, param.shape)))
+            param.copy_(torch.from_numpy(rng.normal(0, deviation, param.shape)))
     return net

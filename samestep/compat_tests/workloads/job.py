@@ -61,9 +61,7 @@ class Job:
             steps = steps or len(batches)
             batches = partial(list, batches)
         step = self.backend.step(self.step)
-        sharded &= (
-            self.backend.world_size > 1
-        )  # one rank's batches are whole, for a cluster to split
+        sharded &= self.backend.world_size > 1  # a lone rank's batches are for a cluster to split
         for done, batch in enumerate(self.backend.batches(batches, steps, sharded=sharded), 1):
             after_each(batch, step(batch))
             if after_last and done == steps:
@@ -85,7 +83,6 @@ class Job:
         return {"model": self.model, "optimizer": self.optimizer, "preconditioner": preconditioner}
 
     def named(self) -> list[tuple[str, Tensor]]:
-        """The live weights."""
         return list(self.model.named_parameters())
 
     def state(self) -> dict[str, Any]:

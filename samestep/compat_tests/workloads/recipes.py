@@ -6,19 +6,20 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from torch import nn
 
-from samestep._errors import UsageError
+from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend
 from samestep.compat_tests.workloads import targets
-from samestep.compat_tests.workloads.kfac_recipe import kfac_for_digits
 from samestep.engine.optimizer import Optimizer
-from samestep.optimizers import registry, schedules
+from samestep.optimizers import schedules
 from samestep.optimizers.adagrad import Adagrad
 from samestep.optimizers.adam import Adam, AdamW
 from samestep.optimizers.dgc import DGCSGD
+from samestep.optimizers.kfac import KFAC
 from samestep.optimizers.lamb import LAMB
 from samestep.optimizers.lars import LARS
 from samestep.optimizers.lion import Lion
@@ -58,6 +59,23 @@ class Recipe:
         return [self.preconditioner(model, backend, self.schedule()), last]
 
 
+def _kfac_for_digits(model: nn.Module, backend: Backend, lr: schedules.Schedule) -> KFAC:
+    """The preconditioner to step in front of an optimizer at `lr`. Every backend can run it."""
+    return KFAC(
+        model,
+        lr=lr,
+        damping=0.1,
+        kl_clip=0.01,
+        factor_update_freq=2,
+        inv_update_freq=10,
+        use_eigen_decomp=False,  # a wafer has no eigendecomposition
+        # A rank's mean loss has gradients W times those of the global batch's. Calling that a
+        # loss scale gives every number of ranks the same G, and so the same curve.
+        grad_scaler=lambda: backend.world_size,
+        backend=backend,
+    )
+
+
 RECIPES = {
     "sgd": Recipe(SGD, 0.1, {"momentum": 0.9, "weight_decay": 1e-4}),
     "adam": Recipe(Adam, 0.01),
@@ -72,13 +90,13 @@ RECIPES = {
     "muon": Recipe(Muon, 0.03, {"weight_decay": 0.01}),
     "rmsprop": Recipe(RMSprop, 0.003),
     "adagrad": Recipe(Adagrad, 0.05),
-    "kfac": Recipe(SGD, 0.03, {"momentum": 0.9, "weight_decay": 1e-4}, kfac_for_digits),
+    "kfac": Recipe(SGD, 0.03, {"momentum": 0.9, "weight_decay": 1e-4}, _kfac_for_digits),
 }
 
 
 def recipe_names() -> list[str]:
     """Our optimizers, then those registered by entry point."""
-    return list(dict.fromkeys([*RECIPES, *registry.third_party_names()]))
+    return list(dict.fromkeys([*RECIPES, *sorted(_entry_points())]))
 
 
 def recipe(name: str) -> Recipe:
@@ -92,31 +110,50 @@ def recipe(name: str) -> Recipe:
             f"Unknown optimizer {name!r}. Choose from: {', '.join(recipe_names())}. Or name a "
             "class to port, as module:Class or file.py:Class."
         )
-    optimizer = registry.third_party_class(name)
-    return Recipe(optimizer, _default_rate(optimizer))
+    optimizer = _third_party_class(name)
+    return Recipe(optimizer, _default_lr(optimizer))
 
 
 def is_target(name: str) -> bool:
-    """Whether it names a class, and not a recipe."""
+    """Whether `name` is a class to import, as in "module:Class", rather than a recipe."""
     return ":" in name
 
 
-@cache  # a file would be run again
+def _entry_points() -> dict[str, EntryPoint]:
+    found = list(entry_points(group="samestep.optimizers"))
+    return {entry.name.lower(): entry for entry in reversed(found)}  # the first of a name wins
+
+
+def _third_party_class(name: str) -> type[Optimizer]:
+    entry = _entry_points()[name]
+    try:
+        loaded = entry.load()
+    except Exception as error:  # a broken install can raise anything
+        raise SetupError(
+            f"The {name} optimizer cannot be loaded ({type(error).__name__}: {error}). "
+            f"Reinstall the package that has {entry.value}."
+        ) from error
+    if not (isinstance(loaded, type) and issubclass(loaded, Optimizer)):
+        raise SetupError(f"The {name} entry point, {entry.value}, is not a samestep.Optimizer.")
+    return loaded
+
+
+@cache  # or a file would be run again
 def _ported(target: str) -> Recipe:
     original = targets.load_optimizer(target)
     ported: Any = port(original)
     if ported is original:
-        return Recipe(ported, _default_rate(original))
+        return Recipe(ported, _default_lr(original))
 
     class Training(ported):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             self.train()
 
-    kind = Training if hasattr(ported, "train") else ported
-    return Recipe(kind, _default_rate(original), original=original)
+    cls = Training if hasattr(ported, "train") else ported
+    return Recipe(cls, _default_lr(original), original=original)
 
 
-def _default_rate(kind: type) -> float:
-    lr = getattr(inspect.signature(kind).parameters.get("lr"), "default", None)
+def _default_lr(cls: type) -> float:
+    lr = getattr(inspect.signature(cls).parameters.get("lr"), "default", None)
     return lr if isinstance(lr, float) else 0.01

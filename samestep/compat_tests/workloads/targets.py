@@ -18,16 +18,16 @@ from samestep.utils.callers import raising_site
 
 def load(target: str) -> Any:
     """The object that `target` names."""
-    place, _, name = target.rpartition(":")
-    if not place or not name:
+    source, _, name = target.rpartition(":")
+    if not source or not name:
         raise UsageError(f"{target!r} must have the form file.py:name or module:name.")
-    is_file = place.endswith(".py") or "/" in place
-    if is_file and not Path(place).is_file():
-        raise UsageError(f"There is no file {place}.")
+    is_file = source.endswith(".py") or "/" in source
+    if is_file and not Path(source).is_file():
+        raise UsageError(f"There is no file {source}.")
     try:
-        module = _run_file(Path(place).resolve()) if is_file else importlib.import_module(place)
+        module = _run_file(Path(source).resolve()) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:  # it runs the user's code
-        raise UsageError(f"{place} cannot be imported: {explain(error)}") from error
+        raise UsageError(f"{source} cannot be imported: {explain(error)}") from error
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -36,16 +36,16 @@ def load(target: str) -> Any:
             for key, value in vars(module).items()
             if callable(value) and getattr(value, "__module__", "") == module.__name__
         ]
-        choices = f" It defines: {', '.join(own)}." if own else ""
-        raise UsageError(f"{place} has no {name}.{choices}") from None
+        choices = f", but defines: {', '.join(own)}" if own else ""
+        raise UsageError(f"{source} has no {name}{choices}.") from None
 
 
 def load_optimizer(target: str) -> Any:
     """The optimizer class that `target` names."""
-    kind = load(target)
-    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
-        raise UsageError(f"{target} is no subclass of torch.optim.Optimizer.")
-    return kind
+    cls = load(target)
+    if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
+        raise UsageError(f"{target} is not a subclass of torch.optim.Optimizer.")
+    return cls
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -54,7 +54,7 @@ def _run_file(path: Path) -> ModuleType:
         name = f"_samestep_target_{name}"  # a file called random.py must not replace the module
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
-        raise ImportError("it is no Python file")
+        raise ImportError("it is not a Python file")
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for its neighbours
@@ -63,8 +63,8 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def explain(error: BaseException) -> str:
-    """An error in the user's code, in one line, with its place."""
+    """An error in the user's code, in one line, with its file and line number."""
     file, line = raising_site(error)
     ours = line == 0 or file.startswith(str(Path(__file__).parent))
-    place = "" if ours else f" ({file}:{line})"
-    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}{place}."
+    site = "" if ours else f" ({file}:{line})"
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}{site}."

@@ -20,12 +20,12 @@ from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.job import Job
 from samestep.compat_tests.workloads.recipes import DEFAULT_STEPS, recipe
 
-_KEPT = ("optimizer", "seed", "batch_size")  # the settings that a resumed run cannot change
+_FIXED = ("optimizer", "seed", "batch_size")  # the settings that a resumed run cannot change
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What to train with. Every backend and number of ranks gives the same losses for it.
+    """What to train with. It names no backend or number of ranks, so a resume may change those.
 
     Attributes:
         steps: how many to take now, after any that `resume` has taken.
@@ -63,9 +63,9 @@ def saved_settings(path: Path) -> Settings:
     checkpoint, defaults = Checkpoint(path), Settings()
     saved = checkpoint.read({"digits"} & checkpoint.manifest.parts.keys()).get("digits")
     state = saved.state if saved and isinstance(saved.state, dict) else {}
-    if any(type(state.get(key)) is not type(getattr(defaults, key)) for key in (*_KEPT, "steps")):
-        raise CheckpointError(f"{path} was not saved by `samestep train`, so it cannot resume it.")
-    return Settings(**{key: state[key] for key in (*_KEPT, "steps")})
+    if any(type(state.get(key)) is not type(getattr(defaults, key)) for key in (*_FIXED, "steps")):
+        raise CheckpointError(f"{path} was not saved by `samestep train`. Resume one that was.")
+    return Settings(**{key: state[key] for key in (*_FIXED, "steps")})
 
 
 def steps_before(settings: Settings) -> int:
@@ -73,7 +73,7 @@ def steps_before(settings: Settings) -> int:
     if settings.resume is None:
         return 0
     saved = saved_settings(settings.resume)
-    for key in _KEPT:
+    for key in _FIXED:
         if getattr(saved, key) != getattr(settings, key):
             raise CheckpointError(
                 f"{settings.resume} was trained with --{key.replace('_', '-')} "
@@ -100,7 +100,7 @@ def train(
     first_step = steps_before(settings)
     if settings.resume is not None:
         load(settings.resume, **job.objects)
-    progress = {key: getattr(settings, key) for key in _KEPT}
+    progress = {key: getattr(settings, key) for key in _FIXED}
     progress["steps"] = first_step + settings.steps
     losses: list[float] = []
 

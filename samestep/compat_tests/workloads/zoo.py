@@ -17,23 +17,23 @@ from samestep.optimizers.sgd import SGD
 
 WIDTH, LENGTH, WORDS, ROWS = 8, 6, 11, 3
 IGNORED = -100
-_RATE = 0.1
+_LR = 0.1
 
 Batch = dict[str, Tensor]
 
 
 def batches(steps: int) -> list[Batch]:
     """Padded text, pictures and sounds, with their labels."""
-    random = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(0)
     mask = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [4], [3]])).long()
     return [
         {
-            "tokens": (tokens := torch.randint(WORDS, (ROWS, LENGTH), generator=random)),
+            "tokens": (tokens := torch.randint(WORDS, (ROWS, LENGTH), generator=rng)),
             "mask": mask,
             "tags": tokens.masked_fill(mask == 0, IGNORED),
-            "picture": torch.randn(ROWS, WIDTH, 4, 4, generator=random),
-            "sound": torch.randn(ROWS, 1, 20, generator=random),
-            "label": torch.randint(WORDS, (ROWS,), generator=random),
+            "picture": torch.randn(ROWS, WIDTH, 4, 4, generator=rng),
+            "sound": torch.randn(ROWS, 1, 20, generator=rng),
+            "label": torch.randint(WORDS, (ROWS,), generator=rng),
         }
         for _ in range(steps)
     ]
@@ -57,23 +57,23 @@ class Decoder(_Text):
 
     def forward(self, batch: Batch) -> Tensor:
         x, present = self.embed(batch["tokens"]), batch["mask"].bool()
-        places = torch.arange(LENGTH, device=x.device)
-        allowed = (places[:, None] >= places)[None, None]
+        positions = torch.arange(LENGTH, device=x.device)
+        allowed = (positions[:, None] >= positions)[None, None]
         if torch.compiler.is_compiling() or not present.all():
             allowed = allowed * present[:, None, None]
         with torch.autocast(x.device.type, enabled=False):
-            angles = places.float()[:, None] / 2
+            angles = positions.float()[:, None] / 2
         x = x + checkpoint(self.attend, x, angles, allowed, use_reentrant=False)
         return self.loss(x, F.pad(batch["tags"], (0, 1), value=IGNORED)[:, 1:])
 
     def attend(self, x: Tensor, angles: Tensor, allowed: Tensor) -> Tensor:
-        def turned(part: Tensor) -> Tensor:
+        def rotated(part: Tensor) -> Tensor:
             first, second = part.chunk(2, -1)
             return part * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
 
         query, key, value = self.project(x)[:, None].chunk(3, -1)
         value = torch.cat([torch.tensor([], dtype=value.dtype, device=x.device), value], -2)
-        query, key = turned(query).to(value.dtype), turned(key).to(value.dtype)
+        query, key = rotated(query).to(value.dtype), rotated(key).to(value.dtype)
         return F.scaled_dot_product_attention(query, key, value, allowed)[:, 0]
 
 
@@ -86,8 +86,8 @@ class Encoder(_Text):
         self.encoder = nn.TransformerEncoder(layer, 1)
 
     def forward(self, batch: Batch) -> Tensor:
-        places = torch.arange(LENGTH, device=batch["mask"].device)
-        too_far = places > places[:, None] + 2
+        positions = torch.arange(LENGTH, device=batch["mask"].device)
+        too_far = positions > positions[:, None] + 2
         x = self.encoder(self.embed(batch["tokens"]), too_far, batch["mask"] == 0)
         return self.loss(x, batch["tags"])
 
@@ -158,8 +158,8 @@ class Audio(nn.Module):
 
 
 ZOO: dict[str, type[nn.Module]] = {
-    kind.__name__.lower(): kind
-    for kind in (Convolutional, Decoder, Encoder, Recurrent, Windowed, Audio)
+    cls.__name__.lower(): cls
+    for cls in (Convolutional, Decoder, Encoder, Recurrent, Windowed, Audio)
 }
 
 
@@ -172,7 +172,7 @@ def in_plain_torch(model: nn.Module, data: list[Any]) -> dict[str, Tensor]:
         with torch.no_grad():
             for weight in model.parameters():
                 if weight.grad is not None:
-                    weight.sub_(_RATE * weight.grad)
+                    weight.sub_(_LR * weight.grad)
         model.zero_grad()
         found[f"loss {number}"] = loss.detach()
     return found | model.state_dict()
@@ -185,7 +185,7 @@ def on_backend(
     job = Job(
         backend,
         model,
-        lambda model, backend: SGD(model.named_parameters(), _RATE, backend=backend, **common),
+        lambda model, backend: SGD(model.named_parameters(), _LR, backend=backend, **common),
         lambda model, batch: model(batch),
     )
     found: dict[str, Tensor] = {}
@@ -224,4 +224,4 @@ def faults(
         return ["nothing was lowered"]
     changed = {name for name, value in start.items() if not torch.equal(value, expected[name])}
     lost = [f"{name} is not carried" for name in not_carried(model, changed, lowering.carried)]
-    return lost + ["it captured a host tensor"] * bool(lowering.frozen)
+    return lost + ["the step captured a host tensor"] * bool(lowering.frozen)

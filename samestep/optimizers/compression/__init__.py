@@ -1,3 +1,3 @@
-"""What the optimizers that send less than their gradients share."""
+"""Tools for gradient compression: top-k, random sampling and bit packing."""
 
 __all__: list[str] = []

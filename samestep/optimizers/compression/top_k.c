@@ -1,4 +1,4 @@
-// The exact top k of many tensors. `Key`, a signed integer as wide as an entry, and `INFINITE`,
+// The exact top k of many tensors. `Key`, a signed integer as wide as an element, and `INFINITE`,
 // the bits of infinity, are defined before this. Without its sign, a float sorts as its bits do.
 //
 // All threads find the peak of every block. A tensor's top k then lie in the k blocks with the
@@ -9,7 +9,7 @@
 
 enum { BLOCK = 128, LINE = 16, CHUNK = 512, AHEAD = 4, BITS = 8 * sizeof(Key) - 1 };
 
-// One row of the caller's table. `tied` says that an entry left out is as large as one chosen.
+// One row of the caller's table. `tied` says that an element left out is as large as one chosen.
 typedef struct { int64_t address, size, k, tied; } Row;
 typedef struct { Row *row; const Key *data; Key *peaks; int64_t *chosen, width, blocks; } Job;
 typedef struct { Job *job; int64_t first; } Chunk;
@@ -54,21 +54,21 @@ static Key cutoff(const Key *data, int64_t size, int64_t k, int64_t *ties) {
     return found;
 }
 
-// Writes the places of the top k in rising order, and says whether a tie was broken.
-static int choose(const Key *data, int64_t size, int64_t k, int64_t *places, Key *lowest) {
+// Writes the indices of the top k in rising order, and says whether a tie was broken.
+static int choose(const Key *data, int64_t size, int64_t k, int64_t *indices, Key *lowest) {
     int64_t ties, count = 0;
     Key floor = *lowest = cutoff(data, size, k, &ties);
     for (int64_t i = 0; i < size; i++) {
         Key here = key(data[i]);
         int taken = here == floor ? ties-- > 0 : here > floor;
-        if (count < k) places[count] = i, count += taken;
+        if (count < k) indices[count] = i, count += taken;
     }
-    while (count < k) places[count++] = 0;  // only if another thread wrote to the data meanwhile
+    while (count < k) indices[count++] = 0;  // only if another thread wrote to the data meanwhile
     return ties < 0;
 }
 
 // The top k + 1 are looked for, since the last of them tells whether there is a tie.
-static void narrow_and_choose(Job *job, int64_t *blocks, int64_t *places, Key *keys) {
+static void narrow_and_choose(Job *job, int64_t *blocks, int64_t *indices, Key *keys) {
     int64_t size = job->row->size, k = job->row->k, width = job->width, count = 0, ties = 0;
     Key floor;
     choose(job->peaks, job->blocks, k + 1, blocks, &floor);
@@ -81,12 +81,12 @@ static void narrow_and_choose(Job *job, int64_t *blocks, int64_t *places, Key *k
             if (end - start >= LINE && peak(job->data + start, LINE) < enough) continue;
             for (int64_t i = start; i < least(start + LINE, end); i++) {
                 Key here = keys[count] = key(job->data[i]);
-                places[count] = i, count += here >= enough, ties += here == floor;
+                indices[count] = i, count += here >= enough, ties += here == floor;
             }
         }
     }
     job->row->tied = choose(keys, count, k, job->chosen, &floor);
-    for (int64_t i = 0; i < k; i++) job->chosen[i] = places[job->chosen[i]];
+    for (int64_t i = 0; i < k; i++) job->chosen[i] = indices[job->chosen[i]];
 }
 
 static void finish(void *jobs, int64_t item) {

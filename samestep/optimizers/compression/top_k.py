@@ -15,26 +15,26 @@ from torch import Tensor
 from samestep.engine.fusion import native
 from samestep.engine.fusion.kernel import require_memory
 
-_ROW_WIDTHS = (128, 32)  # wide rows are quicker to scan, but more of their entries are kept
+_ROW_WIDTHS = (128, 32)  # wide rows are quicker to scan, but more of their elements are kept
 _AS_INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 def top_k(
     tensors: Sequence[Tensor], counts: Sequence[int], eager: bool, fused: bool | None = False
 ) -> list[Tensor]:
-    """For each tensor, the row-major indices of so many of its largest entries, in any order.
+    """For each tensor, the row-major indices of its `count` largest elements, in any order.
 
     NaN counts as infinite. `fused` is True to compile or fail, None to try, and False not to.
     """
     for tensor, k in zip(tensors, counts, strict=True):
         if not 0 < k <= tensor.numel():
-            raise ValueError(f"There is no top {k} of {tensor.numel()} entries.")
+            raise ValueError(f"There is no top {k} of {tensor.numel()} elements.")
     if eager and fused is not False and tensors and tensors[0].dtype in _AS_INTEGERS:
         dtype = tensors[0].dtype
-        fit = all(type(it) is Tensor and it.is_cpu and it.dtype == dtype for it in tensors)
-        if fit and (library := native.load(_source(dtype), required=fused is True)):
+        plain = all(type(t) is Tensor and t.is_cpu and t.dtype == dtype for t in tensors)
+        if plain and (library := native.load(_source(dtype), required=fused is True)):
             return _select_natively(library, tensors, counts)
-    return [_select_alone(it.reshape(-1), k, eager) for it, k in zip(tensors, counts, strict=True)]
+    return [_select_one(t.reshape(-1), k, eager) for t, k in zip(tensors, counts, strict=True)]
 
 
 @functools.cache
@@ -47,31 +47,27 @@ def _source(dtype: torch.dtype) -> str:
 def _select_natively(
     library: ctypes.CDLL, tensors: Sequence[Tensor], counts: Sequence[int]
 ) -> list[Tensor]:
-    """One call for all. It reads each tensor where it lies, and so in the order of its memory."""
+    """One call to top_k.c for all tensors. It reads each in place, and so in memory order."""
     laid_out = list(map(_in_memory_order, tensors))
-    rows = [(it.data_ptr(), it.numel(), k, -1) for (it, _), k in zip(laid_out, counts, strict=True)]
+    rows = [(t.data_ptr(), t.numel(), k, -1) for (t, _), k in zip(laid_out, counts, strict=True)]
     table, chosen = np.array(rows, np.int64), np.empty(sum(counts), np.int64)
     library.top_k(native.threads(), ctypes.c_int64(len(rows)), table.ctypes, chosen.ctypes)
     ties = table[:, -1].tolist()
     if -1 in ties:
-        raise MemoryError("There is too little memory left to choose a tensor's largest entries.")
+        raise MemoryError("Too little host memory is left to find a tensor's largest elements.")
     found = list(torch.from_numpy(chosen).split_with_sizes(counts))
-    for place, (tensor, order) in enumerate(laid_out):
-        if order and ties[place]:  # they were broken in another order than row-major
-            (found[place],) = _select_natively(
-                library, [tensors[place].contiguous()], [counts[place]]
-            )
+    for i, (tensor, order) in enumerate(laid_out):
+        if order and ties[i]:  # ties were broken in memory order, which is not row-major here
+            (found[i],) = _select_natively(library, [tensors[i].contiguous()], [counts[i]])
         elif order:
-            along = dict(
-                zip(order, np.unravel_index(found[place].numpy(), tensor.shape), strict=True)
-            )
-            indices = np.ravel_multi_index([along[d] for d in sorted(order)], tensors[place].shape)
-            found[place] = torch.from_numpy(indices)
+            along = dict(zip(order, np.unravel_index(found[i].numpy(), tensor.shape), strict=True))
+            indices = np.ravel_multi_index([along[d] for d in sorted(order)], tensors[i].shape)
+            found[i] = torch.from_numpy(indices)
     return found
 
 
 def _in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """It as a contiguous tensor whose memory is all there, and its dimensions if they moved."""
+    """An aligned, contiguous form of `tensor`, and the permutation that gave it, if any did."""
     require_memory(tensor)
     if tensor.is_contiguous():
         return (tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor), []
@@ -81,7 +77,7 @@ def _in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return tensor.contiguous(), []
 
 
-def _select_alone(values: Tensor, k: int, eager: bool) -> Tensor:
+def _select_one(values: Tensor, k: int, eager: bool) -> Tensor:
     if k == len(values):
         return torch.arange(k, device=values.device)
     if eager and values.device.type == "cpu":
@@ -95,13 +91,13 @@ def _select_in_graph(values: Tensor, k: int) -> Tensor:
     cutoff = scores.topk(k).values[k - 1]
     # Vendors break ties as they please, so choose again among keys that are all different.
     dtype = torch.int32 if size < 2**30 else torch.int64
-    earliness = size - torch.arange(size, dtype=dtype, device=values.device)
-    keys = (scores >= cutoff).to(dtype) * earliness + (scores > cutoff).to(dtype) * size
+    priority = size - torch.arange(size, dtype=dtype, device=values.device)
+    keys = (scores >= cutoff).to(dtype) * priority + (scores > cutoff).to(dtype) * size
     return keys.topk(k).indices
 
 
 def _narrow_then_select(values: Tensor, k: int) -> np.ndarray:
-    """Cut into rows. The top k entries lie in those that reach the k-th highest of their peaks."""
+    """Cut into rows, and search only those whose peak reaches the k-th highest peak."""
     array = values.numpy()
     width = next((width for width in _ROW_WIDTHS if len(array) >= 3 * k * width), None)
     if width is None:

@@ -21,7 +21,7 @@ from samestep.utils.torch_internals import in_process_group
 
 
 def check_hyperparameters(group: Mapping[str, Any]) -> None:
-    """Raise a `ValueError` for any that makes no sense."""
+    """Raise a `ValueError` for any that is out of range."""
     require_number("lr", group["lr"], at_least=0)
     require_number("damping", group["damping"], above=0, below=float("inf"))
     require_number("factor_decay", group["factor_decay"], above=0, at_most=1)
@@ -32,7 +32,7 @@ def check_hyperparameters(group: Mapping[str, Any]) -> None:
 
 
 def check_model_and_scaler(model: Any, scaler: Any) -> None:
-    """Raise a `ValueError` if either is of the wrong kind."""
+    """Raise a `ValueError` if either has the wrong type."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"K-FAC needs the model itself, not a {type(model).__name__}.")
     if not (scaler is None or hasattr(scaler, "get_scale") or callable(scaler)):
@@ -45,9 +45,9 @@ def check_placement(blocks: Sequence[Block], config: StepConfig) -> None:
     """Refuse layers on several devices, and ranks that would not share their factors."""
     if not config.communicates and in_process_group():
         raise UsageError(
-            "K-FAC without `backend=` would keep each rank's own factors, and replicas would part "
-            "even under DDP. Pass `backend=samestep.get_backend()`, or `samestep.Backend()` "
-            "for a model that this rank trains alone."
+            "K-FAC without `backend=` would keep each rank's own factors, and replicas would "
+            "diverge even under DDP. Pass `backend=samestep.get_backend()`, or "
+            "`samestep.Backend()` for a model that this rank trains alone."
         )
     for block in blocks:
         if not is_on(block.weight, config.backend.device):
@@ -59,12 +59,12 @@ def check_placement(blocks: Sequence[Block], config: StepConfig) -> None:
 
 def method_for(backend: Backend, use_eigen_decomp: bool) -> Method:
     """The method that was asked for, in the form that `backend` can run."""
-    able, device = backend.capabilities.decompositions, backend.device
-    # A backend that only stands for the model's device has probed nothing.
-    able = able and (not devices.is_accelerator(device) or devices.has_decompositions(device))
+    has_linalg, device = backend.capabilities.decompositions, backend.device
+    if has_linalg and devices.is_accelerator(device):  # a default backend has not probed its device
+        has_linalg = devices.has_decompositions(device)
     if not use_eigen_decomp:
-        return Inverse(matmuls_only=not able)
-    if not able:
+        return Inverse(matmuls_only=not has_linalg)
+    if not has_linalg:
         raise UsageError(
             f"The {backend.name} backend has no eigendecomposition. Choose the inverse method, "
             "which needs only matmuls there: use_eigen_decomp=False, or --use-inv-kfac."
@@ -73,7 +73,7 @@ def method_for(backend: Backend, use_eigen_decomp: bool) -> Method:
 
 
 def warn_of_replicated_layers(curvature: Curvature, grid: Grid) -> None:
-    """Say so where ranks hold more decompositions than the strategy promises."""
+    """Warn if more ranks hold a layer's decomposition than the strategy promises."""
     crowded = sum(len(workers) > grid.workers for workers in curvature.workers)
     if crowded:
         warn(
@@ -84,7 +84,7 @@ def warn_of_replicated_layers(curvature: Curvature, grid: Grid) -> None:
 
 
 def check_unmoved(curvature: Curvature) -> None:
-    """Raise a `RuntimeError` if the model has left K-FAC's state behind."""
+    """Raise a `RuntimeError` if a weight was moved or replaced after K-FAC was built."""
     for block, factors in zip(curvature.blocks, curvature.factors, strict=True):
         if block.weight.device != factors["A"].device or block.is_replaced():
             raise RuntimeError(

@@ -1,9 +1,9 @@
-"""K-FAC's tensors on one rank, and the three things that a step does with them."""
+"""K-FAC's factors on one rank: updating and decomposing them, and preconditioning gradients."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from samestep.backends.base import Backend
 from samestep.distributed.assignment import Assignment, ByOwner, InLockstep, rounds
 from samestep.distributed.buckets import send
+from samestep.engine.gradients.dense import SPARSE_GRADIENT, is_sparse
 from samestep.engine.rules.rule import commit
 from samestep.optimizers.kfac import placement
 from samestep.optimizers.kfac.estimates import Tally
@@ -18,6 +19,7 @@ from samestep.optimizers.kfac.methods import Method, Parts
 from samestep.optimizers.kfac.selection import FACTORS, Block
 from samestep.optimizers.kfac.symmetric import pack, unpack
 from samestep.state.slots import Slot
+from samestep.utils.torch_internals import has_unscaled
 
 T = TypeVar("T")
 
@@ -27,7 +29,7 @@ class Curvature:
 
     Attributes:
         factors: each layer's "A" and "G", which are the same on every rank.
-        decompositions: by layer number, for this rank's layers only.
+        decompositions: by layer index, for this rank's layers only.
         workers: for each layer, the ranks that hold its decomposition.
     """
 
@@ -41,50 +43,51 @@ class Curvature:
         split_factors: bool,
     ) -> None:
         self.backend, self.blocks, self.method = backend, blocks, method
-        self._numbers = {block.weight: number for number, block in enumerate(blocks)}
+        self._index_of = {block.weight: index for index, block in enumerate(blocks)}
         self.factors: list[Parts] = []
         self.decompositions: dict[int, Parts] = {}
         row, column = backend.subgroup(grid.rows), backend.subgroup(grid.columns)
         sides, self._column = [block.sides for block in blocks], column
         self._layers: Assignment
-        self._their_factors: Assignment
+        self._my_factors: Assignment
         if backend.world_size > 1 and not backend.capabilities.eager:
             self._layers = InLockstep(row, sides, backend.tensor)
-            self._their_factors = InLockstep(column, self._my_sides(), backend.tensor)
+            self._my_factors = InLockstep(column, self._my_sides(), backend.tensor)
             self.workers = placement.workers_in_lockstep(sides, grid)
-            # Ranks that run one graph must make their tensors in one order, so beside one weight.
+            # Ranks that run one graph must allocate in one order, so all of them store a round's
+            # decomposition with the same weight: that of its first layer.
             homes = [layers[0] for layers in rounds(sides, row.world_size)]
         else:
-            places = placement.assign(sides, grid, strategy, split_factors)
-            self._layers = ByOwner(row, [place.column for place in places])
-            owners = [owner for layer in self._layers.mine for owner in places[layer].owners]
-            self._their_factors = ByOwner(column, [owner // grid.width for owner in owners])
-            self.workers = [tuple(grid.columns[place.column]) for place in places]
+            placements = placement.assign(sides, grid, strategy, split_factors)
+            self._layers = ByOwner(row, [placed.column for placed in placements])
+            owners = [owner for layer in self._layers.mine for owner in placements[layer].owners]
+            self._my_factors = ByOwner(column, [owner // grid.width for owner in owners])
+            self.workers = [tuple(grid.columns[placed.column]) for placed in placements]
             homes = self._layers.mine
-        self._kept_beside = dict(zip(homes, self._layers.mine, strict=True))
+        self._layer_stored_with = dict(zip(homes, self._layers.mine, strict=True))
 
     def slots(self, param: Tensor, damping: float) -> list[Slot]:
-        """Identities, which also stand in if the first decomposition fails, beside each weight."""
-        if (layer := self._numbers.get(param)) is None:
+        """A weight's slots. They start as identities, which stay if a first decomposition fails."""
+        if (layer := self._index_of.get(param)) is None:
             return []
         sides = self.blocks[layer].sides
         parts = dict(zip(FACTORS, map(torch.eye, sides), strict=True))
-        if layer in self._kept_beside:
+        if layer in self._layer_stored_with:
             a, g = (self.method.of_identity(side, damping) for side in sides)
             parts |= decomposition_of(a, g, torch.tensor(damping))
         return [Slot(key, part.shape, torch.float32, part) for key, part in parts.items()]
 
-    def work_on(self, state: Mapping[Tensor, Parts]) -> None:
-        """Take the tensors of those slots."""
-        self.factors = [{key: state[it.weight][key] for key in FACTORS} for it in self.blocks]
-        for home, layer in self._kept_beside.items():
+    def bind(self, state: Mapping[Tensor, Parts]) -> None:
+        """Point `factors` and `decompositions` at the allocated slots."""
+        self.factors = [{key: state[block.weight][key] for key in FACTORS} for block in self.blocks]
+        for home, layer in self._layer_stored_with.items():
             block = self.blocks[home]
             self.decompositions[layer] = {k: state[block.weight][k] for k in self.shapes(block)}
 
     def as_slots(self, layers: Sequence[Parts]) -> list[Parts]:
         """The value of each weight's slots, given what this rank keeps of each layer."""
         slots = [{key: parts[key] for key in FACTORS} for parts in layers]
-        for home, layer in self._kept_beside.items():
+        for home, layer in self._layer_stored_with.items():
             slots[home] = layers[layer] | slots[home]
         return slots
 
@@ -118,9 +121,7 @@ class Curvature:
                 lambda flat, _, name: backend.sum_in_place(flat, name),
                 "K-FAC factors",
             )
-            updated = [
-                unpack(mean, len(factor)) for mean, factor in zip(means, stored, strict=True)
-            ]
+            updated = [unpack(mean, len(old)) for mean, old in zip(means, stored, strict=True)]
         pairs = zip(stored, updated, strict=True)
         commit([(factor, new) for factor, new in pairs if new is not factor], due)
         return counts if due is None else counts * due.float()
@@ -129,25 +130,22 @@ class Curvature:
         """Decompose the factors. Returns 1 for each layer that kept its old decomposition."""
         method, sides = self.method, self._my_sides()
         a, g = (self._layers.take([factors[name] for factors in self.factors]) for name in FACTORS)
-        mine = self._their_factors.take(
-            [factor for pair in zip(a, g, strict=True) for factor in pair]
-        )
+        mine = self._my_factors.take([factor for pair in zip(a, g, strict=True) for factor in pair])
         parts = [method.decompose(factor, damping) for factor in mine]
         if self._column.world_size > 1:
             shapes = [(method.message_size(side),) for side in sides]
             messages = list(map(method.to_message, parts))
-            messages = self._their_factors.share(messages, shapes, "K-FAC decompositions")
+            messages = self._my_factors.share(messages, shapes, "K-FAC decompositions")
             parts = list(map(method.from_message, messages, sides))
         failed = []
         for index, stored in enumerate(self.decompositions.values()):
-            # Every worker judges the same numbers, so they agree without asking each other.
+            # Every worker tests the same numbers, so all agree without communicating.
             new = decomposition_of(parts[2 * index], parts[2 * index + 1], damping)
             good = torch.isfinite(torch.stack([part.sum() for part in new.values()]).sum())
             commit([(stored[key], new[key]) for key in stored], good if due is None else good & due)
             failed.append(1 - good.float())
-        failures = torch.stack(
-            self._layers.share(failed, [()] * len(self.blocks), "K-FAC failures")
-        )
+        scalars = [()] * len(self.blocks)
+        failures = torch.stack(self._layers.share(failed, scalars, "K-FAC failures"))
         return failures if due is None else failures * due.float()
 
     def precondition(self, gradients: Sequence[Tensor]) -> list[Tensor]:
@@ -180,3 +178,31 @@ def decomposition_of(a: Mapping[str, T], g: Mapping[str, T], damping: T) -> dict
     """The parts of a layer's two factors and its damping, under their stored names."""
     parts = {f"A_{key}": a[key] for key in a} | {f"G_{key}": g[key] for key in g}
     return parts | {"damping": damping}
+
+
+def rewrite_grads(curvature: Curvature, lr: Tensor, kl_clip: Tensor | None, scaler: Any) -> Tensor:
+    """Replace each layer's D with νP, where ν is the KL clip's factor. Any loss scale is kept.
+
+    Returns False, and changes no gradient, if any is not finite.
+    """
+    blocks = curvature.blocks
+    if any(is_sparse(param.grad) for block in blocks for param in block.params):
+        raise RuntimeError(SPARSE_GRADIENT)
+    found = [block.read_gradient() for block in blocks]
+    # Zeros stand in for an unused layer, so that the ranks' messages keep their sizes.
+    gradients = [
+        lr.new_zeros(block.sides[::-1]) if gradient is None else gradient
+        for block, gradient in zip(blocks, found, strict=True)
+    ]
+    results = curvature.precondition(gradients)
+    pairs = list(zip(results, gradients, strict=True))
+    if isinstance(scaler, torch.amp.GradScaler) and not has_unscaled(scaler):
+        loss_scale = scaler.scale(lr.new_ones(()))  # P is linear in D, and only ν is not
+        pairs = [(p / loss_scale, d / loss_scale) for p, d in pairs]
+    inner = torch.stack([(p * d).sum() for p, d in pairs]).sum()
+    finite = torch.isfinite(inner)
+    scale = None if kl_clip is None else (kl_clip / (lr * lr * inner).abs()).sqrt().clamp(max=1)
+    for block, gradient, result in zip(blocks, found, results, strict=True):
+        if gradient is not None:
+            block.write_gradient(result if scale is None else result * scale, finite)
+    return finite

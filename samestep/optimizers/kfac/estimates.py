@@ -17,7 +17,7 @@ from samestep.optimizers.kfac.selection import Block
 from samestep.optimizers.kfac.symmetric import second_moment
 from samestep.utils.torch_internals import hidden_from_dynamo
 
-Later = Callable[[], Tensor]
+Deferred = Callable[[], Tensor]
 
 
 class Tally(NamedTuple):
@@ -49,9 +49,9 @@ class Collector:
         # A cycle would keep a discarded K-FAC's hooks at work until the next garbage collection.
         self._is_due, self._grad_scaler = weakref.WeakMethod(is_due), grad_scaler
         self._tallies: dict[tuple[Block, str], Tally] = {}
-        self._postponed: list[tuple[Block, str, Later]] = []
+        self._postponed: list[tuple[Block, str, Deferred]] = []
         for block in blocks:
-            # First in line, so that it sees the output before another hook replaces it.
+            # Prepended, so that it sees the output before another hook replaces it.
             handle = block.layer.module.register_forward_hook(
                 _ForwardHook(self, block), prepend=True, with_kwargs=True
             )
@@ -66,11 +66,10 @@ class Collector:
         return tallies
 
     def clear(self) -> None:
-        """Forget what has been collected."""
         self._tallies, self._postponed = {}, []
 
     def on_forward(self, block: Block, inputs: Tensor, output: Tensor) -> Tensor:
-        """Hears that a layer has run, and returns the output to go on with."""
+        """The forward hook of a layer. It returns the output to go on with."""
         is_due = self._is_due()
         if not (output.requires_grad and output.numel() and is_due and is_due()):
             return output
@@ -79,7 +78,7 @@ class Collector:
         if output._is_view():  # noqa: SLF001
             output = output.clone()
         rows, positions = output.numel() // block.outputs, block.layer.positions(output)
-        estimate: Later = partial(self._estimate, block, "A", inputs.detach(), rows, positions)
+        estimate: Deferred = partial(self._estimate, block, "A", inputs.detach(), rows, positions)
         # Hold the smaller of the two until backward, so that checkpointing still saves memory.
         if self._capabilities.retrace and inputs.numel() > block.inputs**2:
             estimate = partial(Tensor.detach, estimate())
@@ -87,7 +86,7 @@ class Collector:
         return output
 
     def _on_backward(
-        self, block: Block, held: list[Later], rows: int, positions: int, grad: Tensor | None
+        self, block: Block, held: list[Deferred], rows: int, positions: int, grad: Tensor | None
     ) -> None:
         if grad is None:
             return
@@ -109,10 +108,8 @@ class Collector:
         with full_precision(tensor.device):
             tensor = tensor.float()
             if factor == "A":
-                entries = rows * block.inputs
-                pieces = (
-                    input_pieces(layer, tensor, entries) if eager else [layer.input_rows(tensor)]
-                )
+                numel = rows * block.inputs
+                pieces = input_pieces(layer, tensor, numel) if eager else [layer.input_rows(tensor)]
             else:
                 if self._grad_scaler is not None:
                     tensor = tensor / _loss_scale(self._grad_scaler, tensor)
@@ -125,7 +122,7 @@ class Collector:
             return moment * (1 / (rows * positions**2))
 
     def _add(self, block: Block, factor: str, estimate: Tensor) -> None:
-        # No entry of XᵀX exceeds its trace, and every entry of X is in the trace.
+        # No element of XᵀX exceeds its trace, and every element of X is in the trace.
         finite = torch.isfinite(estimate.diagonal().sum())
         total = torch.where(finite, estimate, torch.zeros_like(finite, dtype=estimate.dtype))
         tally = Tally(total, finite.float(), 1)

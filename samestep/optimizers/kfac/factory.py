@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
@@ -16,43 +16,33 @@ from samestep.optimizers.kfac.preconditioner import KFAC
 from samestep.optimizers.kfac.schedules import KFACParamScheduler, RateBetweenRuns, warmup_and_decay
 from samestep.optimizers.sgd import SGD
 
-
-class _Flag(NamedTuple):
-    default: Any
-    about: str
-    parsing: dict[str, Any]
-
-
 _FLOAT, _COUNT = {"type": float, "metavar": "X"}, {"type": int, "metavar": "N"}
 _EPOCHS = {"type": int, "nargs": "*", "metavar": "EPOCH"}
 _SWITCH = {"action": argparse.BooleanOptionalAction}
+_COMM_METHOD = {"choices": [method.value for method in CommMethod]}
 
-# The defaults suit a ResNet on CIFAR-10.
-_FLAGS = {
-    "base_lr": _Flag(0.1, "the learning rate", _FLOAT),
-    "momentum": _Flag(0.9, "SGD's momentum", _FLOAT),
-    "weight_decay": _Flag(5e-4, "SGD's weight decay", _FLOAT),
-    "warmup_epochs": _Flag(5, "epochs in which the rate rises from 1/ranks of itself", _FLOAT),
-    "lr_decay": _Flag((35, 75, 90), "epochs at which the rate falls to a tenth", _EPOCHS),
-    "batches_per_allreduce": _Flag(1, "backward passes in each step", _COUNT),
-    "kfac_update_freq": _Flag(10, "steps between decompositions; 0 turns K-FAC off", _COUNT),
-    "kfac_cov_update_freq": _Flag(1, "steps between updates of the factors", _COUNT),
-    "stat_decay": _Flag(0.95, "the decay of the factors' running averages", _FLOAT),
-    "damping": _Flag(0.003, "K-FAC's damping", _FLOAT),
-    "damping_alpha": _Flag(0.5, "what --damping-decay multiplies the damping by", _FLOAT),
-    "damping_decay": _Flag(None, "epochs at which the damping changes", _EPOCHS),
-    "kfac_update_freq_alpha": _Flag(10, "the same for both update frequencies", _FLOAT),
-    "kfac_update_freq_decay": _Flag(None, "epochs at which they change", _EPOCHS),
-    "kl_clip": _Flag(0.001, "the bound on a step's KL divergence", _FLOAT),
-    "use_inv_kfac": _Flag(False, "invert the factors, without eigendecompositions", _SWITCH),
-    "coallocate_layer_factors": _Flag(
-        True, "one rank decomposes both of a layer's factors", _SWITCH
-    ),
-    "kfac_comm_method": _Flag(
-        "comm-opt", "how ranks share the work", {"choices": [way.value for way in CommMethod]}
-    ),
-    "kfac_grad_worker_fraction": _Flag(0.25, "a layer's share of the ranks in hybrid-opt", _FLOAT),
-    "skip_layers": _Flag((), "paths or classes to leave alone", {"nargs": "*", "metavar": "REGEX"}),
+# Each flag's default, help and argparse keywords. The defaults suit a ResNet on CIFAR-10.
+_FLAGS: dict[str, tuple[Any, str, dict[str, Any]]] = {
+    "base_lr": (0.1, "the learning rate", _FLOAT),
+    "momentum": (0.9, "SGD's momentum", _FLOAT),
+    "weight_decay": (5e-4, "SGD's weight decay", _FLOAT),
+    "warmup_epochs": (5, "epochs in which the lr rises from 1/ranks of itself", _FLOAT),
+    "lr_decay": ((35, 75, 90), "epochs at which the lr falls to a tenth", _EPOCHS),
+    "batches_per_allreduce": (1, "backward passes in each step", _COUNT),
+    "kfac_update_freq": (10, "steps between decompositions; 0 turns K-FAC off", _COUNT),
+    "kfac_cov_update_freq": (1, "steps between updates of the factors", _COUNT),
+    "stat_decay": (0.95, "the decay of the factors' running averages", _FLOAT),
+    "damping": (0.003, "K-FAC's damping", _FLOAT),
+    "damping_alpha": (0.5, "what --damping-decay multiplies the damping by", _FLOAT),
+    "damping_decay": (None, "epochs at which the damping changes", _EPOCHS),
+    "kfac_update_freq_alpha": (10, "the same for both update frequencies", _FLOAT),
+    "kfac_update_freq_decay": (None, "epochs at which they change", _EPOCHS),
+    "kl_clip": (0.001, "the bound on a step's KL divergence", _FLOAT),
+    "use_inv_kfac": (False, "invert the factors, without eigendecompositions", _SWITCH),
+    "coallocate_layer_factors": (True, "one rank decomposes both of a layer's factors", _SWITCH),
+    "kfac_comm_method": ("comm-opt", "how ranks share the work", _COMM_METHOD),
+    "kfac_grad_worker_fraction": (0.25, "a layer's share of the ranks in hybrid-opt", _FLOAT),
+    "skip_layers": ((), "paths or classes to leave alone", {"nargs": "*", "metavar": "REGEX"}),
 }
 
 
@@ -84,7 +74,7 @@ def get_optimizer(
             `backend`, `horovod` and `grad_scaler`. Whatever is missing takes its default.
         batch_first: passed on to `KFAC`.
     """
-    given = {name: getattr(args, name, flag.default) for name, flag in _FLAGS.items()}
+    given = {name: getattr(args, name, default) for name, (default, _, _) in _FLAGS.items()}
     flags, backend = argparse.Namespace(**given), _backend(args)
     multiplier = warmup_and_decay(backend.world_size, flags.warmup_epochs, flags.lr_decay)
     if backend.world_size > 1:
@@ -116,15 +106,15 @@ def get_optimizer(
         distribute_layer_factors=not flags.coallocate_layer_factors,
         **common,
     )
-    parameters = KFACParamScheduler(
+    kfac_scheduler = KFACParamScheduler(
         preconditioner,
         damping_alpha=flags.damping_alpha,
         damping_schedule=flags.damping_decay,
         update_freq_alpha=flags.kfac_update_freq_alpha,
         update_freq_schedule=flags.kfac_update_freq_decay,
     )
-    rates = [scheduler(optimizer, multiplier), scheduler(preconditioner, multiplier)]
-    return optimizer, preconditioner, [*rates, parameters]
+    lr_schedulers = [scheduler(optimizer, multiplier), scheduler(preconditioner, multiplier)]
+    return optimizer, preconditioner, [*lr_schedulers, kfac_scheduler]
 
 
 def _backend(args: Any) -> Backend:

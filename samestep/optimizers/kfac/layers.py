@@ -1,4 +1,4 @@
-"""How each kind of module looks to K-FAC: as a matrix that maps rows to rows."""
+"""K-FAC's layers: each supported module, seen as a matrix that maps input rows to output rows."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_ENTRIES_PER_THREAD = 1 << 20  # a piece of patches stays in the cache while it is multiplied
-_ENTRIES_ON_A_DEVICE = 1 << 26  # an accelerator wants few, large kernels
+_ELEMENTS_PER_THREAD = 1 << 20  # a piece of patches stays in the cache while it is multiplied
+_ELEMENTS_ON_A_DEVICE = 1 << 26  # an accelerator wants few, large kernels
 
 
 class Layer:
@@ -82,9 +82,9 @@ class Conv2dLayer(Layer):
     def positions(self, output: Tensor) -> int:
         return output.shape[-2] * output.shape[-1]
 
-    def input_pieces(self, inputs: Tensor, entries: int) -> Iterator[Tensor]:
+    def input_pieces(self, inputs: Tensor, numel: int) -> Iterator[Tensor]:
         conv = self.module
-        for windows in map(self._padded, _split(_batched(inputs), entries)):
+        for windows in map(self._padded, _split(_batched(inputs), numel)):
             for axis, (kernel, stride, dilation) in enumerate(
                 zip(conv.kernel_size, conv.stride, conv.dilation, strict=True), start=2
             ):
@@ -99,13 +99,11 @@ class Conv2dLayer(Layer):
         return F.pad(images, padding, mode) if any(padding) else images
 
 
-def input_pieces(layer: Layer, inputs: Tensor, entries: int) -> Iterable[Tensor]:
-    """`input_rows` for eager backends, in pieces, so that its `entries` never exist at once."""
-    return (
-        layer.input_pieces(inputs, entries)
-        if isinstance(layer, Conv2dLayer)
-        else [layer.input_rows(inputs)]
-    )
+def input_pieces(layer: Layer, inputs: Tensor, numel: int) -> Iterable[Tensor]:
+    """`input_rows` for eager backends, in pieces, so that all `numel` never exist at once."""
+    if isinstance(layer, Conv2dLayer):
+        return layer.input_pieces(inputs, numel)
+    return [layer.input_rows(inputs)]
 
 
 def output_pieces(layer: Layer, grad: Tensor) -> Iterable[Tensor]:
@@ -114,11 +112,11 @@ def output_pieces(layer: Layer, grad: Tensor) -> Iterable[Tensor]:
     return map(layer.output_rows, parts)
 
 
-def _split(images: Tensor, entries: int) -> tuple[Tensor, ...]:
-    """Cut a batch whose rows will have `entries` in all."""
+def _split(images: Tensor, numel: int) -> tuple[Tensor, ...]:
+    """Cut a batch whose rows will have `numel` elements in all."""
     on_cpu = images.device.type == "cpu"
-    limit = _ENTRIES_PER_THREAD * torch.get_num_threads() if on_cpu else _ENTRIES_ON_A_DEVICE
-    return images.chunk(math.ceil(entries / limit))
+    limit = _ELEMENTS_PER_THREAD * torch.get_num_threads() if on_cpu else _ELEMENTS_ON_A_DEVICE
+    return images.chunk(math.ceil(numel / limit))
 
 
 def _batched(images: Tensor) -> Tensor:
@@ -126,16 +124,12 @@ def _batched(images: Tensor) -> Tensor:
 
 
 def _taps(size: int, kernel: int, stride: int, dilation: int) -> list[slice]:
-    """Along one axis, the inputs that each entry of the kernel meets."""
+    """Along one axis, the inputs that each element of the kernel meets."""
     span = size - dilation * (kernel - 1)
     return [slice(tap * dilation, tap * dilation + span, stride) for tap in range(kernel)]
 
 
-def _path(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
-_KINDS: dict[type | str, type[Layer]] = {
+_LAYER_CLASSES: dict[type | str, type[Layer]] = {
     nn.Linear: Layer,
     nn.Conv2d: Conv2dLayer,
     "transformers.pytorch_utils.Conv1D": TransposedLayer,
@@ -154,12 +148,13 @@ def register_layer(module_class: type[nn.Module] | str, layer: type[Layer]) -> N
         raise ValueError(f"Give a class of module or its dotted path, not {module_class!r}.")
     if not (isinstance(layer, type) and issubclass(layer, Layer)):
         raise ValueError(f"layer must be samestep.optimizers.kfac.Layer or a subclass: {layer!r}.")
-    _KINDS[module_class] = layer
+    _LAYER_CLASSES[module_class] = layer
 
 
 def layer_for(module: nn.Module) -> Layer | None:
-    """`module` as its nearest registered class reads it, if it has one."""
+    """The `Layer` for `module`'s nearest registered base class, if it has one."""
     for cls in type(module).__mro__:
-        if kind := _KINDS.get(cls) or _KINDS.get(_path(cls)):
-            return kind(module)
+        path = f"{cls.__module__}.{cls.__qualname__}"
+        if layer := _LAYER_CLASSES.get(cls) or _LAYER_CLASSES.get(path):
+            return layer(module)
     return None

@@ -1,4 +1,4 @@
-"""The mathematics: two ways to apply the inverse of a damped Kronecker product."""
+"""K-FAC's eigen and inverse methods, which apply the inverse of a damped Kronecker product."""
 
 from __future__ import annotations
 

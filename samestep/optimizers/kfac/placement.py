@@ -1,4 +1,4 @@
-"""Which rank does what, after Pauloski et al., "KAISA" (2021). Only whole numbers live here.
+"""Assigns K-FAC's layers to ranks, after Pauloski et al., "KAISA" (2021). It uses no tensors.
 
 The ranks form a grid. A layer belongs to one column, whose members, its gradient workers,
 hold its decomposition. Each of them hands the preconditioned gradient along its row.
@@ -76,7 +76,7 @@ def assign(
 ) -> list[LayerPlacement]:
     """Place layers with these sides of (A, G): costliest first, each where the load is least."""
     costs = [[side ** COST_EXPONENTS[strategy] for side in pair] for pair in sides]
-    load, columns, places = [0] * grid.ranks, grid.columns, {}
+    load, columns, placements = [0] * grid.ranks, grid.columns, {}
     for layer in sorted(range(len(sides)), key=lambda layer: -sum(costs[layer])):
         column = min(columns, key=lambda ranks: sum(load[rank] for rank in ranks))
         owners = [min(column, key=load.__getitem__)] * 2
@@ -84,8 +84,8 @@ def assign(
             if split_factors:
                 owners[factor] = min(column, key=load.__getitem__)
             load[owners[factor]] += costs[layer][factor]
-        places[layer] = LayerPlacement(column[0], (owners[0], owners[1]))
-    return [places[layer] for layer in range(len(sides))]
+        placements[layer] = LayerPlacement(column[0], (owners[0], owners[1]))
+    return [placements[layer] for layer in range(len(sides))]
 
 
 def workers_in_lockstep(sides: Sequence[tuple[int, int]], grid: Grid) -> list[tuple[int, ...]]:

@@ -15,24 +15,17 @@ from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.rules.rule import Options
 from samestep.engine.rules.schedules import Every, ParamGroup, Schedule
 from samestep.engine.validation import require_choice, require_integer, require_number
-from samestep.optimizers.kfac import checks, gradients, placement, report, state_dicts
-from samestep.optimizers.kfac.curvature import Curvature
+from samestep.optimizers.kfac import checks, placement, report, state_dicts
+from samestep.optimizers.kfac.curvature import Curvature, rewrite_grads
 from samestep.optimizers.kfac.estimates import Collector
-from samestep.optimizers.kfac.incidents import Incidents
 from samestep.optimizers.kfac.placement import CommMethod
 from samestep.optimizers.kfac.selection import Block, select
 from samestep.state.slots import Slot
 from samestep.utils.callers import warn
 
-_SAVED = (
-    "lr",
-    "initial_lr",  # torch's schedulers add it
-    "damping",
-    "factor_decay",
-    "factor_update_freq",
-    "inv_update_freq",
-    "kl_clip",
-)
+FREQUENCIES = ("factor_update_freq", "inv_update_freq")
+# The options in a state dict. torch's schedulers add "initial_lr".
+_SAVED = ("lr", "initial_lr", "damping", "factor_decay", *FREQUENCIES, "kl_clip")
 _STEPS_BETWEEN_READS = 100  # of the incidents, where a read has to wait for the device
 
 
@@ -47,32 +40,35 @@ class KFAC(Preconditioner):
         P = (A ⊗ G + γI)⁻¹D,  or  (G + γI)⁻¹D(A + γI)⁻¹  without `use_eigen_decomp`
         D ← P·min(1, √(κ/|lr²·Σ⟨P, D⟩|))
 
-    The first six options below live in `param_groups[0]`, where schedulers change them.
+    X has R rows (a convolution's patches), and a column of ones for a bias, which is D's last
+    column. S is a convolution's number of output positions, and otherwise 1. The six options
+    from `lr` to `kl_clip` live in `param_groups[0]`, where schedulers change them.
 
     Args:
         model: already on its device.
-        lr: the optimizer's rate, a number or a function of the step. Only clipping uses it.
-        damping: γ.
+        lr: the optimizer's, as a number or a function of the step. Only clipping uses it.
+        damping: γ. A change takes effect at the next decomposition.
         factor_decay: α.
         factor_update_freq: the steps from one update of the factors to the next.
         inv_update_freq: the same for their decompositions.
         kl_clip: κ, or None for no clipping.
         backend: shares the work among its ranks, and averages the gradients if the optimizer
-            does not. Without one, K-FAC uses the model's device and never communicates.
+            does not. By default, the one that prepared the model. A process group requires one.
         accumulation_steps: how many `backward()` calls come before each `step()`.
         use_eigen_decomp: the eigen method, or else the inverse method.
         batch_first: has no effect, because all leading dimensions count as rows.
-        grad_scaler: the `GradScaler` of the loss, or a function that returns its scale.
+        grad_scaler: the loss's `GradScaler`, with or without `unscale_`. Or a function that
+            returns the scale, which `.grad` must then no longer hold.
         skip_layers: regular expressions, searched for in each module's path and class name.
         max_factor_size: a layer with more inputs or outputs than this is skipped.
         comm_method: whether every rank preconditions a layer, or one, or a fraction.
         grad_worker_fraction: that fraction, for hybrid-opt.
         distribute_layer_factors: different ranks may decompose a layer's two factors.
-        assignment_strategy: what placement balances, "compute" or "memory".
+        assignment_strategy: a factor of side m costs m³ for "compute", and m² for "memory".
         check_replicas: as for `samestep.Optimizer`.
     """
 
-    static_options = ("factor_update_freq", "inv_update_freq")
+    static_options = FREQUENCIES
 
     _curvature: Curvature
 
@@ -114,7 +110,7 @@ class KFAC(Preconditioner):
         comm_method = CommMethod(comm_method)
         self._verdicts = select(model, skip_layers, max_factor_size)
         blocks = [verdict for verdict in self._verdicts if isinstance(verdict, Block)]
-        self._incidents = Incidents([block.name for block in blocks])
+        self._incidents = report.Incidents([block.name for block in blocks])
         super().__init__(
             model,
             [param for block in blocks for param in block.params],
@@ -147,21 +143,21 @@ class KFAC(Preconditioner):
         self.preinitialize()  # now that it is known which rank keeps what
         checks.warn_of_replicated_layers(self._curvature, grid)
         self._grad_scaler = grad_scaler
-        self._collector = Collector(blocks, backend.capabilities, self._collects, grad_scaler)
+        self._collector = Collector(blocks, backend.capabilities, self._is_factor_step, grad_scaler)
 
     def check_options(self, group: ParamGroup) -> None:
         checks.check_hyperparameters(group)
 
     def slots(self, param: Tensor, group: ParamGroup) -> list[Slot]:
-        return self._curvature.slots(param, group["damping"]) if self._is_placed else []
+        return self._curvature.slots(param, group["damping"]) if self._has_curvature else []
 
     def shared_slots(self) -> list[Slot]:
         return self._incidents.slots()
 
     def preinitialize(self) -> None:
         super().preinitialize()
-        if self._is_placed:
-            self._curvature.work_on(self.state)
+        if self._has_curvature:
+            self._curvature.bind(self.state)
 
     def apply_step(self, options: Options) -> None:
         """Precondition the gradients in place."""
@@ -175,7 +171,7 @@ class KFAC(Preconditioner):
             counts["dropped"].add_(dropped.to(torch.int32))
         if inverses.possible:
             counts["failed"].add_(curvature.refresh(options.damping, inverses.due).to(torch.int32))
-        finite = gradients.rewrite(curvature, options.lr, options.kl_clip, self._grad_scaler)
+        finite = rewrite_grads(curvature, options.lr, options.kl_clip, self._grad_scaler)
         counts["unchanged"].add_((~finite).to(torch.int32))
 
         backend = curvature.backend
@@ -197,9 +193,7 @@ class KFAC(Preconditioner):
     def report(self) -> report.KFACReport:
         """Every layer as preconditioned or skipped, with its memory and its incidents."""
         self._announce_incidents()
-        told = self._incidents.told
-        layers = report.describe(self._verdicts, self._curvature, told["dropped"], told["failed"])
-        return report.KFACReport(layers, told["unchanged"][0])
+        return report.describe(self._verdicts, self._curvature, self._incidents.announced)
 
     def state_dict(self) -> dict[str, Any]:
         """`steps`, the hyperparameters and `layers`, on the host and the same on every rank.
@@ -208,7 +202,7 @@ class KFAC(Preconditioner):
         """
         self._announce_incidents()
         layers = state_dicts.export(self._curvature)
-        return {"steps": self.steps, **self._hyperparameters(), "layers": layers}
+        return {"steps": self.steps, **_saved_options(self.param_groups[0]), "layers": layers}
 
     def check_state_dict(self, state_dict: dict[str, Any], labels: Sequence[str] = ()) -> None:
         self._undecomposed(state_dict)
@@ -218,18 +212,16 @@ class KFAC(Preconditioner):
         if undecomposed := self._undecomposed(state_dict):
             warn(
                 f"{len(undecomposed)} of K-FAC's saved layers have no decomposition by this "
-                "method. It is made anew from their factors, so the run will not resume exactly."
+                "method. K-FAC decomposes their factors anew, so the run will not resume exactly."
             )
-        options, blocks = (
-            self._hyperparameters() | _hyperparameters_in(state_dict),
-            self._curvature.blocks,
-        )
-        layers = state_dicts.own_part(self._curvature, state_dict["layers"], options["damping"])
+        options = self._options_after_loading(state_dict)
+        layers = state_dicts.local_slots(self._curvature, state_dict["layers"], options["damping"])
+        weights = [id(block.weight) for block in self._curvature.blocks]
         keys = [id(param) for param in self.param_groups[0]["params"]]
         self._collector.clear()
         super().load_state_dict(
             {
-                "state": {id(it.weight): layer for it, layer in zip(blocks, layers, strict=True)},
+                "state": dict(zip(weights, layers, strict=True)),
                 "param_groups": [options | {"params": keys}],
                 "shared_state": self._incidents.counts_in(self.state_store.shared),
                 "samestep": {"updates": int(state_dict["steps"])},
@@ -240,36 +232,34 @@ class KFAC(Preconditioner):
         raise TypeError("K-FAC is hooked into its model, and cannot be copied. Use `state_dict()`.")
 
     @property
-    def _is_placed(self) -> bool:
+    def _has_curvature(self) -> bool:
         return hasattr(self, "_curvature")
 
     def _every(self, frequency: str) -> Every:
         capabilities = self.step_config.backend.capabilities
         return Every(self.param_groups[0][frequency], self.state_store, capabilities)
 
-    def _collects(self) -> bool:
+    def _is_factor_step(self) -> bool:
         return self._every("factor_update_freq").possible
 
     def _announce_incidents(self) -> None:
-        backend, counts = (
-            self._curvature.backend,
-            self._incidents.counts_in(self.state_store.shared),
-        )
+        backend = self._curvature.backend
         if backend.capabilities.numbers:
+            counts = self._incidents.counts_in(self.state_store.shared)
             self._incidents.announce(**{kind: backend.to_host(n) for kind, n in counts.items()})
 
-    def _hyperparameters(self) -> dict[str, Any]:
-        return _hyperparameters_in(self.param_groups[0])
+    def _options_after_loading(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        return _saved_options(self.param_groups[0]) | _saved_options(state_dict)
 
     def _undecomposed(self, state_dict: Mapping[str, Any]) -> list[str]:
         """Raise a `ValueError` if it cannot be loaded. Returns the layers to decompose anew."""
         if not isinstance(state_dict, Mapping) or not {"steps", "layers"} <= state_dict.keys():
-            raise ValueError("This is no state dict of K-FAC: it needs `steps` and `layers`.")
+            raise ValueError("The state dict is not K-FAC's: it needs `steps` and `layers`.")
         require_integer("K-FAC's saved steps", state_dict["steps"], at_least=0)
         require_number("K-FAC's saved steps", state_dict["steps"], below=2**31)
-        checks.check_hyperparameters(self._hyperparameters() | _hyperparameters_in(state_dict))
+        checks.check_hyperparameters(self._options_after_loading(state_dict))
         return state_dicts.check(self._curvature, state_dict["layers"])
 
 
-def _hyperparameters_in(values: Mapping[str, Any]) -> dict[str, Any]:
+def _saved_options(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values[name] for name in _SAVED if name in values}

@@ -1,13 +1,20 @@
-"""What K-FAC does with each of a model's layers."""
+"""What K-FAC tells the user: a report on each layer, and warnings of numerical incidents."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import torch
+from torch import Tensor
+
+from samestep._errors import NumericalWarning, abbreviate
 from samestep.optimizers.kfac.curvature import Curvature
 from samestep.optimizers.kfac.selection import Block, Skipped
+from samestep.state.slots import Slot
+from samestep.utils.callers import warn
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,7 @@ class LayerReport:
         name: its path in the model.
         kind: the name of its class.
         reason: why it is skipped, or None if it is preconditioned.
-        sides: those of its factors A and G.
+        sides: the sizes of its square factors A and G.
         workers: the ranks that hold its decomposition.
         bytes: what this rank keeps for it.
         dropped: how many estimates of its factors were not finite, on all ranks together.
@@ -69,29 +76,26 @@ class KFACReport:
 
 
 def describe(
-    verdicts: Sequence[Block | Skipped],
-    curvature: Curvature,
-    dropped: Sequence[int],
-    failed: Sequence[int],
-) -> dict[str, LayerReport]:
+    verdicts: Sequence[Block | Skipped], curvature: Curvature, incidents: Mapping[str, list[int]]
+) -> KFACReport:
     """Each verdict, with the figures of those layers that are preconditioned."""
-    numbers = {block: number for number, block in enumerate(curvature.blocks)}
+    indices = {block: index for index, block in enumerate(curvature.blocks)}
     layers = {}
     for verdict in verdicts:
         if isinstance(verdict, Skipped):
-            layers[verdict.name] = LayerReport(verdict.name, verdict.kind, verdict.reason)
+            layers[verdict.name] = LayerReport(verdict.name, verdict.class_name, verdict.reason)
             continue
-        number = numbers[verdict]
+        index = indices[verdict]
         layers[verdict.name] = LayerReport(
             verdict.name,
             type(verdict.layer.module).__name__,
             sides=verdict.sides,
-            workers=curvature.workers[number],
-            bytes=sum(4 * math.prod(t.shape) for t in curvature.tensors(number).values()),
-            dropped=dropped[number],
-            failed=failed[number],
+            workers=curvature.workers[index],
+            bytes=sum(4 * math.prod(t.shape) for t in curvature.tensors(index).values()),
+            dropped=incidents["dropped"][index],
+            failed=incidents["failed"][index],
         )
-    return layers
+    return KFACReport(layers, incidents["unchanged"][0])
 
 
 def _cells(layer: LayerReport) -> tuple[str, ...]:
@@ -107,3 +111,47 @@ def _cells(layer: LayerReport) -> tuple[str, ...]:
     if layer.dropped or layer.failed:
         status += f"; {layer.dropped} estimate(s) dropped, {layer.failed} decomposition(s) failed"
     return name, layer.kind, *map(str, layer.sides), f"{layer.bytes:,}", status
+
+
+class Incidents:
+    """Counts what went wrong, in shared slots that are equal on every rank, and warns of it.
+
+    The counts are each layer's "dropped" estimates and "failed" decompositions, and the steps
+    that left gradients "unchanged". `announced` has them as they were last brought to the host.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self.announced = {"dropped": [0] * len(names), "failed": [0] * len(names), "unchanged": [0]}
+
+    def slots(self) -> list[Slot]:
+        return [Slot(kind, (len(totals),), torch.int32) for kind, totals in self.announced.items()]
+
+    def counts_in(self, shared: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {kind: shared[kind] for kind in self.announced}
+
+    def announce(self, **counts: Tensor) -> None:
+        """Warn of whatever is new in `counts`, which have been brought to the host."""
+        before, self.announced = self.announced, {kind: n.tolist() for kind, n in counts.items()}
+        if self.announced == before:
+            return
+
+        def layers(kind: str) -> str:
+            pairs = zip(self._names, before[kind], self.announced[kind], strict=True)
+            return abbreviate((repr(name) for name, old, new in pairs if new > old), 3)
+
+        if names := layers("dropped"):
+            _warn(
+                f"A batch overflowed in layer {names}. K-FAC dropped its estimates there, and "
+                "keeps the last good factors."
+            )
+        if names := layers("failed"):
+            _warn(
+                f"K-FAC could not decompose the factors of layer {names}, and keeps the last "
+                "good decomposition. If this repeats, raise the damping."
+            )
+        if self.announced["unchanged"] > before["unchanged"]:
+            _warn("Gradients were not finite, before or after K-FAC, so it left them as they were.")
+
+
+_warn = partial(warn, category=NumericalWarning)

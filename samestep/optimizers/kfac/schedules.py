@@ -1,4 +1,4 @@
-"""Schedules that advance once an epoch, on the host."""
+"""Per-epoch schedules for K-FAC's damping, its update frequencies and the learning rate."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ import torch
 
 from samestep.checkpoint.objects.generic import OwnState, adapts
 from samestep.engine.validation import require_integer, require_number
-from samestep.optimizers.kfac.preconditioner import KFAC
-
-_FREQUENCIES = ("factor_update_freq", "inv_update_freq")
+from samestep.optimizers.kfac.preconditioner import FREQUENCIES, KFAC
 
 
 class KFACParamScheduler:
@@ -42,12 +40,10 @@ class KFACParamScheduler:
         require_number("update_freq_alpha", update_freq_alpha, above=0, below=math.inf)
         self._preconditioner = preconditioner
         self._damping = damping_alpha, _milestones("damping_schedule", damping_schedule)
-        self._frequency = (
-            update_freq_alpha,
-            _milestones("update_freq_schedule", update_freq_schedule),
-        )
+        milestones = _milestones("update_freq_schedule", update_freq_schedule)
+        self._frequency = update_freq_alpha, milestones
         group = preconditioner.param_groups[0]
-        self._initial = {name: group[name] for name in ("damping", *_FREQUENCIES)}
+        self._initial = {name: group[name] for name in ("damping", *FREQUENCIES)}
         self.step(start_step)
 
     def step(self, step: int | None = None) -> None:
@@ -57,7 +53,7 @@ class KFACParamScheduler:
         self._epoch: int = self._epoch + 1 if step is None else step
         group = self._preconditioner.param_groups[0]
         group["damping"] = self._initial["damping"] * _decayed(*self._damping, self._epoch)
-        for name in _FREQUENCIES:
+        for name in FREQUENCIES:
             exact = self._initial[name] * _decayed(*self._frequency, self._epoch)
             group[name] = max(1, math.floor(round(exact, 9)))  # 100 · 0.29 is 28.999…
 
@@ -74,7 +70,7 @@ class KFACParamScheduler:
 
 def _check_saved(state_dict: Mapping[str, Any]) -> None:
     require_integer("The saved epoch", state_dict.get("epoch"), at_least=0)
-    for name in ("damping", *_FREQUENCIES):
+    for name in ("damping", *FREQUENCIES):
         require_number(f"The saved {name}", state_dict.get("initial", {}).get(name), above=0)
 
 
@@ -87,7 +83,7 @@ class _SchedulerState(OwnState):
 def warmup_and_decay(
     ranks: int, warmup_epochs: float, lr_decay: Iterable[int] | None
 ) -> Callable[[int], float]:
-    """The rate's multiplier in each epoch: from 1/`ranks` up to 1, then a tenth at each milestone.
+    """The lr's multiplier in each epoch: from 1/`ranks` up to 1, then a tenth at each milestone.
 
     The warm-up is from Goyal et al., "Accurate, large minibatch SGD" (2017).
     """
@@ -112,15 +108,14 @@ class RateBetweenRuns:
         self, optimizer: torch.optim.Optimizer, multiplier: Callable[[int], float]
     ) -> None:
         self._optimizer, self._multiplier = optimizer, multiplier
-        self.load_state_dict(
-            {"last_epoch": 0, "base_lrs": [group["lr"] for group in optimizer.param_groups]}
-        )
+        base_lrs = [group["lr"] for group in optimizer.param_groups]
+        self.load_state_dict({"last_epoch": 0, "base_lrs": base_lrs})
 
     def step(self) -> None:
         self.load_state_dict(self.state_dict() | {"last_epoch": self.last_epoch + 1})
 
     def get_last_lr(self) -> list[float]:
-        return [rate * self._multiplier(self.last_epoch) for rate in self.base_lrs]
+        return [lr * self._multiplier(self.last_epoch) for lr in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
         # With these keys a `LambdaLR` on another backend can resume from it.
@@ -129,8 +124,8 @@ class RateBetweenRuns:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.last_epoch, self.base_lrs = state_dict["last_epoch"], list(state_dict["base_lrs"])
-        for group, rate in zip(self._optimizer.param_groups, self.get_last_lr(), strict=True):
-            group["lr"] = rate
+        for group, lr in zip(self._optimizer.param_groups, self.get_last_lr(), strict=True):
+            group["lr"] = lr
 
 
 def _decayed(alpha: float, milestones: list[int], epoch: int) -> float:

@@ -33,7 +33,7 @@ class Block:
 
     @property
     def sides(self) -> tuple[int, int]:
-        """Those of A and of G."""
+        """The sizes of the square factors A and G."""
         return self.inputs + (self.bias is not None), self.outputs
 
     def is_replaced(self) -> bool:
@@ -41,7 +41,7 @@ class Block:
         return not any(p is self.weight for p in self.layer.module.parameters(recurse=False))
 
     def read_gradient(self) -> Tensor | None:
-        """D in float32, unless a part of it is missing."""
+        """D in float32, or None if the weight or the bias has no gradient."""
         grads = [param.grad for param in self.params if param.grad is not None]
         if len(grads) < len(self.params):
             return None
@@ -58,10 +58,10 @@ class Block:
 
 @dataclass(frozen=True)
 class Skipped:
-    """A module whose gradients pass through."""
+    """A module whose gradients K-FAC leaves as they are."""
 
     name: str
-    kind: str
+    class_name: str
     reason: str
 
 
@@ -74,10 +74,10 @@ def select(model: nn.Module, skip_layers: Iterable[str], max_size: int) -> list[
     verdicts: list[Block | Skipped] = []
     too_large = []
     for name, module in model.named_modules():
-        layer, kind = layer_for(module), type(module).__name__
+        layer, class_name = layer_for(module), type(module).__name__
         if layer is None and next(module.parameters(recurse=False), None) is None:
             continue
-        if match := next((p for p in patterns if p.search(name) or p.search(kind)), None):
+        if match := next((p for p in patterns if p.search(name) or p.search(class_name)), None):
             reason = f"it matches {match.pattern!r} in skip_layers"
         elif layer is None:
             reason = "no factors are registered for its class"
@@ -91,17 +91,17 @@ def select(model: nn.Module, skip_layers: Iterable[str], max_size: int) -> list[
                 continue
             gibibytes = 4 * size**2 / 2**30
             reason = f"a factor of side {size} ({gibibytes:.2g} GiB) is past max_factor_size"
-            too_large.append(f"{name or kind}: {reason}")
-        verdicts.append(Skipped(name, kind, reason))
+            too_large.append(f"{name or class_name}: {reason}")
+        verdicts.append(Skipped(name, class_name, reason))
     if not owners:
-        found = [f"{v.name or v.kind}: {v.reason}" for v in verdicts if isinstance(v, Skipped)]
+        why = [f"{v.name or v.class_name}: {v.reason}" for v in verdicts if isinstance(v, Skipped)]
         raise ValueError(
-            f"K-FAC can precondition no layer of this model ({_some(found) or 'no parameters'}). "
-            "It needs a trainable Linear or Conv2d, or a class given to `register_layer`."
+            f"K-FAC can precondition no layer of this model ({_first_few(why) or 'no parameters'})."
+            " K-FAC needs a trainable Linear or Conv2d, or a class given to `register_layer`."
         )
     if too_large:
         warn(
-            f"K-FAC skips {_some(too_large)}. Raise max_factor_size from {max_size}, or name "
+            f"K-FAC skips {_first_few(too_large)}. Raise max_factor_size from {max_size}, or name "
             "such layers in skip_layers to silence this."
         )
     return verdicts
@@ -142,5 +142,5 @@ def _compile(skip_layers: Iterable[str]) -> list[re.Pattern[str]]:
         ) from None
 
 
-def _some(items: list[str], limit: int = 5) -> str:
+def _first_few(items: list[str], limit: int = 5) -> str:
     return "; ".join(items[:limit]) + (f"; and {len(items) - limit} more" * (len(items) > limit))

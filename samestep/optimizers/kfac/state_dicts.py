@@ -1,4 +1,4 @@
-"""The `layers` of a state dict, which depend neither on the number of ranks nor on placement."""
+"""The `layers` of a state dict, which depend neither on the index of ranks nor on placement."""
 
 from __future__ import annotations
 
@@ -30,20 +30,19 @@ def export(curvature: Curvature) -> dict[str, Parts]:
 def check(curvature: Curvature, layers: Any) -> list[str]:
     """Raise a `ValueError` unless `layers` fits. Returns those that lack our decomposition."""
     if not isinstance(layers, Mapping):
-        raise ValueError("This is no state dict of K-FAC: `layers` must map names to factors.")
+        raise ValueError("The state dict is not K-FAC's: `layers` must map names to factors.")
     names = [block.name for block in curvature.blocks]
     missing, extra = [n for n in names if n not in layers], [n for n in layers if n not in names]
     if missing or extra:
         raise ValueError(
             f"K-FAC's saved layers are not this model's: missing {missing}, unexpected {extra}. "
-            "Build it on the same model, with the same skip_layers and max_factor_size."
+            "Build K-FAC on the same model, with the same skip_layers and max_factor_size."
         )
     undecomposed = []
     for block in curvature.blocks:
         saved = layers[block.name] if isinstance(layers[block.name], Mapping) else {}
-        shapes: dict[str, tuple[int, ...]] = {
-            name: (side, side) for name, side in zip(FACTORS, block.sides, strict=True)
-        }
+        a, g = block.sides
+        shapes: dict[str, tuple[int, ...]] = {"A": (a, a), "G": (g, g)}
         decomposition = curvature.shapes(block)
         if (decomposition.keys() - {"damping"}) & saved.keys():
             shapes |= decomposition
@@ -52,7 +51,7 @@ def check(curvature: Curvature, layers: Any) -> list[str]:
         for key, shape in shapes.items():
             value, what = saved.get(key), f"K-FAC's saved {key} of layer {block.name!r}"
             if not isinstance(value, Tensor) or not value.is_floating_point():
-                raise ValueError(f"{what} is missing, or is no tensor of floats.")
+                raise ValueError(f"{what} is missing, or is not a tensor of floats.")
             if value.shape != shape:
                 raise ValueError(f"{what} has shape {tuple(value.shape)}, but must have {shape}.")
             if not curvature.backend.to_host(value).float().isfinite().all():
@@ -60,7 +59,7 @@ def check(curvature: Curvature, layers: Any) -> list[str]:
     return undecomposed
 
 
-def _complete(curvature: Curvature, saved: Parts, damping: float) -> Parts:
+def _with_decomposition(curvature: Curvature, saved: Parts, damping: float) -> Parts:
     """A saved layer, with a decomposition made from its factors on the host."""
     method = curvature.method
     if isinstance(method, Inverse):
@@ -75,12 +74,12 @@ def _complete(curvature: Curvature, saved: Parts, damping: float) -> Parts:
     return {**saved, **decomposition_of(parts[0], parts[1], gamma)}
 
 
-def own_part(curvature: Curvature, layers: Mapping[str, Parts], damping: float) -> list[Parts]:
+def local_slots(curvature: Curvature, layers: Mapping[str, Parts], damping: float) -> list[Parts]:
     """What this rank keeps of the checked `layers`, as the slots of each weight."""
     kept = []
-    for number, block in enumerate(curvature.blocks):
-        saved, keys = layers[block.name], curvature.tensors(number).keys()
+    for index, block in enumerate(curvature.blocks):
+        saved, keys = layers[block.name], curvature.tensors(index).keys()
         if keys - saved.keys():
-            saved = _complete(curvature, saved, damping)
+            saved = _with_decomposition(curvature, saved, damping)
         kept.append({key: saved[key] for key in keys})
     return curvature.as_slots(kept)

@@ -42,8 +42,8 @@ def second_moment(pieces: Iterable[Tensor], *, with_ones: bool, in_strips: bool)
 
 def identity_like(matrix: Tensor) -> Tensor:
     """The identity, from operations that every backend has."""
-    places = torch.arange(len(matrix), dtype=torch.int32, device=matrix.device)
-    return (places[:, None] == places).to(matrix.dtype)
+    indices = torch.arange(len(matrix), dtype=torch.int32, device=matrix.device)
+    return (indices[:, None] == indices).to(matrix.dtype)
 
 
 def triangle_size(side: int) -> int:
@@ -81,5 +81,5 @@ def unpack(packed: Tensor, side: int) -> Tensor:
 
 
 def _mirror(upper: Tensor) -> Tensor:
-    places = torch.arange(len(upper), dtype=torch.int32, device=upper.device)
-    return torch.where(places[:, None] <= places, upper, upper.T)
+    indices = torch.arange(len(upper), dtype=torch.int32, device=upper.device)
+    return torch.where(indices[:, None] <= indices, upper, upper.T)

@@ -1,4 +1,4 @@
-"""Takes chosen entries out of dense tensors."""
+"""Reads the elements that a rank sends, and zeroes them in its error-feedback memory."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from samestep.engine.rules.sparse_grads import FlatIndex
 
 
 def take(memories: Sequence[Tensor], indices: Tensor, clear: Tensor | None, eager: bool) -> Tensor:
-    """Return the first memory's entries by row-major index, and zero them in all `memories`.
+    """Return the first memory's elements by row-major index, and zero them in all `memories`.
 
-    With `clear`, only those are zeroed where it is True.
+    With `clear`, an element is zeroed only where `clear` is True.
     """
-    places = FlatIndex(memories[0], indices) if eager else _TracedFlatIndex(memories[0], indices)
-    taken = places.read(memories[0])
+    flat = FlatIndex(memories[0], indices) if eager else _TracedFlatIndex(memories[0], indices)
+    taken = flat.read(memories[0])
     zeros = torch.zeros_like(taken)
     for memory in memories:
         if clear is None:
-            places.write(memory, zeros)
+            flat.write(memory, zeros)
         else:
-            old = taken if memory is memories[0] else places.read(memory)
-            places.write(memory, torch.where(clear, zeros, old))
+            old = taken if memory is memories[0] else flat.read(memory)
+            flat.write(memory, torch.where(clear, zeros, old))
     return taken
 
 
