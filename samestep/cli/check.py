@@ -81,9 +81,8 @@ def add_timeout(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, output: Output) -> int:
     arguments = optimizer_arguments(args)
     request = args.target, arguments, resolve_name(args.backend), args.vendor or VENDORS
-    python = child.interpreter(args.python)
     try:
-        report = child.call(python, args.timeout, check_optimizer, *request)
+        report = child.call(child.interpreter(args.python), args.timeout, check_optimizer, *request)
     except child.Lost as error:
         raise SetupError(f"The check on {args.backend} gave no verdict. {error}") from None
     output.json(report.as_json())

@@ -24,8 +24,7 @@ from rich.text import Text
 
 from samestep._errors import UsageError
 from samestep.backends import registry
-from samestep.cli.output import Output
-from samestep.cli.train import EVIDENCE
+from samestep.cli.output import EVIDENCE, Output, label_table
 from samestep.compat_tests.runner import reports
 from samestep.compat_tests.runner.conformance import run_suite
 from samestep.compat_tests.runner.results import Results
@@ -120,12 +119,10 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _show(results: Results, output: Output) -> None:
-    facts = Table.grid(padding=(0, 2))
-    facts.add_column(style="bold")
-    for name, value in reports.facts(results).items():
-        meaning = f": {EVIDENCE[value]}" if name == "evidence" and value in EVIDENCE else ""
-        facts.add_row(name, Text(value + meaning))
-    output.show(facts)
+    facts = reports.facts(results)
+    if results.evidence in EVIDENCE:
+        facts["evidence"] += f": {EVIDENCE[results.evidence]}"
+    output.show(label_table(facts))
     for rows in reports.tables(results):
         for heading, *body in _fitted(rows, shutil.get_terminal_size().columns):
             table = Table(*heading, box=None, pad_edge=False)

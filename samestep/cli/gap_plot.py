@@ -23,8 +23,8 @@ def plot(gaps: Mapping[str, Sequence[float]], tolerance: float) -> Text:
     cells: dict[tuple[int | None, int], tuple[str, str]] = {}
     for name, series in gaps.items():
         for column, first in enumerate(range(0, len(series), stride)):
-            place = _power(max(series[first : first + stride])), column * spacing
-            cells[place] = _OVERLAP if place in cells else marks[name]
+            cell = _power(max(series[first : first + stride])), column * spacing
+            cells[cell] = _OVERLAP if cell in cells else marks[name]
 
     limit = _power(tolerance)
     rows = {row for row, _ in cells} | {limit}
@@ -45,7 +45,7 @@ def plot(gaps: Mapping[str, Sequence[float]], tolerance: float) -> Text:
 
 
 def _power(gap: float) -> int | None:
-    """The power of ten at or above `gap`, so that all above the tolerance's row is beyond it."""
+    """The power of ten at or above `gap`, so that rows above the tolerance's exceed it."""
     if gap == 0:
         return None
     return max(_SMALLEST, math.ceil(math.log10(min(gap, 10.0**_LARGEST))))

@@ -21,7 +21,7 @@ from samestep.checkpoint.convert.dcp_files import is_dcp
 from samestep.checkpoint.format.reading import Checkpoint, is_checkpoint
 from samestep.checkpoint.format.saved_objects import SavedObject, parameter_names
 from samestep.checkpoint.format.tensor_files import size_of
-from samestep.cli.output import Output
+from samestep.cli.output import Output, label_table
 from samestep.state.slots import MASK
 from samestep.utils.trees import map_tensors
 
@@ -55,7 +55,7 @@ def _ours(path: Path) -> dict[str, Any]:
         }
         checkpoint.verify()
         parts = checkpoint.read(contents.parts, 0, contents.ranks, lazily=True)
-        report["parts"] = {name: describe(part) for name, part in parts.items()}
+        report["parts"] = {name: describe(saved) for name, saved in parts.items()}
     except DamagedCheckpoint as error:
         report |= {"intact": False, "problem": str(error)}
     return report
@@ -63,51 +63,43 @@ def _ours(path: Path) -> dict[str, Any]:
 
 def _foreign(path: Path) -> dict[str, Any]:
     contents = conversion.read(path)
-    parts = {name: describe(part) for name, part in contents.parts.items()}
+    parts = {name: describe(saved) for name, saved in contents.parts.items()}
     if is_dcp(path):
-        contents.notes.append("It is torch.distributed.checkpoint's. Run `samestep convert`.")
+        contents.notes.append("torch.distributed.checkpoint wrote it. Run `samestep convert`.")
     return {"format": contents.format, "intact": None, "parts": parts, "notes": contents.notes}
 
 
-def describe(part: SavedObject) -> dict[str, Any]:
-    """The facts about one part, for JSON."""
+def describe(saved: SavedObject) -> dict[str, Any]:
+    """The facts about one saved object, for JSON."""
     tensors: dict[int, Tensor] = {}
-    map_tensors(lambda tensor: tensors.setdefault(id(tensor), tensor), part.state)
+    map_tensors(lambda tensor: tensors.setdefault(id(tensor), tensor), saved.state)
     facts: dict[str, Any] = {
-        "kind": part.kind,
-        "class": part.class_name,
+        "kind": saved.kind,
+        "class": saved.class_name,
         "tensors": len(tensors),
         "bytes": sum(map(size_of, tensors.values())),
-        "dtypes": sorted({str(it.dtype).removeprefix("torch.") for it in tensors.values()}),
+        "dtypes": sorted({str(t.dtype).removeprefix("torch.") for t in tensors.values()}),
     }
-    if part.kind == "object" and isinstance(part.state, dict):
-        facts["keys"] = list(map(str, part.state))
-    if part.kind == "optimizer":
-        state, slots = part.state, part.state["slots"].values()
-        rates = [group["options"].get("lr") for group in state["groups"]]
-        masks = [it[MASK.name] for it in slots if isinstance(it.get(MASK.name), Tensor)]
+    if saved.kind == "object" and isinstance(saved.state, dict):
+        facts["keys"] = list(map(str, saved.state))
+    if saved.kind == "optimizer":
+        state, slots = saved.state, saved.state["slots"].values()
+        lrs = [group["options"].get("lr") for group in state["groups"]]
+        masks = [own[MASK.name] for own in slots if isinstance(own.get(MASK.name), Tensor)]
         facts |= {
             "updates": state["updates"],
             "parameters": len(parameter_names(state)),
             "names": state["names"],
-            "lr": [rate if isinstance(rate, int | float) else None for rate in rates],
-            "slots": list(dict.fromkeys(name for it in slots for name in it)),
+            "lr": [lr if isinstance(lr, int | float) else None for lr in lrs],
+            "slots": list(dict.fromkeys(name for own in slots for name in own)),
             "pruned": sum(mask.numel() - int(mask.count_nonzero()) for mask in masks),
         }
     return facts
 
 
-def new_table() -> Table:
-    """Labels, and text beside them."""
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    return table
-
-
 def add_row(table: Table, label: str, text: str, style: str = "") -> None:
-    """Add text from a file, which must be neither markup nor terminal codes."""
-    label, text = ("".join(c if c.isprintable() else "?" for c in it) for it in (label, text))
+    """Add text that came from a file, and so must not act as markup or terminal codes."""
+    label, text = ("".join(c if c.isprintable() else "?" for c in raw) for raw in (label, text))
     table.add_row(Text(label), Text(text, style))
 
 
@@ -116,25 +108,24 @@ def add_parts(table: Table, parts: dict[str, dict[str, Any]], notes: list[str]) 
     for name, facts in parts.items():
         details = []
         if facts["kind"] == "optimizer":
-            rates = abbreviate((f"{rate:g}" for rate in facts["lr"] if rate is not None), 3)
+            lrs = abbreviate((f"{lr:g}" for lr in facts["lr"] if lr is not None), 3)
             details += [f"{facts['parameters']} parameters after {facts['updates']:,} updates"]
-            details += [f"lr {rates}"] * bool(rates) + [
-                abbreviate(facts["slots"], 9) or "no state yet"
-            ]
+            details += [f"lr {lrs}"] * bool(lrs)
+            details += [abbreviate(facts["slots"], 9) or "no state yet"]
             details += [f"{facts['pruned']:,} weights pruned"] * bool(facts["pruned"])
         if facts.get("keys"):
             details.append(abbreviate(facts["keys"]))
         if facts["tensors"]:
             size, dtypes = decimal(facts["bytes"]), ", ".join(facts["dtypes"])
             details.append(f"{facts['tensors']} tensors, {size} ({dtypes})")
-        kind = f"{facts['class']}: " if facts["class"] else ""
-        add_row(table, name, kind + ("; ".join(details) or "empty"))
+        prefix = f"{facts['class']}: " if facts["class"] else ""
+        add_row(table, name, prefix + ("; ".join(details) or "empty"))
     for note in notes:
         add_row(table, "note", note)
 
 
 def _summary(path: Path, report: dict[str, Any]) -> Table:
-    table = new_table()
+    table = label_table()
     version = f" format {report['version']}" if "version" in report else ""
     size = f", {decimal(report['bytes'])}" if "bytes" in report else ""
     add_row(table, "checkpoint", f"{path} ({report['format']}{version}{size})")

@@ -6,9 +6,19 @@ import json
 import math
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+EVIDENCE = {
+    "hardware": "it ran on the device named above",
+    "vendor-cpu": "the vendor's real software ran, on a CPU",
+    "lowered": "one step was traced and lowered, and nothing was computed",
+    "emulated": "plain torch ran on a CPU, under the accelerators' rules",
+}
 
 
 class Output:
@@ -44,6 +54,16 @@ class Output:
         """Print for people, unless `--json` was given."""
         if not self.as_json:
             self._console.print(*renderables, **style)
+
+
+def label_table(rows: Mapping[str, str] | None = None) -> Table:
+    """A table of bold labels, each with plain text beside it."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in (rows or {}).items():
+        table.add_row(label, Text(text))
+    return table
 
 
 def _finite(value: Any) -> Any:

@@ -15,13 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from samestep._errors import SetupError
-from samestep.cli.check import (
-    add_optimizer_arguments,
-    add_timeout,
-    optimizer_arguments,
-    show_findings,
-)
-from samestep.cli.output import Output
+from samestep.cli import check
+from samestep.cli.output import Output, label_table
 from samestep.compat_tests.checking.ports import PortReport, try_port
 from samestep.processes import child
 
@@ -30,21 +25,21 @@ _BACKENDS = {"eager": "cpu, cuda, horovod", "xla": "xla", "cerebras": "cerebras"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help="file.py:Class or module:Class")
-    add_optimizer_arguments(parser)
-    add_timeout(parser)
+    check.add_optimizer_arguments(parser)
+    check.add_timeout(parser)
 
 
 def run(args: argparse.Namespace, output: Output) -> int:
-    request = args.target, optimizer_arguments(args)
+    request = args.target, check.optimizer_arguments(args)
     try:
         report = child.call(child.interpreter(None), args.timeout, try_port, *request)
     except child.Lost as error:
         raise SetupError(f"The port gave no verdict. {error}") from None
     output.json(report.as_json())
-    show_findings(report.findings, [], output)
+    check.show_findings(report.findings, [], output)
     if not report.backends:
         output.show(Text(f"{report.target} cannot be ported to Cerebras.", "bold red"))
-        output.show(Text("Its step cannot be captured. On other backends it steps as itself."))
+        output.show(Text("The step cannot be captured. On other backends it runs unchanged."))
         return 1
     output.show(_summary(report))
     output.show(Text(f"{report.target} ports.", "bold green"))
@@ -52,19 +47,14 @@ def run(args: argparse.Namespace, output: Output) -> int:
 
 
 def _summary(report: PortReport) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
-    table.add_column(overflow="fold")
     rows = {
-        **{
-            f"{owner} slots": ", ".join(f"{name} {kind}" for name, kind in slots.items())
-            for owner, slots in report.slots.items()
-        },
+        f"{owner} slots": ", ".join(f"{name} {layout}" for name, layout in slots.items())
+        for owner, slots in report.slots.items()
+    }
+    rows |= {
         "rewrites": ", ".join(report.rewrites) or "none",
         "merged branches": "\n".join(report.branches) or "none",
         "verification gap": f"{report.gap:.1e} of a step, beyond float32's rounding",
         "backends": ", ".join(map(_BACKENDS.__getitem__, report.backends)),
     }
-    for name, text in rows.items():
-        table.add_row(name, Text(text))
-    return table
+    return label_table(rows)

@@ -1,25 +1,27 @@
 """Train a small net on handwritten digits, on any backend.
 
-The ranks split one global batch, so every backend and number of ranks follows the
-same curve. The digits are Alpaydin and Kaynak's, from the UCI repository.
+Up to rounding, every backend follows the same curve. The ranks split one global batch,
+so their number does not change it either, unless they compress what they exchange
+(signsgd-vote, dgcsgd, sparsifiedsgd). K-FAC's defaults depend on it too, but the
+recipe here corrects that. The digits are Alpaydin and Kaynak's, from the UCI repository.
 """
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
-from rich.text import Text
 
 from samestep._errors import UsageError
 from samestep.backends import registry
 from samestep.backends.base import Backend
 from samestep.checkpoint.format.folder import check_replaceable
-from samestep.cli.output import Output
+from samestep.cli.output import EVIDENCE, Output, label_table
 from samestep.compat_tests.workloads import digits
 from samestep.compat_tests.workloads.recipes import recipe, recipe_names
 from samestep.compat_tests.workloads.training import (
@@ -30,13 +32,6 @@ from samestep.compat_tests.workloads.training import (
     train,
 )
 from samestep.processes.launch import launch
-
-EVIDENCE = {
-    "hardware": "it ran on the device named above",
-    "vendor-cpu": "the vendor's real software ran, on a CPU",
-    "lowered": "one step was traced and lowered, and nothing was computed",
-    "emulated": "plain torch ran on a CPU, under the accelerators' rules",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,11 +87,11 @@ def _check(settings: Settings, backend: str | None, ranks: int) -> None:
             raise UsageError(f"{flag} must be between {low} and {high}, not {value}.")
     recipe(settings.optimizer)
     steps_before(settings)
-    kind = registry.backend_class(registry.resolve_name(backend))
-    kind.check_ranks(ranks)
+    cls = registry.backend_class(registry.resolve_name(backend))
+    cls.check_ranks(ranks)
     if settings.save is not None:
-        if not kind.capabilities.numbers:
-            raise UsageError(f"{kind.name} computes nothing that it could save. Leave out --save.")
+        if not cls.capabilities.numbers:
+            raise UsageError(f"{cls.name} computes nothing that it could save. Leave out --save.")
         check_replaceable(settings.save)
     if settings.batch_size % ranks:
         fits = max(ranks, settings.batch_size // ranks * ranks)
@@ -107,42 +102,31 @@ def _check(settings: Settings, backend: str | None, ranks: int) -> None:
 
 
 def _train_rank(backend: Backend, settings: Settings, show_progress: bool) -> TrainingReport | None:
-    columns = [
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[loss]}"),
-    ]
+    loss_column = TextColumn("{task.fields[loss]}")
+    columns = [*Progress.get_default_columns(), MofNCompleteColumn(), loss_column]
     hidden = not (show_progress and backend.rank == 0 and backend.capabilities.numbers)
     with Progress(*columns, console=Console(stderr=True), disable=hidden) as progress:
         task = progress.add_task(settings.optimizer, total=settings.steps, loss="")
-        report = train(
-            backend,
-            settings,
-            lambda loss: progress.update(task, advance=1, loss=f"loss {loss:.4f}"),
-        )
+        advance = partial(progress.update, task, advance=1)
+        report = train(backend, settings, lambda loss: advance(loss=f"loss {loss:.4f}"))
     return report if backend.rank == 0 else None
 
 
 def _summary(report: TrainingReport, settings: Settings) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
     ranks = "1 rank" if report.ranks == 1 else f"{report.ranks} ranks"
-    table.add_row("backend", f"{report.backend}, {ranks}")
-    table.add_row("device", report.device)
-    table.add_row("evidence", f"{report.evidence}: {EVIDENCE.get(report.evidence, 'as declared')}")
+    rows = {"backend": f"{report.backend}, {ranks}", "device": report.device}
+    rows["evidence"] = f"{report.evidence}: {EVIDENCE.get(report.evidence, 'as declared')}"
     if settings.resume is not None:
-        table.add_row("resumed", Text(f"{settings.resume}, after {report.first_step} steps"))
+        rows["resumed"] = f"{settings.resume}, after {report.first_step} steps"
     if report.carried is not None:
-        table.add_row("state", f"{len(report.carried)} tensors are carried from step to step")
+        rows["state"] = f"{len(report.carried)} tensors are carried from step to step"
     if report.losses:
         first, last, steps = report.losses[0], report.losses[-1], len(report.losses)
-        table.add_row(
-            "loss", f"{first:.4f} to {last:.4f}, in {steps} steps and {report.seconds:.1f} s"
-        )
+        rows["loss"] = f"{first:.4f} to {last:.4f}, in {steps} steps and {report.seconds:.1f} s"
     if report.ranks > 1:
-        table.add_row("sent", f"{report.bytes_sent:,} bytes by each rank")
+        rows["sent"] = f"{report.bytes_sent:,} bytes by each rank"
     if report.accuracy is not None:
-        table.add_row("accuracy", f"{report.accuracy:.1%} on the held-out digits")
+        rows["accuracy"] = f"{report.accuracy:.1%} on the held-out digits"
     if settings.save is not None:
-        table.add_row("saved", Text(str(settings.save)))
-    return table
+        rows["saved"] = str(settings.save)
+    return label_table(rows)

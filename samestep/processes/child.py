@@ -70,7 +70,7 @@ class Child:
         with contextlib.suppress(EOFError, ConnectionError):
             if self.link.poll():
                 return self.link.recv()
-        raise Lost(f"crashed ({ending(self.wait(5))})")
+        raise Lost(f"crashed ({describe_exit(self.wait(5))})")
 
     def wait(self, limit: float | None) -> int | None:
         """Its exit status, if it ends within `limit` seconds."""
@@ -99,10 +99,10 @@ class Child:
 
 
 def serve(link: Connection | int) -> None:
-    """Where a `Child` begins."""
+    """The entry point of a `Child`'s process."""
     if parent := multiprocessing.parent_process():
         os.setsid()
-    lifeline = parent.sentinel if parent else sys.stdin.fileno()  # silent until the parent ends
+    lifeline = parent.sentinel if parent else sys.stdin.fileno()  # readable once the parent ends
 
     def end_with_parent() -> None:
         wait([lifeline])
@@ -114,8 +114,8 @@ def serve(link: Connection | int) -> None:
     function(link, *args)
 
 
-def ending(status: int | None) -> str:
-    """How a process ended, in words."""
+def describe_exit(status: int | None) -> str:
+    """The signal that ended a process, or its exit status."""
     return signal.Signals(-status).name if status and status < 0 else f"exit status {status}"
 
 
@@ -123,7 +123,7 @@ def interpreter(path: str | None) -> str:
     """The Python at `path`, or this one."""
     found = sys.executable if path is None else shutil.which(os.path.expanduser(path))
     if found is None:
-        raise UsageError(f"{path} is no program. Give the path of an environment's bin/python.")
+        raise UsageError(f"{path} is not a program. Name an environment's bin/python.")
     return found
 
 
@@ -136,22 +136,22 @@ def call(
         Lost: it crashed, or took more than `limit` seconds. A `TimeoutError` is then the cause.
         SetupError, UsageError: as it raised them.
     """
-    alone = outside_any_job()
+    env = outside_any_job()
     with plain_folder() as folder:
-        alone["TMPDIR"] = folder  # so that a crash leaves nothing behind
+        env["TMPDIR"] = folder  # so that a crash leaves nothing behind
         with (output := Path(folder, "output")).open("wb") as log:
-            child = Child(_answer, function, args, python=python, env=alone, stdout=log, stderr=log)
+            child = Child(_answer, function, args, python=python, env=env, stdout=log, stderr=log)
         try:
             answer = child.receive(limit)
         except TimeoutError as late:
             advice = "If it is only slow, raise --timeout."
-            raise Lost(f"It had not finished after {limit:g} s. {advice}") from late
+            raise Lost(f"The process had not finished after {limit:g} s. {advice}") from late
         except Lost as crash:
             last = "".join(output.read_text(errors="replace").strip().splitlines()[-1:])
             if "No module named 'samestep" in last:
                 problem = f"{python} lacks this samestep. Install the same version there."
                 raise SetupError(problem) from None
-            raise Lost(f"It {crash}: {last}" if last else f"It {crash}.") from None
+            raise Lost(f"The process {crash}{f': {last}' if last else '.'}") from None
         finally:
             child.end()
             if not quiet:
@@ -165,7 +165,7 @@ def _answer(link: Connection, function: Callable[..., object], args: tuple[Any, 
 
 
 def forked(function: Callable[[], R]) -> R:
-    """`function()`, in a copy of this process, so that what it spoils stays there."""
+    """`function()`, in a copy of this process, so that this one's state is unharmed."""
     sys.stdout.flush()
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
@@ -181,7 +181,7 @@ def forked(function: Callable[[], R]) -> R:
         answer = pipe.read()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if not answer:
-        raise Lost(f"It crashed ({ending(status)}).")
+        raise Lost(f"The forked process crashed ({describe_exit(status)}).")
     return _unpickled(answer)
 
 

@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 from samestep._errors import CollectiveError, SetupError, UsageError
 from samestep.backends.registry import backend_class, resolve_name
 from samestep.distributed.deadline import resolve_timeout
-from samestep.processes.child import Child, ending
+from samestep.processes.child import Child, describe_exit
 from samestep.processes.worker import Failure, Worker
 from samestep.utils.tempdirs import plain_folder
 
 R = TypeVar("R")
 
 _GRACE = 3.0  # how long ranks have to report, or to exit, once the job is over
-_SOCKET_ROOM = 72  # what TMPDIR may take of a Unix socket's 104 bytes of path
+_MAX_FOLDER_LENGTH = 72  # what TMPDIR may take of a Unix socket's 104 bytes of path
 
 
 class RankTraceback(Exception):
@@ -54,7 +54,7 @@ class RankPool:
         """Each rank's `function(backend, *args)`.
 
         Args:
-            last: a rank exits as it finishes, so that any still waiting for it hear at once.
+            last: a rank exits as it finishes, so that any still waiting for it fail at once.
             limit: the seconds after which to end the ranks and raise `TimeoutError`.
         """
         try:
@@ -90,7 +90,7 @@ class RankPool:
             self._cleanup.close()
 
     def _start(self) -> None:
-        address = f"{self._cleanup.enter_context(plain_folder(_SOCKET_ROOM))}/launcher"
+        address = f"{self._cleanup.enter_context(plain_folder(_MAX_FOLDER_LENGTH))}/launcher"
         worker = Worker(self.backend, self._options, self.ranks, address)
         listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(worker.address)
@@ -102,14 +102,14 @@ class RankPool:
         ranks: dict[Connection, int] = {}
         patience = max(resolve_timeout(self._options.get("timeout")), 120)
         while len(ranks) < self.ranks:
-            greeting = [link for link in self._links if link not in ranks]
-            deaths = [child.link for child in self._children]  # nothing else is heard on these
-            ready = wait([*greeting, listener, *deaths], patience)
-            if link := next((link for link in greeting if link in ready), None):
+            unidentified = [link for link in self._links if link not in ranks]
+            deaths = [child.link for child in self._children]  # readable only if a child dies
+            ready = wait([*unidentified, listener, *deaths], patience)
+            if link := next((link for link in unidentified if link in ready), None):
                 reply = _receive(link)
                 if isinstance(reply, Failure):
                     raise reply.exception() from RankTraceback(reply.trace)
-                if reply is _SILENCE:
+                if reply is _NO_REPLY:
                     raise self._failed_start()
                 ranks[link] = reply
             elif listener in ready:
@@ -120,8 +120,8 @@ class RankPool:
 
     def _failed_start(self) -> SetupError:
         return SetupError(
-            f"The {self.backend} backend's ranks did not start{self._exits()}. Their output says "
-            'why. A script that launches ranks needs an `if __name__ == "__main__":` guard.'
+            f"The {self.backend} backend's ranks did not start{self._exits()}: see their output. "
+            'A script that launches ranks needs an `if __name__ == "__main__":` guard.'
         )
 
     def _collect(self, limit: float | None) -> list[Any]:
@@ -137,7 +137,7 @@ class RankPool:
                 break
             for link in (link for link in waiting if link in ready):
                 reply = replies[self._links.index(link)] = _receive(link)
-                if not failed and (reply is _SILENCE or isinstance(reply, Failure)):
+                if not failed and (reply is _NO_REPLY or isinstance(reply, Failure)):
                     failed, deadline = True, time.monotonic() + _GRACE
         if failed:
             self._raise_cause(replies)
@@ -146,30 +146,30 @@ class RankPool:
     def _raise_cause(self, replies: dict[int, Any]) -> None:
         failures = [(rank, reply) for rank, reply in replies.items() if isinstance(reply, Failure)]
         errors = [(failure.exception(), rank, failure.trace) for rank, failure in failures]
-        # A failed collective is mostly the echo of another rank's trouble.
+        # A failed collective is mostly caused by another rank's error, so it sorts last.
         errors.sort(key=lambda found: isinstance(found[0], CollectiveError))
-        dead = [rank for rank, reply in replies.items() if reply is _SILENCE]
-        obituary = f"Rank {dead[0]} died{self._exits()}." if dead else ""
+        dead = [rank for rank, reply in replies.items() if reply is _NO_REPLY]
+        death = f"Rank {dead[0]} died{self._exits()}." if dead else ""
         if not errors:
-            raise RuntimeError(obituary)
+            raise RuntimeError(death)
         error, rank, trace = errors[0]
         if dead and isinstance(error, CollectiveError):
-            error = CollectiveError(f"{obituary} {error}")
+            error = CollectiveError(f"{death} {error}")
         raise error from RankTraceback(f"on rank {rank}:\n{trace}")
 
     def _exits(self) -> str:
         ended = wait([child.link for child in self._children], 1)
         # A link closes just before the status is known.
         codes = {child.wait(1 if child.link in ended else 0) for child in self._children}
-        ends = ", ".join(ending(code) for code in codes if code)
+        ends = ", ".join(describe_exit(code) for code in codes if code)
         return f" ({ends})" if ends else ""
 
 
-_SILENCE = object()
+_NO_REPLY = object()
 
 
 def _receive(link: Connection) -> Any:
     try:
         return pickle.loads(link.recv_bytes())
     except (EOFError, OSError):
-        return _SILENCE
+        return _NO_REPLY

@@ -55,7 +55,7 @@ class Worker:
     def main(self, link: Connection, environment: dict[str, str]) -> None:
         # One process may stand for several ranks, so each makes a connection of its own.
         os.environ.update(environment, SAMESTEP_BACKEND=self.backend)
-        os.environ[IGNORE_LAUNCHER] = "1"  # these ranks are the pool's, whoever started the pool
+        os.environ[IGNORE_LAUNCHER] = "1"  # even under torchrun, these ranks are the pool's
         backend_class(self.backend).start_ranks(self.serve, self.ranks)
 
     def serve(self) -> None:

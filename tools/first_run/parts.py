@@ -81,14 +81,14 @@ def _await(process: subprocess.Popen[bytes], limit: float) -> str:
         process.send_signal(signal.SIGABRT)  # Python then prints where it is
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(3)
-        return f"It had not finished after {limit:.0f} s. If it is only slow, raise --minutes."
+        return f"The process had not finished after {limit:.0f} s. If it is only slow, raise --minutes."
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):  # a driver can hold a process for ever
             process.wait(3)
     if status < 0:
-        return f"It crashed ({signal.strsignal(-status)})."
+        return f"The process crashed ({signal.strsignal(-status)})."
     return f"It ended with status {status}." if status else ""
 
 

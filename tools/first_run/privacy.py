@@ -45,7 +45,7 @@ def _scrubbed_text(text: str) -> str:
     host = socket.gethostname()
     words |= dict.fromkeys([host, host.partition(".")[0]], "<host>")
     words |= {os.environ.get(name, ""): "<user>" for name in ("USER", "LOGNAME")}
-    for word in sorted((it for it in words if len(it) > 1), key=len, reverse=True):
+    for word in sorted((word for word in words if len(word) > 1), key=len, reverse=True):
         text = re.sub(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", words[word], text)
     for pattern, mark in _PATTERNS.items():
         text = re.sub(pattern, mark, text)

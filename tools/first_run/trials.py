@@ -99,7 +99,7 @@ def models(name: str) -> Found:
 
 
 def _judged(verdicts: dict[str, str], good: str) -> Found:
-    if bad := [f"{name}: {it}" for name, it in verdicts.items() if not it.startswith(good)]:
+    if bad := [f"{name}: {text}" for name, text in verdicts.items() if not text.startswith(good)]:
         return {"cases": list(verdicts), "reason": "\n".join(bad)}
     return {"cases": list(verdicts), "summary": ", ".join(verdicts)}
 
