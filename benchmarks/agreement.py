@@ -68,8 +68,8 @@ def optimizers(vendor: str, every: int) -> Iterator[tuple[str, Any]]:
 
 def kinds_found(optimizer: Any, vendor: str, backend: str) -> list[str] | str:
     """The kinds of finding that concern `vendor`, or why there is no verdict."""
-    rate = inspect.signature(optimizer).parameters.get("lr")
-    arguments: dict[str, Any] = {"lr": 0.01} if rate and rate.default is rate.empty else {}
+    lr = inspect.signature(optimizer).parameters.get("lr")
+    arguments: dict[str, Any] = {"lr": 0.01} if lr and lr.default is lr.empty else {}
     if optimizer is torch.optim.LBFGS:
         arguments = {"max_iter": 1}  # XLA would compile thousands of graphs for its 20
     if backend == "strict" and optimizer.__module__.startswith("cerebras."):

@@ -34,7 +34,7 @@ class Contender(NamedTuple):
 
 
 class Case(NamedTuple):
-    """`traffic` is the bytes that the step must read and write for each entry, at the least."""
+    """`traffic` is the bytes that the step must read and write for each element, at the least."""
 
     ours: Contender
     theirs: Contender
@@ -81,9 +81,13 @@ CASES = {
     ],
     "ports": [
         Case(
-            _contender("ported {}", ss.port(it), fused=True), _default(it), RESNET, _TWO_SLOTS, 0.33
+            _contender("ported {}", ss.port(cls), fused=True),
+            _default(cls),
+            RESNET,
+            _TWO_SLOTS,
+            0.33,
         )
-        for it in (torch.optim.NAdam, torch.optim.RAdam, torch.optim.Adamax)
+        for cls in (torch.optim.NAdam, torch.optim.RAdam, torch.optim.Adamax)
     ],
     "unfused": [
         Case(_eager(ours), _default(theirs), model, traffic, 1.25)

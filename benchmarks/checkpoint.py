@@ -103,9 +103,9 @@ def seconds_for_groups(path: Path, groups: int, rounds: int) -> list[float]:
     """The least CPU time to save and to load so many named groups, in reverse order."""
     model = nn.ParameterList(torch.zeros(4) for _ in range(groups))
     named = list(model.named_parameters())
-    saved = ss.AdamW([{"params": [it]} for it in named])
+    saved = ss.AdamW([{"params": [pair]} for pair in named])
     other = nn.ParameterList(torch.zeros(4) for _ in range(groups))
-    loaded = ss.AdamW([{"params": [it]} for it in list(other.named_parameters())[::-1]])
+    loaded = ss.AdamW([{"params": [pair]} for pair in list(other.named_parameters())[::-1]])
     jobs = (lambda: ss.save(path, model, saved), lambda: ss.load(path, other, loaded))
     return [min(timeit.repeat(job, gc.enable, time.process_time, rounds, 1)) for job in jobs]
 
@@ -134,7 +134,8 @@ def measure_a_rank(backend: ss.Backend, folder: Path) -> dict[str, tuple[float, 
         if sharding not in saved:
             saved.append(sharding)
             jobs[f"save {sharding}"] = partial(ss.save, folder / sharding, *run)
-        jobs |= {f"load {it} as {sharding}": partial(ss.load, folder / it, *run) for it in saved}
+        for source in saved:
+            jobs[f"load {source} as {sharding}"] = partial(ss.load, folder / source, *run)
         for name, job in jobs.items():
             gc.collect()
             ctypes.CDLL(None).malloc_trim(0)  # or what was freed before would hide what is taken

@@ -23,10 +23,10 @@ from benchmarks.sizes import sized
 from samestep.compat_tests.workloads import digits
 
 STEPS, EVERY, TUNING_SEED, SEEDS = sized(200, 10), 10, 3, sized((0, 1, 2), (0,))
-RATES = sized((0.03, 0.1, 0.3, 1), (0.1,))
+LRS = sized((0.03, 0.1, 0.3, 1), (0.1,))
 TRIALS: dict[str, list[dict[str, float]]] = {
-    "SGD": [{"lr": lr, "momentum": m} for lr in RATES for m in (0.8, 0.9, 0.97)],
-    "K-FAC": [{"lr": lr, "damping": d} for lr in RATES for d in (0.003, 0.03, 0.3)],
+    "SGD": [{"lr": lr, "momentum": m} for lr in LRS for m in (0.8, 0.9, 0.97)],
+    "K-FAC": [{"lr": lr, "damping": d} for lr in LRS for d in (0.003, 0.03, 0.3)],
 }
 
 
@@ -43,8 +43,8 @@ def train(seed: int, lr: float, momentum: float = 0.9, damping: float | None = N
     if damping is not None:
         optimizers.insert(0, ss.KFAC(model, lr=lr, damping=damping, inv_update_freq=10))
     schedule = ss.schedules.warmup(ss.schedules.cosine(lr, STEPS), 20)
-    rates = schedule(torch.arange(STEPS, dtype=torch.float64)).tolist()
-    steps = zip(rates, digits.training_batches(seed), strict=False)
+    lrs = schedule(torch.arange(STEPS, dtype=torch.float64)).tolist()
+    steps = zip(lrs, digits.training_batches(seed), strict=False)
     seconds, losses = [0.0], []
     while True:
         with torch.no_grad():
@@ -53,10 +53,10 @@ def train(seed: int, lr: float, momentum: float = 0.9, damping: float | None = N
             accuracy = (model(held_out).argmax(dim=1) == answers).float().mean().item()
             return Curve(seconds, losses, accuracy)
         start = time.process_time()
-        for rate, (x, y) in itertools.islice(steps, EVERY):
+        for step_lr, (x, y) in itertools.islice(steps, EVERY):
             F.cross_entropy(model(x), y).backward()
             for optimizer in optimizers:
-                optimizer.param_groups[0]["lr"] = rate
+                optimizer.param_groups[0]["lr"] = step_lr
                 optimizer.step()
             model.zero_grad()
         seconds.append(seconds[-1] + time.process_time() - start)

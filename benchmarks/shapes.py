@@ -11,7 +11,7 @@ Shapes = list[tuple[int, ...]]
 
 
 def resnet50() -> Shapes:
-    """161 tensors and 25.6M entries."""
+    """161 tensors and 25.6M elements."""
 
     def conv_and_norm(outputs: int, inputs: int, kernel: int) -> Shapes:
         return [(outputs, inputs, kernel, kernel), (outputs,), (outputs,)]
@@ -27,7 +27,7 @@ def resnet50() -> Shapes:
 
 
 def gpt2_small() -> Shapes:
-    """148 tensors and 124M entries."""
+    """148 tensors and 124M elements."""
     norm: Shapes = [(768,), (768,)]
     attention: Shapes = [(768, 2304), (2304,), (768, 768), (768,)]
     mlp: Shapes = [(768, 3072), (3072,), (3072, 768), (768,)]

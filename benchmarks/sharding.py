@@ -31,14 +31,14 @@ OPTIMIZERS = {
 }
 
 
-def state_bytes(entries: float, ranks: int, slots: int) -> float:
+def state_bytes(numel: float, ranks: int, slots: int) -> float:
     """What a rank holds of so many float32 slots."""
-    return 4 * slots * entries / ranks
+    return 4 * slots * numel / ranks
 
 
-def traffic_bytes(entries: float, ranks: int, weight_bytes: int) -> float:
+def traffic_bytes(numel: float, ranks: int, weight_bytes: int) -> float:
     """What a rank sends in a step: gradients as float32, and then weights."""
-    return (4 + weight_bytes) * entries * (ranks - 1) / ranks
+    return (4 + weight_bytes) * numel * (ranks - 1) / ranks
 
 
 def computed_table() -> str:
@@ -129,21 +129,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=sized(9, 1))
     rounds = parser.parse_args().rounds
-    entries = sum(torch.Size(shape).numel() for shape in shapes.gpt2_small())
+    numel = sum(torch.Size(shape).numel() for shape in shapes.gpt2_small())
     for name in OPTIMIZERS:
         *races, last = ss.launch(partial(measure, name=name, rounds=rounds), "cpu", RANKS)[0]
         dense = last["dense"]
         for race in races:
-            for label, it in race.items():
+            for label, cost in race.items():
                 print(
-                    f"{name}, {label:22} state {it.state / dense.state:.3f} of dense, "
-                    f"traffic {it.sent / dense.sent:.3f} of dense, {it.seconds * 1e3:.0f} ms"
+                    f"{name}, {label:22} state {cost.state / dense.state:.3f} of dense, "
+                    f"traffic {cost.sent / dense.sent:.3f} of dense, {cost.seconds * 1e3:.0f} ms"
                 )
             (_, ours), (label, rival) = race.items()
             print(f"{name}: {ours.seconds / rival.seconds:.2f} of {label}, in time")
         print(
-            f"{name} over the formula: state {ours.state / state_bytes(entries, RANKS, 2):.4f}, "
-            f"traffic {ours.sent / traffic_bytes(entries, RANKS, 4):.4f}"
+            f"{name} over the formula: state {ours.state / state_bytes(numel, RANKS, 2):.4f}, "
+            f"traffic {ours.sent / traffic_bytes(numel, RANKS, 4):.4f}"
         )
     print(f"Computed, in GB for each rank:\n{computed_table()}")
 

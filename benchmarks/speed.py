@@ -53,14 +53,14 @@ class Row:
 
 def streaming(case: Case, device: torch.device) -> Callable[[], object]:
     """Moves as many bytes as the step must, in one operation on three long vectors."""
-    entries = sum(map(math.prod, MODELS[case.model][0]))
-    target, first, second = torch.ones(3, entries * case.traffic // 16, device=device)
+    numel = sum(map(math.prod, MODELS[case.model][0]))
+    target, first, second = torch.ones(3, numel * case.traffic // 16, device=device)
     return partial(target.addcmul_, first, second, value=1e-9)
 
 
 def steps(cases: list[Case], backend: ss.Backend) -> Iterator[Row]:
     for case in cases:
-        contenders = [it.on(case.model, backend.device).step for it in (case.ours, case.theirs)]
+        contenders = [side.on(case.model, backend.device).step for side in (case.ours, case.theirs)]
         calls = dict(zip("abc", [*contenders, streaming(case, backend.device)], strict=True))
         ours, theirs, limit = race(calls, MODELS[case.model][1]).values()
         note = f"{ours * 1e3:.2f} ms"
@@ -151,7 +151,7 @@ def heavyball(backend: ss.Backend) -> Iterator[Row]:
 SECTIONS: dict[str, Callable[[ss.Backend], Iterator[Row]]] = {
     **{name: partial(steps, cases) for name, cases in CASES.items()},
     # HeavyBall comes last, since it changes torch's global settings.
-    **{it.__name__: it for it in (audit, scaling, first_step, training, heavyball)},
+    **{run.__name__: run for run in (audit, scaling, first_step, training, heavyball)},
 }
 
 
@@ -160,7 +160,7 @@ def show(rows: list[Row], title: str) -> None:
     for row in rows:
         numbers = (row.ratio, row.target, row.limit, row.memory)
         verdict = "[red]missed" if not row.is_met else "met" if row.target else ""
-        shown = ("" if it is None else f"{it:.2f}" for it in numbers)
+        shown = ("" if number is None else f"{number:.2f}" for number in numbers)
         table.add_row(row.case, row.against, *shown, verdict, row.note)
     Console(width=140).print(table)
 

@@ -84,7 +84,8 @@ def finetune(backend, examples, held_out, args):
     @backend.step
     def train_step(batch):
         total = 0
-        for columns in zip(*(it.chunk(args.accumulation) for it in batch.values()), strict=True):
+        chunks = [tensor.chunk(args.accumulation) for tensor in batch.values()]
+        for columns in zip(*chunks, strict=True):
             part = dict(zip(batch, columns, strict=True))
             with precision():
                 summed = model(**part).loss * targets(part).sum()

@@ -40,7 +40,7 @@ def main():
     layers = nn.Conv2d(1, 16, 3), nn.Tanh(), nn.Conv2d(16, 32, 3, 2), nn.Tanh(), nn.Flatten()
     model = backend.prepare(nn.Sequential(*layers, nn.Linear(32 * 2 * 2, 10)))
     passes = args.batches_per_allreduce
-    args.base_lr *= backend.world_size * passes  # the rate grows with the batch
+    args.base_lr *= backend.world_size * passes  # the lr grows with the batch
     optimizer, preconditioner, schedulers = ss.get_optimizer(model, args)
 
     @backend.step

@@ -30,7 +30,8 @@ SMOKE = {
 
 def test_each_benchmark_is_listed():
     files = (ROOT / "benchmarks").glob("*.py")
-    assert {it.stem for it in files if '__name__ == "__main__"' in it.read_text()} == set(SMOKE)
+    scripts = {path.stem for path in files if '__name__ == "__main__"' in path.read_text()}
+    assert scripts == set(SMOKE)
 
 
 @pytest.mark.parametrize("name", SMOKE)

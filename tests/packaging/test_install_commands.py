@@ -16,9 +16,9 @@ WITHOUT_EFFECT = re.compile(r"--force-reinstall|--upgrade|--target \S+")
 
 def commands():
     """The arguments of each one."""
-    files = [*ROOT.glob("*.md"), *(path for it in FOLDERS for path in (ROOT / it).rglob("*"))]
+    files = [*ROOT.glob("*.md"), *(path for name in FOLDERS for path in (ROOT / name).rglob("*"))]
     texts = (path.read_text() for path in files if path.suffix in (".md", ".py", ".toml"))
-    found = {it for text in texts for it in re.findall(r"pip3? install ([^`#\n]+)", text)}
+    found = {line for text in texts for line in re.findall(r"pip3? install ([^`#\n]+)", text)}
     return [shlex.split(WITHOUT_EFFECT.sub("", command)) for command in sorted(found)]
 
 
@@ -29,19 +29,18 @@ def kind_of(arguments):
 
 
 def test_none_asks_an_index_for_samestep():
-    assert not [it for command in commands() for it in command if re.match(r"samestep\b", it)]
+    assert not [arg for command in commands() for arg in command if re.match(r"samestep\b", arg)]
 
 
 @pytest.mark.parametrize("kind", ["main", "xla", "cerebras", "--no-deps"])
 def test_they_resolve(kind):
-    arguments = {it for command in commands() if kind_of(command) == kind for it in command}
+    arguments = {arg for command in commands() if kind_of(command) == kind for arg in command}
     python = env_python("main" if kind == "--no-deps" else kind)
     flags = ["--dry-run", "--quiet", "--report", "-", "--disable-pip-version-check"]
     pip = [sys.executable, "-m", "pip", "--python", python]
     done = run(*pip, "install", *flags, *sorted(arguments), cwd=ROOT, env={"WARM_STARTS": ""})
     assert "does not provide the extra" not in done.stderr
     # A vendor's command must lead to the versions that its tests ran on.
-    replaced = {
-        it["metadata"]["name"].replace("_", "-") for it in json.loads(done.stdout)["install"]
-    }
+    packages = json.loads(done.stdout)["install"]
+    replaced = {package["metadata"]["name"].replace("_", "-") for package in packages}
     assert not replaced & {"torch", "torch-xla", "cerebras-pytorch", "horovod"}
