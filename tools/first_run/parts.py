@@ -81,15 +81,15 @@ def _await(process: subprocess.Popen[bytes], limit: float) -> str:
         process.send_signal(signal.SIGABRT)  # Python then prints where it is
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(3)
-        return f"The process had not finished after {limit:.0f} s. If it is only slow, raise --minutes."
+        return f"The part had not finished after {limit:.0f} s. If it is slow, raise --minutes."
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):  # a driver can hold a process for ever
             process.wait(3)
     if status < 0:
-        return f"The process crashed ({signal.strsignal(-status)})."
-    return f"It ended with status {status}." if status else ""
+        return f"The part crashed ({signal.strsignal(-status)})."
+    return f"The part ended with status {status}." if status else ""
 
 
 def _left_in(path: Path) -> dict[str, Any]:

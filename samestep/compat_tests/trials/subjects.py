@@ -48,7 +48,7 @@ _MOMENTUM = [
     {"momentum": 0.87, "nesterov": True},
     {"momentum": 0.87, "dampening": 0.31, **_DECAY},
 ]
-_BAD_ADAM = [*_BAD_BETAS, _BAD_DECAY, {"eps": -1.0}]
+_BAD_ADAM: list[OptionSet] = [*_BAD_BETAS, _BAD_DECAY, {"eps": -1.0}]
 _ADAM = [{}, {**_BETAS, **_DECAY, "eps": 0.01, "amsgrad": True, "maximize": True}]
 
 _OURS = {
