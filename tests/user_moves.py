@@ -56,7 +56,7 @@ class Side:
     def new_params(self):
         shapes = self.random.choices(SHAPES, [9] * 6 + [1], k=self.random.randint(1, 3))
         values = [self.values(torch.empty(shape).double()) for shape in shapes]
-        return [nn.Parameter(it, requires_grad=self.random.random() < 0.75) for it in values]
+        return [nn.Parameter(value, requires_grad=self.random.random() < 0.75) for value in values]
 
     def any_param(self):
         return self.random.choice(self.params)

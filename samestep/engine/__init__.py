@@ -1,1 +1,1 @@
-"""What every optimizer runs on: its life cycle, its rule, its gradients and its kernels."""
+"""What every optimizer runs on: base classes, rules, gradient averaging, kernels and sharding."""

@@ -1,4 +1,4 @@
-"""The keywords that all optimizers share."""
+"""The keywords that all optimizers share, and what a step may do on the backend they choose."""
 
 from __future__ import annotations
 
@@ -43,17 +43,16 @@ class StepConfig:
 
 
 def can_read_values(backend: Backend) -> bool:
-    """Whether the host may look at a tensor in the middle of a step, if it is willing to wait."""
+    """Whether the host may read a tensor in the middle of a step, if it is willing to wait."""
     return backend.capabilities.eager and backend.device.type != "meta"
 
 
 def reads_without_sync(backend: Backend) -> bool:
-    """Whether such a look costs nothing. On an accelerator it stalls the host."""
+    """Whether reading a tensor's value is free. On an accelerator it stalls the host."""
     return backend.capabilities.eager and backend.device.type == "cpu"
 
 
 def chosen_backend(backend: Backend | str) -> Backend:
-    """What was given as `backend=`."""
     if not isinstance(backend, Backend | str):
         raise ValueError(f"backend must come from samestep.get_backend, not be {backend!r}.")
     return get_backend(backend) if isinstance(backend, str) else backend

@@ -1,28 +1,28 @@
-"""Measures all gradients together, for clipping and for skipping."""
+"""Computes the total gradient norm, for clipping and for skipping non-finite steps."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from samestep.distributed.buckets import into_buckets
-from samestep.engine.fusion.kernel import is_plain
-from samestep.engine.fusion.kernels import Kernels, has_kernels
+from samestep.engine.fusion.kernel import Kernels, has_kernels, is_plain
 from samestep.engine.precision import norm
+from samestep.engine.rules.rule import full_tensor
 from samestep.state.slots import is_dtensor, working_dtype
 from samestep.utils.devices import is_accelerator
 
-# Times these, no finite entries have a sum of squares that overflows.
+# Scaled by these, finite elements never have a sum of squares that overflows.
 _SHRINK = {torch.float32: 2.0**-90, torch.float64: 2.0**-540}
-_AT_ONCE = 1 << 24  # entries
+_AT_ONCE = 1 << 24  # elements
 
 
 class Gradients(NamedTuple):
-    """Those of one set, with their masks if it has any. `fused` is as the keyword."""
+    """One set's gradients, its masks if it has any, and the value of the `fused` keyword."""
 
     tensors: Sequence[Tensor]
     masks: Sequence[Tensor]
@@ -30,8 +30,9 @@ class Gradients(NamedTuple):
 
 
 def total_norm(sets: Sequence[Gradients], device: torch.device, shrunk: bool) -> Tensor:
-    """The norm of all unpruned entries. If `shrunk`, some number that is finite if they all are."""
-    norms = [part.to(device) for it in sets if it.tensors for part in _norms(it, _Norm(shrunk))]
+    """The norm of all unpruned elements. If `shrunk`, a number that is finite if they all are."""
+    measure = _Norm(shrunk)
+    norms = [part.to(device) for grads in sets if grads.tensors for part in _norms(grads, measure)]
     if not norms:
         return torch.zeros((), device=device)
     joined = torch.cat(norms)
@@ -42,13 +43,13 @@ def total_norm(sets: Sequence[Gradients], device: torch.device, shrunk: bool) ->
 class _Norm:
     shrunk: bool
 
-    def entries(self, grad: Tensor, mask: Tensor | None = None) -> Tensor:
+    def elements(self, grad: Tensor, mask: Tensor | None = None) -> Tensor:
         grad = grad if mask is None else torch.where(mask, grad, torch.zeros_like(grad))
         grad = grad.to(working_dtype(grad.dtype))
         return grad * _SHRINK[grad.dtype] if self.shrunk else grad
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        return norm(self.entries(*operands))
+        return norm(self.elements(*operands))
 
     def __str__(self) -> str:
         return "The gradients' norm"
@@ -57,7 +58,7 @@ class _Norm:
 def _norms(grads: Gradients, measure: _Norm) -> Iterator[Tensor]:
     """Vectors that hold each gradient's norm."""
     first, required = grads.tensors[0], grads.fused is True
-    columns = [list(it) for it in (grads.tensors, grads.masks) if it]
+    columns = [list(column) for column in (grads.tensors, grads.masks) if column]
     if grads.fused is not False and is_plain(first) and has_kernels(first.device, required):
         results = Kernels((True,) * len(columns), required).run(measure, columns, [])
         if results is not None:
@@ -65,10 +66,9 @@ def _norms(grads: Gradients, measure: _Norm) -> Iterator[Tensor]:
             return
     rows = list(zip(*columns, strict=True))
     if (is_accelerator(first.device) or first.is_meta) and not is_dtensor(first):
-        for some in into_buckets(rows, lambda row: row[0].numel(), len, _AT_ONCE):
-            entries = [measure.entries(*row) for row in some]
-            yield torch.stack(torch._foreach_norm(entries))  # noqa: SLF001
+        for bucket in into_buckets(rows, lambda row: row[0].numel(), len, _AT_ONCE):
+            elements = [measure.elements(*row) for row in bucket]
+            yield torch.stack(torch._foreach_norm(elements))  # noqa: SLF001
         return
-    norms: list[Any] = [measure(*row) for row in rows]
-    # A DTensor's norm is only this rank's part, until it is asked for whole.
-    yield torch.stack([it.full_tensor() if is_dtensor(it) else it for it in norms])
+    # A DTensor's norm covers only this rank's shard, until it is gathered.
+    yield torch.stack([full_tensor(measure(*row)) for row in rows])

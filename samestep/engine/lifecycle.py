@@ -1,4 +1,4 @@
-"""The life cycle of every optimizer: its backend, its groups, its state and the frame of a step."""
+"""`ManagedOptimizer`: an optimizer's backend, groups and state, and what surrounds each step."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from samestep.state.store import StateStore
 from samestep.utils.torch_internals import hidden_from_dynamo
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
-# What a copy makes for itself. A torch scheduler sets `step`.
+# Attributes that are never pickled, since a copy rebuilds them. A torch scheduler sets `step`.
 _TRANSIENT = "step _owner _averager _replicas _traced _plan _proceeded _shards".split()  # noqa: SIM905
 
 
@@ -88,7 +88,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
     # What users call
 
     def preinitialize(self) -> None:
-        """Allocate any state that is missing, and move any that its parameter has left behind.
+        """Allocate any state that is missing, and move any whose parameter has moved.
 
         Construction and `add_param_group` do this. It never resets existing state.
         """
@@ -96,12 +96,11 @@ class ManagedOptimizer(torch.optim.Optimizer):
         if not config.communicates and first is not None and first.device != config.backend.device:
             config = self.step_config = replace(config, backend=local_backend(first.device))
         for group in self._joining or self.param_groups:
-            _require_distinct(group["params"])
+            validation.require_distinct(group["params"])
         backend, readable = config.backend, can_read_values(config.backend)
-        may_sleep = backend.allows_lazy_state
         with outside_inference_mode(first), backend.initializing(), torch.no_grad():
             declared = self._declarations(self._joining or self.param_groups)
-            store.lay_out(self.state, declared, backend, readable, may_sleep)
+            store.lay_out(self.state, declared, backend, readable, backend.allows_lazy_state)
             backend.place_state(self, declared)
             if not self._joining:
                 store.keep_only(self.state, declared, readable)
@@ -121,12 +120,9 @@ class ManagedOptimizer(torch.optim.Optimizer):
             raise TypeError(f"A parameter group must be a dict, not {type(param_group).__name__}.")
         validation.check_group(self.defaults | param_group, self.check_options)
         if not isinstance(param_group["params"], Tensor | set):
-            entries = param_group["params"] = list(param_group["params"])
-            _require_distinct(
-                [entry[1] if isinstance(entry, tuple) else entry for entry in entries]
-            )
             validation.separate_names(param_group)
-        # torch would go over every other group. The first tells it whether they have names.
+            validation.require_distinct(param_group["params"])
+        # torch would scan every other group. It needs only the first, to see if they have names.
         groups = self.param_groups
         self.param_groups = [group | {"params": []} for group in groups[:1]]
         try:
@@ -166,8 +162,8 @@ class ManagedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state, in a form that torch's optimizer of the same name can load too."""
-        for before in self._optimizer_state_dict_pre_hooks.values():
-            before(self)
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
         store, backend = self.state_store, self.step_config.backend
         if not store.matches(self.state, self._declarations(self.param_groups)):
             self.preinitialize()
@@ -176,8 +172,8 @@ class ManagedOptimizer(torch.optim.Optimizer):
         if backend.capabilities.numbers:
             self._set_updates(int(backend.to_host(store.counter)))
         packed = state_dicts.export(self._target())
-        for after in self._optimizer_state_dict_post_hooks.values():
-            packed = after(self, packed) or packed
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            packed = post_hook(self, packed) or packed
         return packed
 
     def check_state_dict(self, state_dict: dict[str, Any], labels: Sequence[str] = ()) -> None:
@@ -187,20 +183,20 @@ class ManagedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Check `state_dict`, then copy it into the existing tensors, by name where it can."""
         state_dict = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = before(self, state_dict) or state_dict
-        loading = state_dicts.check(self._target(), state_dict)
-        self._set_updates(loading.updates)  # while the groups still show whose schedule is whose
-        loading.rearrange(self._target())
-        self._set_updates(loading.updates)
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = pre_hook(self, state_dict) or state_dict
+        restoration = state_dicts.check(self._target(), state_dict)
+        self._set_updates(restoration.updates)  # while each `lr` still identifies its schedule
+        restoration.rearrange(self._target())
+        self._set_updates(restoration.updates)
         self.preinitialize()
         with outside_inference_mode(self._first_param()):
-            loading.fill(self._target())
+            restoration.fill(self._target())
         if self.state_store.table is not None:
             self.state_store.table.restart()
         changes.end(self)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         hooks = [key for key in vars(self) if key.startswith("_optimizer_") and "_hooks" in key]
@@ -260,10 +256,9 @@ class ManagedOptimizer(torch.optim.Optimizer):
         """The host's part of a step, which also follows each replay."""
         backend, store = self.step_config.backend, self.state_store
         if not backend.capabilities.retrace:
-            now = [(it.layout, it.plain_values) for it in self._host_options(rates_on_device=False)]
-            self._traced.require_unchanged(backend, now)
+            self._traced.require_unchanged(backend, self._host_options(rates_on_device=False))
         if store.table is not None:
-            store.table.count_step()
+            store.table.steps += 1
         self._set_updates(int(store.counter) if store.counter.is_cpu else store.updates + 1)
 
     def _declarations(self, groups: Iterable[ParamGroup]) -> dict[Tensor, dict[str, Slot]]:
@@ -275,13 +270,13 @@ class ManagedOptimizer(torch.optim.Optimizer):
         }
 
     def _check_params(self, params: list[Tensor], config: StepConfig) -> None:
-        """Refuse parameters that it cannot step under `config`."""
+        """Refuse parameters that cannot be stepped under `config`."""
         validation.check_params(params, config)
 
-    # The frame of a step
+    # What surrounds a step
 
     def _window_hooks(self, params: Iterable[Tensor]) -> list[Hook]:
-        """What counts the passes of a window, where each `backward()` runs as it is called."""
+        """The hooks that count a window's backward passes. Only an eager backend has them."""
         config = self.step_config
         counts = config.accumulation_steps > 1 and config.backend.capabilities.eager
         return list(map(hook_of, filter(can_have_gradient, params))) if counts else []
@@ -291,7 +286,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
             hook.passes = 0
 
     def _is_in_window(self) -> bool:
-        """Whether `.grad` holds the first passes of a window of accumulation."""
+        """Whether `.grad` holds an unfinished window of accumulation."""
         hooks = self._window_hooks(param for param in self._params() if param.grad is not None)
         passes = max((hook.passes for hook in hooks), default=0)
         return passes % self.step_config.accumulation_steps != 0
@@ -301,7 +296,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _compare_replicas(self) -> None:
-        """Check them if it is time: at once, or on a backend that records, after this step."""
+        """Run the replica check if it is due: at once, or after the step on a tracing backend."""
         if self._replicas is not None and self._replicas.count_step():
             replicas, groups, names = self._replicas, self.param_groups, self.defaults
             self.step_config.backend.on_host(lambda: replicas.require_equal(groups, names))
@@ -311,9 +306,8 @@ class ManagedOptimizer(torch.optim.Optimizer):
         for group, schedule in zip(groups, self._schedules.of(groups, store.updates), strict=True):
             if schedule is not None:
                 dtype = working_dtype(group["params"][0].dtype) if group["params"] else torch.float
-                group = group | {
-                    "lr": schedule(store.counter.to(dtype)) if rates_on_device else 1.0
-                }
+                lr = schedule(store.counter.to(dtype)) if rates_on_device else 1.0
+                group = group | {"lr": lr}
             options.append(self._split(group))
         if store.table is None:
             return options
@@ -335,20 +329,20 @@ class ManagedOptimizer(torch.optim.Optimizer):
     # Setting up
 
     def _connect(self) -> None:
-        """Make all that is `_TRANSIENT`, for the backend in `step_config`."""
+        """Build the `_TRANSIENT` attributes, for the backend in `step_config`."""
         config = self.step_config
         self._traced = TracedValues(type(self).__name__)
         self._replicas = ReplicaCheck(config) if config.backend.world_size > 1 else None
 
     def _admit(self, groups: list[ParamGroup]) -> None:
-        """Take in the last of `param_groups`, at a cost that the others do not add to."""
+        """Set up newly added groups, at a cost that does not grow with the earlier ones."""
         for group in groups:
             self._schedules.take_from(group, self.state_store.updates)
         params = [param for group in groups for param in group["params"]]
         self._owner.claim(params)
         if self._replicas is not None:
-            kind, first = f"{self._owner.name} ({self._owner.role})", len(self.param_groups)
-            self._replicas.admit(kind, groups, first - len(groups), self.defaults)
+            label, first = f"{self._owner.name} ({self._owner.role})", len(self.param_groups)
+            self._replicas.admit(label, groups, first - len(groups), self.defaults)
         self._joining = groups
         try:
             self.preinitialize()
@@ -358,7 +352,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
         self._window_hooks(params)
 
     def _take_over(self, params: list[Tensor]) -> None:
-        """Settle who averages the gradients of parameters that have joined."""
+        """Decide who averages the gradients of parameters that have joined."""
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
@@ -375,7 +369,7 @@ class ManagedOptimizer(torch.optim.Optimizer):
 
     def _target(self) -> state_dicts.Target:
         return state_dicts.Target(
-            kind=type(self),
+            cls=type(self),
             groups=self.param_groups,
             states=self.state,
             store=self.state_store,
@@ -383,12 +377,4 @@ class ManagedOptimizer(torch.optim.Optimizer):
             required=set(self.defaults) - set(self.extra_options),
             slots_of=self._slots_of,
             check_options=self.check_options,
-        )
-
-
-def _require_distinct(params: Sequence[object]) -> None:
-    if len(set(map(id, params))) < len(params):
-        raise ValueError(
-            "A group lists one parameter twice, which torch would update twice in each step. List "
-            "it once, as `model.parameters()` or `dict.fromkeys(params)` does."
         )

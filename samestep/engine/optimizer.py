@@ -1,4 +1,4 @@
-"""The base of the optimizers that update weights: declared state, and one rule."""
+"""`Optimizer`, the base of all that update weights, and the order of work within a step."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from samestep.engine.rules.param_sets import DenseGrads, ParamSetStep, SetInputs
 from samestep.engine.rules.rule import Options, Rule, State, Update
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.gradients import GradientScatterer
-from samestep.engine.sharding.shards import Shards, division_for
+from samestep.engine.sharding.shards import Shards, sharding_for
 from samestep.engine.validation import ParamClaim
 from samestep.state import changes
 from samestep.state.slots import MASK, REMAINDER, STEP, Slot, working_dtype
@@ -49,19 +49,19 @@ class Optimizer(ManagedOptimizer):
         fp16_exchange: dense gradients travel as float16.
         fused: compile the rule. None does so where it pays, and True fails if it cannot.
         check_replicas: compare the ranks' weights and options at the first step and every 100th.
-        shard_state: each rank keeps and updates only its part of the state. The step is the same.
+        shard_state: each rank keeps and updates only its shard of the state. The step is the same.
     """
 
     _plan: Plan | None
-    _proceeded: Tensor | None  # the last step's verdict on its gradients
+    _proceeded: Tensor | None  # False if the last step was skipped
     _shards: Shards | None
     _has_stepped = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        declarer = next(kind for kind in cls.__mro__ if "elementwise" in vars(kind))
+        declarer = next(base for base in cls.__mro__ if "elementwise" in vars(base))
         if getattr(declarer, "rule", cls.rule) not in (cls.rule, Optimizer.rule):
-            cls.elementwise = False  # it was said of another rule
+            cls.elementwise = False  # the inherited flag describes another rule
 
     # What users call
 
@@ -77,10 +77,10 @@ class Optimizer(ManagedOptimizer):
         """Go on as if it had been built with `backend=`, on which its parameters must be."""
         config = replace(self.step_config, backend=chosen_backend(backend), communicates=True)
         self._check_params(self._params(), config)
-        if self.state_store.division not in (None, division_for(config)):
+        if self.state_store.division not in (None, sharding_for(config)):
             raise ValueError(
-                "This optimizer's state is sharded among other ranks. Build a new one, and load "
-                "the state into that."
+                f"{type(self).__name__}'s state is sharded among other ranks. Build a new "
+                "optimizer, and load the state into that."
             )
         self.step_config = config
         self._connect()
@@ -96,7 +96,7 @@ class Optimizer(ManagedOptimizer):
         self._masks().set(masks, self.preinitialize)
 
     def prune(self, sparsity: float | Mapping[Any, float]) -> None:
-        """Mask that share of each matrix's entries, smallest in magnitude first."""
+        """Mask that share of each matrix's elements, smallest in magnitude first."""
         masks = self._masks()
         masks.set(masks.by_magnitude(sparsity), self.preinitialize)
 
@@ -116,7 +116,7 @@ class Optimizer(ManagedOptimizer):
 
     # Hooks, which an optimizer may override
 
-    #: This class's rule treats all entries alike, so it may run on tensors joined or sliced.
+    #: This class's rule treats all elements alike, so it may run on tensors joined or sliced.
     elementwise: ClassVar[bool] = False
     #: None to average dense gradients, or a method that takes a `ParamSetStep` and is an
     #: `Exchange`. The rule then gets what that returns, and each rank clips its own gradients.
@@ -152,7 +152,7 @@ class Optimizer(ManagedOptimizer):
 
     def _check_params(self, params: list[Tensor], config: StepConfig) -> None:
         validation.check_params(params, config, own_exchange=self.gradient_exchange is not None)
-        validation.check_flattened(params, config, self._needs_whole_tensors)
+        validation.check_flattened(params, config, self._needs_whole_tensors, type(self))
 
     def _inputs(self) -> list[SetInputs]:
         """This step's gradients, state and options, for each set of parameters."""
@@ -179,9 +179,9 @@ class Optimizer(ManagedOptimizer):
             exchange.agree_on_gradients(backend, work)
         grads, sharded = list(map(self._gradients, work)), self._shards is not None
         found_inf, loss_scale = torch_internals.scaler_findings(self)
-        device, on_cpu = store.counter.device, all(it.device.type == "cpu" for it in work)
-        size = partial(total_norm, grads, device)
-        decision = decide(size, on_cpu, device, config, found_inf, loss_scale, sharded)
+        device, on_cpu = store.counter.device, all(inputs.device.type == "cpu" for inputs in work)
+        measure = partial(total_norm, grads, device)
+        decision = decide(measure, on_cpu, device, config, found_inf, loss_scale, sharded)
         if own_exchange and not self._has_stepped:
             exchange.warn_if_already_averaged(config, store.slots, type(self).__name__)
         if own_exchange and backend.world_size > 1:
@@ -205,7 +205,6 @@ class Optimizer(ManagedOptimizer):
             )
 
     def _masks(self) -> sparsity.WeightMasks:
-        """What `set_masks` and `prune` work on."""
         backend = self.step_config.backend
         sparsity.require_no_running_trace(backend, "A mask")
         if not self.state_store.matches(self.state, self._declarations(self.param_groups)):
@@ -220,10 +219,10 @@ class Optimizer(ManagedOptimizer):
     # The order of a step
 
     def _update(self) -> None:
-        parts = self._exchange_gradients()
+        grad_shards = self._exchange_gradients()
         work = self._inputs()
         if self._shards is not None:
-            work = [self._shards.whole_inputs(inputs, parts) for inputs in work]
+            work = [self._shards.whole_inputs(inputs, grad_shards) for inputs in work]
         if self._averager is not None:
             self._averager.reset()
         self._compare_replicas()
@@ -232,44 +231,45 @@ class Optimizer(ManagedOptimizer):
         if not work:
             self._explain_idleness()
             return
+        backend = self.step_config.backend
         changes.begin(self)
         with self._whole_state(self.state_store.slots):
-            self.apply_step([ParamSetStep(it, decision, self.step_config.backend) for it in work])
+            self.apply_step([ParamSetStep(inputs, decision, backend) for inputs in work])
         for inputs in work:
             inputs.members.count(inputs.grads, decision.to(inputs.device))
         decision.advance(self.state_store.counter)
         self._has_stepped = True
 
     def _exchange_gradients(self) -> dict[Tensor, Tensor]:
-        """This rank's part of each mean gradient that is not whole in `.grad`."""
+        """Average the gradients. Returns this rank's shard of each mean that is not in `.grad`."""
         if isinstance(self._averager, GradientScatterer):
-            return self._averager.parts()
+            return self._averager.grad_shards()
         if self._averager is not None:
             self._averager.ensure_averaged()
         return {}
 
     def _whole_state(self, params: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
-        """While it lasts, `state` seems to hold whole tensors. It ends by sharing the weights."""
+        """A context in which `state` seems unsharded, and whose end all-gathers the weights."""
         shards = self._shards
         return contextlib.nullcontext() if shards is None else shards.shown_in(self.state, params)
 
     def _follow_user(self) -> None:
         """Catch up with whatever has been done to the groups, the state and the parameters."""
         params = self._params()
-        validation.check_flattened(params, self.step_config, self._needs_whole_tensors)
+        validation.check_flattened(params, self.step_config, self._needs_whole_tensors, type(self))
         self.preinitialize()
         if self._replicas is not None:
-            self._replicas.notice(params)
+            self._replicas.check_if_new(params)
 
     def _gradients(self, inputs: SetInputs) -> Gradients:
         grads, masks = those_present(inputs.grads), []
         if not isinstance(grads, DenseGrads) and any(map(is_sparse, grads)):
             raise RuntimeError(SPARSE_GRADIENT)
         if MASK.name in inputs.states[0] and self.step_config.max_grad_norm is not None:
-            pairs = zip(inputs.grads, inputs.states, strict=True)  # pruned entries have no say
+            pairs = zip(inputs.grads, inputs.states, strict=True)  # pruned elements do not count
             masks = [state[MASK.name] for grad, state in pairs if grad is not None]
         if self._shards is not None:
-            grads, masks = (list(map(self._shards.part, it)) for it in (grads, masks))
+            grads, masks = (list(map(self._shards.shard, column)) for column in (grads, masks))
         return Gradients(grads, masks, self._plan is not None and self._plan.fused)
 
     @property
@@ -283,21 +283,20 @@ class Optimizer(ManagedOptimizer):
     def _connect(self) -> None:
         super()._connect()
         config, dense = self.step_config, self.gradient_exchange is None
+        name = type(self).__name__
         if config.fp16_exchange and not dense:
-            raise ValueError(
-                "fp16_exchange is for dense gradients, which this optimizer never sends."
-            )
+            raise ValueError(f"fp16_exchange is for dense gradients, which {name} never sends.")
         if config.backend.world_size > 1:
             ddp.watch_ddp()
-        validation.check_sharding(config, type(self).__name__, dense)
+        validation.check_sharding(config, name, dense)
         self._plan = self._proceeded = self._shards = None
         role: Any = "dense" if dense else "own exchange"
-        self._owner, self._averager = ParamClaim(type(self).__name__, role, self.state_store), None
-        division = self.state_store.division = division_for(config)
-        if division is not None:
+        self._owner, self._averager = ParamClaim(name, role, self.state_store), None
+        sharding = self.state_store.division = sharding_for(config)
+        if sharding is not None:
             self._shards = Shards(config.backend, self.state_store, self._has_custom_step)
-        if division is not None and not self._has_custom_step:
-            self._averager = GradientScatterer(config, _weakly(self._params), division)
+        if sharding is not None and not self._has_custom_step:
+            self._averager = GradientScatterer(config, _weakly(self._params), sharding)
         elif dense and config.backend.world_size > 1:
             self._averager = GradientAverager(config, _weakly(self._params))
 

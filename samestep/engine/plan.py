@@ -1,4 +1,7 @@
-"""Sorts an optimizer's parameters into sets, and notices when that is out of date."""
+"""Sorts an optimizer's parameters into sets, and picks how each runs: fused, eager or sharded.
+
+A plan is a cache, so `IdentityGuard` checks it against the user's groups and state at each step.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,7 @@ from samestep.distributed.buckets import into_buckets
 from samestep.engine.config import StepConfig
 from samestep.engine.fusion.audit import AuditedParamSet
 from samestep.engine.fusion.eager import EagerParamSet
-from samestep.engine.fusion.kernel import is_plain
-from samestep.engine.fusion.kernels import has_kernels
+from samestep.engine.fusion.kernel import bytes_spanned, has_kernels, is_plain
 from samestep.engine.fusion.param_set import FusedParamSet
 from samestep.engine.fusion.tensor_table import identities
 from samestep.engine.rules.hyperparameters import HostOptions, OptionUploader
@@ -26,21 +28,22 @@ from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.param_set import ShardedParamSet
 from samestep.engine.sharding.shards import Shards
 from samestep.state.lazy_fill import is_dormant
-from samestep.state.slots import STEP, Slot, working_dtype
+from samestep.state.slots import STEP, working_dtype
 from samestep.state.store import States, StateStore
 from samestep.utils.callers import warn
 from samestep.utils.devices import is_recorded
 from samestep.utils.torch_internals import is_flattened
 
-# In entries. With less work, an eager step takes a few milliseconds, and compiling a second.
+# In elements. Below this, an eager step takes a few milliseconds, and compiling takes a second.
 _WORTH_COMPILING = 1 << 20
 _WORK_PER_TENSOR = 1 << 14
 # An exchange gives a whole set's updates at once, so this bounds its extra memory.
 _EXCHANGED_AT_ONCE = 1 << 21
+_END = object()  # ends each list of guarded objects, so that none is a prefix of a longer one
 
 
 class Plan:
-    """The sets of an optimizer as it was when the plan was made."""
+    """An optimizer's parameter sets, with the rule and the options of each."""
 
     def __init__(
         self,
@@ -57,28 +60,27 @@ class Plan:
         work = sum(param.numel() + _WORK_PER_TENSOR for param in store.slots)
         tiny = config.fused is None and work < _WORTH_COMPILING
         self.fused = False if tiny or not config.backend.capabilities.eager else config.fused
-        self._shards = shards
-        self._is_cut = {p.ndim for p in store.slots if is_flattened(p)} == {1}  # not by NO_SHARD
+        self._shards, self._slots = shards, store.slots
+        self._flat_shards = {p.ndim for p in store.slots if is_flattened(p)} == {1}  # not NO_SHARD
         # A rule sees only what is declared, whatever a wrapper keeps beside that.
-        declared = {p: {name: states[p][name] for name in it} for p, it in store.slots.items()}
-        apart = _kept_apart(groups, declared) if config.backend.capabilities.eager else declared
+        self._states = {p: {name: states[p][name] for name in store.slots[p]} for p in store.slots}
+        eager = config.backend.capabilities.eager
+        isolated = self._isolated = _isolated(groups, self._states) if eager else self._states
         self._uploaders: dict[Hashable, tuple[int, OptionUploader]] = {}
-        self._entries: list[tuple[ParamSet, Rule, Hashable]] = []
+        self._sets: list[tuple[ParamSet, Rule, Hashable]] = []
         for index, group in enumerate(groups):
             params = [param for param in group["params"] if param in store and param.numel()]
-            kinds = {
-                p: (rule_for(p, group), p in apart, p.dtype, p.device, *store.slots[p].values())
+            keys = {
+                p: (rule_for(p, group), p in isolated, p.dtype, p.device, *store.slots[p].values())
                 for p in params
             }
             limit = _EXCHANGED_AT_ONCE if makes_dense_updates(group) else sys.maxsize
-            for members in into_buckets(params, Tensor.numel, kinds.__getitem__, limit):
-                first, held = members[0], [declared[param] for param in members]
-                rule = kinds[first][0]
-                param_set = self._set(members, held, store.slots[first], rule, first in apart)
-                self._entries.append((param_set, rule, self._uploader_key(index, first)))
+            for members in into_buckets(params, Tensor.numel, keys.__getitem__, limit):
+                rule, key = keys[members[0]][0], self._uploader_key(index, members[0])
+                self._sets.append((self._set(rule, members), rule, key))
         self._empty = [param for param in store.slots if not param.numel()]
-        natively = any(it.fused is not False for it, _, _ in self._entries)
-        self._roster = IdentityGuard(groups, states, store.slots, natively)
+        use_c = any(param_set.fused is not False for param_set, _, _ in self._sets)
+        self._identities = IdentityGuard(groups, states, store.slots, use_c)
 
     def is_current(
         self, groups: Sequence[ParamGroup], states: States, host_options: Sequence[HostOptions]
@@ -86,8 +88,8 @@ class Plan:
         """Whether the options, the parameters and the state are still those that were planned."""
         return (
             [options.layout for options in host_options] == self._layouts
-            and self._roster.is_current(groups, states)
-            and all(param_set.is_current() for param_set, _, _ in self._entries)
+            and self._identities.is_current(groups, states)
+            and all(param_set.is_current() for param_set, _, _ in self._sets)
             and not any(map(Tensor.numel, self._empty))
         )
 
@@ -98,50 +100,45 @@ class Plan:
             for key, (index, uploader) in self._uploaders.items()
         }
         return [
-            SetInputs(it, rule, options[key], it.gradients(), it.states)
-            for it, rule, key in self._entries
+            SetInputs(param_set, rule, options[key], param_set.gradients(), param_set.states)
+            for param_set, rule, key in self._sets
         ]
 
-    def _set(
-        self,
-        params: list[Tensor],
-        states: Sequence[State],
-        slots: Mapping[str, Slot],
-        rule: Rule,
-        apart: bool,
-    ) -> ParamSet:
-        sparse = _sparse_names(slots)
+    def _set(self, rule: Rule, params: list[Tensor]) -> ParamSet:
+        """The class of set that suits `params`, which all have one key."""
+        states, slots = [self._states[param] for param in params], self._slots[params[0]]
+        sparse = frozenset(name for name, slot in slots.items() if slot.sparse)
+        isolated, required = params[0] in self._isolated, self.fused is True
+        may_fuse = not isolated and self.fused is not False
+
+        def local_set(weights: list[Tensor]) -> ParamSet:
+            if may_fuse and has_kernels(weights[0].device, required):
+                return FusedParamSet(weights, states, sparse, slots, required)
+            if not isolated:
+                return EagerParamSet(weights, states, sparse)
+            if required:
+                subclass = f"{type(weights[0]).__name__} parameters"
+                cause = "Parameters that share memory" if _is_plain(weights[0]) else subclass
+                warn(f"{cause} run unfused.")
+            return (AuditedParamSet if self._flat_shards else ParamSet)(weights, states, sparse)
+
         if any(is_dormant(tensor) for state in states for tensor in state.values()):
-            awake = partial(self._set, slots=slots, rule=rule, apart=apart)
-            return PartlyFrozenSet(params, states, sparse, awake)
+            return PartlyFrozenSet(params, states, sparse, partial(self._set, rule))
         if self._shards is None:
-            local = self._local_set(params, states, slots, apart)
-            local.is_cut = self._is_cut
+            local = local_set(params)
+            local.has_flat_shards = self._flat_shards
             return local
+        eager = self._config.backend.capabilities.eager
         return ShardedParamSet(
             params,
             states,
             sparse,
             shards=self._shards,
             rule=rule,
-            alike=all(slot.shape is None for slot in slots.values() if slot != STEP),
-            overlapping=apart and _is_plain(params[0]) and self._config.backend.capabilities.eager,
-            make=lambda parts: self._local_set(parts, states, slots, apart),
+            same_shapes=all(slot.shape is None for slot in slots.values() if slot != STEP),
+            overlapping=isolated and _is_plain(params[0]) and eager,
+            make=local_set,
         )
-
-    def _local_set(
-        self, params: list[Tensor], states: Sequence[State], slots: Mapping[str, Slot], apart: bool
-    ) -> ParamSet:
-        sparse, required = _sparse_names(slots), self.fused is True
-        if not apart and self.fused is not False and has_kernels(params[0].device, required):
-            return FusedParamSet(params, states, sparse, slots, required)
-        if not apart:
-            return EagerParamSet(params, states, sparse)
-        if required:
-            kind = type(params[0]).__name__
-            cause = "Parameters that share memory" if _is_plain(params[0]) else f"{kind} parameters"
-            warn(f"{cause} run unfused.")
-        return (AuditedParamSet if self._is_cut else ParamSet)(params, states, sparse)
 
     def _uploader_key(self, index: int, param: Tensor) -> Hashable:
         key = (index, param.device, working_dtype(param.dtype))
@@ -152,50 +149,43 @@ class Plan:
         return key
 
 
-def _sparse_names(slots: Mapping[str, Slot]) -> frozenset[str]:
-    return frozenset(name for name, slot in slots.items() if slot.sparse)
-
-
 def _is_plain(param: Tensor) -> bool:
     return is_plain(param) and not is_recorded(param)
 
 
-def _kept_apart(groups: Sequence[ParamGroup], states: Mapping[Tensor, State]) -> set[Tensor]:
-    """The parameters that cannot be copied or moved: subclasses, and those that share memory."""
+def _isolated(groups: Sequence[ParamGroup], states: Mapping[Tensor, State]) -> set[Tensor]:
+    """The parameters that must be updated one by one: subclasses, and those that share memory."""
     params = [param for group in groups for param in group["params"] if param in states]
-    apart = {param for param in params if not _is_plain(param)}
+    isolated = {param for param in params if not _is_plain(param)}
     spans = [
         (tensor.data_ptr(), tensor.data_ptr() + _extent(tensor), param)
         for param in params
-        if param not in apart and not param.is_meta
+        if param not in isolated and not param.is_meta
         for tensor in (param, *states[param].values())
         if tensor.numel() and not is_dormant(tensor)
     ]
-    reach, reacher = 0, None
+    furthest, furthest_param = 0, None
     for start, end, param in sorted(spans, key=lambda span: span[0]):
-        if start < reach and reacher is not None:
-            apart |= {param, reacher}
-        if end > reach:
-            reach, reacher = end, param
-    return apart
+        if start < furthest and furthest_param is not None:
+            isolated |= {param, furthest_param}
+        if end > furthest:
+            furthest, furthest_param = end, param
+    return isolated
 
 
 def _extent(tensor: Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    wanted = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
     # A storage that has been shrunk overlaps nothing, so that a kernel sees it and refuses.
-    return min(wanted, tensor.untyped_storage().nbytes())
-
-
-_END = object()  # so that no list of objects is the start of a longer one
+    return min(bytes_spanned(tensor), tensor.untyped_storage().nbytes())
 
 
 class IdentityGuard:
-    """Those objects as they are now. It keeps them alive, so none can lend another its address.
+    """Detects that a group, a parameter or a slot's tensor has been replaced, added or removed.
+
+    It keeps those objects alive, so that no new one can reuse an `id`.
 
     Args:
         declared: the names of each parameter's slots. Whatever else its state holds is ignored.
-        natively: kernels are available, and with them a quicker look.
+        use_c: kernels are available, so a hash computed in C can serve as a quick check.
     """
 
     def __init__(
@@ -203,16 +193,15 @@ class IdentityGuard:
         groups: Sequence[ParamGroup],
         states: States,
         declared: Mapping[Tensor, Collection[str]],
-        natively: bool,
+        use_c: bool,
     ) -> None:
         self._holders = [states[param] for param, names in declared.items() for _ in names]
         self._names = list(chain.from_iterable(declared.values()))
         self._known = list(self._objects(groups, states))
-        self._dicts = [states, *(states[param] for param in declared)] if natively else None
+        self._dicts = [states, *(states[param] for param in declared)] if use_c else None
         self._seen: int | None = None
 
     def is_current(self, groups: Sequence[ParamGroup], states: States) -> bool:
-        """Whether all are still in their places, and none has joined."""
         now = None
         if self._dicts and self._dicts[0] is states and isinstance(states, dict):
             now = identities(_members(groups), self._dicts)

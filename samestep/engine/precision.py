@@ -1,4 +1,7 @@
-"""Keeps the modes that a user's loop is in away from an optimizer's own arithmetic."""
+"""Keeps an optimizer's arithmetic exact: no autocast, TF32 or inference mode, and a precise norm.
+
+`collector_paused` is here too, since it also suspends a mode of the user's program.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,8 @@ from samestep.backends.numerics import exact_products
 from samestep.engine import tf32
 from samestep.utils.devices import is_accelerator
 
+_ROW = 1024  # elements that `norm` sums at a time
+
 
 @contextlib.contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
@@ -23,24 +28,16 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-def outside_inference_mode(
-    beside: torch.Tensor | None,
-) -> contextlib.AbstractContextManager[object]:
-    """Leaves inference mode, whose tensors no later step could update, unless `beside` is one."""
-    if torch.is_inference_mode_enabled() and not (beside is not None and beside.is_inference()):
+def outside_inference_mode(param: Tensor | None) -> contextlib.AbstractContextManager[object]:
+    """Leaves inference mode, whose tensors no later step could update, unless `param` is one."""
+    if torch.is_inference_mode_enabled() and not (param is not None and param.is_inference()):
         return torch.inference_mode(False)
     return contextlib.nullcontext()
 
 
-def in_audit() -> bool:
-    """Whether the caller is a rule whose operations are being recorded or compared."""
-    modes = torch.overrides._get_current_function_mode_stack()  # noqa: SLF001
-    return any(hasattr(mode, "records_rule") for mode in modes)
-
-
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes many lasting objects, where collecting would outgrow the work."""
+    """Pauses the garbage collector, whose scans would dominate work that keeps many objects."""
     was_on = gc.isenabled()
     try:
         gc.disable()
@@ -50,17 +47,19 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-_ROW = 1024
-
-
 def norm(tensor: Tensor) -> Tensor:
     """The Euclidean norm. On a CPU, torch's own loses three digits on a large embedding."""
-    # It keeps one running sum, so give it short rows, and then the rows' norms.
-    plain = () if in_audit() else (Tensor, nn.Parameter)  # to an audit, it looks at no shape
+    # torch keeps one running sum, so give it short rows, and then the rows' norms.
+    plain = () if in_audit() else (Tensor, nn.Parameter)  # an audit must see no use of the shape
     while type(tensor) in plain and tensor.is_cpu and tensor.numel() > 4 * _ROW:
         flat, spare = tensor.ravel(), tensor.numel() % _ROW
         rows = (flat[spare:] if spare else flat).view(-1, _ROW)
         tensor = torch.linalg.vector_norm(rows, dim=1)
         tensor = torch.cat([tensor, flat[:spare]]) if spare else tensor
-    result: Tensor = torch.linalg.vector_norm(tensor)
-    return result
+    return torch.linalg.vector_norm(tensor)
+
+
+def in_audit() -> bool:
+    """Whether the caller is a rule whose operations are being recorded or compared."""
+    modes = torch.overrides._get_current_function_mode_stack()  # noqa: SLF001
+    return any(hasattr(mode, "records_rule") for mode in modes)

@@ -1,4 +1,4 @@
-"""The base of those that rewrite gradients, for an optimizer that steps after them."""
+"""`Preconditioner`, the base of what rewrites gradients before an optimizer steps, like K-FAC."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ class Preconditioner(ManagedOptimizer):
     """Has an optimizer's life cycle, but its `step()` changes `.grad` and no weight.
 
     Args:
-        model: all its gradients are averaged first, whoever's optimizer follows.
-        params: those that it has state for. They form its one group.
+        model: all its gradients are averaged first, whichever optimizer follows.
+        params: the parameters that it has state for. They form its one group.
         defaults: the hyperparameters. The other keywords are `samestep.Optimizer`'s.
     """
 
@@ -88,20 +88,18 @@ class Preconditioner(ManagedOptimizer):
         super()._connect()
         self._owner = ParamClaim(type(self).__name__, "preconditioner", set(self._all_params))
         self._owner.claim(self._all_params)
-        self._averager = None
+        self._averager, source = None, partial(_unaveraged, self._all_params)
         if self.step_config.backend.world_size > 1:
-            self._averager = _FallbackAverager(
-                self.step_config, partial(_unaveraged, self._all_params)
-            )
+            self._averager = _PreconditionerAverager(self.step_config, source)
 
     def _take_over(self, params: list[Tensor]) -> None:
         if self._averager is not None:
             self._averager.take_over(_unaveraged(self._all_params))
 
 
-class _FallbackAverager(GradientAverager):
-    """Averages what no optimizer of ours does. One that is built later takes its own over."""
+class _PreconditionerAverager(GradientAverager):
+    """Averages what no optimizer of ours does. A later optimizer takes over its own."""
 
 
 def _unaveraged(params: list[Tensor]) -> list[Tensor]:
-    return [param for param in params if isinstance(averager_of(param), _FallbackAverager | None)]
+    return [p for p in params if isinstance(averager_of(p), _PreconditionerAverager | None)]

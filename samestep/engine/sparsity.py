@@ -1,7 +1,7 @@
 """Sparse weights: masks that the user gives, or that keep the largest magnitudes.
 
 A mask is one more slot, so it moves and resumes with the state, and a new value for it
-needs no new graph. `rules` applies it at every step.
+needs no new graph. `rules/rule.py` applies it at every step.
 """
 
 from __future__ import annotations
@@ -27,8 +27,6 @@ from samestep.utils.param_names import plain_name
 
 
 class WeightMasks:
-    """Finds and sets the masks of one optimizer."""
-
     def __init__(
         self, groups: Sequence[ParamGroup], states: States, store: StateStore, backend: Backend
     ) -> None:
@@ -37,10 +35,9 @@ class WeightMasks:
         self._named: dict[str, list[Tensor]] = {}
         self._has_names = any("param_names" in group for group in groups)
         for group in groups:
-            places = (f"parameter {len(self._labels) + n}" for n in range(len(group["params"])))
-            self._labels |= dict(
-                zip(group["params"], group.get("param_names", places), strict=True)
-            )
+            numbered = (f"parameter {len(self._labels) + n}" for n in range(len(group["params"])))
+            labels = group.get("param_names", numbered)
+            self._labels |= dict(zip(group["params"], labels, strict=True))
         for param in store.slots:
             self._named.setdefault(plain_name(self._labels[param]), []).append(param)
 
@@ -51,26 +48,22 @@ class WeightMasks:
         """
         backend, labels = self._backend, self._labels
         if not isinstance(masks, Mapping):
-            raise ValueError(
-                f"masks must map parameters or names to masks, not be a {type(masks)}."
-            )
+            raise ValueError(f"masks must map parameters or names to masks. Got {type(masks)}.")
         chosen = {self._find(key): mask for key, mask in masks.items()}
-        checked = {p: _check(backend, labels[p], p, chosen[p]) for p in labels if p in chosen}
+        new = {p: _check(backend, labels[p], p, chosen[p]) for p in labels if p in chosen}
         if backend.world_size > 1:
-            facts = {
-                f"the mask of {labels[p]}": f"{checksum(m, True):08x}" for p, m in checked.items()
-            }
-            replicas.require_same(backend, "masks", facts)
+            sums = {f"the mask of {labels[p]}": f"{checksum(m, True):08x}" for p, m in new.items()}
+            replicas.require_same(backend, "masks", sums)
 
-        self._store.masked.update(checked)
+        self._store.masked.update(new)
         lay_out()
         copies = changes.copies_of_weights()
         with torch.no_grad():
-            for param, mask in checked.items():
+            for param, mask in new.items():
                 self._apply(param, mask, copies[id(param)])
 
     def by_magnitude(self, sparsity: float | Mapping[Any, float]) -> dict[Tensor, Tensor]:
-        """Masks that drop the share `sparsity` of each weight's entries, the smallest first.
+        """Masks that drop the fraction `sparsity` of each weight's elements, the smallest first.
 
         One number applies to the trained parameters of two or more dimensions. A mapping gives
         parameters, or their names, levels of their own.
@@ -105,7 +98,7 @@ class WeightMasks:
                 backend.assign(tensor, value)
 
     def _scores(self, param: Tensor) -> Tensor:
-        """Magnitudes on the host, with what is pruned already below all the rest."""
+        """Magnitudes on the host, where elements that are already pruned rank lowest."""
         backend, state = self._backend, self._states[param]
         _require_whole(param)
         if not backend.capabilities.numbers:  # any mask lowers to the same graph
@@ -125,7 +118,7 @@ class WeightMasks:
             return key
         if not self._has_names:
             raise ValueError(
-                f"This optimizer has no names, so it cannot find {key!r}. Use the parameter as "
+                f"The optimizer has no names, so it cannot find {key!r}. Use the parameter as "
                 "the key, or build the optimizer from named_parameters()."
             )
         found = self._named.get(plain_name(str(key)), [])
@@ -145,7 +138,7 @@ def require_no_running_trace(backend: Backend, subject: str) -> None:
 
 
 def _largest(scores: Tensor, sparsity: float) -> Tensor:
-    """True for the entries to keep. The lower index wins a tie, as it does in top-k."""
+    """True for the elements to keep. The lower index wins a tie, as it does in top-k."""
     flat, dropped = scores.reshape(-1), round(sparsity * scores.numel())
     if dropped == 0:
         return torch.ones_like(scores, dtype=torch.bool)
@@ -157,9 +150,8 @@ def _largest(scores: Tensor, sparsity: float) -> Tensor:
 
 def _check(backend: Backend, label: str, param: Tensor, mask: Any) -> Tensor:
     _require_whole(param)
-    mask = (
-        backend.to_host(mask) if isinstance(mask, Tensor) else torch.as_tensor(mask, device="cpu")
-    )
+    is_tensor = isinstance(mask, Tensor)
+    mask = backend.to_host(mask) if is_tensor else torch.as_tensor(mask, device="cpu")
     if mask.shape != param.shape:
         raise ValueError(
             f"The mask of {label} has shape {tuple(mask.shape)}, not {tuple(param.shape)}."
@@ -171,4 +163,4 @@ def _check(backend: Backend, label: str, param: Tensor, mask: Any) -> Tensor:
 
 def _require_whole(param: Tensor) -> None:
     if is_dtensor(param):
-        raise ValueError("Masks need whole parameters, and FSDP shards them.")
+        raise ValueError("Masks need whole parameters, and FSDP shards them. Use `shard_state`.")

@@ -18,7 +18,7 @@ from torch import Tensor
 from samestep._errors import abbreviate
 from samestep.backends.base import Backend
 from samestep.distributed.store_barrier import require_every_rank
-from samestep.engine.rules.schedules import ParamGroup
+from samestep.engine.rules.schedules import ParamGroup, param_names
 from samestep.engine.sharding.shards import whole_on_host
 from samestep.engine.validation import check_group, require_number
 from samestep.state import pieces
@@ -48,23 +48,23 @@ _gathers = ContextVar("gathers", default=True)
 class Target:
     """An optimizer, as far as its state dict is concerned."""
 
-    kind: type
+    cls: type
     groups: list[ParamGroup]
     states: States
     store: StateStore
     backend: Backend
-    required: set[str]  # the options that tell its namesake's state from another optimizer's
+    required: set[str]  # options that the state of torch's optimizer of the same name always has
     slots_of: Callable[[Tensor, ParamGroup], dict[str, Slot]]
     check_options: Callable[[ParamGroup], None]
 
     @property
     def lineage(self) -> list[str]:
         """Its class and ancestors, up to the one with the algorithm. All have the same state."""
-        mro = [kind for kind in self.kind.__mro__ if not kind.__module__.startswith(_ENGINE)]
+        mro = [base for base in self.cls.__mro__ if not base.__module__.startswith(_ENGINE)]
         for hooks in ({"rule", "rule_for"}, {"apply_step"}):
-            if algorithm := next((kind for kind in mro if hooks & vars(kind).keys()), None):
-                return [kind.__name__ for kind in mro[: mro.index(algorithm) + 1]]
-        return [self.kind.__name__]
+            if algorithm := next((base for base in mro if hooks & vars(base).keys()), None):
+                return [base.__name__ for base in mro[: mro.index(algorithm) + 1]]
+        return [self.cls.__name__]
 
     @property
     def shared(self) -> dict[str, Tensor]:
@@ -74,7 +74,7 @@ class Target:
 
 @contextlib.contextmanager
 def left_in_parts() -> Iterator[None]:
-    """Has `state_dict()` give sharded state as this rank holds it, with no collective."""
+    """Within this, `state_dict()` gives only this rank's shards, and needs no collective."""
     token = _gathers.set(False)
     try:
         yield
@@ -83,15 +83,15 @@ def left_in_parts() -> Iterator[None]:
 
 
 def as_piece(store: StateStore, param: Tensor, name: str, held: Any) -> Any:
-    """A slot's tensor, marked with its place in the whole if `shard_state` has cut it."""
-    if not isinstance(held, Tensor) or (shard := store.shard_of(param, name)) is None:
+    """A slot's tensor, as a `LocalShard` if `shard_state` has divided it."""
+    if not isinstance(held, Tensor) or (span := store.shard_of(param, name)) is None:
         return held
-    return pieces.LocalShard(shard.shape, Region.flat(shard.start, shard.stop), held)
+    return pieces.LocalShard(span.shape, Region.flat(span.start, span.stop), held)
 
 
 def export(target: Target) -> dict[str, Any]:
     """The state of the parameters that are in the groups, such that torch can load it too."""
-    backend = target.backend
+    backend, store = target.backend, target.store
     keys: dict[Tensor, int] = {}
     for group in target.groups:
         for param in group["params"]:
@@ -106,25 +106,21 @@ def export(target: Target) -> dict[str, Any]:
     packed |= {_SHARED: target.shared} if target.shared else {}
     if not backend.capabilities.numbers:
         return packed
-    if target.store.division is not None and not _gathers.get():
+    if store.division is not None and not _gathers.get():
         for param, key in keys.items():
             for name, held in state.get(key, {}).items():
-                state[key][name] = as_piece(target.store, param, name, held)
-    elif target.store.division is not None:
+                state[key][name] = as_piece(store, param, name, held)
+    elif store.division is not None:
         remedy = "Call it on every rank, and write it on one. `samestep.save` needs less memory."
-        subject = "With shard_state, state_dict() gathers every rank's part"
+        subject = "With shard_state, state_dict() gathers every rank's shard"
         require_every_rank(backend, subject, remedy)
         for param, key in keys.items():
-            for name in filter(
-                partial(target.store.shard_of, param), target.store.slots.get(param, ())
-            ):
-                state[key][name] = whole_on_host(
-                    backend, target.store, param, name, state[key][name]
-                )
+            for name in filter(partial(store.shard_of, param), store.slots.get(param, ())):
+                state[key][name] = whole_on_host(backend, store, param, name, state[key][name])
     for slots in (state.get(key, {}) for key in keys.values()):
         if STEP.name in slots:
             slots[STEP.name] = torch_counter(int(backend.to_host(slots[STEP.name])))
-    return packed | {"samestep": {"optimizer": target.lineage[-1], "updates": target.store.updates}}
+    return packed | {"samestep": {"optimizer": target.lineage[-1], "updates": store.updates}}
 
 
 @dataclass
@@ -139,7 +135,7 @@ class Restoration:
     updates: int
 
     def rearrange(self, target: Target) -> None:
-        """Set the options, and all that else decides which slots there are."""
+        """Set the options, and whatever else decides which slots there are."""
         for group, options in zip(target.groups, self.options, strict=True):
             group.update(options)
         target.store.masked.update(p for p, saved in self.slots.items() if MASK.name in saved)
@@ -185,15 +181,15 @@ def check(target: Target, saved: Mapping[str, Any], labels: Sequence[str] = ()) 
             f"An optimizer's state has the keys 'state' and 'param_groups', not {list(saved)[:6]}."
         )
     header, unclaimed = saved.get("samestep", {}), dict(saved["state"])
-    _check_kind(target, header.get("optimizer"), saved["param_groups"])
+    _check_algorithm(target, header.get("optimizer"), saved["param_groups"])
     found, given = Restoration([], {}, {}, {}, _check_shared(target, saved), 0), iter(labels)
     for group, saved_group, keys in match_groups(target.groups, saved["param_groups"]):
         options = {k: copy.copy(v) for k, v in saved_group.items() if k not in NOT_OPTIONS}
-        if "param_names" not in group and (saved_names := _names_of(saved_group)):
+        if "param_names" not in group and (saved_names := param_names(saved_group)):
             options["param_names"] = list(saved_names)  # as in torch
         found.options.append(options)
         _check_options(target, group | options)
-        names = list(itertools.islice(given, len(keys))) or _names_of(group)
+        names = list(itertools.islice(given, len(keys))) or param_names(group)
         names = names or [f"parameter {key}" for key in keys]
         for param, name, key in zip(group["params"], names, keys, strict=True):
             state = unclaimed.pop(key, None) or saved["state"].get(key, {})
@@ -206,18 +202,18 @@ def check(target: Target, saved: Mapping[str, Any], labels: Sequence[str] = ()) 
     if found.extras and header.get("optimizer") is None:
         unused = sorted({str(key) for extra in found.extras.values() for key in extra})
         warn(
-            f"The state has {abbreviate(unused)}, which {target.kind.__name__} keeps but has no "
+            f"The state has {abbreviate(unused)}, which {target.cls.__name__} keeps but has no "
             "use for with these options."
         )
     found.extras |= {key: value for key, value in unclaimed.items() if not isinstance(key, int)}
     steps = [int(state[STEP.name]) for state in found.slots.values() if STEP.name in state]
     found.updates = min(header.get("updates", max(steps, default=0)), LAST_COUNT)
-    _copy_what_moves(target, found)
+    _clone_aliased(target, found)
     return found
 
 
-def _copy_what_moves(target: Target, found: Restoration) -> None:
-    """A state dict holds live tensors, and one may be due to go where another is read from."""
+def _clone_aliased(target: Target, found: Restoration) -> None:
+    """A state dict may hold the optimizer's live tensors, which filling others would overwrite."""
     live = {id(value) for param in found.slots for value in target.states.get(param, {}).values()}
     for param, saved in found.slots.items():
         for name, value in saved.items():
@@ -232,17 +228,15 @@ def _check_options(target: Target, group: ParamGroup) -> None:
     check_group(group, target.check_options)
 
 
-def _check_kind(target: Target, saved_by: str | None, groups: list[ParamGroup]) -> None:
-    ours = target.kind.__name__
+def _check_algorithm(target: Target, saved_by: str | None, groups: list[ParamGroup]) -> None:
+    ours = target.cls.__name__
     if saved_by is not None:
         if saved_by not in target.lineage:
-            raise ValueError(f"This is the state of {saved_by}, which {ours} cannot continue.")
+            raise ValueError(f"Got the state of {saved_by}, which {ours} cannot continue.")
         return
     for group in groups:
         if missing := target.required - set(group):
-            raise ValueError(
-                f"This is another optimizer's state: it lacks {ours}'s {sorted(missing)}."
-            )
+            raise ValueError(f"{ours} got another optimizer's state: it lacks {sorted(missing)}.")
 
 
 def _check_shared(target: Target, saved: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -255,12 +249,6 @@ def _check_shared(target: Target, saved: Mapping[str, Any]) -> dict[str, Tensor]
     return dict(shared)
 
 
-def _names_of(group: ParamGroup) -> list[str] | None:
-    """Its parameters' names, unless one list has been edited without the other."""
-    names = group.get("param_names")
-    return names if names is not None and len(names) == len(group["params"]) else None
-
-
 def match_groups(
     groups: list[ParamGroup], saved_groups: list[ParamGroup]
 ) -> Iterator[tuple[ParamGroup, ParamGroup, list[Any]]]:
@@ -270,14 +258,14 @@ def match_groups(
             f"The state has {len(saved_groups)} parameter groups, "
             f"but the optimizer has {len(groups)}."
         )
-    named = all(_names_of(saved) is not None for saved in saved_groups)
+    named = all(param_names(saved) is not None for saved in saved_groups)
     indexed = [
         (saved, dict(zip(map(plain_name, saved["param_names"]), saved["params"], strict=True)))
         for saved in (saved_groups if named else ())
     ]
     by_names = {frozenset(keys): (saved, keys) for saved, keys in reversed(indexed)}
     for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
-        names = list(map(plain_name, _names_of(group) or ()))
+        names = list(map(plain_name, param_names(group) or ()))
         if named and names and len(set(names)) == len(names):  # two models' names may collide
             keys = indexed[index][1]
             if keys.keys() != set(names):
@@ -305,8 +293,8 @@ def _check_state(
     counted = STEP.name in slots
     slots = {**slots, MASK.name: MASK} if counted else slots
     saved = {key: value for key, value in saved.items() if key in slots and value is not None}
-    if odd := [key for key, value in saved.items() if not isinstance(value, Tensor | Real)]:
-        raise ValueError(f"In the state of {name}, {odd} are no tensors.")
+    if others := [key for key, value in saved.items() if not isinstance(value, Tensor | Real)]:
+        raise ValueError(f"In the state of {name}, {others} are not tensors.")
     if not saved:  # torch makes state at the first step
         return {}
     missing, step = slots.keys() - saved.keys() - {STEP.name, REMAINDER.name, MASK.name}, 1

@@ -17,7 +17,7 @@ import torch
 _Key = tuple[str, str]  # a library, and its kind of operation
 
 _ROUNDED = ("tf32", "bf16")
-# One that is "none" follows its library's "all", which follows the generic one.
+# A setting of "none" inherits its library's "all", which inherits the generic one.
 _PARENTS = (("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
 _MATMULS = (("cuda", "matmul"), ("mkldnn", "matmul"))
 _ON_REQUEST = (*_MATMULS, ("mkldnn", "conv"), ("mkldnn", "rnn"))
@@ -26,7 +26,7 @@ _HAS_NEW_FORM = hasattr(torch._C, "_get_fp32_precision_getter")  # noqa: SLF001
 
 _lock = threading.RLock()
 _undo = contextlib.ExitStack()
-_blocks = 0
+_blocks = 0  # how many `unrounded` blocks are open, on all threads
 
 
 @contextlib.contextmanager
@@ -49,8 +49,8 @@ def _pin(cudnn: bool) -> None:
     keys = (*_ON_REQUEST, *_CUDNN) if cudnn else _ON_REQUEST
     if not any(_get(key) in _ROUNDED for key in keys):
         return
-    # A value reads the same whether it is inherited or not. Once the parents round no more, one
-    # that still does is the setting's own, so writing it back restores exactly what was there.
+    # An inherited value reads the same as an explicit one. So reset the parents first: a setting
+    # that still rounds is then explicit, and writing it back restores exactly what was there.
     _replace(_PARENTS, _ROUNDED, "none")
     _replace(_ON_REQUEST, _ROUNDED, "ieee")
     _hush_deprecation()
@@ -59,7 +59,7 @@ def _pin(cudnn: bool) -> None:
         for key, inherited in zip(_MATMULS, inherits, strict=True):  # the old form writes both
             _undo.callback(_set, key, "none" if _get(key) == inherited else _get(key))
         _pin_old_form(cudnn=False)
-    if cudnn:  # its default cannot be written back, but gives way to its parent
+    if cudnn:  # its default cannot be written back, but its parent overrides it
         _replace([("cuda", "all")], ["none"], "ieee")
         _replace(_CUDNN, _ROUNDED, "ieee")
 

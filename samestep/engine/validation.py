@@ -1,4 +1,7 @@
-"""What every optimizer asks of its arguments, options and parameters. NaN fails every bound."""
+"""Checks that raise a `ValueError` for bad options, parameters or slots. NaN fails every bound.
+
+`ParamClaim` also refuses a preconditioner in front of an optimizer that cannot follow one.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,6 @@ def require_number(
     below: float | None = None,
     at_most: float | None = None,
 ) -> None:
-    """Raise a `ValueError` unless `value` is a number within the bounds."""
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     given = [
@@ -48,20 +50,17 @@ def require_number(
 
 
 def require_non_negative(group: dict[str, Any], *names: str) -> None:
-    """Raise a `ValueError` unless each of these options is a number, 0 or more."""
     for name in names:
         require_number(name, group[name], at_least=0)
 
 
 def require_integer(name: str, value: Any, *, at_least: int | None = None) -> None:
-    """Raise a `ValueError` unless `value` is a whole number within the bound."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise ValueError(f"{name} must be a whole number, not {value!r}.")
     require_number(name, value, at_least=at_least)
 
 
 def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    """Raise a `ValueError` unless `value` is one of `choices`."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
@@ -76,7 +75,6 @@ def refuse_differentiable(differentiable: object) -> None:
 
 
 def check_group(group: ParamGroup, check_options: Callable[[ParamGroup], None]) -> None:
-    """Raise a `ValueError` for hyperparameters that make no sense."""
     if callable(group.get("lr")):
         require_number("The schedule's first lr", rate_at(group["lr"], 0), at_least=0)
         group = group | {"lr": 1.0}
@@ -89,8 +87,27 @@ def check_group(group: ParamGroup, check_options: Callable[[ParamGroup], None]) 
     check_options(group)
 
 
+def separate_names(group: ParamGroup) -> None:
+    """Move the names of named parameters to `group["param_names"]`, as newer torch does."""
+    entries = list(group["params"])
+    named = [isinstance(entry, tuple) for entry in entries]
+    if any(named) and not all(named):
+        raise ValueError("Either all parameters of a group have names, or none has.")
+    names = [name for name, _ in entries] if any(named) else group.get("param_names")
+    group["params"] = [param for _, param in entries] if any(named) else entries
+    if names is not None:
+        group["param_names"] = list(names)
+
+
+def require_distinct(params: Sequence[object]) -> None:
+    if len(set(map(id, params))) < len(params):
+        raise ValueError(
+            "A group lists one parameter twice, which torch would update twice in each step. List "
+            "it once, as `model.parameters()` or `dict.fromkeys(params)` does."
+        )
+
+
 def check_params(params: Iterable[Tensor], config: StepConfig, own_exchange: bool = False) -> None:
-    """Raise a `ValueError` for a parameter that an optimizer cannot update."""
     name, here = config.backend.name, config.backend.device
     for param in params:
         if param.is_complex():
@@ -113,14 +130,12 @@ def check_params(params: Iterable[Tensor], config: StepConfig, own_exchange: boo
 
 
 def is_on(tensor: Tensor, device: torch.device) -> bool:
-    """Whether `tensor` is on a backend's `device`."""
     if is_accelerator(device) and device.index is not None:
         return tensor.device == device
     return tensor.device.type == device.type
 
 
 def check_sharding(config: StepConfig, name: str, dense: bool) -> None:
-    """Raise a `ValueError` for a `shard_state` that could not be honoured on several ranks."""
     if not isinstance(config.shard_state, bool):
         raise ValueError(f"shard_state must be True or False, not {config.shard_state!r}.")
     if config.shard_state and not dense:
@@ -136,7 +151,6 @@ def check_sharding(config: StepConfig, name: str, dense: bool) -> None:
 
 
 def refuse_per_rank(slots: Iterable[Slot]) -> None:
-    """Raise a `ValueError` for a slot that `shard_state` cannot divide."""
     for slot in slots:
         if slot.per_rank:
             raise ValueError(
@@ -145,40 +159,40 @@ def refuse_per_rank(slots: Iterable[Slot]) -> None:
             )
 
 
-def check_flattened(params: Sequence[Tensor], config: StepConfig, needs_whole: bool) -> None:
-    """Refuse what would take the first FSDP's flat shards for whole tensors."""
+def check_flattened(params: Sequence[Tensor], config: StepConfig, whole: bool, cls: type) -> None:
+    """Refuse FSDP1's flat shards, if an optimizer needs `whole` tensors or looks across ranks."""
     flattened = list(filter(is_flattened, params))
     if not flattened or any(param.ndim != 1 for param in flattened):  # NO_SHARD keeps the shapes
         return
-    if needs_whole:
+    if whole:
         raise ValueError(
-            "This optimizer needs whole tensors, and FullyShardedDataParallel gives it flat "
+            f"{cls.__name__} needs whole tensors, and FullyShardedDataParallel gives it flat "
             "shards. Shard with `fully_shard` instead, or use an `elementwise` optimizer such "
             "as AdamW."
         )
     across_ranks = config.communicates or config.skip_nonfinite or config.max_grad_norm is not None
     if across_ranks and in_process_group():
         raise ValueError(
-            "Under FullyShardedDataParallel each rank has another shard, so leave out `backend=`, "
+            "Under FullyShardedDataParallel each rank has its own shard, so leave out `backend=`, "
             "`max_grad_norm` and `skip_nonfinite`. Use the wrapper's own `clip_grad_norm_`, or "
             "shard with `fully_shard`."
         )
 
 
-def refuse_joined(groups: Sequence[ParamGroup], before: Collection[Tensor], kind: type) -> None:
-    """ZeRO's wrappers leave no mark, but give a group new vectors in place of its matrices."""
+def refuse_joined(groups: Sequence[ParamGroup], before: Collection[Tensor], cls: type) -> None:
+    """Detect DeepSpeed's ZeRO, whose only trace is new vectors in place of a group's matrices."""
     params = {param for group in groups for param in group["params"]}
     arrived, departed = params.difference(before), set(before) - params
     if arrived and all(p.ndim == 1 for p in arrived) and any(p.ndim > 1 for p in departed):
         raise ValueError(
-            f"{kind.__name__} needs whole tensors, and its matrices have been replaced by flat "
+            f"{cls.__name__} needs whole tensors, and its matrices have been replaced by flat "
             "vectors, as by DeepSpeed's ZeRO. Shard with `fully_shard` instead, or use an "
             "`elementwise` optimizer such as AdamW. For other parameters, build a new optimizer."
         )
 
 
 def by_name(slots: Iterable[Slot], taken: Container[str]) -> dict[str, Slot]:
-    """Declared slots, none of which may have another's name."""
+    """`slots` as a dict. Raises a `ValueError` for a name that is repeated or `taken`."""
     named: dict[str, Slot] = {}
     for slot in slots:
         if slot.name in named or slot.name in taken:
@@ -188,7 +202,6 @@ def by_name(slots: Iterable[Slot], taken: Container[str]) -> dict[str, Slot]:
 
 
 def check_shared(slots: Collection[Slot]) -> list[Slot]:
-    """Raise a `ValueError` for what a slot can be only beside a parameter."""
     for slot in slots:
         if slot.per_rank or isinstance(slot.initial, str):
             raise ValueError(
@@ -198,21 +211,9 @@ def check_shared(slots: Collection[Slot]) -> list[Slot]:
     return list(slots)
 
 
-def separate_names(group: ParamGroup) -> None:
-    """Accept named parameters as newer torch does."""
-    entries = list(group["params"])
-    named = [isinstance(entry, tuple) for entry in entries]
-    if any(named) and not all(named):
-        raise ValueError("Either all parameters of a group have names, or none has.")
-    names = [name for name, _ in entries] if any(named) else group.get("param_names")
-    group["params"] = [param for _, param in entries] if any(named) else entries
-    if names is not None:
-        group["param_names"] = list(names)
-
-
 @dataclass(eq=False)
 class ParamClaim:
-    """An optimizer's part in a step. Its claims last as long as the optimizer holds this."""
+    """An optimizer's role for its parameters. A claim lasts as long as the optimizer holds it."""
 
     name: str
     role: Literal["preconditioner", "dense", "own exchange"]

@@ -93,8 +93,8 @@ def test_a_cast_that_swaps_tensors(before_first_step):
     try:
         ours = nn.Linear(3, 2)
         theirs = copy.deepcopy(ours)
-        for model, kind in ((ours, ss.SGD), (theirs, torch.optim.SGD)):
-            optimizer = kind(model.parameters(), lr=0.1)
+        for model, cls in ((ours, ss.SGD), (theirs, torch.optim.SGD)):
+            optimizer = cls(model.parameters(), lr=0.1)
             take_steps(optimizer, [] if before_first_step else [0])
             model.double()
             take_steps(optimizer, [1])
@@ -137,7 +137,7 @@ class WithAttributes(ss.SGD):
         self.step_size, self._planned, self._optimizer_kind = 1, 2, 3
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda obj: pickle.loads(pickle.dumps(obj))])
 def test_a_copy_keeps_a_subclasss_attributes(clone):
     optimizer = WithAttributes(parameters())
     torch.optim.lr_scheduler.StepLR(optimizer, 1)  # which sets `step` on the instance

@@ -22,11 +22,11 @@ OPTIMIZERS = {
 }
 
 
-def build(kind=ss.AdamW, dtype=torch.float32, frozen=True):
+def build(cls=ss.AdamW, dtype=torch.float32, frozen=True):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(100, 100, bias=False), nn.Linear(100, 1, bias=False)).to(dtype)
     model[0].requires_grad_(not frozen)
-    return model, kind(model.parameters(), lr=0.01)
+    return model, cls(model.parameters(), lr=0.01)
 
 
 def train(model, optimizer, steps=2):
@@ -38,9 +38,11 @@ def train(model, optimizer, steps=2):
 
 def share(optimizer):
     """The memory that its state takes, over what its shapes would."""
-    tensors = [it for state in optimizer.state.values() for it in state.values()]
-    storages = {it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in tensors}
-    return sum(storages.values()) / sum(it.numel() * it.element_size() for it in tensors)
+    tensors = [slot for state in optimizer.state.values() for slot in state.values()]
+    storages = {
+        slot.untyped_storage().data_ptr(): slot.untyped_storage().nbytes() for slot in tensors
+    }
+    return sum(storages.values()) / sum(slot.numel() * slot.element_size() for slot in tensors)
 
 
 def through_a_file(value):
@@ -74,7 +76,7 @@ def test_it_takes_no_memory_until_it_trains(name, dtype, tmp_path):
         pair[0].requires_grad_(True)
         train(*pair)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
-    assert {type(it) for it in optimizer.state[model[0].weight].values()} == {torch.Tensor}
+    assert {type(slot) for slot in optimizer.state[model[0].weight].values()} == {torch.Tensor}
 
 
 def test_freezing_later_casting_and_pruning():
@@ -109,24 +111,24 @@ def through_two_views(tensor):
 
 
 WRITES = [
-    lambda it: it.add_(1).mul_(2),
-    lambda it: it.zero_(),
-    lambda it: it.copy_(torch.arange(100.0)),
-    lambda it: it[3].copy_(torch.ones(100)),
-    lambda it: it.__setitem__((slice(2), 3), 4),
-    lambda it: it.__setitem__(it < 1, 4),
-    lambda it: it.data.add_(1),
-    lambda it: setattr(it, "data", it + 1),
-    lambda it: (setattr(it, "data", it.data.to("cpu")), it.add_(1)),
-    lambda it: torch._foreach_add_([it], 1),
-    lambda it: it.view(-1)[::7].fill_(2),
-    lambda it: it.contiguous().flatten().chunk(3)[1].add_(1),
-    lambda it: it.to("cpu").detach().add_(1),
-    lambda it: it.view(torch.int32).add_(1000),
-    lambda it: it.numpy().fill(3),
-    lambda it: torch.add(it, 1, out=it),
-    lambda it: nn.init.constant_(it, 2),
-    lambda it: it.clone().add_(1),
+    lambda slot: slot.add_(1).mul_(2),
+    lambda slot: slot.zero_(),
+    lambda slot: slot.copy_(torch.arange(100.0)),
+    lambda slot: slot[3].copy_(torch.ones(100)),
+    lambda slot: slot.__setitem__((slice(2), 3), 4),
+    lambda slot: slot.__setitem__(slot < 1, 4),
+    lambda slot: slot.data.add_(1),
+    lambda slot: setattr(slot, "data", slot + 1),
+    lambda slot: (setattr(slot, "data", slot.data.to("cpu")), slot.add_(1)),
+    lambda slot: torch._foreach_add_([slot], 1),
+    lambda slot: slot.view(-1)[::7].fill_(2),
+    lambda slot: slot.contiguous().flatten().chunk(3)[1].add_(1),
+    lambda slot: slot.to("cpu").detach().add_(1),
+    lambda slot: slot.view(torch.int32).add_(1000),
+    lambda slot: slot.numpy().fill(3),
+    lambda slot: torch.add(slot, 1, out=slot),
+    lambda slot: nn.init.constant_(slot, 2),
+    lambda slot: slot.clone().add_(1),
     in_inference_mode,
     through_two_views,
 ]
@@ -157,7 +159,7 @@ def test_reading_allocates_nothing():
     assert share(optimizer) < 0.012
 
 
-@pytest.mark.parametrize("carry", [lambda it: it, copy.deepcopy, through_a_file])
+@pytest.mark.parametrize("carry", [lambda obj: obj, copy.deepcopy, through_a_file])
 @pytest.mark.parametrize("foreach", [False, True])
 def test_torch_goes_on_from_its_state_dict(carry, foreach):
     (model, ours), (twin, reference) = build(), build(torch.optim.AdamW)

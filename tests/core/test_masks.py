@@ -31,7 +31,7 @@ def test_pruned_training_equals_torchs_own():
     assert (ours.weight == 0).sum() == 56
 
 
-def test_ties_keep_the_lower_index_and_pruned_entries_stay_pruned():
+def test_ties_keep_the_lower_index_and_pruned_elements_stay_pruned():
     weight = nn.Parameter(torch.tensor([5.0, 0.0, 1.0, -1.0, 1.0, 2.0]))
     optimizer = ss.SGD([("w", weight)], lr=0.1)
 
@@ -67,7 +67,7 @@ def test_a_weight_that_grows_back_starts_from_zero_in_bf16_too():
     ],
     ids=["dgc", "topk", "random", "block"],
 )
-def test_compression_spends_nothing_on_pruned_entries(make):
+def test_compression_spends_nothing_on_pruned_elements(make):
     weight, mask = nn.Parameter(torch.ones(8, 10)), torch.arange(80).view(8, 10) % 5 == 0
     optimizer = make([weight])
     optimizer.set_masks({weight: mask})

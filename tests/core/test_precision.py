@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Please use the new API")
 backends = torch.backends
 NEW_FORM = hasattr(backends, "fp32_precision")
 PARENTS = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
-KEYS = [(library, it) for library in ("cuda", "mkldnn") for it in ("matmul", "conv", "rnn")]
+KEYS = [(library, op) for library in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
 
 SETTINGS = {
     "default": [],
@@ -83,7 +83,7 @@ class Rounding(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         aten = torch.ops.aten
         if func.overloadpacket in (aten.mm, aten.bmm, aten.addmm) and may_round():
-            args = (*args[:-2], *(it.bfloat16().to(it.dtype) for it in args[-2:]))
+            args = (*args[:-2], *(arg.bfloat16().to(arg.dtype) for arg in args[-2:]))
         return func(*args, **(kwargs or {}))
 
 
@@ -179,7 +179,9 @@ def test_kfac_keeps_its_arithmetic_out_of_a_compiled_model():
     products = []
 
     def record(graph, inputs):
-        products.extend(it for it in graph.graph.nodes if "mm" in it.name or "matmul" in it.name)
+        products.extend(
+            node for node in graph.graph.nodes if "mm" in node.name or "matmul" in node.name
+        )
         return graph
 
     model = nn.Linear(2, 2)

@@ -18,7 +18,7 @@ from samestep.optimizers.schedules import cosine, step_decay, warmup
         (lambda step: 0.25, lambda t: 0.25),
     ],
 )
-def test_the_device_applies_the_rate_that_loggers_see(schedule, formula):
+def test_the_device_applies_the_lr_that_loggers_see(schedule, formula):
     weight = nn.Parameter(torch.zeros(()))
     optimizer = ss.SGD([weight], lr=schedule)
     weight.grad = torch.tensor(-1.0)
@@ -30,7 +30,7 @@ def test_the_device_applies_the_rate_that_loggers_see(schedule, formula):
         assert (shown, weight.item()) == pytest.approx((formula(step), formula(step)), rel=1e-6)
 
 
-def test_a_schedule_and_a_torch_scheduler_cannot_both_set_the_rate():
+def test_a_schedule_and_a_torch_scheduler_cannot_both_set_the_lr():
     optimizer = ss.SGD([nn.Parameter(torch.zeros(1))], lr=cosine(1.0, 5))
     torch.optim.lr_scheduler.ConstantLR(optimizer, factor=0.5)
     with pytest.raises(RuntimeError, match="not both"):

@@ -13,20 +13,20 @@ static __thread struct { int x; } threadIdx, blockIdx;
 
 // THE KERNEL
 
-static struct { const Job *job; int phase, blocks; } launched;
+static struct { const TensorTable *table; int phase, blocks; } launched;
 
 static void *one_thread(void *number) {
     threadIdx.x = (intptr_t)number;
     for (blockIdx.x = launched.blocks - 1; blockIdx.x >= 0; blockIdx.x--) {  // any order must do
-        run(*launched.job, launched.phase);
+        run(*launched.table, launched.phase);
         __syncthreads();
     }
     return 0;
 }
 
-void launch(const Job *job, int phase, int blocks) {
+void launch(const TensorTable *table, int phase, int blocks) {
     pthread_t threads[LANES];
-    launched.job = job, launched.phase = phase, launched.blocks = blocks;
+    launched.table = table, launched.phase = phase, launched.blocks = blocks;
     pthread_barrier_init(&barrier, 0, LANES);
     for (intptr_t n = 0; n < LANES; n++) pthread_create(threads + n, 0, one_thread, (void *)n);
     for (int n = 0; n < LANES; n++) pthread_join(threads[n], 0);

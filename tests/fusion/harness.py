@@ -25,7 +25,7 @@ _CANARY = 777.0
 def compiled(function, operands):
     """With no trial, so that the test's own comparison decides."""
     tensor_table.is_available(required=True)
-    vectors, dtypes = zip(*((it.ndim > 0, it.dtype) for it in operands), strict=True)
+    vectors, dtypes = zip(*((operand.ndim > 0, operand.dtype) for operand in operands), strict=True)
     signature = Signature(function, operands[0].device, vectors, dtypes)
     return Kernel(signature, trace(signature, tape_of(signature)))
 
@@ -66,13 +66,13 @@ def awkward_run(make, seed, dtype, count=6, **options):
     params = [nn.Parameter(scatter.tensor(scatter.shape(), dtype)) for _ in range(count)]
     optimizer, choices = make(params, **options), scatter.choices
     if seed % 3 == 0:
-        optimizer.set_masks({it: it.detach() > -1 for it in params})
+        optimizer.set_masks({param: param.detach() > -1 for param in params})
     for _ in range(4):
         for param in params:
             grad = scatter.tensor(param.shape, dtype, shared_rows=True)
             if grad.numel() and choices.random() < 0.25 / count:
-                place = tuple(map(choices.randrange, grad.shape))
-                grad[place] = choices.choice([math.nan, math.inf, -math.inf])
+                index = tuple(map(choices.randrange, grad.shape))
+                grad[index] = choices.choice([math.nan, math.inf, -math.inf])
             param.grad = None if choices.random() < 0.15 else grad
         optimizer.step()
     assert scatter.stayed_inside()

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import samestep as ss
-from samestep.engine.fusion import kernels, native
+from samestep.engine.fusion import kernel, native
 from samestep.engine.fusion.kernel import Kernel
 from samestep.optimizers import Rule, norm
 from tests.rules import NOISE, NOT_ELEMENTWISE, SHAPES, Around, Plain
@@ -29,10 +29,10 @@ may_fall_back = pytest.mark.filterwarnings("ignore:.*(eagerly|unfused)")
 @pytest.fixture
 def built(monkeypatch):
     """The libraries that are loaded during a test."""
-    assert kernels.has_kernels(torch.device("cpu"), required=True)
+    assert kernel.has_kernels(torch.device("cpu"), required=True)
     libraries, build = [], native.build
-    monkeypatch.setattr(kernels, "_kernels", {})
-    monkeypatch.setattr(native, "_said", set())
+    monkeypatch.setattr(kernel, "_kernels", {})
+    monkeypatch.setattr(native, "_warned", set())
     monkeypatch.setattr(native, "build", lambda text: libraries.append(text) or build(text))
     return libraries
 
@@ -43,7 +43,7 @@ def _every_job_is_worth_compiling(monkeypatch):
 
 
 def weights(shapes=SHAPES, dtype=torch.float32):
-    return [nn.Parameter(draw(shape, place).to(dtype)) for place, shape in enumerate(shapes)]
+    return [nn.Parameter(draw(shape, index).to(dtype)) for index, shape in enumerate(shapes)]
 
 
 def assert_follows(make, direction, before=lambda step, params: None, steps=4, **tensors):
@@ -54,8 +54,8 @@ def assert_follows(make, direction, before=lambda step, params: None, steps=4, *
         optimizer = build(params)
         torch.manual_seed(0)
         for step in range(steps):
-            for place, param in enumerate(params):
-                param.grad = 3 * draw(param.shape, place, step).to(param.dtype)
+            for index, param in enumerate(params):
+                param.grad = 3 * draw(param.shape, index, step).to(param.dtype)
             before(step, params)
             optimizer.step()
     tolerance = 1e-12 if runs[0][0].dtype == torch.float64 else 1e-6
@@ -157,10 +157,10 @@ class Holder:
 
 
 @fused_throughout
-@pytest.mark.parametrize("kind", [Holder, dict])
-def test_an_option_may_be_an_object_or_a_function_around_one_of_our_rules(kind):
-    holder = kind()
-    table = holder if kind is dict else vars(holder)
+@pytest.mark.parametrize("cls", [Holder, dict])
+def test_an_option_may_be_an_object_or_a_function_around_one_of_our_rules(cls):
+    holder = cls()
+    table = holder if cls is dict else vars(holder)
     group = {"holder": holder, "read": lambda _: table["scale"]}
     assert_follows(
         lambda params: Optional([{"params": params, **group}], lr=0.1, momentum=0.5),
@@ -196,7 +196,7 @@ def test_a_step_under_a_dispatch_mode_stays_fused():
 
 
 def test_operations_that_keep_changing_end_the_compiling(built, monkeypatch):
-    monkeypatch.setattr(kernels, "_MOST_GRAPHS", 2)
+    monkeypatch.setattr(kernel, "_MOST_GRAPHS", 2)
     now = {}
     with pytest.warns(UserWarning, match="keeps changing its operations"):
         assert_right(lambda w, g: g / g.norm(now["p"]), lambda step, _: now.update(p=step + 1))
@@ -311,8 +311,8 @@ def test_another_rule_inherits_no_claim(base):
     class Other(base):
         rule = staticmethod(lambda weight, grad, state, options: (weight - grad, {}))
 
-    for kind, claims in ((Same, True), (Other, False)):
-        optimizer = kind(params := weights([(40, 50)]), lr=0.1)
+    for cls, claims in ((Same, True), (Other, False)):
+        optimizer = cls(params := weights([(40, 50)]), lr=0.1)
         rule = optimizer.rule_for(params[0], optimizer.param_groups[0])
         assert (rule.elementwise or rule.any_shape) == claims
 
@@ -323,10 +323,10 @@ def test_a_false_claim_for_one_of_our_own_rules_changes_no_step():
             return Rule(self.rule, elementwise=True)
 
     runs = weights(), weights()
-    for kind, params in zip((Claiming, ss.LAMB), runs, strict=True):
-        for place, param in enumerate(params):
-            param.grad = draw(param.shape, place, 1)
-        kind(params, lr=0.1, fused=False).step()
+    for cls, params in zip((Claiming, ss.LAMB), runs, strict=True):
+        for index, param in enumerate(params):
+            param.grad = draw(param.shape, index, 1)
+        cls(params, lr=0.1, fused=False).step()
     torch.testing.assert_close(*runs)
 
 
@@ -337,8 +337,8 @@ def test_a_false_claim_changes_no_compressed_step():
             rule = staticmethod(lambda w, g, state, options: (w - g / w.norm(), {}))
 
         params = weights([(40, 50), (50, 60)])
-        for place, param in enumerate(params):
-            param.grad = draw(param.shape, place, 1)
+        for index, param in enumerate(params):
+            param.grad = draw(param.shape, index, 1)
         Normalized(params, lr=0.1).step()
         return params
 

@@ -20,7 +20,7 @@ SETTINGS = types.SimpleNamespace(rates=[{"scale": 1}])
 
 @pytest.fixture(autouse=True)
 def _nothing_said_yet(monkeypatch):
-    monkeypatch.setattr(native, "_said", set())
+    monkeypatch.setattr(native, "_warned", set())
 
 
 class Given(ss.Optimizer):
@@ -58,11 +58,11 @@ def by_argument(settings, weight, grad, state, options):
 
 
 READERS = {
-    "an attribute": lambda it: it.by_attribute,
-    "a property": lambda it: it.by_property,
-    "a closure": lambda it: lambda weight, grad, *_: (weight - it.scale * grad, {}),
-    "a helper's global": lambda it: by_global,
-    "a nested setting": lambda it: functools.partial(by_argument, SETTINGS),
+    "an attribute": lambda optimizer: optimizer.by_attribute,
+    "a property": lambda optimizer: optimizer.by_property,
+    "a closure": lambda optimizer: lambda weight, grad, *_: (weight - optimizer.scale * grad, {}),
+    "a helper's global": lambda optimizer: by_global,
+    "a nested setting": lambda optimizer: functools.partial(by_argument, SETTINGS),
 }
 
 
@@ -96,7 +96,7 @@ def test_no_kernel_keeps_its_optimizer_alive(reader):
     assert weight() is None
 
 
-@pytest.mark.parametrize("factor", [lambda it: 2 if it.ndim > 1 else 1, lambda it: it.shape[0]])
+@pytest.mark.parametrize("factor", [lambda w: 2 if w.ndim > 1 else 1, lambda w: w.shape[0]])
 def test_a_rule_that_looks_at_shapes_is_told_and_gets_them(factor):
     optimizer = Given(lambda _: lambda w, g, *_: (w - factor(g) * g, {}), (2, 3))
     with pytest.warns(UserWarning, match="looks at shapes.*rule_for"):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.engine.fusion import kernels, native, operations
+from samestep.engine.fusion import kernel, native, operations
 from samestep.engine.rules.rule import Rule
 from tests.layouts import assert_follows_torch
 from tests.support import assert_agree, assert_identical, parameters, run, state_of, take_steps
@@ -18,10 +18,10 @@ from tests.support import assert_agree, assert_identical, parameters, run, state
 @pytest.fixture
 def compilations(monkeypatch):
     """The kernels that are made during a test."""
-    monkeypatch.setattr(kernels, "_kernels", {})
-    monkeypatch.setattr(kernels, "_known", {})
-    monkeypatch.setattr(native, "_said", set())
-    return kernels._kernels
+    monkeypatch.setattr(kernel, "_kernels", {})
+    monkeypatch.setattr(kernel, "_known", {})
+    monkeypatch.setattr(native, "_warned", set())
+    return kernel._kernels
 
 
 def test_every_layout_follows_torch():

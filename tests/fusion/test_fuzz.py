@@ -27,7 +27,7 @@ GUARDED = {"skip_nonfinite": True, "max_grad_norm": 5}
 def test_it_takes_the_eager_steps(name, dtype, options):
     for seed in SEEDS:
         ours, theirs = (
-            awkward_run(OPTIMIZERS[name], seed, dtype, fused=it, **options) for it in (True, False)
+            awkward_run(OPTIMIZERS[name], seed, dtype, fused=on, **options) for on in (True, False)
         )
         close = (
             {"rtol": 1e-10, "atol": 1e-11} if dtype.itemsize == 8 else {"rtol": 1e-5, "atol": 1e-6}

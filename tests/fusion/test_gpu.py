@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks import shapes
-from samestep.engine.fusion import gpu, kernels, native, source
+from samestep.engine.fusion import gpu, kernel, native, source
 from samestep.engine.fusion.kernel import CpuLauncher
 from samestep.engine.fusion.tracing import Signature, tape_of, trace
 from tests.fusion import test_operations
@@ -20,9 +20,9 @@ GUARDED = {"skip_nonfinite": True, "max_grad_norm": 5}
 @pytest.fixture
 def launcher(monkeypatch):
     """Sets what runs the kernels of CPU tensors."""
-    monkeypatch.setattr(kernels, "_kernels", {})
-    monkeypatch.setattr(kernels, "_known", {})
-    return lambda kind: monkeypatch.setitem(kernels.LAUNCHERS, "cpu", kind)
+    monkeypatch.setattr(kernel, "_kernels", {})
+    monkeypatch.setattr(kernel, "_known", {})
+    return lambda cls: monkeypatch.setitem(kernel.LAUNCHERS, "cpu", cls)
 
 
 class OnThreads:
@@ -31,8 +31,8 @@ class OnThreads:
         frame = Path(__file__).with_name("gpu_on_threads.h").read_text()
         self._code, self._library = code, native.build(frame.replace("// THE KERNEL", text))
 
-    def __call__(self, job, phases):
-        for table, phase, blocks in gpu.launches(self._code, job, phases):
+    def __call__(self, tensor_table, phases):
+        for table, phase, blocks in gpu.launches(self._code, tensor_table, phases):
             self._library.launch(table.ctypes, phase, blocks)
 
 
@@ -43,7 +43,7 @@ def test_on_threads_it_takes_the_eager_steps(name, dtype, launcher, monkeypatch)
     monkeypatch.setattr(gpu, "rows_at_once", lambda code: 2)  # so that there are several tables
     launcher(OnThreads)
     ours, theirs = (
-        awkward_run(OPTIMIZERS[name], 3, dtype, fused=it, **GUARDED) for it in (True, False)
+        awkward_run(OPTIMIZERS[name], 3, dtype, fused=fused, **GUARDED) for fused in (True, False)
     )
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
 
@@ -86,7 +86,7 @@ def test_nvrtc_compiles_an_optimizers_kernels(launcher, monkeypatch, tmp_path):
         return CpuLauncher(code, device)
 
     launcher(compiling)
-    params = [nn.Parameter(torch.ones(3, 3, dtype=it)) for it in (torch.bfloat16, torch.float16)]
+    params = [nn.Parameter(torch.ones(3, 3, dtype=d)) for d in (torch.bfloat16, torch.float16)]
     sum(param.sum() for param in params).backward()
     OPTIMIZERS["lamb"](params, fused=True, **GUARDED).step()
     assert len(images) >= 4 and all(image.startswith(b"\x7fELF") for image in images)
@@ -116,7 +116,7 @@ def test_nvrtc_compiles_every_operation(table, dtype):
 @needs_nvrtc
 def test_nvrtc_leaves_the_locale_as_it_was(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    signature = Signature(lambda it: it.sum(), torch.device("cpu"), (True,), (torch.float32,))
+    signature = Signature(lambda grad: grad.sum(), torch.device("cpu"), (True,), (torch.float32,))
     before = locale.setlocale(locale.LC_ALL)
     try:
         chosen = locale.setlocale(locale.LC_ALL, "C.UTF-8")

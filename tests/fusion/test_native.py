@@ -44,7 +44,7 @@ def test_loops_run_on_torchs_threads_and_a_fork_does_not_wait_for_them(set_threa
     assert library.meet(native.threads(), 3, 20_000) == 3
     maps = Path("/proc/self/maps").read_text().split()
     ours = ctypes.c_void_p.in_dll(library, "start_team").value
-    runtime = next(it for it in maps if it.startswith(f"{torch.__path__[0]}/lib/libgomp"))
+    runtime = next(path for path in maps if path.startswith(f"{torch.__path__[0]}/lib/libgomp"))
     assert ours == ctypes.cast(ctypes.CDLL(runtime).GOMP_parallel, ctypes.c_void_p).value
     if (child := os.fork()) == 0:
         signal.alarm(20)
@@ -101,7 +101,7 @@ def test_another_processor_gets_another_build(folder, monkeypatch):
 def test_without_a_working_compiler_it_says_so_once_or_raises(compiler, said, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setattr(native, "_libraries", {})
-    monkeypatch.setattr(native, "_said", set())
+    monkeypatch.setattr(native, "_warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [native.load(source, False) for source in ("int a;", "int b;")] == [None, None]

@@ -70,14 +70,14 @@ REDUCTIONS = {
 def check(table, a, b, **tolerances):
     """One kernel writes each operation's result to an operand of its own."""
     expected = {name: operation(a, b) for name, operation in table.items()}
-    results = {name: torch.zeros_like(it) for name, it in expected.items()}
+    results = {name: torch.zeros_like(value) for name, value in expected.items()}
 
     def all_of_them(a, b, *targets):
         for target, operation in zip(targets, table.values(), strict=True):
             target.copy_(operation(a, b))
 
     operands = [a, b, *results.values()]
-    assert compiled(all_of_them, operands)([[it] for it in operands], []) == ([], {})
+    assert compiled(all_of_them, operands)([[operand] for operand in operands], []) == ([], {})
     torch.testing.assert_close(results, expected, equal_nan=True, **tolerances)
 
 

@@ -13,21 +13,23 @@ TARGETS = {
     "slot": lambda param, state: state["momentum_buffer"],
 }
 MOVES = {
-    "replaced": lambda it: setattr(it, "data", it.data.clone()),
-    "set_": lambda it: it.set_(it.clone()),
-    "transposed": lambda it: setattr(it, "data", it.data.T.contiguous().T),
-    "spread out": lambda it: setattr(it, "data", it.data.repeat_interleave(2, dim=1)[:, ::2]),
-    "reallocated": lambda it: it.untyped_storage().resize_(64 * it.nbytes),
-    "shared": lambda it: it.share_memory_(),
+    "replaced": lambda tensor: setattr(tensor, "data", tensor.data.clone()),
+    "set_": lambda tensor: tensor.set_(tensor.clone()),
+    "transposed": lambda tensor: setattr(tensor, "data", tensor.data.T.contiguous().T),
+    "spread out": lambda tensor: setattr(
+        tensor, "data", tensor.data.repeat_interleave(2, dim=1)[:, ::2]
+    ),
+    "reallocated": lambda tensor: tensor.untyped_storage().resize_(64 * tensor.nbytes),
+    "shared": lambda tensor: tensor.share_memory_(),
 }
 
 
-def stepped(kind=ss.SGD, **options):
+def stepped(cls=ss.SGD, **options):
     generator = torch.Generator().manual_seed(0)
     params = [nn.Parameter(torch.randn(SHAPE, generator=generator)) for _ in range(2)]
     for param in params:
         param.grad = torch.randn(SHAPE, generator=generator)
-    optimizer = kind(params, lr=0.1, momentum=0.9, **options)
+    optimizer = cls(params, lr=0.1, momentum=0.9, **options)
     optimizer.step()
     return optimizer, params
 
@@ -77,7 +79,7 @@ def test_a_gradient_of_another_dtype_is_converted():
 def test_autograd_notices_each_write():
     optimizer, (param, _) = stepped(fused=True)
     free = torch.ones(SHAPE, requires_grad=True)
-    stale = [(free * it).sum() for it in (param, optimizer.state[param]["momentum_buffer"])]
+    stale = [(free * tensor).sum() for tensor in (param, optimizer.state[param]["momentum_buffer"])]
     untouched = (free * param.grad).sum()
     optimizer.step()
     for loss in stale:
@@ -104,10 +106,10 @@ def test_a_sparse_gradient_is_refused_before_any_update(capfd):
 
 
 REPLACEMENTS = {
-    "a slot": lambda it, param: it.state[param].update(momentum_buffer=torch.ones(SHAPE)),
-    "a state": lambda it, param: it.state.update({param: {"momentum_buffer": torch.ones(SHAPE)}}),
-    "all state": lambda it, param: setattr(it, "state", type(it.state)(dict)),
-    "the members": lambda it, param: it.param_groups[0]["params"].pop(),
+    "a slot": lambda opt, param: opt.state[param].update(momentum_buffer=torch.ones(SHAPE)),
+    "a state": lambda opt, param: opt.state.update({param: {"momentum_buffer": torch.ones(SHAPE)}}),
+    "all state": lambda opt, param: setattr(opt, "state", type(opt.state)(dict)),
+    "the members": lambda opt, param: opt.param_groups[0]["params"].pop(),
 }
 
 

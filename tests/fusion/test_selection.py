@@ -56,7 +56,9 @@ def random_tensor(rng, dtype):
 
 def random_count(rng, size):
     shares = [1000, 1000, 384, 100, 48, 47, 4]
-    return rng.choice([1, size, rng.randint(1, size), *(math.ceil(size / it) for it in shares)])
+    return rng.choice(
+        [1, size, rng.randint(1, size), *(math.ceil(size / share) for share in shares)]
+    )
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -68,7 +70,9 @@ def test_it_chooses_what_a_stable_sort_does_on_any_number_of_threads(dtype, seed
     expected = list(map(by_sorting, tensors, counts))
     for threads, fused in [(1, False), (1, True), (2, True), (5, True)]:
         set_threads(threads)
-        assert [sorted(it.tolist()) for it in top_k(tensors, counts, True, fused)] == expected
+        assert [
+            sorted(indices.tolist()) for indices in top_k(tensors, counts, True, fused)
+        ] == expected
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (300, 400)])
@@ -85,7 +89,7 @@ def test_what_the_native_loop_cannot_read_never_reaches_it():
     )
     for tensors in [values, values.double()], [values.half()], [shifted]:
         found = top_k(tensors, [1] * len(tensors), True, True)
-        assert [it.tolist() for it in found] == [[1]] * len(tensors)
+        assert [indices.tolist() for indices in found] == [[1]] * len(tensors)
     assert top_k([values.to("meta")], [1], True, True)[0].is_meta
     for k in (0, 4):
         with pytest.raises(ValueError, match=f"no top {k} of 3"):
@@ -99,7 +103,7 @@ def test_what_the_native_loop_cannot_read_never_reaches_it():
 def test_without_a_compiler_it_says_so_once_or_raises(monkeypatch):
     monkeypatch.setenv("CXX", "absent")
     monkeypatch.setattr(native, "_libraries", {})
-    monkeypatch.setattr(native, "_said", set())
+    monkeypatch.setattr(native, "_warned", set())
     values = [torch.tensor([1.0, -3, 2])]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -28,7 +28,7 @@ def test_an_exchange_goes_on_when_it_wakes_on_one_rank(backend):
     def run(held):
         model, optimizer = build(lambda params, lr: ss.DGCSGD(params, lr=lr, backend=backend))
         state = optimizer.state[model[0].weight]
-        kept = [it.numpy() for it in state.values() if held and it.ndim]
+        kept = [slot.numpy() for slot in state.values() if held and slot.ndim]
         train(model, optimizer)
         assert share(optimizer) == 1 if kept else share(optimizer) < 0.012
         model[0].weight.grad = torch.rand(100, 100) if backend.rank == 0 else None

@@ -65,7 +65,7 @@ def test_layers_that_are_unfrozen_later(backend):
 def test_parameters_that_are_put_into_a_group_by_hand(backend):
     twins = Twins(backend)
     optimizers = twins.ours, twins.theirs
-    later = [[it.param_groups[0]["params"].pop() for _ in range(2)] for it in optimizers]
+    later = [[opt.param_groups[0]["params"].pop() for _ in range(2)] for opt in optimizers]
     for step in range(2):
         twins.backward()
         for optimizer, params in zip(optimizers, later, strict=True):

@@ -227,7 +227,7 @@ def test_replicas_that_are_meant_to_differ(backend):
 
 
 @on_ranks
-def test_replicas_that_part_in_another_way_are_found(backend):
+def test_replicas_that_diverge_in_another_way_are_found(backend):
     model = backend.prepare(mlp())
     torch.manual_seed(backend.rank)
     model[2] = nn.Linear(4, 2)
@@ -250,7 +250,7 @@ def test_the_model_is_still_a_plain_one_and_can_be_freed(backend):
 
 
 @on_ranks
-def test_parts_outlive_the_container_that_was_prepared(backend):
+def test_submodules_outlive_the_container_that_was_prepared(backend):
     (weight,) = backend.prepare(nn.ParameterList([torch.zeros(2)]))
     (weight.sum() * backend.rank).backward()
     assert weight.grad.tolist() == [0.5, 0.5]

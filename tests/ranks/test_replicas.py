@@ -21,9 +21,9 @@ def train(backend, model, optimizer, steps, before_step=lambda step: None):
         optimizer.zero_grad()
 
 
-def build(backend, kind=ss.SGD, width=4, **common):
+def build(backend, cls=ss.SGD, width=4, **common):
     model = backend.prepare(nn.Sequential(nn.Linear(4, width), nn.Linear(width, 4)))
-    return model, kind(model.named_parameters(), lr=0.001, backend=backend, **common)
+    return model, cls(model.named_parameters(), lr=0.001, backend=backend, **common)
 
 
 def on_host(backend, tensors):
@@ -69,10 +69,10 @@ def negate_two(weight):
 
 
 @pytest.mark.parametrize("edit", [nudge, swap, negate_two])
-@pytest.mark.parametrize("kind", [ss.SGD, ss.DGCSGD])
+@pytest.mark.parametrize("cls", [ss.SGD, ss.DGCSGD])
 @on_ranks
-def test_a_weight_that_differs_is_named_at_the_first_step(backend, kind, edit):
-    model, optimizer = build(backend, kind, width=5000)
+def test_a_weight_that_differs_is_named_at_the_first_step(backend, cls, edit):
+    model, optimizer = build(backend, cls, width=5000)
     (weight,) = on_host(backend, [model[0].weight])
     if backend.rank == 1:
         edit(weight)

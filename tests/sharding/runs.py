@@ -17,29 +17,29 @@ class Pair:
     """`make(params, **common)` twice over. `whole` is on the CPU, and never communicates."""
 
     def __init__(self, backend, make, shapes=SHAPES, dtype=torch.float32, plain=None, **common):
-        first = [draw(shape, place).to(dtype) for place, shape in enumerate(shapes)]
+        first = [draw(shape, index).to(dtype) for index, shape in enumerate(shapes)]
         self.backend, self.steps = backend, 0
-        self.params = list(backend.prepare(nn.ParameterList(it.clone() for it in first)))
-        self.expected = [nn.Parameter(it.clone()) for it in first]
+        self.params = list(backend.prepare(nn.ParameterList(weight.clone() for weight in first)))
+        self.expected = [nn.Parameter(weight.clone()) for weight in first]
         self.sharded = make(self.params, backend=backend, shard_state=True, **common)
         self.whole = plain(self.expected) if plain else make(self.expected, **common)
 
-    def gradient(self, place, rank):
+    def gradient(self, index, rank):
         """On a grid, so that their mean is exact in bfloat16 too."""
-        grad = draw(self.expected[place].shape, place, self.steps, rank)
+        grad = draw(self.expected[index].shape, index, self.steps, rank)
         grad = (grad.clamp(-2, 2) * 4).round() * self.backend.world_size / 8
-        return (grad + self.backend.world_size / 16).to(self.expected[place].dtype)
+        return (grad + self.backend.world_size / 16).to(self.expected[index].dtype)
 
-    def backward(self, skip=lambda place, rank: False):
+    def backward(self, skip=lambda index, rank: False):
         backend, places = self.backend, range(len(self.params))
         used = [p for p in places if self.params[p].requires_grad and not skip(p, backend.rank)]
-        grads = {place: backend.tensor(self.gradient(place, backend.rank)) for place in used}
-        sum((self.params[place] * grad).sum() for place, grad in grads.items()).backward()
-        for place, param in enumerate(self.expected):
-            ranks = [rank for rank in range(backend.world_size) if not skip(place, rank)]
+        grads = {index: backend.tensor(self.gradient(index, backend.rank)) for index in used}
+        sum((self.params[index] * grad).sum() for index, grad in grads.items()).backward()
+        for index, param in enumerate(self.expected):
+            ranks = [rank for rank in range(backend.world_size) if not skip(index, rank)]
             if ranks and param.requires_grad:
                 mean = (
-                    sum(self.gradient(place, rank).double() for rank in ranks) / backend.world_size
+                    sum(self.gradient(index, rank).double() for rank in ranks) / backend.world_size
                 )
                 param.grad = mean.to(param.dtype) + (0 if param.grad is None else param.grad)
         self.steps += 1
@@ -61,7 +61,9 @@ class Pair:
         found = [self.backend.to_host(param) for param in self.params]
         expected = [param.detach() for param in self.expected]
         if found[0].dtype == torch.bfloat16:  # with the remainders, they are float32 again
-            states = (it.state_dict()["state"].values() for it in (self.sharded, self.whole))
+            states = (
+                optimizer.state_dict()["state"].values() for optimizer in (self.sharded, self.whole)
+            )
             found, expected = (
                 [weight + state["remainder"] for weight, state in zip(weights, held, strict=True)]
                 for weights, held in zip((found, expected), states, strict=True)
@@ -71,7 +73,7 @@ class Pair:
 
 def entries_held(optimizer):
     states = optimizer.state.values()
-    return sum(it.numel() for state in states for it in state.values() if it.ndim)
+    return sum(slot.numel() for state in states for slot in state.values() if slot.ndim)
 
 
 class Adafactor(ss.Optimizer):

@@ -101,11 +101,11 @@ def test_a_read_on_one_rank_is_refused_unless_all_have_averaged(backend):
 @on_ranks
 def test_a_clip_after_unscaling_gets_the_mean(backend, edit):
     pair, scaler = Pair(backend, SGD).step(6), torch.amp.GradScaler("cpu")
-    terms = ((it * pair.gradient(n, backend.rank)).sum() for n, it in enumerate(pair.params))
+    terms = ((param * pair.gradient(n, backend.rank)).sum() for n, param in enumerate(pair.params))
     scaler.scale(sum(terms)).backward()
     scaler.unscale_(pair.sharded)
-    for place, param in enumerate(pair.expected):
-        param.grad = sum(pair.gradient(place, rank) for rank in range(3)) / 3
+    for index, param in enumerate(pair.expected):
+        param.grad = sum(pair.gradient(index, rank) for rank in range(3)) / 3
     for params, _ in pair.both():
         EDITS[edit](params)
     scaler.step(pair.sharded)
@@ -120,7 +120,7 @@ def test_unscaling_by_any_factor_is_no_edit(backend, size, dtype):
     params = [nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape in [(900, 700), (3,), (0,)]]
     optimizer = ss.SGD(params, lr=1.0, backend=backend, shard_state=True)
     scaler = torch.amp.GradScaler("cpu", init_scale=3e9)
-    terms = ((it * draw(it.shape, backend.rank)).sum() for it in params)
+    terms = ((param * draw(param.shape, backend.rank)).sum() for param in params)
     (scaler.scale(sum(terms)) * size).backward()
     scaler.unscale_(optimizer)
     scaler.step(optimizer)
@@ -189,7 +189,7 @@ def test_one_large_embedding_splits_evenly(backend, make):
 @pytest.mark.parametrize("make", [ADAMW, ss.LAMB, ss.Muon], ids=["adamw", "lamb", "muon"])
 @on_ranks
 def test_gradients_that_only_some_ranks_have(backend, make):
-    pair = Pair(backend, make).step(2, skip=lambda place, rank: place == 5 or place == rank)
+    pair = Pair(backend, make).step(2, skip=lambda index, rank: index == 5 or index == rank)
 
     def drop(params, optimizer):
         params[0].grad = None
@@ -204,9 +204,9 @@ def test_windows_and_gradients_set_by_hand(backend):
         for _ in range(passes - 1):
             pair.backward()
         pair.step()
-    for place, (ours, theirs) in enumerate(zip(pair.params, pair.expected, strict=True)):
-        ours.grad = pair.gradient(place, backend.rank)
-        theirs.grad = sum(pair.gradient(place, rank) for rank in range(3)) / 3
+    for index, (ours, theirs) in enumerate(zip(pair.params, pair.expected, strict=True)):
+        ours.grad = pair.gradient(index, backend.rank)
+        theirs.grad = sum(pair.gradient(index, rank) for rank in range(3)) / 3
     for _, optimizer in pair.both():
         optimizer.step()
     pair.step().check()  # on top of those, which nothing has cleared
@@ -217,7 +217,7 @@ def test_windows_and_gradients_set_by_hand(backend):
 def test_a_loss_scaler_skips_on_every_rank(backend, unscales):
     pair, scaler = Pair(backend, SGD), torch.amp.GradScaler("cpu", init_scale=8.0)
     for step in range(3):
-        grads = [pair.gradient(place, backend.rank) for place in range(len(pair.params))]
+        grads = [pair.gradient(index, backend.rank) for index in range(len(pair.params))]
         if (step, backend.rank) == (1, 2):
             grads[0][0, 0] = torch.inf
         terms = ((param * grad).sum() for param, grad in zip(pair.params, grads, strict=True))
@@ -228,8 +228,8 @@ def test_a_loss_scaler_skips_on_every_rank(backend, unscales):
         scaler.update()
         pair.sharded.zero_grad()
         if step != 1:
-            for place, param in enumerate(pair.expected):
-                param.grad = sum(pair.gradient(place, rank) for rank in range(3)) / 3
+            for index, param in enumerate(pair.expected):
+                param.grad = sum(pair.gradient(index, rank) for rank in range(3)) / 3
             pair.whole.step()
     pair.check()
     assert scaler.get_scale() == 4
@@ -258,8 +258,8 @@ def test_weights_groups_and_state_may_change_between_steps(backend, make):
 @pytest.mark.parametrize("name", ["NAdam", "Rprop"])
 @on_ranks
 def test_a_ports_count_may_be_set_back(backend, name):
-    kind = getattr(torch.optim, name)
-    pair = Pair(backend, ss.port(kind), plain=kind).step(2)
+    cls = getattr(torch.optim, name)
+    pair = Pair(backend, ss.port(cls), plain=cls).step(2)
     for _, optimizer in pair.both():
         for state in optimizer.state.values():
             state["step"].zero_()
@@ -282,8 +282,8 @@ def test_frozen_state_takes_no_memory(backend):
     optimizer = ADAMW(params, backend=backend, shard_state=True)
     params[0].sum().backward()
     optimizer.step()
-    held = [it for state in optimizer.state.values() for it in state.values()]
-    assert sum(it.untyped_storage().nbytes() for it in held) < 200
+    held = [slot for state in optimizer.state.values() for slot in state.values()]
+    assert sum(slot.untyped_storage().nbytes() for slot in held) < 200
 
 
 @on_ranks
@@ -329,7 +329,7 @@ def test_behind_kfac(backend):
 
 
 @on_ranks
-def test_one_ranks_part_cannot_pass_for_the_whole(backend):
+def test_one_ranks_shard_cannot_pass_for_the_whole(backend):
     pair = Pair(backend, ADAMW).step()
     with pytest.raises(TypeError, match=r"only this rank's part.*samestep\.save"):
         pickle.dumps(pair.sharded)

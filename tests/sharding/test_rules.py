@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(eagerly|unfused)")
 
 
 def pair_of(backend, direction, shapes=SHAPES, **options):
-    make, plain = (partial(kind, direction=direction) for kind in (Around, Plain))
+    make, plain = (partial(cls, direction=direction) for cls in (Around, Plain))
     return Pair(backend, make, shapes, plain=plain, **options)
 
 
@@ -34,7 +34,7 @@ def test_a_false_claim_changes_no_step(backend, kind):
 
 
 @on_ranks
-def test_kernels_on_parts_follow_a_rule_that_changes(backend):
+def test_kernels_on_shards_follow_a_rule_that_changes(backend):
     for name in ("takes a norm", "counts", "centralizes"):
         follow(backend, name, fused=True)
     now = {"scale": 1.0}

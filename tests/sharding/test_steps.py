@@ -36,7 +36,7 @@ def test_a_clipped_run_is_that_of_one_rank(backend, name):
     padding = 3 * len(SHAPES) + len(SHAPES)
     assert entries_held(pair.sharded) <= entries_held(pair.whole) / backend.world_size + padding
     assert not any(
-        type(it) is GatherOnUse for s in pair.sharded.state.values() for it in s.values()
+        type(slot) is GatherOnUse for s in pair.sharded.state.values() for slot in s.values()
     )
 
 
@@ -55,8 +55,8 @@ def test_bfloat16_weights_and_masks(backend, name):
 @on_ranks
 def test_a_kernel_takes_norms_of_whole_tensors(backend, name, dtype):
     pair = Pair(backend, OPTIMIZERS[name], [*SHAPES, (1, 1), (521, 131)], dtype, fused=True)
-    with mock.patch.object(ShardedParamSet, "_by_splits", side_effect=AssertionError):
-        pair.step(2).step(skip=lambda place, rank: place == 0).check()
+    with mock.patch.object(ShardedParamSet, "_by_gathering", side_effect=AssertionError):
+        pair.step(2).step(skip=lambda index, rank: index == 0).check()
 
 
 @on_ranks
@@ -92,10 +92,12 @@ def test_autograd_notices_that_a_step_changed_the_weights(backend):
             loss.backward()
 
 
-@pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.Rprop], ids=lambda it: it.__name__)
+@pytest.mark.parametrize(
+    "cls", [torch.optim.NAdam, torch.optim.Rprop], ids=lambda cls: cls.__name__
+)
 @on_ranks
-def test_a_port_follows_its_original(backend, kind):
-    pair = Pair(backend, ss.port(kind), plain=kind).step(3)
+def test_a_port_follows_its_original(backend, cls):
+    pair = Pair(backend, ss.port(cls), plain=cls).step(3)
     pair.check()
     assert entries_held(pair.sharded) < entries_held(pair.whole) * 0.6
 

@@ -1,7 +1,7 @@
-"""Tries whether a rule is `elementwise` or `any_shape`, and learns what its kernel must do.
+"""Checks that a rule really is `elementwise` or `any_shape`, and records what its kernel must do.
 
 A rule that asks for no shape and no value issues the same operations for any tensor. So one run
-on dummies at each step tells all, whatever the rule reads from elsewhere.
+on dummies at each step is enough, whatever the rule reads from elsewhere.
 """
 
 from __future__ import annotations
@@ -17,10 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.engine.fusion import noise
 from samestep.engine.fusion.native import give_up
-from samestep.engine.fusion.operations import REDUCTIONS, VIEWS, is_pointwise, name_of
-from samestep.engine.fusion.recording import COUNT, Audited, Tape, Unfit, calls_id, record, repeats
+from samestep.engine.fusion.operations import COUNT, REDUCTIONS, VIEWS, is_pointwise, name_of
+from samestep.engine.fusion.recording import DRAWS, Audited, Tape, Unfit, calls_id, record, repeats
 from samestep.engine.precision import in_audit
 from samestep.engine.rules.hyperparameters import DeviceOptions
 from samestep.engine.rules.param_sets import ParamSet
@@ -29,15 +28,15 @@ from samestep.state.slots import working_dtype
 from samestep.utils.devices import is_recorded
 
 _SHAPE = (7, 11, 13)  # in which work along any dimension shows
-_WHICH = "asks which parameter it has. Do that in `rule_for`."
+_ASKS_IDENTITY = "asks which parameter it has. Do that in `rule_for`."
 
-_passed: set[Rule] = set()  # of our own, which read only their arguments and are tried once
+_passed: set[Rule] = set()  # our own rules, which read only their arguments and need one audit
 _shared: ContextVar[dict[Hashable, Rule] | None] = ContextVar("audits", default=None)
 
 
 @contextlib.contextmanager
 def shared_audits() -> Iterator[None]:
-    """While no code of the user's but rules can run, groups with one rule need one audit."""
+    """Groups with one rule share an audit in this block, where no other user code may run."""
     token = _shared.set({})
     try:
         yield
@@ -46,7 +45,7 @@ def shared_audits() -> Iterator[None]:
 
 
 class AuditedParamSet(ParamSet):
-    """A set that trusts no declaration."""
+    """A set that checks a rule's `elementwise` and `any_shape` before it relies on them."""
 
     def __init__(
         self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
@@ -58,12 +57,12 @@ class AuditedParamSet(ParamSet):
         self._dummies = shape, slots, "cpu" if is_recorded(param) else param.device
         self._dtype, self._repeatable = working_dtype(param.dtype), set[int]()
         self._tapes: dict[Hashable, Tape] = {}
-        self._calls_id = False  # if so, each step tries every parameter
-        self._is_noisy = False  # if so, it is not tried again, since a rewind is not atomic
+        self._calls_id = False  # if so, each step audits every parameter
+        self._draws_noise = False  # if so, audits stop, since rewinding an RNG is not atomic
 
-    def tried(self, rule: Rule, options: DeviceOptions) -> Rule:
+    def audited(self, rule: Rule, options: DeviceOptions) -> Rule:
         function, layout = rule.function, options.layout
-        if self._is_noisy:
+        if self._draws_noise:
             return Rule(function)
         if type(function) is Audited or not (rule.elementwise or rule.any_shape):
             return rule
@@ -71,25 +70,25 @@ class AuditedParamSet(ParamSet):
         if ours and (type(function) is not FunctionType or rule in _passed):
             return rule
         audits, case = _shared.get(), (rule, layout, self._dtype, self._dummies)
-        is_own = self._calls_id or not self._tapes  # as a first audit is
-        if audits is None or is_own or not layout.is_frozen:
+        unshared = self._calls_id or not self._tapes  # a set's first audit is never shared
+        if audits is None or unshared or not layout.is_frozen:
             return self._audit(rule, options, ours)
         return audits.get(case) or audits.setdefault(case, self._audit(rule, options, ours))
 
     def _audit(self, rule: Rule, options: DeviceOptions, ours: bool) -> Rule:
         try:
             tape = self._record(rule, options, *self._dummies)
-            apart = _keeps_elements_apart(tape.nodes, self._dummies[0]) and rule.elementwise
+            elementwise = _keeps_elements_apart(tape.nodes, self._dummies[0]) and rule.elementwise
         except Unfit as unfit:
-            self._is_noisy = unfit.reason == noise.DRAWS
+            self._draws_noise = unfit.reason == DRAWS
             if self.fused is not False:
                 reason = f"{name_of_rule(rule.function)} {unfit.reason}"
                 give_up(reason, bool(self.fused) and unfit.is_error)
             return Rule(rule.function)
-        if ours and apart == rule.elementwise and not rule.function.__closure__:
+        if ours and elementwise == rule.elementwise and not rule.function.__closure__:
             _passed.add(rule)
             return rule
-        return Rule(Audited(rule.function, tape[:2], tape.constants), apart, not apart)
+        return Rule(Audited(rule.function, tape[:2], tape.constants), elementwise, not elementwise)
 
     def draws(self, rule: Rule, options: DeviceOptions, cases: Iterable[tuple[Any, State]]) -> bool:
         """Whether it may draw noise, for a weight of one of these shapes with its state."""
@@ -98,8 +97,9 @@ class AuditedParamSet(ParamSet):
                 slots = [(name, slot.dtype, slot.shape) for name, slot in state.items()]
                 self._record(rule, options, shape, slots, "meta")
         except Unfit as unfit:
-            if unfit.reason == _WHICH:
-                raise ValueError(f"With shard_state a rule gets copies. This {_WHICH}") from None
+            if unfit.reason == _ASKS_IDENTITY:
+                cause = f"With shard_state a rule gets copies, but {name_of_rule(rule.function)}"
+                raise ValueError(f"{cause} {_ASKS_IDENTITY}") from None
             return True
         return False
 
@@ -119,8 +119,8 @@ class AuditedParamSet(ParamSet):
             if self._calls_id:
                 self._require_alike(call, last)
             return last
-        kinds = [(self._dtype, shape)] * 2 + [slot[1:] for slot in slots]
-        inputs = [torch.ones(size, dtype=dtype, device=device) for dtype, size in kinds]
+        specs = [(self._dtype, shape)] * 2 + [slot[1:] for slot in slots]
+        inputs = [torch.ones(size, dtype=dtype, device=device) for dtype, size in specs]
         for scalar in options.scalars:  # the real ones, in case it keeps what it derives from them
             dummy = torch.ones((), dtype=scalar.dtype, device=device)
             inputs.append(dummy.copy_(scalar) if scalar.device == device else dummy)
@@ -141,7 +141,7 @@ class AuditedParamSet(ParamSet):
 
     def _require_alike(self, call: Any, tape: Tape) -> None:
         if repeats(call, tape) and not all(repeats(call, tape, p) for p in self.params):
-            raise Unfit(_WHICH)
+            raise Unfit(_ASKS_IDENTITY)
 
 
 class _Anonymous(Tensor):
@@ -150,14 +150,15 @@ class _Anonymous(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
     def __getattr__(self, name: str) -> Any:
-        raise Unfit(_WHICH) if in_audit() and not name.startswith("__") else AttributeError(name)
+        is_asked = in_audit() and not name.startswith("__")
+        raise Unfit(_ASKS_IDENTITY) if is_asked else AttributeError(name)
 
     def __hash__(self) -> int:
         return getattr(self, "identity", id(self))
 
 
 def _is_ours(function: Any) -> bool:
-    """By where its code is. `functools.wraps` lends a function only our names."""
+    """Goes by where the code is, since `functools.wraps` can give any function our names."""
     if isinstance(function, FunctionType):
         return str(function.__globals__.get("__name__")).startswith("samestep.")
     ours = type(function).__module__.startswith("samestep.")
@@ -167,13 +168,13 @@ def _is_ours(function: Any) -> bool:
 @functools.lru_cache(maxsize=64)
 def _keeps_elements_apart(nodes: Any, shape: tuple[int, ...]) -> bool:
     """False if it reduces whole tensors or counts their elements. Anything else is `Unfit`."""
-    apart = True
+    elementwise = True
     for op, _, _, result in nodes:
         is_number = result is not None and math.prod(result.shape) == 1
         if op is COUNT or (name_of(op) in REDUCTIONS and is_number):
-            apart = False
+            elementwise = False
         elif not (is_pointwise(op) or name_of(op) in VIEWS) or not (
             is_number or (result and result.shape in (shape, (math.prod(shape),)))
         ):
             raise Unfit(f"uses {name_of(op)}, which needs each tensor as it is.")
-    return apart
+    return elementwise

@@ -1,4 +1,4 @@
-"""Keeps compiled code between runs, where only its owner can have written it."""
+"""The disk cache of compiled kernels. It is used only if no other user can write to it."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ def cached(key: object, build: Callable[[], bytes]) -> bytes:
 
     There is no lock to be left behind: ranks that race each build, and each renames a whole file.
     """
-    name, place = hashlib.sha256(repr(key).encode()).hexdigest(), folder()
-    if place is None:
+    name, root = hashlib.sha256(repr(key).encode()).hexdigest(), folder()
+    if root is None:
         return build()
-    with contextlib.suppress(OSError), open(place / name, "rb") as file:
+    with contextlib.suppress(OSError), open(root / name, "rb") as file:
         digest, code = file.read(_DIGEST), file.read()
         if _is_private(os.fstat(file.fileno())) and digest == _digest(name, code):
             return code
     code = build()
-    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=place) as drafts:
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=root) as drafts:
         draft = Path(drafts, name)
         draft.touch(0o600)
         draft.write_bytes(_digest(name, code) + code)
-        draft.replace(place / name)
+        draft.replace(root / name)
     return code
 
 

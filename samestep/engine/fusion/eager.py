@@ -1,4 +1,4 @@
-"""Runs a rule on an eager device without a kernel: in tiny jobs, and wherever there can be none."""
+"""Runs a rule on an eager device without a kernel: for tiny models, or where none can be built."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from samestep.engine.rules.param_sets import Grads, those_present
 from samestep.engine.rules.rule import Rule, State, run_rule
 from samestep.state.slots import MASK, STEP
 
-# In entries, for a CPU and for an accelerator. A CPU wants its temporaries to stay in cache.
+# In elements, for a CPU and for an accelerator. A CPU wants its temporaries to stay in cache.
 _SMALL = {True: 1 << 14, False: 1 << 18}  # copying so few costs less than a call
 _SLICE = {True: 1 << 18, False: 1 << 24}  # the most that a rule sees at once
 _Member = tuple[int, Tensor, Tensor, list[Tensor]]  # a size, and what `_pieces` gives
@@ -46,7 +46,7 @@ class EagerParamSet(AuditedParamSet):
     def apply(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> None:
-        if not (rule := self.tried(rule, options)).elementwise:
+        if not (rule := self.audited(rule, options)).elementwise:
             super().apply(rule, grads, options, decision)
             return
         for step, grad, (weight, *slots) in self._pieces(grads):
@@ -67,8 +67,8 @@ class EagerParamSet(AuditedParamSet):
     def _flat_rows(self) -> list[list[Tensor] | None]:
         """Flat views of each weight and its slots, if they are contiguous and of one shape."""
         return [
-            [it.detach().view(-1) for it in row]
-            if all(it.shape == row[0].shape and it.is_contiguous() for it in row)
+            [tensor.detach().view(-1) for tensor in row]
+            if all(tensor.shape == row[0].shape and tensor.is_contiguous() for tensor in row)
             else None
             for row in zip(self.params, *map(self.slots.__getitem__, self._names), strict=True)
         ]
@@ -88,7 +88,7 @@ class EagerParamSet(AuditedParamSet):
             elif (size := param.numel()) <= _SMALL[on_cpu]:
                 small[count].append((size, step, grad, row))
             else:
-                slices = (it.split(_SLICE[on_cpu]) for it in (grad.ravel(), *row))
+                slices = (flat.split(_SLICE[on_cpu]) for flat in (grad.ravel(), *row))
                 yield from ((step, first, rest) for first, *rest in zip(*slices, strict=True))
         for alike in small.values():
             for run in into_buckets(alike, itemgetter(0), len, _SLICE[on_cpu]):

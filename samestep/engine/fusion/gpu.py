@@ -29,17 +29,17 @@ def rows_at_once(code: Code) -> int:
 
 
 def launches(
-    code: Code, job: TensorTable, phases: Sequence[int]
+    code: Code, table: TensorTable, phases: Sequence[int]
 ) -> Iterator[tuple[np.ndarray, int, int]]:
-    """The table, the phase and the number of blocks of each launch."""
-    limit, head, rows = rows_at_once(code), job.head, job.rows
+    """The packed table, the phase and the number of blocks of each launch."""
+    limit, head, rows = rows_at_once(code), table.head, table.rows
     for start in range(0, len(rows), limit):
-        part, table = rows[start : start + limit], np.zeros(_ARGUMENT_WORDS, np.int64)
-        table[: len(head) + part.size] = np.concatenate([[len(part)], head[1:], part.ravel()])
-        chunks = int((-(-part[:, 0] // CHUNK)).sum())
+        batch, argument = rows[start : start + limit], np.zeros(_ARGUMENT_WORDS, np.int64)
+        argument[: len(head) + batch.size] = np.concatenate([[len(batch)], head[1:], batch.ravel()])
+        chunks = int((-(-batch[:, 0] // CHUNK)).sum())
         for phase in phases:
-            if blocks := len(part) if phase % 2 else chunks:
-                yield table, phase, blocks
+            if blocks := len(batch) if phase % 2 else chunks:
+                yield argument, phase, blocks
 
 
 @functools.cache
@@ -74,8 +74,8 @@ def compiled(code: Code, architecture: str) -> bytes:
         try:
             listed = (c_char_p * len(options))(*options)
             if status := status or nvrtc.nvrtcCompileProgram(program, len(options), listed):
-                said = nvrtc.nvrtcGetErrorString(status) + b": " + fetch("ProgramLog")[:-1]
-                reason = " ".join(said.decode(errors="replace").split())[:200]
+                log = nvrtc.nvrtcGetErrorString(status) + b": " + fetch("ProgramLog")[:-1]
+                reason = " ".join(log.decode(errors="replace").split())[:200]
                 raise SetupError(f"NVRTC could not compile a kernel ({reason}). Update torch.")
             return fetch("CUBIN")
         finally:
@@ -101,19 +101,19 @@ class GpuLauncher:
         self._code, self._device = code, device
         image = compiled(code, "sm_{}{}".format(*torch.cuda.get_device_capability(device)))
         self._driver = ctypes.CDLL("libcuda.so.1")
-        self._context, self._function, module, card = c_void_p(), c_void_p(), c_void_p(), c_int()
-        self._call("cuDeviceGet", byref(card), device.index)
-        self._call("cuDevicePrimaryCtxRetain", byref(self._context), card)  # the one torch uses
+        self._context, self._function, module, handle = c_void_p(), c_void_p(), c_void_p(), c_int()
+        self._call("cuDeviceGet", byref(handle), device.index)
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), handle)  # the one torch uses
         with self._current():
             self._call("cuModuleLoadData", byref(module), image)
             self._call("cuModuleGetFunction", byref(self._function), module, b"run")
 
-    def __call__(self, job: TensorTable, phases: Sequence[int]) -> None:
+    def __call__(self, table: TensorTable, phases: Sequence[int]) -> None:
         stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
         with self._current():
-            for table, phase, blocks in launches(self._code, job, phases):
+            for argument, phase, blocks in launches(self._code, table, phases):
                 number, sizes = c_int(phase), (blocks, 1, 1, LANES, 1, 1, 0)
-                arguments = (c_void_p * 2)(table.ctypes.data, ctypes.addressof(number))
+                arguments = (c_void_p * 2)(argument.ctypes.data, ctypes.addressof(number))
                 self._call("cuLaunchKernel", self._function, *sizes, stream, arguments, None)
 
     @contextlib.contextmanager

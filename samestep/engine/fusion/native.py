@@ -25,7 +25,7 @@ from samestep._errors import SetupError
 from samestep.engine.fusion import cache
 from samestep.utils.callers import warn
 
-# Without contraction, an entry's result is the same in a vector, in a tail and on any processor.
+# Without contraction, an element's result is the same in a vector, in a tail and on any processor.
 FLAGS = "-O3 -std=gnu11 -shared -fPIC -fwrapv -fno-strict-aliasing -ffp-contract=off"
 FLAGS += " -fno-math-errno -fno-trapping-math"
 _PRELUDE = """
@@ -47,12 +47,12 @@ static void parallel_for(int threads, int64_t count, void (*body)(void *, int64_
 """
 
 _libraries: dict[str, ctypes.CDLL | str] = {}  # or why there is none
-_said: set[str] = set()
+_warned: set[str] = set()
 _loaded_in: int | None = None
 
 
 def load(source: str, required: bool) -> ctypes.CDLL | None:
-    """The library. If there can be none: a `SetupError` if `required`, else one warning."""
+    """`build`, cached. If that fails: a `SetupError` if `required`, else one warning."""
     if source not in _libraries:
         try:
             _libraries[source] = build(source)
@@ -66,17 +66,16 @@ def load(source: str, required: bool) -> ctypes.CDLL | None:
 
 @functools.cache
 def source(name: str) -> str:
-    """The text of a file in c/."""
     return (Path(__file__).parent / "c" / name).read_text(encoding="utf-8")
 
 
 def give_up(reason: str, required: bool) -> None:
-    """Say why something cannot be fused."""
+    """Say why a step cannot be fused: in a `SetupError` if `required`, else in one warning."""
     if required:
         raise SetupError(f"{reason} Or leave out fused=True.")
-    if reason not in _said:
-        _said.add(reason)
-        warn(f"{reason} It runs eagerly instead, which is slower.")
+    if reason not in _warned:
+        _warned.add(reason)
+        warn(f"{reason} The step runs eagerly instead, which is slower.")
 
 
 def threads() -> int:
@@ -85,7 +84,7 @@ def threads() -> int:
 
 
 def build(source: str) -> ctypes.CDLL:
-    """The library, or a `SetupError`."""
+    """Compile and load `source`, or raise a `SetupError`."""
     global _loaded_in
     processor = _processor()
     command = [*compiler(), *FLAGS.split(), *(["-march=native"] if processor else [])]
@@ -96,13 +95,13 @@ def build(source: str) -> ctypes.CDLL:
     except OSError as error:
         raise SetupError(f"A kernel could not be built ({error.strerror or error}).") from error
     with contextlib.suppress(AttributeError):  # GNU's, LLVM's and Intel's OpenMP all have it
-        ctypes.c_void_p.in_dll(library, "start_team").value = torchs_function("GOMP_parallel")
+        ctypes.c_void_p.in_dll(library, "start_team").value = torch_symbol("GOMP_parallel")
     _loaded_in = _loaded_in or os.getpid()
     return library
 
 
 def compiler() -> list[str]:
-    """Its command, or a `SetupError`."""
+    """The C compiler's command, or a `SetupError`."""
     named = os.environ.get("CXX") or os.environ.get("CC")
     for choice in [named] if named else ["cc", "gcc", "clang", "c++"]:
         program, *options = [choice] if shutil.which(choice) else shlex.split(choice) or [""]
@@ -118,8 +117,8 @@ def _compiled(command: list[str], source: str) -> bytes:
         arguments = [*command, "-x", "c", "-", "-o", str(output), "-lm"]
         done = subprocess.run(arguments, input=source.encode(), capture_output=True)
         if done.returncode or not output.exists():
-            said = done.stderr.decode(errors="replace").replace(folder, "").splitlines()
-            first = next((line for line in said if "error" in line), " ".join(said))[:200]
+            log = done.stderr.decode(errors="replace").replace(folder, "").splitlines()
+            first = next((line for line in log if "error" in line), " ".join(log))[:200]
             raise SetupError(f"{command[0]} could not compile a kernel ({first}). Set CXX.")
         return output.read_bytes()
 
@@ -141,13 +140,13 @@ def _opened(code: bytes) -> ctypes.CDLL:
 
 @functools.cache
 def _processor() -> str:
-    """All that -march=native goes by. Elsewhere than on Linux and x86, the baseline has vectors."""
+    """What -march=native depends on. Empty except on x86 Linux, as other baselines have vectors."""
     if platform.machine() != "x86_64" or not os.path.exists("/proc/cpuinfo"):
         return ""
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     return " ".join(re.findall(r"^(?:vendor_id|cpu family|model|flags)\s*:(.*)", first, re.M))
 
 
-def torchs_function(name: str) -> int | None:
+def torch_symbol(name: str) -> int | None:
     """The address of a function in the libraries that torch links, or an `AttributeError`."""
     return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), name), ctypes.c_void_p).value  # noqa: SLF001

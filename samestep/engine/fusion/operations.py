@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+COUNT = "numel"  # the operation that counts a tensor's elements
 _LIBRARY = """acos asin atan asinh atanh ceil cos cosh erf erfc exp exp2 expm1 floor lgamma log
     log10 log1p log2 sin sinh sqrt tan tanh trunc"""
 
@@ -65,7 +66,7 @@ ON_INTEGERS = {
     "remainder": "{0} - floored({0}, {1}) * {1}",
 }
 #: Their arguments are promoted among themselves.
-TESTS = {
+PREDICATES = {
     "eq": "{0} == {1}",
     "ge": "{0} >= {1}",
     "gt": "{0} > {1}",
@@ -79,7 +80,7 @@ TESTS = {
     "logical_or": "({0} != 0) | ({1} != 0)",
     "logical_xor": "({0} != 0) ^ ({1} != 0)",
 }
-#: By the exponent, as in torch.
+#: `pow` with these exponents is special-cased, as in torch.
 POWERS = {
     2: "{0} * {0}",
     3: "{0} * {0} * {0}",
@@ -88,13 +89,13 @@ POWERS = {
     -1: "1 / {0}",
     -2: "1 / ({0} * {0})",
 }
-#: Of a whole tensor, with how each combines elements.
+#: Reductions of a whole tensor, and how each combines elements.
 REDUCTIONS = {
     **dict.fromkeys("sum mean dot count_nonzero linalg_vector_norm var std".split(), "SUM"),  # noqa: SIM905
     **dict.fromkeys(["max", "amax", "any"], "LARGER"),
     **dict.fromkeys(["min", "amin", "all"], "SMALLER"),
 }
-#: These give the same entries in the same order, and share them with their argument.
+#: These give the same elements in the same order, and share them with their argument.
 VIEWS = "_unsafe_view alias detach expand permute squeeze t transpose unsqueeze view".split()  # noqa: SIM905
 
 #: Each dtype's C type in a register, and in memory.
@@ -121,4 +122,4 @@ def name_of(op: Any) -> str:
 
 def is_pointwise(op: Any) -> bool:
     """Whether it treats all elements alike. Not every torch tags them all so."""
-    return torch.Tag.pointwise in op.tags or name_of(op) in ARITHMETIC | ON_INTEGERS | TESTS
+    return torch.Tag.pointwise in op.tags or name_of(op) in ARITHMETIC | ON_INTEGERS | PREDICATES

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from samestep._errors import abbreviate
 from samestep.engine.fusion.eager import EagerParamSet
-from samestep.engine.fusion.kernel import Columns, Parts
-from samestep.engine.fusion.kernels import Kernels
+from samestep.engine.fusion.kernel import Columns, Kernels, OperandShards
 from samestep.engine.fusion.recording import Audited
 from samestep.engine.fusion.tensor_table import are_strided, fingerprint
 from samestep.engine.rules.decision import StepDecision
@@ -52,7 +51,7 @@ class FusedParamSet(EagerParamSet):
     """Gives `ParamSet`'s results, on a device that `has_kernels`.
 
     Args:
-        required: a rule that could be compiled but is not raises an error, and no mere warning.
+        required: a failure to compile raises an error instead of a warning.
     """
 
     def __init__(
@@ -71,7 +70,7 @@ class FusedParamSet(EagerParamSet):
         self._kernels = Kernels(vectors, required, private=True)
         self._flat = all(
             declared[name].shape in (None, ())
-            or all(it.shape == param.shape for it, param in zip(column, params, strict=True))
+            or all(slot.shape == param.shape for slot, param in zip(column, params, strict=True))
             for name, column in self.slots.items()
         )
 
@@ -82,32 +81,31 @@ class FusedParamSet(EagerParamSet):
     def apply(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> None:
-        declared, rule = rule.elementwise or rule.any_shape, self.tried(rule, options)
+        declared, rule = rule.elementwise or rule.any_shape, self.audited(rule, options)
         update, columns, shared = self._call(rule, grads, options, decision)
         if not columns[0]:
             return
-        if self._flat and (rule.elementwise or (rule.any_shape and not self.is_cut)):
+        if self._flat and (rule.elementwise or (rule.any_shape and not self.has_flat_shards)):
             if self._kernels.run(update, columns, shared) is not None:
                 return
         elif self._required and not (declared and self._flat):
             shapes = abbreviate(dict.fromkeys(tuple(param.shape) for param in self.params))
-            message = f"{update} needs each tensor as it is, so it runs unfused on shapes {shapes}."
-            warn(message)
+            warn(f"{update} needs each tensor as it is, so it runs unfused on shapes {shapes}.")
         super().apply(rule, grads, options, decision)
 
-    def on_parts(
+    def on_shards(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
-    ) -> Callable[[Parts], None] | None:
-        """What does `apply` on all ranks together, with norms of the wholes, if a kernel can."""
+    ) -> Callable[[OperandShards], None] | None:
+        """A function that does `apply` with reductions over all ranks, or None without a kernel."""
         update, columns, shared = self._call(rule, grads, options, decision)
         if (found := self._kernels.get(update, columns, shared)) is None:
             return None
         kernel, scalars = found
 
-        def run(parts: Parts) -> None:
-            if kernel(columns, scalars, parts)[1]:
+        def run(shards: OperandShards) -> None:
+            if kernel(columns, scalars, shards)[1]:
                 raise RuntimeError(
-                    "A part of the sharded state has gaps or another dtype. Put in its place a "
+                    "A shard of the state has gaps or another dtype. Replace it with a "
                     "contiguous tensor like the one that was there."
                 )
 
@@ -116,7 +114,7 @@ class FusedParamSet(EagerParamSet):
     def _call(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> tuple[_Update, Columns, list[Tensor]]:
-        decided = tuple(part is not None for part in decision)
+        decided = tuple(scalar is not None for scalar in decision)
         layout, names = options.layout, tuple(self.slots)
         known = layout.numbers if isinstance(rule.function, Audited) else layout
         update = _Update(rule, layout, known, names, self.sparse_names, decided)
@@ -125,8 +123,8 @@ class FusedParamSet(EagerParamSet):
         if len(present) < len(grads):
             chosen = [grad is not None for grad in grads]
             columns = [list(compress(column, chosen)) for column in columns]
-        scalars = (*(part for part in decision if part is not None), *options.scalars)
-        return update, [columns[0], present, *columns[1:]], [it.to(self._device) for it in scalars]
+        scalars = (*(scalar for scalar in decision if scalar is not None), *options.scalars)
+        return update, [columns[0], present, *columns[1:]], [s.to(self._device) for s in scalars]
 
     def _placement(self) -> list[object]:
         return [fingerprint(self.tensors)]

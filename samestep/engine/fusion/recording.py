@@ -7,25 +7,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import pickle
+import random
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch as dispatch
 
-from samestep.engine.fusion import noise
-from samestep.engine.fusion.operations import POWERS, REDUCTIONS, name_of
+from samestep.engine.fusion.operations import COUNT, POWERS, REDUCTIONS, name_of
 from samestep.engine.rules.rule import Options, RuleFunction, State, Update, name_of_rule
 from samestep.utils.callers import OURS_AND_TORCHS, is_user_code, raising_site
 from samestep.utils.ops import op_info
 from samestep.utils.trees import tensors_in
 
-COUNT = "numel"  # the operation that counts a tensor's elements
+DRAWS = "draws from Python's or numpy's global generator."
 Constants = tuple[tuple[str, torch.dtype], ...]  # as text, in which NaN equals NaN
 
 _IMMUTABLE = (int, float, str, slice, NoneType, EllipsisType, torch.dtype, torch.device)
@@ -33,16 +35,16 @@ _SAME_FOR_A_DUMMY = {"dtype", "device", "is_floating_point", "is_cpu", "is_cuda"
 
 
 class Unfit(BaseException):
-    """The function must meet the real tensors. A rule's own `except Exception` lets this by."""
+    """Why a function must run on the real tensors. A rule's own `except Exception` misses this."""
 
     def __init__(self, reason: str, is_error: bool = False) -> None:
-        self.reason, self.is_error = reason, is_error  # the latter under fused=True
+        self.reason, self.is_error = reason, is_error  # an error only under fused=True
 
 
 class Ref(NamedTuple):
-    """An input or an operation's result. A place below 0 counts the constants, from -1."""
+    """An input or an operation's result. A position below 0 counts the constants, from -1."""
 
-    place: int
+    position: int
     dtype: torch.dtype
     shape: tuple[int, ...] | None  # None for a Python number
 
@@ -78,33 +80,33 @@ class Audited:
 
 
 def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Tape:
-    """Raises `Unfit` before any other tensor is written, and takes back a global RNG's draws."""
-    recorder, states = _RuleRecorder(inputs), noise.states()
-    questions = _Questions(recorder)
+    """Raises `Unfit` before any other tensor is written, and rewinds a global RNG that it uses."""
+    recorder, states = _RuleRecorder(inputs), _rng_states()
+    queries = _QueryRecorder(recorder)
     dispatch._push_mode(recorder)  # noqa: SLF001  # `with` would set global flags
     try:
-        with torch.no_grad(), questions:
+        with torch.no_grad(), queries:
             result = function(*inputs)
-        calls = [*questions.calls, (_key(result, recorder.alive), recorder)]
+        calls = [*queries.calls, (_key(result, recorder.alive), recorder)]
         result = recorder.frozen(result)
-    except (Exception, Unfit) as error:  # on the real tensors, a fault will show for what it is
+    except (Exception, Unfit) as error:  # a true bug will be raised again on the real tensors
         file, line = raising_site(error, is_user_code)
         where = f"at {file}:{line} " if line else ""
         unfit = error if isinstance(error, Unfit) else Unfit(f"fails on dummies: {error!r:.160}.")
         raise Unfit(where + unfit.reason, unfit.is_error) from None
     finally:
         dispatch._pop_mode()  # noqa: SLF001
-        _refuse_draws(states, function, inputs, questions.calls)
+        _refuse_draws(states, function, inputs, queries.calls)
     return Tape(tuple(recorder.nodes), result, tuple(recorder.constants), inputs, calls)
 
 
 def repeats(function: Callable[..., Any], tape: Tape, first: Tensor | None = None) -> bool:
     """Whether it makes the tape's very calls again. That computes nothing, and so is quick.
 
-    `first` takes the place of the first input.
+    `first` replaces the first input.
     """
     if first is None:
-        states, same = noise.states(), repeats(function, tape, tape.inputs[0])
+        states, same = _rng_states(), repeats(function, tape, tape.inputs[0])
         _refuse_draws(states, function, tape.inputs, tape.calls[:-1])
         return same
     last, recorder = tape.calls[-1]
@@ -119,28 +121,50 @@ def repeats(function: Callable[..., Any], tape: Tape, first: Tensor | None = Non
 
 def calls_id(function: Callable[..., Any], tape: Tape) -> bool:
     """Whether the user's code may call `id`, which no tensor can see. This slows the thread."""
-    if sys.getprofile() is not None:  # a profiler has the place
+    if sys.getprofile() is not None:  # a profiler already holds the hook
         return True
     callers = []
 
-    def note(frame: Any, event: str, callee: Any) -> None:
+    def on_call(frame: Any, event: str, callee: Any) -> None:
         if callee is id:
             callers.append(frame.f_code.co_filename)
 
-    sys.setprofile(note)
+    sys.setprofile(on_call)
     try:
-        _run_idly(function, tape.inputs, tape.calls[:-1])
+        _replay(function, tape.inputs, tape.calls[:-1])
     finally:
         sys.setprofile(None)
     return not all(file.startswith(OURS_AND_TORCHS) for file in callers)
 
 
-def _refuse_draws(states: list[Any], function: Any, inputs: Any, calls: Any) -> None:
-    if noise.take_back(states, lambda: _run_idly(function, inputs, calls)):
-        raise Unfit(noise.DRAWS) from None
+def _rng_states() -> list[Any]:
+    return [random.getstate(), np.random.get_state(legacy=False)]
 
 
-def _run_idly(function: Any, inputs: Any, calls: Any) -> None:
+def _advanced(before: list[Any], after: list[Any]) -> set[int]:
+    return {index for index in (0, 1) if pickle.dumps(before[index]) != pickle.dumps(after[index])}
+
+
+def _refuse_draws(before: list[Any], function: Any, inputs: Any, calls: Any) -> None:
+    """If `function` has drawn from Python's or numpy's global RNG, rewind that and raise `Unfit`.
+
+    Another thread may have drawn instead, and must not be rewound. A replay computes nothing, so
+    it keeps the GIL too steadily for another thread to get into every one.
+    """
+    now, drawn = _rng_states(), {0, 1}
+    if not _advanced(before, now):
+        return
+    for _ in range(5):
+        _replay(function, inputs, calls)
+        earlier, now = now, _rng_states()
+        if not (drawn := drawn & _advanced(earlier, now)):
+            return
+    for index in drawn:
+        (random.setstate, np.random.set_state)[index](before[index])
+    raise Unfit(DRAWS) from None
+
+
+def _replay(function: Any, inputs: Any, calls: Any) -> None:
     with contextlib.suppress(Exception, Unfit), _Replay(calls, None):
         function(*inputs)
 
@@ -156,7 +180,7 @@ class _Replay(TorchFunctionMode):
     records_rule = True
 
     def __init__(self, calls: Sequence[tuple[Any, Any]], known: dict[int, Tensor] | None) -> None:
-        self.calls, self._known = iter(calls), known  # without the latter, nothing is compared
+        self.calls, self._known = iter(calls), known  # with no `known`, nothing is compared
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call, result = next(self.calls)
@@ -174,20 +198,20 @@ def _traits(op: Any) -> tuple[str, bool, bool, bool]:
 
 class _RuleRecorder(dispatch.TorchDispatchMode):
     in_users_code = False  # whose numbers become constants, and which may not see shapes
-    in_call = False  # of a Python function of torch's, which `_Questions` has seen
+    in_call = False  # of a Python function of torch's, which `_QueryRecorder` has seen
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.nodes: list[Any] = []
         self.constants: list[tuple[str, torch.dtype]] = []
         self.tokens: dict[float, Ref] = {}  # numbers that stand for a tensor, as in `alpha=lr`
-        self.refs = {id(t): Ref(place, t.dtype, t.shape) for place, t in enumerate(inputs)}
+        self.refs = {id(t): Ref(position, t.dtype, t.shape) for position, t in enumerate(inputs)}
         self.alive = {id(tensor): tensor for tensor in inputs}  # so that no id is used twice
 
     def knows(self, value: Any) -> bool:
         return any(id(tensor) in self.refs for tensor in tensors_in(value))
 
-    def frozen(self, value: Any, lifts: bool = False) -> Any:
+    def frozen(self, value: Any, as_constant: bool = False) -> Any:
         ref = self.tokens.pop(value, None) if type(value) is float else self.refs.get(id(value))
         if ref is not None:
             return ref
@@ -195,7 +219,7 @@ class _RuleRecorder(dispatch.TorchDispatchMode):
             if value.numel() != 1 or not value.is_cpu or value.is_complex():
                 raise Unfit("reads a tensor that it was not given, other than a number on the CPU.")
             number, dtype, shape = value.item() * 1, value.dtype, value.shape
-        elif lifts and type(value) in (int, float):
+        elif as_constant and type(value) in (int, float):
             number, dtype, shape = value, torch.int64 if type(value) is int else torch.float64, None
         else:
             return tuple(map(self.frozen, value)) if isinstance(value, list | tuple) else value
@@ -203,7 +227,7 @@ class _RuleRecorder(dispatch.TorchDispatchMode):
         return Ref(-len(self.constants), dtype, shape)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, (name, draws, writes, lifts) = kwargs or {}, _traits(op)
+        kwargs, (name, draws, writes, as_constant) = kwargs or {}, _traits(op)
         if draws:
             raise Unfit(f"draws random numbers with {name}.")
         if writes and not all(id(t) in self.refs for t in tensors_in(kwargs.get("out", args[0]))):
@@ -218,9 +242,9 @@ class _RuleRecorder(dispatch.TorchDispatchMode):
             self.tokens[token] = self.refs[id(args[0])]._replace(shape=None)
             return token if args[0].is_floating_point() else 1
         is_special = name == "pow" and not isinstance(args[1], Tensor) and args[1] in POWERS
-        lifts = lifts and self.in_users_code and not is_special
-        given = tuple([self.frozen(value, lifts) for value in args])
-        named = tuple([(key, self.frozen(value, lifts)) for key, value in kwargs.items()])
+        as_constant = as_constant and self.in_users_code and not is_special
+        given = tuple([self.frozen(value, as_constant) for value in args])
+        named = tuple([(key, self.frozen(value, as_constant)) for key, value in kwargs.items()])
         result, ref = op(*args, **kwargs), None
         for tensor in (result,) if isinstance(result, Tensor) else tensors_in(result):
             ref = self.refs.setdefault(id(tensor), Ref(len(self.alive), tensor.dtype, tensor.shape))
@@ -229,8 +253,8 @@ class _RuleRecorder(dispatch.TorchDispatchMode):
         return result
 
 
-class _Questions(TorchFunctionMode):
-    """Sees what Python learns about a tensor. A count or an item stays a tensor, on the tape."""
+class _QueryRecorder(TorchFunctionMode):
+    """Sees what Python asks of a tensor. `numel()` and `item()` give tensors that are recorded."""
 
     records_rule = True
 

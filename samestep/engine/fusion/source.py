@@ -1,6 +1,6 @@
 """Writes a trace as C, which serves a CPU and a GPU alike. The macros are in c/.
 
-The work comes in phases. An even one goes over a chunk of one parameter's entries, and an odd one
+The work comes in phases. An even one goes over a chunk of one parameter's elements, and an odd one
 deals with that parameter's scalars. Reductions come first, and only the last two phases write. So
 a value that two passes need is computed twice, and nothing needs memory of its own.
 """
@@ -33,7 +33,7 @@ class Code(NamedTuple):
     touched: set[int]  # the arguments that it reads or writes
 
     def whole(self, driver: str, rows: int) -> str:
-        """With what runs it on one kind of device, whose table has room for so many `rows`."""
+        """The complete source, with one device's `driver` and a table with room for `rows`."""
         sizes = {"OPERANDS": self.operands, "SHARED": self.shared, "TOTALS": self.totals}
         sizes |= {"CHUNK": CHUNK, "LANES": LANES, "ROWS": rows}
         defines = [f"#define {name} {size}" for name, size in sizes.items()]
@@ -41,28 +41,28 @@ class Code(NamedTuple):
 
 
 def generate(signature: Signature, trace: KernelTrace) -> Code:
-    """The phases that do what `trace` says."""
     finals = [*trace.writes.values(), *filter(None, [trace.result])]
     values = _in_order(finals, through_reductions=True)
     reductions = [value for value in values if value.reduces]
-    writer = _Writer(signature, {value: place for place, value in enumerate(reductions)})
+    writer = _Writer(signature, {value: index for index, value in enumerate(reductions)})
     last = max((value.stage for value in finals), default=0)
     phases, combines = {}, {}
     for stage in range(last):
-        due = {it: place for place, it in enumerate(reductions) if it.stage == stage + 1}
+        due = {value: index for index, value in enumerate(reductions) if value.stage == stage + 1}
         phases[2 * stage], phases[2 * stage + 1] = writer.partials(due), writer.totals(due)
-        combines[2 * stage + 1] = {place: it.code for it, place in due.items()}
-    stores = {place: it for place, it in trace.writes.items() if signature.vectors[place]}
+        combines[2 * stage + 1] = {index: value.code for value, index in due.items()}
+    stores = {index: value for index, value in trace.writes.items() if signature.vectors[index]}
     if stores:
-        phases[2 * last] = writer.entries(stores)
+        phases[2 * last] = writer.elements(stores)
     if len(stores) < len(finals):
-        scalars = {place: it for place, it in trace.writes.items() if place not in stores}
+        scalars = {index: value for index, value in trace.writes.items() if index not in stores}
         phases[2 * last + 1] = writer.scalars(scalars, trace.result)
     lines = [
-        "FUNCTION void run_phase(int phase, const Job *job, const Row *row, Index chunk) {",
+        "FUNCTION void run_phase(int phase, const TensorTable *table, const Row *row, Index chunk)",
+        "{",
         "const Index start = (chunk - row->first_chunk) * CHUNK;",
         "const Index end = SMALLER(start + CHUNK, row->length);",
-        "double *totals = job->totals + row->number * TOTALS;",
+        "double *totals = table->totals + row->number * TOTALS;",
         *writer.pointers(),
     ]
     for number, body in phases.items():
@@ -81,26 +81,24 @@ class _Writer:
 
     def pointers(self) -> Iterator[str]:
         operands = len(self._signature.vectors)
-        for place, dtype in enumerate(self._signature.dtypes):
-            own, kind = place < operands, TYPES[dtype][1]
-            address = f"row->operands[{place}]" if own else f"job->shared[{place - operands}]"
-            yield f"{kind} *p{place} = ({kind} *){address};"
+        for index, dtype in enumerate(self._signature.dtypes):
+            own, c_type = index < operands, TYPES[dtype][1]
+            address = f"row->operands[{index}]" if own else f"table->shared[{index - operands}]"
+            yield f"{c_type} *p{index} = ({c_type} *){address};"
 
     def partials(self, due: dict[Value, int]) -> list[str]:
         """Reduces one chunk."""
         terms = {value: value.reduces for value in due if value.reduces}
         outside, inside = self._computing(terms.values())
-        entries = {value: self._names[term] for value, term in terms.items()}
-        target = "job->partials[chunk * TOTALS + {}]"
-        return outside + _reducing(due, "start, end", inside, entries, target, exact=False)
+        elements = {value: self._names[term] for value, term in terms.items()}
+        return outside + _reducing(due, inside, elements, of_chunks=False)
 
     def totals(self, due: dict[Value, int]) -> list[str]:
         """Reduces one parameter's chunks."""
-        entries = {value: f"job->partials[i * TOTALS + {place}]" for value, place in due.items()}
-        chunks = "row->first_chunk, row->first_chunk + CHUNKS(row)"
-        return _reducing(due, chunks, [], entries, "totals[{}]", exact=True)
+        elements = {value: f"table->partials[i * TOTALS + {index}]" for value, index in due.items()}
+        return _reducing(due, [], elements, of_chunks=True)
 
-    def entries(self, stores: dict[int, Value]) -> list[str]:
+    def elements(self, stores: dict[int, Value]) -> list[str]:
         outside, inside = self._computing(stores.values())
         return [*outside, "FOR_EACH(start, end) {", *inside, *self._storing(stores, "i"), "}"]
 
@@ -111,7 +109,7 @@ class _Writer:
         return ["ONCE {", *lines, *self._storing(stores, "0"), "}"]
 
     def _computing(self, wanted: Iterable[Value]) -> tuple[list[str], list[str]]:
-        """The lines that come before the loop over the entries, and those inside it."""
+        """The lines that come before the loop over the elements, and those inside it."""
         lines: tuple[list[str], list[str]] = [], []
         for value in _in_order(wanted, through_reductions=False):
             name = self._names.setdefault(value, f"v{len(self._names)}")
@@ -125,31 +123,26 @@ class _Writer:
             lines[value.varies].append(f"const {TYPES[value.dtype][0]} {name} = {code};")
         return lines
 
-    def _storing(self, stores: dict[int, Value], index: str) -> Iterator[str]:
-        for place, value in stores.items():
+    def _storing(self, stores: dict[int, Value], at: str) -> Iterator[str]:
+        for index, value in stores.items():
             name = self._names[value]
             code = f"to_{NARROW[value.dtype]}({name})" if value.dtype in NARROW else name
-            yield f"p{place}[{index}] = {code};"
+            yield f"p{index}[{at}] = {code};"
 
 
 def _reducing(
-    due: dict[Value, int],
-    span: str,
-    inside: list[str],
-    entries: dict[Value, str],
-    target: str,
-    exact: bool,
+    due: dict[Value, int], inside: list[str], elements: dict[Value, str], of_chunks: bool
 ) -> list[str]:
+    span = "row->first_chunk, row->first_chunk + CHUNKS(row)" if of_chunks else "start, end"
+    target = "totals[{}]" if of_chunks else "table->partials[chunk * TOTALS + {}]"
     before, after = [], []
-    for value, place in due.items():
-        kind = "float" if value.dtype == torch.float32 and not exact else "double"
-        lanes, combine = f"lanes{place}", value.code
-        before.append(f"NEW_LANES({kind}, {lanes}, {_FIRST[combine]});")
-        inside.append(f"{lanes}[lane] = {combine}({lanes}[lane], {entries[value]});")
-        after += [
-            f"FOLD({kind}, {lanes}, {combine});",
-            f"ONCE {target.format(place)} = {lanes}[0];",
-        ]
+    for value, index in due.items():
+        c_type = "float" if value.dtype == torch.float32 and not of_chunks else "double"
+        lanes, combine = f"lanes{index}", value.code
+        before.append(f"NEW_LANES({c_type}, {lanes}, {_FIRST[combine]});")
+        inside.append(f"{lanes}[lane] = {combine}({lanes}[lane], {elements[value]});")
+        after.append(f"FOLD({c_type}, {lanes}, {combine});")
+        after.append(f"ONCE {target.format(index)} = {lanes}[0];")
     return [*before, f"FOR_EACH({span}) {{", *inside, "}", *after]
 
 
@@ -160,7 +153,7 @@ def _in_order(wanted: Iterable[Value], through_reductions: bool) -> list[Value]:
     while stack:
         value = stack[-1]
         needs = [value.reduces] if value.reduces and through_reductions else value.args
-        if missing := [it for it in needs if it not in done]:
+        if missing := [arg for arg in needs if arg not in done]:
             stack += reversed(missing)
         else:
             done[stack.pop()] = None

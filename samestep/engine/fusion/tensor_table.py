@@ -16,12 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep._errors import SetupError
 from samestep.engine.fusion import native
 from samestep.utils.torch_internals import implementation_of, version_of
 
-CHUNK = 1 << 14  # entries. Sums go by chunks, so they do not depend on the number of threads
-HEAD, ROW_HEAD = 3, 4  # the numbers before the addresses, in `Job` and `Row` of c/common.h
+CHUNK = 1 << 14  # elements. Sums go by chunks, so they do not depend on the number of threads
+HEAD, ROW_HEAD = 3, 4  # the numbers before the addresses, in `TensorTable` and `Row` of c/common.h
 SCALAR, VECTOR, UNUSED = range(3)  # what an operand is to a kernel
 _FROM_CPP = {  # what torch's C interface lacks
     "is_negated": "_ZN2at6native6is_negERKNS_6TensorE",
@@ -36,16 +35,16 @@ _FROM_PYTHON = {
 
 
 class TensorInfo(NamedTuple):
-    """As in c/survey.c. A length of -1 says that no kernel may touch the tensor."""
+    """As in c/tensor_table.c. A length of -1 says that no kernel may touch the tensor."""
 
     address: int
     length: int
-    kind: int
+    dtype_and_device: int
     layout: int
 
 
 class TensorTable:
-    """The table of one call, with a row for each parameter whose operands all fit the kernel.
+    """A kernel's argument: a row for each parameter whose operands all fit the kernel.
 
     Attributes:
         words: a `TensorTable` of c/common.h.
@@ -74,19 +73,19 @@ class TensorTable:
         return rows[: len(self)]
 
 
-def wanting(
+def requirements(
     dtypes: Sequence[torch.dtype], device: torch.device, vectors: Sequence[bool], touched: set[int]
 ) -> bytes:
-    """What a `TensorTable` holds a kernel's arguments to. Those beyond `vectors` are scalars."""
+    """What a `TensorTable` requires of a kernel's arguments. Those beyond `vectors` are scalars."""
     wanted = np.zeros((len(dtypes), 2), np.int64)
-    wanted[:, 0] = [locate(torch.empty(1, dtype=it, device=device)).kind for it in dtypes]
-    for place, is_vector in enumerate(vectors):
-        wanted[place, 1] = VECTOR if is_vector else SCALAR if place in touched else UNUSED
+    examples = (torch.empty(1, dtype=dtype, device=device) for dtype in dtypes)
+    wanted[:, 0] = [locate(example).dtype_and_device for example in examples]
+    for index, is_vector in enumerate(vectors):
+        wanted[index, 1] = VECTOR if is_vector else SCALAR if index in touched else UNUSED
     return wanted.tobytes()
 
 
 def locate(tensor: Tensor) -> TensorInfo:
-    """Where one tensor lies."""
     words = (ctypes.c_int64 * 4)()
     _library().locate(tensor, words)
     return TensorInfo(*words)
@@ -98,7 +97,7 @@ def fingerprint(tensors: list[Tensor]) -> int:
 
 
 def identities(objects: list[Any], dicts: list[Any]) -> int:
-    """A number that changes if any of `objects` is another, or any key or value in `dicts`."""
+    """A number that changes if any of `objects` is replaced, or any key or value in `dicts`."""
     return int(_library().identities(objects, dicts))
 
 
@@ -108,12 +107,12 @@ def are_strided(tensors: list[Any]) -> bool:
 
 
 def advance_versions(tensors: list[Tensor]) -> None:
-    """Tell autograd of writes that went round it."""
+    """Tell autograd of writes that bypassed it."""
     _library().advance_versions(tensors)
 
 
 def is_available(required: bool) -> bool:
-    """Whether all that works. If not: a `SetupError` if `required`, else one warning."""
+    """Whether this module works here. If not: a `SetupError` if `required`, else one warning."""
     if native.load(_source(), required) is None:
         return False
     try:
@@ -127,22 +126,21 @@ def is_available(required: bool) -> bool:
 @functools.cache
 def _source() -> str:
     sizes = f"enum {{ {CHUNK = }, {HEAD = }, {ROW_HEAD = }, {UNUSED = } }};\n"
-    return sizes + native.source("survey.c")
+    return sizes + native.source("tensor_table.c")
 
 
 @functools.cache
 def _library() -> Any:
-    if (loaded := native.load(_source(), required=True)) is None:
-        raise SetupError("There is no compiler.")
-    # This kind of library keeps the interpreter's lock.
+    loaded: Any = native.load(_source(), required=True)
+    # Unlike a CDLL, a PyDLL holds the GIL during a call.
     library = ctypes.PyDLL(loaded._name, handle=loaded._handle)  # noqa: SLF001
     with torch.inference_mode(False):
         probe = torch.empty(4, 3, device="cpu")[1:]
     words = list((ctypes.c_size_t * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
-    asked = {it: f"aoti_torch_{it}" for it in re.findall(r"\bget_\w+", _source())} | _FROM_CPP
+    asked = {name: f"aoti_torch_{name}" for name in re.findall(r"\bget_\w+", _source())} | _FROM_CPP
     if torch.__version__ < "2.9":
         del asked["get_layout"]
-    values = {name: native.torchs_function(symbol) for name, symbol in asked.items()}
+    values = {name: native.torch_symbol(symbol) for name, symbol in asked.items()}
     for name, symbol in _FROM_PYTHON.items():
         values[name] = ctypes.cast(getattr(ctypes.pythonapi, symbol), ctypes.c_void_p).value
     values |= {
@@ -153,19 +151,19 @@ def _library() -> Any:
     }
     for name, value in values.items():
         ctypes.c_void_p.in_dll(library, name).value = value
-    thing, address, number = ctypes.py_object, ctypes.c_void_p, ctypes.c_int64
+    obj, address, number = ctypes.py_object, ctypes.c_void_p, ctypes.c_int64
     for name, (result, *arguments) in {
-        "locate": (None, thing, address),
-        "fingerprint": (number, thing),
-        "identities": (number, thing, thing),
-        "are_strided": (number, thing),
-        "advance_versions": (None, thing),
-        "tabulate": (number, thing, thing, address, number, address, address),
+        "locate": (None, obj, address),
+        "fingerprint": (number, obj),
+        "identities": (number, obj, obj),
+        "are_strided": (number, obj),
+        "advance_versions": (None, obj),
+        "tabulate": (number, obj, obj, address, number, address, address),
     }.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
-    library.locate(probe, place := (number * 4)())
+    library.locate(probe, info := (number * 4)())
     library.advance_versions([probe])
-    if place[:2] != [probe.data_ptr(), probe.numel()] or version_of(probe) != 1:
+    if info[:2] != [probe.data_ptr(), probe.numel()] or version_of(probe) != 1:
         raise ValueError("a known tensor was misread")
     return library

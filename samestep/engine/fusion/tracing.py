@@ -1,4 +1,4 @@
-"""Traces a function of flat tensors of any length, into what it leaves in each entry."""
+"""Turns the recording of a function of flat tensors into an expression for each element."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from samestep.engine.fusion import operations
-from samestep.engine.fusion.operations import NARROW, REDUCTIONS, TYPES, name_of
-from samestep.engine.fusion.recording import COUNT, Ref, Tape, record
+from samestep.engine.fusion.operations import COUNT, NARROW, REDUCTIONS, TYPES, name_of
+from samestep.engine.fusion.recording import Ref, Tape, record
 from samestep.utils.ops import named_arguments, op_info
 
 _LENGTH = 1031  # a prime, so that nothing divides it
@@ -41,15 +41,15 @@ class Signature(NamedTuple):
 
 @dataclass(eq=False)
 class Value:
-    """One number: `code` is a C expression of `args`, or names how `reduces` combines entries."""
+    """One number: `code` is a C expression of `args`, or names how `reduces` combines elements."""
 
     code: str
     dtype: torch.dtype
     args: Sequence[Value] = ()
     source: int | None = None  # the function's argument that it is read from
-    varies: bool = False  # from one entry to the next
+    varies: bool = False  # from one element to the next
     reduces: Value | None = None
-    stage: int = field(init=False)  # how many passes over the entries it must wait for
+    stage: int = field(init=False)  # how many passes over the elements it must wait for
 
     def __post_init__(self) -> None:
         self.varies = self.varies or any(arg.varies for arg in self.args)
@@ -58,7 +58,7 @@ class Value:
 
 
 class KernelTrace(NamedTuple):
-    """What the function writes, by the operand's place, and what it returns."""
+    """What the function writes, by the operand's index, and what it returns."""
 
     writes: dict[int, Value]
     result: Value | None
@@ -71,27 +71,27 @@ _COUNT = Value("row->count", torch.int64)
 @torch.inference_mode(False)  # in which operations would come undecomposed
 def tape_of(signature: Signature) -> Tape:
     """What the function does to flat tensors."""
-    kinds = itertools.zip_longest(signature.dtypes, signature.vectors, fillvalue=False)
+    specs = itertools.zip_longest(signature.dtypes, signature.vectors, fillvalue=False)
     dummy = functools.partial(torch.ones, device=signature.device)
-    return record(signature.function, [dummy((_LENGTH,) * v, dtype=d) for d, v in kinds])
+    return record(signature.function, [dummy((_LENGTH,) * v, dtype=d) for d, v in specs])
 
 
 def trace(signature: Signature, tape: Tape) -> KernelTrace:
     """Raises `Lacking`. The last of the signature's scalars are the tape's constants."""
-    if odd := set(signature.dtypes) - TYPES.keys():
-        raise Lacking(str(odd.pop()))
+    if unknown := set(signature.dtypes) - TYPES.keys():
+        raise Lacking(str(unknown.pop()))
     inputs = [
-        Value("", dtype, source=place, varies=signature.vectors[place : place + 1] == (True,))
-        for place, dtype in enumerate(signature.dtypes)
+        Value("", dtype, source=index, varies=signature.vectors[index : index + 1] == (True,))
+        for index, dtype in enumerate(signature.dtypes)
     ]
     given = len(inputs) - len(tape.constants)
-    places = [*range(given), *range(-1, -1 - len(tape.constants), -1)]
-    reader = _TapeReader({place: [value] for place, value in zip(places, inputs, strict=True)})
+    positions = [*range(given), *range(-1, -1 - len(tape.constants), -1)]
+    reader = _TapeReader({index: [value] for index, value in zip(positions, inputs, strict=True)})
     for node in tape.nodes:
         reader.read(*node)
-    finals = (reader.cells[place][0] for place in range(given))
-    writes = {place: final for place, final in enumerate(finals) if final is not inputs[place]}
-    if any(place >= len(signature.vectors) for place in writes):
+    finals = (reader.cells[index][0] for index in range(given))
+    writes = {index: final for index, final in enumerate(finals) if final is not inputs[index]}
+    if any(index >= len(signature.vectors) for index in writes):
         raise Lacking("a write to an option")
     if any(cell[0].stage > _MOST_STAGES for cell in reader.cells.values()):
         raise Lacking(f"a chain of more than {_MOST_STAGES} reductions")
@@ -107,43 +107,43 @@ class _TapeReader:
         self.cells, self.coarsest = cells, torch.float64
 
     def value(self, arg: Any) -> Value:
-        return self.cells[arg.place][0] if isinstance(arg, Ref) else _constant(arg)
+        return self.cells[arg.position][0] if isinstance(arg, Ref) else _constant(arg)
 
     def read(self, op: Any, args: Any, kwargs: Any, result: Ref | None) -> None:
         name = name_of(op)
         if result is None or result.dtype not in TYPES or "out" in dict(kwargs):
             raise Lacking(name)
         if op is COUNT:
-            self.cells[result.place] = [_cast(_COUNT, result.dtype)]
+            self.cells[result.position] = [_cast(_COUNT, result.dtype)]
             return
         if _size(result) not in (1, _LENGTH):
             raise Lacking(f"{name} along a dimension")
         if name in operations.VIEWS and args[0].dtype == result.dtype:
-            self.cells[result.place] = self.cells[args[0].place]
+            self.cells[result.position] = self.cells[args[0].position]
             return
         given = {key: argument.default_value for key, argument in op_info(op).arguments.items()}
         given |= named_arguments(op, args, dict(kwargs))
         if name in REDUCTIONS and "other" not in given and _size(result) == 1:
             value = self._reduction(name, given, result.dtype)
         else:
-            value = self._by_entry(name, given, result.dtype)
-        self.cells.setdefault(result.place, [])[:] = [_cast(value, result.dtype)]
+            value = self._pointwise(name, given, result.dtype)
+        self.cells.setdefault(result.position, [])[:] = [_cast(value, result.dtype)]
 
-    def _by_entry(self, name: str, given: dict[str, Any], dtype: torch.dtype) -> Value:
+    def _pointwise(self, name: str, given: dict[str, Any], dtype: torch.dtype) -> Value:
         name = {"max": "maximum", "min": "minimum"}.get(name, name)
         if name == "clamp":
-            given = {key: it for key, it in given.items() if it is not None}
+            given = {key: arg for key, arg in given.items() if arg is not None}
             name = name if len(given) == 3 else f"clamp_{list(given)[1]}"
         if mode := given.pop("rounding_mode", None):
             name = f"{name} {mode}"
         if name == "nan_to_num":
             limit = torch.finfo(dtype).max if dtype.is_floating_point else 0
             usual = {"nan": 0, "posinf": limit, "neginf": -limit}
-            given |= {key: it for key, it in usual.items() if given[key] is None}
+            given |= {key: number for key, number in usual.items() if given[key] is None}
         args = list(given.values())
-        if name in operations.TESTS:
-            code, common = operations.TESTS[name], _promoted(args)
-            return _apply(code, torch.bool, *(_cast(self.value(it), common) for it in args))
+        if name in operations.PREDICATES:
+            code, common = operations.PREDICATES[name], _promoted(args)
+            return _apply(code, torch.bool, *(_cast(self.value(arg), common) for arg in args))
         table = operations.ARITHMETIC | ({} if dtype.is_floating_point else operations.ON_INTEGERS)
         code = table.get(name, "")
         if name == "pow" and isinstance(args[1], int | float):
@@ -156,11 +156,11 @@ class _TapeReader:
             self.coarsest = dtype
         chooser, wide = {"where": 0, "masked_fill": 1}.get(name), _computed_in(dtype)
         values = {
-            place: self.value(arg) if place == chooser else _cast(self.value(arg), wide)
-            for place, arg in enumerate(args)
-            if f"{{{place}}}" in code
+            index: self.value(arg) if index == chooser else _cast(self.value(arg), wide)
+            for index, arg in enumerate(args)
+            if f"{{{index}}}" in code
         }
-        renumbered = (f"{{{sum(it < place for it in values)}}}" for place in range(len(args)))
+        renumbered = (f"{{{sum(used < index for used in values)}}}" for index in range(len(args)))
         return _apply(code.format(*renumbered, f="{f}"), wide, *values.values())
 
     def _reduction(self, name: str, given: dict[str, Any], dtype: torch.dtype) -> Value:
@@ -170,43 +170,43 @@ class _TapeReader:
             raise Lacking(f"{name} of wide integers")
         wide = _computed_in(dtype)
         self.coarsest = dtype if dtype in NARROW else self.coarsest
-        entries = self.value(given["self"])
+        elements = self.value(given["self"])
         if name == "count_nonzero":
-            entries = _cast(entries, torch.bool)
-        entries = _cast(entries, wide)
+            elements = _cast(elements, torch.bool)
+        elements = _cast(elements, wide)
         if name == "dot":
-            entries = _apply("{0} * {1}", wide, entries, _cast(self.value(given["tensor"]), wide))
+            elements = _apply("{0} * {1}", wide, elements, _cast(self.value(given["tensor"]), wide))
         if name == "linalg_vector_norm":
-            return _norm(entries, given["ord"])
+            return _norm(elements, given["ord"])
         if name in ("var", "std"):
             correction = given.get("correction", given.get("unbiased"))
-            variance = _variance(entries, 1 if correction is None else float(correction))
+            variance = _variance(elements, 1 if correction is None else float(correction))
             return _apply("sqrt{f}({0})", wide, variance) if name == "std" else variance
-        return _mean(entries) if name == "mean" else _reduced(REDUCTIONS[name], entries)
+        return _mean(elements) if name == "mean" else _reduced(REDUCTIONS[name], elements)
 
 
-def _reduced(combine: str, entries: Value) -> Value:
-    return Value(combine, entries.dtype, reduces=entries)
+def _reduced(combine: str, elements: Value) -> Value:
+    return Value(combine, elements.dtype, reduces=elements)
 
 
-def _mean(entries: Value, correction: float = 0) -> Value:
-    count = _apply("LARGER({0} - {1}, 0)", entries.dtype, _COUNT, _constant(correction))
-    return _apply("{0} / {1}", entries.dtype, _reduced("SUM", entries), count)
+def _mean(elements: Value, correction: float = 0) -> Value:
+    count = _apply("LARGER({0} - {1}, 0)", elements.dtype, _COUNT, _constant(correction))
+    return _apply("{0} / {1}", elements.dtype, _reduced("SUM", elements), count)
 
 
-def _variance(entries: Value, correction: float) -> Value:
-    squares = _apply("({0} - {1}) * ({0} - {1})", entries.dtype, entries, _mean(entries))
+def _variance(elements: Value, correction: float) -> Value:
+    squares = _apply("({0} - {1}) * ({0} - {1})", elements.dtype, elements, _mean(elements))
     return _mean(squares, correction)
 
 
-def _norm(entries: Value, order: float) -> Value:
-    dtype, sizes = entries.dtype, _apply("fabs{f}({0})", entries.dtype, entries)
+def _norm(elements: Value, order: float) -> Value:
+    dtype, sizes = elements.dtype, _apply("fabs{f}({0})", elements.dtype, elements)
     if math.isinf(order):
         return _reduced("LARGER" if order > 0 else "SMALLER", sizes)
     if order in (0, 1):
-        return _reduced("SUM", sizes if order else _apply("{0} != 0", dtype, entries))
+        return _reduced("SUM", sizes if order else _apply("{0} != 0", dtype, elements))
     if order == 2:
-        return _apply("sqrt{f}({0})", dtype, _reduced("SUM", _apply("{0} * {0}", dtype, entries)))
+        return _apply("sqrt{f}({0})", dtype, _reduced("SUM", _apply("{0} * {0}", dtype, elements)))
     powers = _apply("pow{f}({0}, {1})", dtype, sizes, _cast(_constant(order), dtype))
     root = _cast(_constant(1 / order), dtype)
     return _apply("pow{f}({0}, {1})", dtype, _reduced("SUM", powers), root)
@@ -248,5 +248,4 @@ def _example(arg: Any) -> Any:
 
 
 def _promoted(args: Sequence[Any]) -> torch.dtype:
-    dtype: torch.dtype = torch.result_type(_example(args[0]), _example(args[-1]))
-    return dtype
+    return torch.result_type(_example(args[0]), _example(args[-1]))

@@ -1,1 +1,1 @@
-"""Brings the ranks' gradients together, and checks that their replicas stay equal."""
+"""Averages or exchanges gradients between ranks, and checks that their replicas stay equal."""

@@ -33,8 +33,8 @@ _clones = WeakIdKeyDictionary()
 class GradientAverager:
     """Leaves the mean over ranks in `.grad` as each window's last `backward()` returns.
 
-    Until then `.grad` is guarded, and a use of it has it averaged first. Averaging a mean again
-    changes nothing, so where in doubt it exchanges once more.
+    Until then `.grad` is guarded: any use of it triggers the exchange first. Averaging a mean again
+    changes nothing, so in case of doubt the gradients are exchanged once more.
 
     Args:
         source: gives the parameters as they are now, or None once their optimizer is gone.
@@ -42,11 +42,12 @@ class GradientAverager:
 
     def __init__(self, config: StepConfig, source: Callable[[], list[Tensor] | None]) -> None:
         self._backend, self._window = config.backend, config.accumulation_steps
-        self._source, self._warns_of_ddp = source, not config.shard_state  # which needs a backend
+        self._source = source
+        self._warns_of_ddp = not config.shard_state  # which needs `backend=` even under DDP
         self._buckets = GradientBuckets(config.backend, config.fp16_exchange)
         self._hooked: dict[int, Tensor] = {}
-        self._given: dict[int, Tensor] = {}  # by `source`, when it was last asked
-        self._elsewhere: set[int] = set()  # those that a wrapper averaged in the last pass
+        self._given: dict[int, Tensor] = {}  # what `source` last gave
+        self._elsewhere: set[int] = set()  # parameters that a wrapper averaged in the last pass
         self._params: list[Tensor] = []  # the others
         self._running: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._guard: Any = type("LocalGradient", (watched.Guarded,), {"on_use": self._on_use})
@@ -60,10 +61,10 @@ class GradientAverager:
         for param in taken.values():
             hook_of(param).owner = self
         self._hooked |= taken
-        ddp.end_claims(taken.keys())  # no hook of ours has seen whether these are spent
+        ddp.end_claims(taken.keys())  # no hook of ours saw whether DDP has finished with them
 
     def reset(self) -> None:
-        """Begin a new window."""
+        """Begin a new window of accumulation."""
         if self._local:
             watched.guard(self._grads(), self._guard)
         self._passes, self._averaged, self._local = 0, False, False
@@ -75,19 +76,30 @@ class GradientAverager:
     def ensure_averaged(self, asked: bool = False) -> None:
         """Exchange now, if the window was short or the gradients have been set by hand.
 
-        If the user has `asked`, whatever was done to the latter belongs to a rank's own gradient.
+        `.grad` is left unguarded. If the user has `asked`, earlier edits of hand-set gradients
+        count as each rank's own.
         """
-        self._settle(asked)
+        joined, in_hook = self._follow_params(self._elsewhere), torch_internals.in_backward()
+        edited_early = not in_hook and self._was_edited_early(asked)
+        if joined or in_hook or not self._averaged:
+            self._exchange_again()
+        # Check regardless: another rank may have exchanged in `backward()` and edited afterwards.
+        if not self._sparse and self._params and self._is_outdated(edited_early):
+            self._exchange_again()
+        watched.release(self._grads())
+        if self._sparse:
+            self.reset()
+            raise RuntimeError(SPARSE_GRADIENT)
 
     def accept_edits(self) -> None:
-        """Take the gradients as they are now for the ones that it left."""
+        """Treat the gradients as they are now as unedited."""
         with torch_internals.without_subclasses():
             self._stamps = {id(param): Stamp.of(param) for param in self._params}
         if self._local or reads_without_sync(self._backend):
             watched.guard(self._grads(), self._guard if self._local else watched.UntouchedMean)
 
     def on_gradient(self, param: Tensor, final: bool) -> None:
-        """Hears that `backward()` has added to `param.grad`. Unless `final`, hooks will follow."""
+        """Called once `backward()` has added to `param.grad`. Unless `final`, more hooks follow."""
         if (backward := torch_internals.current_backward()) not in self._running:
             if not self._running:  # else it is nested in one that is under way
                 self._begin_pass(param)
@@ -110,27 +122,13 @@ class GradientAverager:
             self._running.clear()
             ddp.end_claims(self._reached)
             self._passes, self._local = self._passes + 1, True
-            self._take_in_new_gradients()
+            self._adopt_new_gradients()
             if self._passes >= self._window:
                 self._exchange()
             self.accept_edits()
 
-    def _settle(self, asked: bool) -> None:
-        """Have the last exchange hold for the gradients as they are, and leave those unguarded."""
-        joined, in_hook = self._follow_params(self._elsewhere), torch_internals.in_backward()
-        edited_early = not in_hook and self._was_edited_early(asked)
-        if joined or in_hook or not self._averaged:
-            self._exchange_again()
-        # Even then, since another rank may have exchanged in `backward()` and edited afterwards.
-        if not self._sparse and self._params and self._is_outdated(edited_early):
-            self._exchange_again()
-        watched.release(self._grads())
-        if self._sparse:
-            self.reset()
-            raise RuntimeError(SPARSE_GRADIENT)
-
     def _exchange_again(self) -> None:
-        self._take_in_new_gradients()
+        self._adopt_new_gradients()
         self._buckets.begin(self._params)
         self._exchange()
         self.accept_edits()
@@ -139,7 +137,7 @@ class GradientAverager:
         self._sparse, self._averaged, self._local = self._buckets.finish(), True, False
         share_buffers(self._params)
 
-    def _take_in_new_gradients(self) -> None:
+    def _adopt_new_gradients(self) -> None:
         for param in () if self._backend.capabilities.eager else self._params:
             # XLA keeps an expanded gradient as it comes, and writing into one goes wrong.
             if _is_unguarded(grad := param.grad) and grad not in _clones and not is_sparse(grad):
@@ -218,32 +216,32 @@ class GradientAverager:
         return any(grad.any() for grad in grads) and self._differ()
 
     def _is_outdated(self, edited_early: bool) -> bool:
-        """Whether `.grad` may have changed apart on the ranks since the last exchange.
+        """Whether `.grad` may have diverged between the ranks since the last exchange.
 
         In-place edits of the mean are examined only where that costs no stall. Elsewhere they are
-        taken for clipping, and if they were not, the replica check finds out.
+        assumed to be clipping, and if they were not, the replica check finds out.
         """
-        backend, free = self._backend, reads_without_sync(self._backend)
+        backend, can_read = self._backend, reads_without_sync(self._backend)
         pairs = [(param, self._stamps[id(param)]) for param in self._params]
         with torch_internals.without_subclasses():
-            if self._local or free:
+            if self._local or can_read:
                 changed = any(_is_unguarded(p.grad) or not s.holds_for(p) for p, s in pairs)
             else:
                 changed = any(param.grad is not stamp.grad for param, stamp in pairs)
-        news = [2 if edited_early else int(changed)]
+        edits = [2 if edited_early else int(changed)]  # by rank, once gathered
         if backend.capabilities.eager:  # else all ranks run the same code
             with uncounted(backend):
-                everyone = backend.all_gather(backend.full((), news[0]), name="gradient edits")
-            news = everyone.tolist() if free or news[0] else news
-        if 2 in news:
+                gathered = backend.all_gather(backend.full((), edits[0]), name="gradient edits")
+            edits = gathered.tolist() if can_read or edits[0] else edits
+        if 2 in edits:
             self.reset()
             raise RuntimeError(_EARLY_EDIT)
-        if any(news) and not (free or all(news)):
+        if any(edits) and not (can_read or all(edits)):
             raise DivergenceError(
                 "Only some ranks replaced `.grad` after `backward()`, so the others have gone on "
                 "with the old mean. Do so on every rank, or add to the loss instead."
             )
-        return any(news) and (self._local or not free or self._differ())
+        return any(edits) and (self._local or not can_read or self._differ())
 
     def _differ(self) -> bool:
         watched.release(grads := self._grads())
@@ -252,22 +250,22 @@ class GradientAverager:
 
 
 class Hook:
-    """A parameter's one hook. It keeps its averager alive, or ranks would lose it at odd times.
+    """A parameter's one hook. It keeps its averager alive, so that no rank drops that early.
 
     Attributes:
         owner: the averager of its optimizer, or weakly an optimizer that has its own exchange.
-        home: the averager of its prepared model, which stands in where there is no owner.
-        passes: how many have added to its gradient, since an optimizer began a window.
+        fallback: the averager of its prepared model, which is used where there is no owner.
+        passes: how many backward passes have added to its gradient in the current window.
     """
 
     owner: GradientAverager | weakref.ref[torch.optim.Optimizer] | None = None
-    home: Any = None
+    fallback: Any = None
     passes = 0
 
     @torch_internals.hidden_from_dynamo
     def __call__(self, param: Tensor) -> None:
         self.passes += 1
-        if isinstance(averager := self.owner or self.home, GradientAverager):
+        if isinstance(averager := self.owner or self.fallback, GradientAverager):
             averager.on_gradient(param, final=torch_internals.keep_last(param, self))
 
 
@@ -276,22 +274,20 @@ def _is_unguarded(grad: Tensor | None) -> TypeGuard[Tensor]:
 
 
 def can_have_gradient(param: Tensor) -> bool:
-    """Whether autograd could ever accumulate into it."""
     return param.is_floating_point() and param.is_leaf and not param.is_inference()
 
 
 def hook_of(param: Tensor) -> Hook:
-    """Its hook, which is registered the first time."""
+    """The parameter's hook, which is registered at the first call."""
     if (hook := existing_hook(param)) is None:
         hook, trained = Hook(), param.requires_grad
-        with torch.inference_mode(False):  # a frozen one takes no hook, but keeps one for later
+        with torch.inference_mode(False):  # a frozen parameter refuses new hooks, but keeps them
             param.requires_grad_().register_post_accumulate_grad_hook(hook)
         param.requires_grad_(trained)
     return hook
 
 
 def existing_hook(param: Tensor) -> Hook | None:
-    """Its hook, if it has one."""
     for hook in torch_internals.gradient_hooks(param):
         if type(hook) is Hook:
             return hook
@@ -313,6 +309,6 @@ def stop_averaging(params: Iterable[Tensor], exchanger: torch.optim.Optimizer | 
 
 def share_buffers(params: Iterable[Tensor]) -> None:
     """Give rank 0's buffers to the prepared models that have these parameters."""
-    for home in dict.fromkeys(hook.home for hook in map(existing_hook, params) if hook):
-        if home:
-            home.share_buffers()
+    for averager in dict.fromkeys(hook.fallback for hook in map(existing_hook, params) if hook):
+        if averager:
+            averager.share_buffers()

@@ -1,4 +1,4 @@
-"""Observes the wrappers that average gradients themselves, so that ours leave those alone."""
+"""Observes DistributedDataParallel, so that we do not average the gradients that it does."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _claims: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDiction
 
 @functools.cache
 def watch_ddp() -> None:
-    """Hear of every DDP's forward from now on. It leaves no mark on a model or its parameters."""
+    """Patch DDP to report each forward, since it leaves no mark on a model or its parameters."""
     # Not a global forward hook, which would slow every module.
     pre_forward: Any = DistributedDataParallel._pre_forward  # noqa: SLF001
 
@@ -41,7 +41,7 @@ def claimed_by_ddp() -> set[int]:
 
 
 def end_claims(reached: Set[int]) -> None:
-    """A `backward()` has reached these parameters."""
+    """End the claim of each DDP that has one of these parameters, which `backward()` reached."""
     for ids in _claims.values():
         if not ids.isdisjoint(reached):
             ids.clear()

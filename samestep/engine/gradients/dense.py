@@ -1,9 +1,9 @@
-"""Moves dense gradients between the ranks, in buckets that leave while `backward()` runs."""
+"""Moves dense gradients between the ranks, in buckets that are sent while `backward()` runs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,7 +32,7 @@ def presence(grad: Tensor | None) -> float:
 
 
 class Stamp(NamedTuple):
-    """A parameter's gradient at one moment."""
+    """A parameter's gradient and its version, by which a later change shows."""
 
     grad: Tensor | None
     version: int
@@ -64,7 +64,7 @@ def average_sparse(backend: Backend, params: Sequence[Tensor]) -> None:
 
 
 class GradientBuckets:
-    """One exchange after another. Buckets start in a fixed order, so ranks cannot cross."""
+    """All-reduces gradients. Buckets start in a fixed order, so all ranks' collectives match."""
 
     def __init__(self, backend: Backend, fp16: bool) -> None:
         self._backend, self._fp16 = backend, fp16
@@ -110,21 +110,22 @@ class GradientBuckets:
             if not (sparse := [param for param in self._params if is_sparse(param.grad)]):
                 self._record()
             return sparse
-        # Reentrant checkpointing can add to a gradient after its bucket has left.
+        # Reentrant checkpointing can add to a gradient after its bucket was sent.
         outdated = [bucket for bucket in self._buckets[: self._started] if bucket.is_outdated()]
         for bucket in self._buckets[self._started :] + outdated:
             bucket.start()
         return [param for bucket in self._buckets for param in bucket.finish()]
 
     def _bucket(self, params: list[Tensor], name: str) -> Bucket:
-        return _AveragedBucket(params, self._backend, self._wire_dtype(params[0]), name)
+        buffer = _MeanBuffer(params, self._backend, self._wire_dtype(params[0]), name)
+        return Bucket(params, buffer.send, buffer.deliver)
 
     def _record(self) -> None:
-        """The same in a recorded graph, where all ranks have gradients for the same parameters."""
+        """Average within a recorded graph, where all ranks have the same gradients present."""
         backend, grads = self._backend, [p.grad for p in self._params if p.grad is not None]
         with backend.graph(run=False):
-            shares = [_share(grad, backend).to(self._wire_dtype(grad)) for grad in grads]
-            means = send(shares, lambda flat, _, name: backend.sum_in_place(flat, name), self._name)
+            sent = [_divided(grad, backend).to(self._wire_dtype(grad)) for grad in grads]
+            means = send(sent, lambda flat, _, name: backend.sum_in_place(flat, name), self._name)
             for grad, mean in zip(grads, means, strict=True):
                 grad.copy_(mean)
 
@@ -136,19 +137,24 @@ class GradientBuckets:
         return torch.float16 if self._fp16 else working_dtype(tensor.dtype)
 
 
-def _share(grad: Tensor, backend: Backend, out: Tensor | None = None) -> Tensor:
+def _divided(grad: Tensor, backend: Backend, out: Tensor | None = None) -> Tensor:
     # Dividing first keeps an fp16 sum in range.
     return torch.div(grad.to(working_dtype(grad.dtype)), backend.world_size, out=out)
 
 
 class Bucket:
-    """Some parameters' gradients on their way, followed by the `presence` of each."""
+    """Some parameters' gradients in transit, followed by a `presence` flag for each.
 
-    def __init__(self, params: list[Tensor]) -> None:
-        self.params = params
+    `send(flags, complete)` starts their sum, and `deliver(total, flags)` takes its result.
+    """
+
+    def __init__(
+        self, params: list[Tensor], send: Callable[..., Pending], deliver: Callable[..., None]
+    ) -> None:
+        self.params, self._send, self._deliver = params, send, deliver
         self._pending: Pending | None = None
         self._stamps: list[Stamp] = []
-        self._complete = True
+        self._complete = True  # every parameter has a dense gradient
 
     @torch.no_grad()
     def start(self) -> None:
@@ -156,7 +162,7 @@ class Bucket:
         self._stamps = list(map(Stamp.of, self.params))
         flags = [presence(stamp.grad) for stamp in self._stamps]
         self._complete = all(flag == 1 for flag in flags)
-        self._pending = self._launch(flags)
+        self._pending = self._send(flags, self._complete)
 
     def is_outdated(self) -> bool:
         return not all(map(Stamp.holds_for, self._stamps, self.params))
@@ -177,44 +183,35 @@ class Bucket:
         self._deliver(total, flags)
         return [param for param, flag in zip(self.params, flags, strict=True) if math.isnan(flag)]
 
-    def _launch(self, flags: list[float]) -> Pending:
-        raise NotImplementedError
 
-    def _deliver(self, total: Tensor, flags: list[float]) -> None:
-        raise NotImplementedError
-
-
-class _AveragedBucket(Bucket):
-    """Travels in one lasting buffer, and ends in `.grad`."""
+class _MeanBuffer:
+    """The persistent buffer in which one bucket is all-reduced, before it is copied to `.grad`."""
 
     def __init__(
         self, params: list[Tensor], backend: Backend, dtype: torch.dtype, name: str
     ) -> None:
-        super().__init__(params)
-        self._backend, self._name = backend, name
-        self._entries = sum(param.numel() for param in params)
-        self._buffer = torch.empty(
-            self._entries + len(params), dtype=dtype, device=params[0].device
-        )
-        self._views = split_like(self._buffer[: self._entries], params)
+        self._params, self._backend, self._name = params, backend, name
+        self._size = sum(param.numel() for param in params)
+        self._buffer = torch.empty(self._size + len(params), dtype=dtype, device=params[0].device)
+        self._views = split_like(self._buffer[: self._size], params)
 
-    def _launch(self, flags: list[float]) -> Pending:
-        for (grad, _), view in zip(self._stamps, self._views, strict=True):
-            if grad is None or is_sparse(grad):
-                view.zero_()
+    def send(self, flags: list[float], complete: bool) -> Pending:
+        for param, flag, view in zip(self._params, flags, self._views, strict=True):
+            if flag == 1 and (grad := param.grad) is not None:
+                _divided(grad, self._backend, out=view)
             else:
-                _share(grad, self._backend, out=view)
-        if self._complete:
-            self._buffer[self._entries :].fill_(1)
+                view.zero_()
+        if complete:
+            self._buffer[self._size :].fill_(1)
         else:
-            self._buffer[self._entries :].copy_(torch.tensor(flags))
+            self._buffer[self._size :].copy_(torch.tensor(flags))
         return self._backend.sum_in_place(self._buffer, self._name)
 
-    def _deliver(self, total: Tensor, flags: list[float]) -> None:
+    def deliver(self, total: Tensor, flags: list[float]) -> None:
         means = self._views
         if total is not self._buffer:
-            means = split_like(total[: self._entries], self.params)
-        for param, mean, flag in zip(self.params, means, flags, strict=True):
+            means = split_like(total[: self._size], self._params)
+        for param, mean, flag in zip(self._params, means, flags, strict=True):
             if flag > 0:
                 if param.grad is None or param.grad.is_inference():
                     param.grad = torch.empty_like(param)

@@ -1,4 +1,4 @@
-"""Makes an optimizer's replicas equal as they join it, and checks that they stay so."""
+"""Gives new parameters rank 0's values, and checks that an optimizer's replicas never diverge."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from samestep._errors import DivergenceError, abbreviate
 from samestep.distributed import replicas
 from samestep.distributed.fingerprints import checksum, differing, uncounted
 from samestep.engine.config import StepConfig
-from samestep.engine.rules.schedules import ParamGroup
+from samestep.engine.rules.schedules import ParamGroup, param_names
 from samestep.utils.callers import warn
 
 STEPS_BETWEEN_CHECKS = 100
 _OPTION_CAUSES = (
-    "An option parts when something sets it from a rank's own numbers, as ReduceLROnPlateau does "
-    "from a local loss. Give it `backend.all_reduce(loss, 'mean')`."
+    "An option diverges when something sets it from a rank's own numbers, as ReduceLROnPlateau "
+    "does from a local loss. Give it `backend.all_reduce(loss, 'mean')`."
 )
 _WEIGHT_CAUSES = (
     "The likely causes are an option that differed for a while; a weight that was edited, loaded "
@@ -40,23 +40,23 @@ class ReplicaCheck:
         self._warned = False
 
     def admit(
-        self, kind: str, groups: Sequence[ParamGroup], first: int, options: Collection[str]
+        self, owner: str, groups: Sequence[ParamGroup], first: int, options: Collection[str]
     ) -> None:
         """Require that all ranks add the same `groups`, and give those rank 0's weights."""
         config, params = self._config, _labelled(groups, first)
         keywords = {field.name for field in dataclasses.fields(config)} - {"backend", "fused"}
-        facts = {"the class": kind} | {key: str(getattr(config, key)) for key in sorted(keywords)}
+        facts = {"the class": owner} | {key: str(getattr(config, key)) for key in sorted(keywords)}
         facts |= self._options(groups, first, options)
         facts |= {label: replicas.describe(param) for label, param in params}
         replicas.require_same(self._backend, "optimizer", facts)
         self._known.update(id(param) for _, param in params)
         if self._has_values and (unequal := self._compare(params, {})):
             with self._backend.graph():
-                tensors = [params[place][1] for place in unequal]
+                tensors = [params[index][1] for index in unequal]
                 replicas.copy_from_rank0(self._backend, tensors, "new weights")
 
-    def notice(self, params: Iterable[Tensor]) -> None:
-        """Have this step checked, if any of `params` has joined by some other way."""
+    def check_if_new(self, params: Iterable[Tensor]) -> None:
+        """Have this step checked, if any of `params` joined the groups without `admit`."""
         known, self._known = self._known, set(map(id, params))
         if self._known - known:
             self._next = self._steps
@@ -80,20 +80,20 @@ class ReplicaCheck:
                 findings.append(replicas.difference(self._backend, "options", facts))
             causes = _OPTION_CAUSES
         if unequal:
-            labels = abbreviate((params[place][0] for place in unequal), 3)
+            labels = abbreviate((params[index][0] for index in unequal), 3)
             findings.append(f"rank {min(unequal.values())} differs from rank 0 in {labels}")
         raise DivergenceError(
-            f"The replicas have parted by this optimizer's step {self._steps}: "
+            f"The replicas have diverged by the optimizer's step {self._steps}: "
             f"{'; '.join(filter(None, findings))}. {causes} If they are meant to differ, pass "
             f"{self._opt_out}."
         )
 
     def _set_frozen_aside(self, params: list[tuple[str, Tensor]], unequal: dict[int, int]) -> None:
-        """Only warn of these: models keep statistics of a rank's own batches in them."""
+        """Only warn of frozen parameters: models keep per-rank batch statistics in them."""
         frozen = [
             label
-            for place, (label, param) in enumerate(params)
-            if not param.requires_grad and param.grad is None and unequal.pop(place, 0)
+            for index, (label, param) in enumerate(params)
+            if not param.requires_grad and param.grad is None and unequal.pop(index, 0)
         ]
         if frozen and not self._warned:
             self._warned = True
@@ -126,9 +126,7 @@ class ReplicaCheck:
 def _labelled(groups: Sequence[ParamGroup], first: int) -> list[tuple[str, Tensor]]:
     labelled = []
     for index, group in enumerate(groups, first):
-        names = group.get("param_names", ())
-        if len(names) != len(group["params"]):  # users edit one list and not the other
-            names = range(len(group["params"]))
+        names = param_names(group) or range(len(group["params"]))
         labelled += [
             (f"parameter {name} of group {index}", param)
             for name, param in zip(names, group["params"], strict=True)

@@ -69,7 +69,7 @@ def _resume(step: ParamSetStep, rounds: Exchange, replies: Any, name: str) -> li
             raise TypeError(f"{name}.gradient_exchange must return the updates.") from None
         updates = done.value if isinstance(done.value, SparseGrads) else list(done.value)
     else:
-        if isinstance(messages, Sequence) and all(isinstance(it, Message) for it in messages):
+        if isinstance(messages, Sequence) and all(isinstance(m, Message) for m in messages):
             return list(messages)
         raise TypeError(f"{name}.gradient_exchange must yield a list of Message.")
     step.run(step.rule, updates)
@@ -79,7 +79,7 @@ def _resume(step: ParamSetStep, rounds: Exchange, replies: Any, name: str) -> li
 def _deliver(group: Group, messages: Sequence[Message], name: str) -> list[Tensor]:
     """The reply to each of `messages`."""
     ranks, payloads = group.world_size, [message.payload for message in messages]
-    # A sum must travel as float32, so up to four ranks gathering halves is less.
+    # A sum must travel as float32, so on up to four ranks it is cheaper to gather float16.
     summed = [m.mean and not (m.payload.dtype == torch.float16 and ranks <= 4) for m in messages]
 
     def start(flat: Tensor, is_summed: bool, label: str) -> Pending:
@@ -89,28 +89,28 @@ def _deliver(group: Group, messages: Sequence[Message], name: str) -> list[Tenso
 
     replies = zip(messages, summed, send(payloads, start, name, summed), strict=True)
     return [
-        reply.to(working_dtype(reply.dtype)).sum(dim=0) / ranks if it.mean and not done else reply
-        for it, done, reply in replies
+        reply.to(working_dtype(reply.dtype)).sum(dim=0) / ranks if m.mean and not is_mean else reply
+        for m, is_mean, reply in replies
     ]
 
 
 def agree_on_gradients(backend: Backend, work: Sequence[SetInputs]) -> None:
     """Give this rank zeros for the gradients that only other ranks have."""
-    places = [(inputs, place) for inputs in work for place in range(len(inputs.grads))]
-    flags = [presence(inputs.grads[place]) for inputs, place in places]
+    members = [(inputs, index) for inputs in work for index in range(len(inputs.grads))]
+    flags = [presence(inputs.grads[index]) for inputs, index in members]
     lacking = any(
-        flag != 1 and inputs.members.params[place].requires_grad
-        for flag, (inputs, place) in zip(flags, places, strict=True)
+        flag != 1 and inputs.members.params[index].requires_grad
+        for flag, (inputs, index) in zip(flags, members, strict=True)
     )
     reading = lacking or reads_without_sync(backend)
-    mine = backend.tensor(flags) if reading else torch.stack(backend.scalars(flags, torch.float32))
-    totals = backend.all_reduce(mine, name="which gradients exist")
+    local = backend.tensor(flags) if reading else torch.stack(backend.scalars(flags, torch.float32))
+    totals = backend.all_reduce(local, name="which gradients exist")
     counts = totals.cpu().tolist() if reading else flags
-    for total, (inputs, place) in zip(counts, places, strict=True):
+    for total, (inputs, index) in zip(counts, members, strict=True):
         if math.isnan(total):
             raise RuntimeError(SPARSE_GRADIENT)
-        if total and inputs.grads[place] is None:
-            inputs.grads[place] = torch.zeros_like(inputs.members.params[place])
+        if total and inputs.grads[index] is None:
+            inputs.grads[index] = torch.zeros_like(inputs.members.params[index])
 
 
 def agree_on_skipping(backend: Backend, decision: StepDecision) -> StepDecision:
@@ -122,7 +122,6 @@ def agree_on_skipping(backend: Backend, decision: StepDecision) -> StepDecision:
 
 
 def warn_if_already_averaged(config: StepConfig, params: Iterable[Tensor], name: str) -> None:
-    """Say so where a wrapper sends the whole gradients anyway."""
     if config.communicates:
         averaged = not claimed_by_ddp().isdisjoint(map(id, params))
     else:

@@ -1,4 +1,4 @@
-"""Keeps the replicas of a prepared model equal, whoever steps it."""
+"""Keeps the replicas of a prepared model equal, whichever optimizer steps it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from samestep.state.slots import is_dtensor
 from samestep.utils import torch_internals
 
 #: For each module, the averager of the latest `prepare`, or False if its replicas are to differ.
-_homes = WeakIdKeyDictionary()
+_prepared = WeakIdKeyDictionary()
 _averagers: weakref.WeakSet[ModelAverager] = weakref.WeakSet()
 _counts: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)  # ranks may be threads
 _thread = threading.local()
@@ -51,12 +51,12 @@ class ModelAverager(GradientAverager):
         super().__init__(self.config, self.unowned)
         self._warns_of_ddp = False
         self.number = next(_counts[backend.rank])
-        self._parts = list(map(weakref.ref, model.modules()))
+        self._module_refs = list(map(weakref.ref, model.modules()))
         self._survivors: list[weakref.ref[Tensor]] = []
         self._buffers = replicas.SharedBuffers(backend, can_read_values(backend))
         self._check = ReplicaCheck(self.config, "`average_gradients=False` to `prepare`")
-        self._stepped: set[int] = set()  # the optimizers, since the last exchange
-        self._unspent: dict[Tensor, Tensor | None] = {}  # its results that none of them has used
+        self._stepped: set[int] = set()  # the optimizers that have stepped since the last exchange
+        self._unused: dict[Tensor, Tensor | None] = {}  # the means that none of them has used
         weakref.finalize(model, self._outlive_model)
 
     def take_over(self, params: Iterable[Tensor]) -> None:
@@ -75,12 +75,12 @@ class ModelAverager(GradientAverager):
             buckets.begin([param for param in params if param in ours])
             average_sparse(self._backend, buckets.finish())
             return
-        replaced = [p for p in params if self._unspent.pop(p, p.grad) is not p.grad]
+        replaced = [p for p in params if self._unused.pop(p, p.grad) is not p.grad]
         if replaced or not self._stepped or id(optimizer) in self._stepped:
             with self._backend.graph():
                 self.ensure_averaged()
                 self._stepped = set()
-                self._unspent = {param: param.grad for param in set(self._params) - set(params)}
+                self._unused = {param: param.grad for param in set(self._params) - set(params)}
                 self.reset()
                 groups = [{"params": [param for param in self._params if param.requires_grad]}]
                 if groups[0]["params"] and self._check.count_step():
@@ -93,24 +93,24 @@ class ModelAverager(GradientAverager):
         params = []
         for param in (*own, *(ref() for ref in self._survivors)):
             if param is not None and (id(param) in self._hooked or _is_replicated(param)):
-                if (hook := hook_of(param)).home is None:
-                    hook.home = self
-                if hook.home is self and hook.owner is None:
+                if (hook := hook_of(param)).fallback is None:
+                    hook.fallback = self
+                if hook.fallback is self and hook.owner is None:
                     params.append(param)
         return params
 
     def _modules(self) -> list[nn.Module]:
-        root = self._parts[0]()
-        modules = (ref() for ref in self._parts) if root is None else root.modules()
+        root = self._module_refs[0]()
+        modules = (ref() for ref in self._module_refs) if root is None else root.modules()
         return [
             module
             for module in modules
-            if module is not None and _homes.setdefault(module, self) is self
+            if module is not None and _prepared.setdefault(module, self) is self
             if not torch_internals.is_under_fsdp(module)
         ]
 
     def _begin_pass(self, first: Tensor) -> None:
-        self._stepped, self._unspent = set(), {}
+        self._stepped, self._unused = set(), {}
         super()._begin_pass(first)
 
     def _averaged_elsewhere(self, first: Tensor) -> set[int]:
@@ -125,17 +125,17 @@ class ModelAverager(GradientAverager):
         self._sparse = []
 
     def _outlive_model(self) -> None:
-        """Let the parameters go too, since Python cannot collect a cycle through their hooks."""
+        """Hold the parameters weakly, since Python cannot collect a cycle through their hooks."""
         if not self._running:
             self._survivors = list(map(weakref.ref, self._hooked.values()))
-            self._hooked, self._given, self._unspent, self._params = {}, {}, {}, []
+            self._hooked, self._given, self._unused, self._params = {}, {}, {}, []
             self._buckets = GradientBuckets(self._backend, fp16=False)
 
 
 def backend_of(params: list[Tensor]) -> Backend | None:
     """The backend that keeps the replicas of these parameters equal, if one has prepared them."""
-    homes = (hook.home for hook in map(existing_hook, params) if hook and hook.home)
-    return next((home.config.backend for home in homes), None)
+    averagers = (hook.fallback for hook in map(existing_hook, params) if hook and hook.fallback)
+    return next((averager.config.backend for averager in averagers), None)
 
 
 @contextlib.contextmanager
@@ -153,25 +153,25 @@ def _is_replicated(param: Tensor) -> bool:
 
 
 def _prepare(backend: Backend, model: nn.Module, average_gradients: bool) -> None:
-    home = average_gradients and ModelAverager(backend, model)
+    averager = average_gradients and ModelAverager(backend, model)
     for module in model.modules():
-        _homes[module] = home
+        _prepared[module] = averager
     params = list(filter(_is_replicated, model.parameters()))
     for param in params:
-        hook_of(param).home = home
-    if home:
-        home.take_over(params)
+        hook_of(param).fallback = averager
+    if averager:
+        averager.take_over(params)
         ddp.end_claims(set(map(id, params)))
-        _averagers.add(home)
+        _averagers.add(averager)
         _watch_torch()
 
 
 def _before_evaluation(backend: Backend) -> None:
     """A forward pass with no backward may have changed buffers since the last exchange."""
-    homes = {home.number: home for home in map(_homes.get, models_of(backend)) if home}
-    first, *others = all_gather_json(backend, list(homes), "prepared models")
+    averagers = {a.number: a for a in map(_prepared.get, models_of(backend)) if a}
+    first, *others = all_gather_json(backend, list(averagers), "prepared models")
     for number in sorted(set(first).intersection(*others)):  # a rank may have dropped one
-        homes[number].share_buffers(anew=True)
+        averagers[number].share_buffers(anew=True)
 
 
 @functools.cache
@@ -182,60 +182,62 @@ def _watch_torch() -> None:
 
 
 def _on_joining(parent: nn.Module, name: str, new: nn.Module | Tensor | None) -> None:
-    """Hook a new head at once, since no other parameter may take part in its first pass."""
-    if new is None or torch.compiler.is_compiling() or not (home := _homes.get(parent)):
+    """Hook a new submodule at once, since its first backward may reach no other parameter."""
+    if new is None or torch.compiler.is_compiling() or not (averager := _prepared.get(parent)):
         return
     for module in new.modules() if isinstance(new, nn.Module) else [parent]:
-        if _homes.get(module, home) is home and not torch_internals.is_under_fsdp(module):
+        if _prepared.get(module, averager) is averager and not torch_internals.is_under_fsdp(
+            module
+        ):
             params = [new] if isinstance(new, Tensor) else module.parameters(recurse=False)
             for hook in map(hook_of, filter(_is_replicated, params)):
-                hook.home = home if hook.home is None else hook.home
+                hook.fallback = averager if hook.fallback is None else hook.fallback
 
 
 @torch_internals.hidden_from_dynamo
 def _before_any_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    """Sees to what no `backward()` has, such as gradients that were set or edited by hand."""
+    """Average what `backward()` has not, such as gradients that were set or edited by hand."""
     if (config := getattr(optimizer, "step_config", None)) and config.backend.world_size > 1:
         return None
-    if getattr(_thread, "left_alone", False) or not (homes := _homes_for(optimizer)):
+    if getattr(_thread, "left_alone", False) or not (averagers := _averagers_for(optimizer)):
         return None
 
-    def settle() -> None:
-        for home, params in homes.items():
-            home.before_step(optimizer, params)
+    def average() -> None:
+        for averager, params in averagers.items():
+            averager.before_step(optimizer, params)
 
     closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
-        return settle()
+        return average()
     declared = inspect.signature(optimizer.step).parameters.get("closure")
 
-    def settled_closure() -> Any:
+    def averaging_closure() -> Any:
         loss = closure()
-        settle()
+        average()
         if loss is None or declared is None or declared.default is not declared.empty:
             return loss
-        backend = next(iter(homes)).config.backend  # the step decides by it, as in a line search
+        backend = next(iter(averagers)).config.backend  # a line search branches on the loss
         return backend.all_reduce(torch.as_tensor(loss, device=backend.device), "mean", name="loss")
 
     if len(args) > 1:
-        return (args[0], settled_closure, *args[2:]), kwargs
-    return args, kwargs | {"closure": settled_closure}
+        return (args[0], averaging_closure, *args[2:]), kwargs
+    return args, kwargs | {"closure": averaging_closure}
 
 
-def _homes_for(optimizer: Any) -> dict[ModelAverager, list[Tensor]]:
-    groups, homes = optimizer.param_groups, dict[ModelAverager, list[Tensor]]()
+def _averagers_for(optimizer: Any) -> dict[ModelAverager, list[Tensor]]:
+    groups, averagers = optimizer.param_groups, dict[ModelAverager, list[Tensor]]()
     params = [param for group in groups for param in group["params"]] if _averagers else []
     if any(existing_hook(param) is None and _is_replicated(param) for param in params):
         for averager in list(_averagers):
-            averager.unowned()  # which adopts those that are new
+            averager.unowned()  # which adopts new parameters
     for param, hook in zip(params, map(existing_hook, params), strict=True):
-        if hook and hook.home and isinstance(hook.owner, weakref.ref):
+        if hook and hook.fallback and isinstance(hook.owner, weakref.ref):
             exchanger = hook.owner()  # a wrapper shares its groups, and a successor does not
             if exchanger is None or exchanger.param_groups[0] is not groups[0]:
                 hook.owner = None
-        if hook and hook.home and hook.owner is None:
-            homes.setdefault(hook.home, []).append(param)
-    return homes
+        if hook and hook.fallback and hook.owner is None:
+            averagers.setdefault(hook.fallback, []).append(param)
+    return averagers
 
 
 runner.after_prepare.append(_prepare)

@@ -1,4 +1,4 @@
-"""Classes that a gradient takes on for a while, so that any use of it is observed.
+"""Tensor subclasses that a gradient is switched to for a while, so that any use is observed.
 
 The tensor stays the same object, so a reference that was taken earlier is observed too.
 """
@@ -16,8 +16,8 @@ from samestep.utils import torch_internals
 from samestep.utils.trees import tensors_in
 
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
-# These neither show nor change a value. Every other function is a use.
-_BLIND = {
+# These neither read nor change a value. Every other function is a use.
+_METADATA = {
     *("shape", "size", "ndim", "dim", "numel", "nelement", "stride", "is_contiguous", "__len__"),
     *("dtype", "element_size", "nbytes", "is_floating_point", "is_complex", "layout", "is_sparse"),
     *("device", "is_cpu", "is_cuda", "is_meta", "is_inference", "_version", "__hash__"),
@@ -49,10 +49,10 @@ class Guarded(Tensor):
                 if func(*args, **(kwargs or {})) is args[0]:
                     return args[0]
         with contextlib.ExitStack() as stack:
-            for kind in () if name in _BLIND or torch_internals.is_being_compiled() else types:
-                if issubclass(kind, Guarded):
-                    used = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is kind]
-                    stack.enter_context(kind.on_use(name, used, args))
+            for owner in () if name in _METADATA or torch_internals.is_being_compiled() else types:
+                if issubclass(owner, Guarded):
+                    used = [t for t in tensors_in((args, kwargs)) if type(t) is owner]
+                    stack.enter_context(owner.on_use(name, used, args))
             if any(isinstance(tensor, Guarded) for tensor in tensors_in((args, kwargs))):
                 stack.enter_context(torch_internals.without_subclasses())
             return func(*args, **(kwargs or {}))
@@ -68,19 +68,19 @@ class UntouchedMean(Guarded):
         return contextlib.nullcontext()
 
 
-def guard(grads: Iterable[Tensor | None], kind: type[Guarded]) -> None:
-    """Make `grads` of this `kind`, beside any subclass that they have."""
-    variants = {variant.unguarded: variant for variant in kind.__subclasses__()}
+def guard(grads: Iterable[Tensor | None], cls: type[Guarded]) -> None:
+    """Make `grads` instances of `cls`, as well as of any subclass that they have."""
+    variants = {variant.unguarded: variant for variant in cls.__subclasses__()}
     for grad in grads:
         if grad is not None:
             plain: Any = grad.unguarded if isinstance(grad, Guarded) else type(grad)
             if plain not in variants:
-                variants[plain] = type(kind.__name__, (kind, plain), {"unguarded": plain})
+                variants[plain] = type(cls.__name__, (cls, plain), {"unguarded": plain})
             grad.__class__ = variants[plain]
 
 
 def release(grads: Iterable[Tensor | None]) -> None:
-    """Give them their own classes back."""
+    """Undo `guard`."""
     for grad in grads:
         if isinstance(grad, Guarded):
             grad.__class__ = grad.unguarded  # type: ignore[assignment]

@@ -30,7 +30,6 @@ class StepDecision(NamedTuple):
         return grad if self.grad_scale is None else grad * self.grad_scale
 
     def to(self, device: torch.device) -> StepDecision:
-        """The same decisions, for parameters on `device`."""
         return StepDecision(*(None if part is None else part.to(device) for part in self))
 
 
@@ -41,34 +40,34 @@ def decide(
     config: StepConfig,
     found_inf: Tensor | None,
     loss_scale: Tensor | None,
-    sharded: bool = False,
+    sharded: bool,
 ) -> StepDecision:
-    """Combine a `GradScaler`'s findings, clipping and the check for non-finite gradients.
+    """Combine a `GradScaler`'s scale and flag, clipping and the check for non-finite gradients.
 
-    `total_norm` measures the gradients, shrunk or not. If `sharded`, it sees this rank's parts.
+    `total_norm` measures the gradients, shrunk or not. If `sharded`, it sees this rank's shards.
     """
 
     def measured(shrunk: bool) -> Any:
-        size = total_norm(shrunk)
+        grad_norm = total_norm(shrunk)
         if not sharded:
-            return size
-        sizes = config.backend.all_gather(size, name="gradient norm")
-        return sizes.sum() if shrunk else norm(sizes)
+            return grad_norm
+        norms = config.backend.all_gather(grad_norm, name="gradient norm")
+        return norms.sum() if shrunk else norm(norms)
 
-    guarded, max_norm = config.skip_nonfinite or found_inf is not None, config.max_grad_norm
-    free = reads_without_sync(config.backend) and on_cpu
-    size: Any = None
+    may_skip, max_norm = config.skip_nonfinite or found_inf is not None, config.max_grad_norm
+    can_read = reads_without_sync(config.backend) and on_cpu
+    grad_norm: Any = None
     proceed = None
-    if max_norm is not None or (guarded and free):
-        size = measured(shrunk=False)
-    if guarded:  # a finite norm settles it, but an infinite one may only have overflowed
-        settled = size is not None and free and bool(size.isfinite())
-        proceed = torch.isfinite(size if settled else measured(shrunk=True))
+    if max_norm is not None or (may_skip and can_read):
+        grad_norm = measured(shrunk=False)
+    if may_skip:  # a finite norm settles it, but an infinite one may only have overflowed
+        settled = grad_norm is not None and can_read and bool(grad_norm.isfinite())
+        proceed = torch.isfinite(grad_norm if settled else measured(shrunk=True))
     if proceed is not None and found_inf is not None:
         proceed = proceed & (torch.as_tensor(found_inf).to(device).reshape(()) == 0)
     scale = None if loss_scale is None else loss_scale.to(device).reshape(()).reciprocal()
     if max_norm is not None:
-        true_norm: Tensor = size if scale is None else size * scale
+        true_norm: Tensor = grad_norm if scale is None else grad_norm * scale
         clip = (max_norm / (true_norm + 1e-6)).clamp(max=1)  # as in torch's clip_grad_norm_
         scale = clip if scale is None else scale * clip
     return StepDecision(scale, proceed)

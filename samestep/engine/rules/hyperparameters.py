@@ -25,14 +25,12 @@ class HostOptions:
     values: tuple[float | Tensor, ...]
 
     @classmethod
-    def split(
-        cls, hyperparameters: Mapping[str, Any], static_names: Collection[str]
-    ) -> HostOptions:
+    def split(cls, options: Mapping[str, Any], static_names: Collection[str]) -> HostOptions:
         static: list[tuple[str, Hashable]] = []
         numbers: list[tuple[str, int | None]] = []
         values: list[float | Tensor] = []
         zeros = set()
-        for name, value in hyperparameters.items():
+        for name, value in options.items():
             is_sequence = isinstance(value, _SEQUENCES)
             is_numeric = all(map(_is_number, value)) if is_sequence else _is_number(value)
             if name in static_names or not is_numeric:
@@ -40,20 +38,20 @@ class HostOptions:
                 continue
             numbers.append((name, len(value) if is_sequence else None))
             values += value if is_sequence else [value]
-            # Schedules take the rate through zero, which must not cost a graph.
+            # Schedules take the learning rate through zero, which must not cost a graph.
             if name != "lr" and not isinstance(value, Tensor) and value == 0:
                 zeros.add(name)
         return cls(OptionLayout(tuple(static), tuple(numbers), frozenset(zeros)), tuple(values))
 
     @property
     def plain_values(self) -> list[float]:
-        """`values`, with 0 in the place of those that are tensors already."""
+        """`values`, with 0 in place of those that are tensors already."""
         return [0.0 if isinstance(value, Tensor) else float(value) for value in self.values]
 
 
 @dataclass(frozen=True)
 class DeviceOptions:
-    """The same, with the numbers as 0-dim tensors on a device."""
+    """Hyperparameters whose numbers are 0-dim tensors on a device."""
 
     layout: OptionLayout
     scalars: tuple[Tensor, ...]
@@ -64,11 +62,10 @@ class DeviceOptions:
         return Options(self.layout, self.scalars)
 
     def extended(self, numbers: Mapping[str, Tensor]) -> DeviceOptions:
-        """With further numbers."""
         if not numbers:
             return self
-        if odd := [name for name, n in numbers.items() if not isinstance(n, Tensor) or n.ndim]:
-            raise TypeError(f"{odd[0]} must be a 0-dim tensor, to reach a rule as an option.")
+        if invalid := [name for name, n in numbers.items() if not isinstance(n, Tensor) or n.ndim]:
+            raise TypeError(f"{invalid[0]} must be a 0-dim tensor, to reach a rule as an option.")
         names = (*self.layout.numbers, *((name, None) for name in numbers))
         layout = replace(self.layout, numbers=names, zeros=self.layout.zeros - set(numbers))
         return DeviceOptions(layout, (*self.scalars, *numbers.values()))
@@ -79,16 +76,16 @@ class OptionUploader:
 
     def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
         self._backend, self._dtype = backend, dtype
-        self._kept: tuple[list[float], list[Tensor]] | None = None
+        self._cached: tuple[list[float], list[Tensor]] | None = None
 
     def upload(self, host: HostOptions) -> DeviceOptions:
         plain = host.plain_values
-        if self._kept is not None and self._kept[0] == plain:
-            scalars = self._kept[1]
+        if self._cached is not None and self._cached[0] == plain:
+            scalars = self._cached[1]
         else:
             scalars = self._backend.scalars(plain, self._dtype)
-            # In a recorded graph, a kept tensor and a new one would be two different graphs.
-            self._kept = (plain, scalars) if self._backend.capabilities.eager else None
+            # In a recorded graph, a cached tensor and a new one would be two different graphs.
+            self._cached = (plain, scalars) if self._backend.capabilities.eager else None
         return DeviceOptions(
             host.layout,
             tuple(

@@ -1,4 +1,4 @@
-"""Options that follow a table with a row for each update, which the device looks up itself."""
+"""A ported scheduler's values, as a table with a row for each update that the device looks up."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ Split = Callable[[ParamGroup], HostOptions]
 
 
 class OptionTable:
-    """What some groups' options will be. Past its end, the last row holds.
+    """The scheduled options of each group in each update. Past the end, the last row holds.
 
-    Once its scheduler has been stepped, every update must agree with where that is.
+    Once its scheduler has been stepped, every update must agree with the scheduler's position.
 
     Args:
         rows: for each group, the options that change, each with its value in every update.
@@ -34,7 +34,7 @@ class OptionTable:
     scheduler_at: tuple[int, list[ParamGroup]] | None = None
     steps = 0
     _next = 0  # the next update's row, which may be past the end
-    _start = 0  # and what that was when the scheduler was first stepped, less `steps`
+    _start = 0  # `_next - steps` when the scheduler was first stepped
 
     def __init__(self, rows: list[dict[str, list[Any]]], length: int, first_update: int) -> None:
         self.rows, self.length, self.first_update = rows, length, first_update
@@ -51,44 +51,44 @@ class OptionTable:
         return self._basis(groups, split) != self._derived_from
 
     def _basis(self, groups: Sequence[ParamGroup], split: Split) -> object:
-        first = (split(it | _row(rows, 0)) for it, rows in zip(groups, self.rows, strict=False))
-        return [(it.layout, it.plain_values) for it in first]
+        first = (split(g | _row(rows, 0)) for g, rows in zip(groups, self.rows, strict=False))
+        return [(options.layout, options.plain_values) for options in first]
 
     def derive(self, groups: Sequence[ParamGroup], split: Split) -> None:
         """Work out `values`, with the other options as they are now."""
         columns: list[tuple[float, ...]] = []
         forms = []
         for group, rows in zip(groups, self.rows, strict=False):
-            each = [split(group | _row(rows, row)) for row in range(self.length if rows else 1)]
-            if len({(it.layout.static, it.layout.numbers) for it in each}) > 1:
+            table = [split(group | _row(rows, row)) for row in range(self.length if rows else 1)]
+            if len({(row.layout.static, row.layout.numbers) for row in table}) > 1:
                 raise ValueError(f"One of {sorted(rows)} shapes the step, so it cannot change.")
-            zeros = frozenset.intersection(*(it.layout.zeros for it in each))
-            series = enumerate(zip(*(it.plain_values for it in each), strict=True))
-            changing = {place: column for place, column in series if len(set(column)) > 1}
-            places = {place: len(columns) + n for n, place in enumerate(changing)}
-            forms.append((replace(each[0].layout, zeros=zeros), places))
+            zeros = frozenset.intersection(*(row.layout.zeros for row in table))
+            series = enumerate(zip(*(row.plain_values for row in table), strict=True))
+            changing = {position: column for position, column in series if len(set(column)) > 1}
+            column_of = {position: len(columns) + n for n, position in enumerate(changing)}
+            forms.append((replace(table[0].layout, zeros=zeros), column_of))
             columns += changing.values()
         columns = columns or [(0.0,) * self.length]
         self.values = torch.tensor(columns, dtype=torch.float64, device="cpu").T.contiguous()
         self._derived_from, self._forms = self._basis(groups, split), forms
 
     def columns_of(self, group: int) -> Container[int]:
-        """The places, among a group's numbers, of those that change."""
+        """The positions, among a group's numbers, of those that change."""
         return self._forms[group][1] if group < len(self._forms) else ()
 
     def applied(
         self, options: list[HostOptions], table: Tensor, updates: Tensor | None
     ) -> list[HostOptions]:
-        """`options` with this update's row of the device's `table`. None gives only their form."""
+        """`options` with this update's row of `table`, or placeholders if `updates` is None."""
         row: Any = None
         if updates is not None:
             index = (updates - self.first_update).clamp(min=0, max=self.length - 1)
             row = table.index_select(0, index.to(torch.int64).reshape(1)).reshape(-1)
-        for place, (layout, columns) in enumerate(self._forms[: len(options)]):
-            values = list(options[place].values)
+        for group, (layout, columns) in enumerate(self._forms[: len(options)]):
+            values = list(options[group].values)
             for position, column in columns.items():
                 values[position] = table if row is None else row[column]
-            options[place] = HostOptions(layout, tuple(values))
+            options[group] = HostOptions(layout, tuple(values))
         return options
 
     def row(self, index: int) -> list[ParamGroup]:
@@ -102,15 +102,12 @@ class OptionTable:
         for group, options in zip(groups, self.row(self._shown), strict=False):
             group.update(options)
 
-    def count_step(self) -> None:
-        self.steps += 1
-
     def restart(self) -> None:
         """A load has moved the count of updates, and the scheduler is yet to catch up."""
         self.scheduler_at, self.steps = None, 0
 
     def meet_scheduler(self) -> int:
-        """The row at which the scheduler is as it is first stepped, where no update has left it."""
+        """The scheduler's row at its first step. Raises if earlier updates used other options."""
         self._start = max(self._next - self.steps, 0)
         rows = range(self._start, min(self._next, self.length))
         if any(self.row(index) != self.row(self._start) for index in rows):

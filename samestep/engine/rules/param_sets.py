@@ -1,4 +1,4 @@
-"""Parameters that are updated together, and their part in one step."""
+"""`ParamSet`, parameters that are updated together, and `ParamSetStep`, a set within one step."""
 
 from __future__ import annotations
 
@@ -41,8 +41,7 @@ class DenseGrads(list[Any]):
 
 
 def those_present(grads: Grads) -> list[Tensor]:
-    """The gradients that are not None."""
-    return grads if isinstance(grads, DenseGrads) else [it for it in grads if it is not None]
+    return grads if isinstance(grads, DenseGrads) else [g for g in grads if g is not None]
 
 
 class ParamSet:
@@ -53,7 +52,7 @@ class ParamSet:
 
     fused: bool | None = False  # True to compile or fail, and None to compile if possible
     may_overlap = True  # its tensors may share memory
-    is_cut = False  # its parameters are the first FSDP's flat shards
+    has_flat_shards = False  # its parameters are FSDP1's flat shards
 
     def __init__(
         self, params: Sequence[Tensor], states: Sequence[State], sparse_names: frozenset[str]
@@ -62,22 +61,21 @@ class ParamSet:
         self._known = self._placement()
 
     def is_current(self) -> bool:
-        """Whether its tensors are still as and where they were."""
+        """Whether none of its tensors has been moved, cast or reshaped."""
         return self._placement() == self._known
 
     def gradients(self) -> list[Tensor | None]:
-        """Each parameter's, as it is now."""
         return list(map(_gradient, self.params))
 
-    def tried(self, rule: Rule, options: DeviceOptions) -> Rule:
-        """`rule`, declared `elementwise` or `any_shape` only if it is so in this step."""
+    def audited(self, rule: Rule, options: DeviceOptions) -> Rule:
+        """`rule`, with `elementwise` and `any_shape` kept only if they are true in this step."""
         return Rule(rule.function)
 
     def apply(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> None:
         """Update the weights and the state."""
-        if self.is_cut and not self.tried(rule, options).elementwise:
+        if self.has_flat_shards and not self.audited(rule, options).elementwise:
             raise ValueError(
                 f"{name_of_rule(rule.function)} is not `elementwise`, and "
                 "FullyShardedDataParallel gives it flat shards. Shard with `fully_shard` instead."
@@ -97,9 +95,9 @@ class ParamSet:
 
 
 class PartlyFrozenSet(ParamSet):
-    """A set in which some parameters' state is dormant, and out of reach of what `make` gives.
+    """A set in which frozen parameters have lazy state. `make` builds a set for the others.
 
-    They stay members because all ranks must have the same sets, whatever is dormant on each.
+    The frozen ones stay members because all ranks need the same sets, whatever is lazy on each.
     """
 
     def __init__(
@@ -107,40 +105,34 @@ class PartlyFrozenSet(ParamSet):
         params: Sequence[Tensor],
         states: Sequence[State],
         sparse_names: frozenset[str],
-        make: Callable[[list[Tensor], list[State]], ParamSet],
+        make: Callable[[list[Tensor]], ParamSet],
     ) -> None:
         self.params, self.states, self.sparse_names = params, states, sparse_names
-        dormant = [any(map(is_dormant, state.values())) for state in states]
-        awake = [not it for it in dormant]
-        self._frozen = ParamSet(*_chosen(params, states, dormant), sparse_names)
-        self._parts = [(self._frozen, dormant)]
-        if any(awake):
-            self._parts.append((make(*_chosen(params, states, awake)), awake))
-        last = self._parts[-1][0]
+        lazy = [any(map(is_dormant, state.values())) for state in states]
+        real = [not is_lazy for is_lazy in lazy]
+        self._frozen = ParamSet([*compress(params, lazy)], [*compress(states, lazy)], sparse_names)
+        self._subsets = [(self._frozen, lazy)]
+        if any(real):
+            self._subsets.append((make([*compress(params, real)]), real))
+        last = self._subsets[-1][0]
         self.fused, self.may_overlap = last.fused, last.may_overlap
 
     def is_current(self) -> bool:
         still_frozen = all(map(is_frozen, self._frozen.params))
-        return still_frozen and all(part.is_current() for part, _ in self._parts)
+        return still_frozen and all(subset.is_current() for subset, _ in self._subsets)
 
-    def tried(self, rule: Rule, options: DeviceOptions) -> Rule:
-        return self._parts[-1][0].tried(rule, options)
+    def audited(self, rule: Rule, options: DeviceOptions) -> Rule:
+        return self._subsets[-1][0].audited(rule, options)
 
     def apply(
         self, rule: Rule, grads: Grads, options: DeviceOptions, decision: StepDecision
     ) -> None:
-        for part, chosen in self._parts:
-            part.apply(rule, list(compress(grads, chosen)), options, decision)
+        for subset, chosen in self._subsets:
+            subset.apply(rule, list(compress(grads, chosen)), options, decision)
 
     def count(self, grads: Grads, decision: StepDecision) -> None:
-        for part, chosen in self._parts:
-            part.count(list(compress(grads, chosen)), decision)
-
-
-def _chosen(
-    params: Sequence[Tensor], states: Sequence[State], flags: list[bool]
-) -> tuple[list[Tensor], list[State]]:
-    return list(compress(params, flags)), list(compress(states, flags))
+        for subset, chosen in self._subsets:
+            subset.count(list(compress(grads, chosen)), decision)
 
 
 @dataclass
@@ -204,8 +196,8 @@ class ParamSetStep:
         inputs, decision, spread = self._inputs, self._decision, self._inputs.grads
         options = inputs.options.extended(numbers)
         if isinstance(grads, SparseGrads):
-            if grads.are_few(self.params) and self._can_run_on_entries(rule, options):
-                self._run_on_entries(rule, grads, options)
+            if grads.are_few(self.params) and self._can_run_sparsely(rule, options):
+                self._run_sparsely(rule, grads, options)
                 return
             grads = grads.dense(self.params)
         if grads is not None:
@@ -242,26 +234,26 @@ class ParamSetStep:
         sparse_names = self._inputs.members.sparse_names
         commit(masked_writes("A step", state, changes, sparse_names), self.proceed)
 
-    def _can_run_on_entries(self, rule: Rule, options: DeviceOptions) -> bool:
+    def _can_run_sparsely(self, rule: Rule, options: DeviceOptions) -> bool:
         members = self._inputs.members
         if not self.backend.capabilities.eager or members.may_overlap:
             return False
-        return members.tried(rule, options).elementwise and all(
+        return members.audited(rule, options).elementwise and all(
             name == STEP.name or slot.shape == param.shape
             for param, state in zip(self.params, self.states, strict=True)
             for name, slot in state.items()
         )
 
-    def _run_on_entries(self, rule: Rule, entries: SparseGrads, options: DeviceOptions) -> None:
-        """Update a copy of the entries, then everything as if no gradient had come, then paste."""
+    def _run_sparsely(self, rule: Rule, grads: SparseGrads, options: DeviceOptions) -> None:
+        """Update a copy of those elements, step everything with a zero gradient, then paste."""
         members, decision = self._inputs.members, StepDecision(proceed=self.proceed)
-        grad, places, firsts = entries.merged(self.params)
-        excerpt = Excerpt(self.params, self.states, places)
+        grad, indices, firsts = grads.merged(self.params)
+        excerpt = Excerpt(self.params, self.states, indices)
         run_rule(rule, excerpt.weight, grad, excerpt, options.named, decision, members.sparse_names)
-        # Masks and remainders are put right at each step, in case the user has written a weight.
-        if not entries.rest_stays or MASK.name in excerpt or REMAINDER.name in excerpt:
-            without = Rule(WithZeroGradient(rule.function), elementwise=True)
-            members.apply(without, self._inputs.grads, options, decision)
+        # Masks and remainders are corrected at each step, in case the user has written a weight.
+        if not grads.rest_stays or MASK.name in excerpt or REMAINDER.name in excerpt:
+            zero_grad_rule = Rule(WithZeroGradient(rule.function), elementwise=True)
+            members.apply(zero_grad_rule, self._inputs.grads, options, decision)
         excerpt.write_back(firsts)
 
     @cached_property

@@ -29,7 +29,7 @@ class OptionLayout:
 
     @property
     def is_frozen(self) -> bool:
-        """False if an option is a dict or the like, which could change unnoticed."""
+        """False if an option is a dict or the like, which could change without being replaced."""
         try:
             hash(self.static)
         except TypeError:
@@ -59,7 +59,7 @@ class Options:
 
     def __getattr__(self, name: str) -> Any:
         known = ", ".join(key for key in vars(self) if not key.startswith("_"))
-        raise AttributeError(f"There is no option {name!r}. This optimizer has: {known}.")
+        raise AttributeError(f"There is no option {name!r}. The optimizer has: {known}.")
 
 
 RuleFunction = Callable[[Tensor, Tensor, State, Options], Update]
@@ -71,10 +71,10 @@ class Rule:
 
     Args:
         function: returns the new weight and a dict of new state, and modifies nothing.
-        elementwise: it treats every entry alike, so it may run on a slice of a
+        elementwise: it treats every element alike, so it may run on a slice of a
             tensor, or on many tensors joined together.
         any_shape: it needs whole tensors (for their norms, say) but not their shapes,
-            so one compiled kernel can serve them all, flattened. Both are tried at each step.
+            so one compiled kernel can serve them all, flattened. Both are audited at each step.
     """
 
     function: RuleFunction
@@ -83,7 +83,6 @@ class Rule:
 
 
 def name_of_rule(function: object) -> str:
-    """What messages call a rule's function."""
     return getattr(function, "__qualname__", "A rule")
 
 
@@ -92,11 +91,11 @@ def exact_weight(weight: Tensor, state: State) -> Tensor:
     wide = weight.to(working_dtype(weight.dtype))
     if REMAINDER.name not in state:
         return wide
-    # A remainder that would not round away is that of a value which the user has overwritten.
+    # A remainder too large to round away is stale: the user has overwritten its weight.
     remainder, narrow = state[REMAINDER.name], torch.finfo(weight.dtype)
     exact = wide + remainder
     rounded = exact.to(weight.dtype).to(wide.dtype)
-    # Compilers may drop those casts. Scaled down, it rounds away in float32 under the same terms.
+    # Compilers may drop those casts, so test the same in float32, on a scaled-down remainder.
     small = wide + remainder * (torch.finfo(wide.dtype).eps / narrow.eps) == wide
     if weight.dtype == torch.float16:  # its subnormal numbers are normal ones in float32
         small = small | (remainder.abs() <= narrow.tiny * narrow.eps / 2)
@@ -122,7 +121,7 @@ def evaluate(
     """Call `rule` in working precision. Returns its first result and its writes, both masked."""
     grad = pruned(decision.scaled(grad), state)
     arguments = exact_weight(weight, state), grad, state
-    if is_dtensor(weight) and any(it.ndim and not is_dtensor(it) for it in state.values()):
+    if is_dtensor(weight) and any(slot.ndim and not is_dtensor(slot) for slot in state.values()):
         result, new_state = _on_whole_tensors(rule.function, *arguments, options)
     else:
         result, new_state = rule.function(*arguments, options)
@@ -139,20 +138,21 @@ def _on_whole_tensors(
     function: RuleFunction, weight: Tensor, grad: Tensor, state: State, options: Options
 ) -> Update:
     """Under FSDP2, a slot with a shape of its own is whole on every rank, and may meet any op."""
-    slots = map_tensors(_gathered, dict(state))
-    result, changes = function(_gathered(weight), _gathered(grad), slots, options)
-    changes = {name: _placed_like(state.get(name), it) for name, it in changes.items()}
+    slots = map_tensors(full_tensor, dict(state))
+    result, changes = function(full_tensor(weight), full_tensor(grad), slots, options)
+    changes = {name: _placed_like(state.get(name), value) for name, value in changes.items()}
     return None if result is None else _placed_like(weight, result), changes
 
 
-def _gathered(tensor: Any) -> Any:
+def full_tensor(tensor: Any) -> Any:
+    """A DTensor gathered from all ranks, or any other tensor as it is."""
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 def _placed_like(target: Any, value: Any) -> Any:
     """`value` sharded as `target` is, or whole if that is."""
     if not is_dtensor(target):
-        return _gathered(value)
+        return full_tensor(value)
     if not is_dtensor(value):
         from torch.distributed.tensor import DTensor
 

@@ -1,4 +1,8 @@
-"""Keeps `group["lr"]` an ordinary number, even where a schedule on the device sets the rate."""
+"""Learning-rate schedules and periodic work, which must also hold in a step that is traced once.
+
+`Schedules` keeps `group["lr"]` a plain number while the device evaluates a schedule.
+`refuse_scheduler` and `TracedValues` catch changes on the host that a replayed trace would miss.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +15,23 @@ from torch import Tensor
 
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities
+from samestep.engine.rules.hyperparameters import HostOptions
 from samestep.state.store import StateStore
 
 ParamGroup = dict[str, Any]
-#: A function from the number of completed updates to the rate, both as 0-dim tensors.
+#: A function from the number of completed updates to `lr`, both as 0-dim tensors.
 Schedule = Callable[[Tensor], Tensor]
+
+
+def param_names(group: ParamGroup) -> list[str] | None:
+    """The names of a group's parameters, unless one list has been edited without the other."""
+    names = group.get("param_names")
+    return names if names is not None and len(names) == len(group["params"]) else None
 
 
 @dataclass
 class Scheduled:
-    """A group, its schedule, and the rate that was last written into the group."""
+    """A group, its schedule, and the `lr` that was last written into the group."""
 
     group: ParamGroup
     schedule: Schedule
@@ -43,7 +54,6 @@ class Schedules:
             self._entries[id(group)] = Scheduled(group, schedule, group["lr"])
 
     def of(self, groups: Sequence[ParamGroup], updates: int) -> list[Schedule | None]:
-        """Each group's schedule, if it has one."""
         for group in groups:
             self.take_from(group, updates)
         entries = self._find(groups)
@@ -56,18 +66,18 @@ class Schedules:
         return [entry.schedule if entry else None for entry in entries]
 
     def show(self, groups: Sequence[ParamGroup], updates: int) -> None:
-        """Write each scheduled group's next rate where loggers look for it."""
+        """Write each scheduled group's next `lr` where loggers look for it."""
         for entry in filter(None, self._find(groups)):
             self.take_from(entry.group, updates)
             entry = self._entries[id(entry.group)]
             entry.group["lr"] = entry.shown = rate_at(entry.schedule, updates)
 
     def _find(self, groups: Sequence[ParamGroup]) -> list[Scheduled | None]:
-        # A copy that has taken a group's place still holds the very number that was shown.
+        # A copy that has replaced a group still holds the same float object that was shown.
         gone = [self._entries[key] for key in self._entries.keys() - map(id, groups)]
-        by_rate = {id(entry.shown): entry for entry in gone}
+        by_lr = {id(entry.shown): entry for entry in gone}
         for group in groups if gone else ():
-            if id(group) not in self._entries and (entry := by_rate.get(id(group.get("lr")))):
+            if id(group) not in self._entries and (entry := by_lr.get(id(group.get("lr")))):
                 self._entries[id(group)] = Scheduled(group, entry.schedule, entry.shown)
                 self._entries.pop(id(entry.group), None)
         return [self._entries.get(id(group)) for group in groups]
@@ -81,7 +91,7 @@ def rate_at(schedule: Schedule, updates: int) -> float:
 def refuse_scheduler(optimizer: torch.optim.Optimizer, backend: Backend) -> None:
     """Raise a `SetupError` if a torch scheduler is attached where it would have no effect."""
     if not backend.capabilities.retrace and hasattr(optimizer.step, "_wrapped_by_lr_sched"):
-        raise _frozen(f"A torch scheduler sets {type(optimizer).__name__}'s rate on the host")
+        raise _not_retraced(f"A torch scheduler sets {type(optimizer).__name__}'s lr on the host")
 
 
 class TracedValues:
@@ -92,16 +102,16 @@ class TracedValues:
         self._trace: object = None
         self._values: object = None
 
-    def require_unchanged(self, backend: Backend, values: object) -> None:
-        """Raise a `SetupError` if `values` changed since the last step of the same trace."""
-        trace = backend.trace_id()
+    def require_unchanged(self, backend: Backend, options: Sequence[HostOptions]) -> None:
+        """Raise a `SetupError` if `options` changed since the last step of the same trace."""
+        trace, values = backend.trace_id(), [(o.layout, o.plain_values) for o in options]
         changed = trace is not None and trace is self._trace and values != self._values
         self._trace, self._values = trace, values
         if changed:
-            raise _frozen(f"In {self._owner}, a hyperparameter changed on the host")
+            raise _not_retraced(f"In {self._owner}, a hyperparameter changed on the host")
 
 
-def _frozen(cause: str) -> SetupError:
+def _not_retraced(cause: str) -> SetupError:
     return SetupError(
         f"{cause}, but this backend traces a step only once and would never see that. Pass a "
         "function of the step as `lr=` (see samestep.schedules), use samestep.port_scheduler, or "
@@ -110,7 +120,7 @@ def _frozen(cause: str) -> SetupError:
 
 
 class Every:
-    """Steps 0, n, 2n and so on.
+    """Work that is due at steps 0, n, 2n and so on.
 
     Where a step's Python runs every time, the host decides. A step that is traced once has to
     do the work always, and keep its results only where `due` holds.

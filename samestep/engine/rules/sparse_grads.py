@@ -1,4 +1,4 @@
-"""Gradients that are zero but for a few entries, and running a rule on those entries alone."""
+"""Gradients that are zero but for a few elements, and running a rule on those elements alone."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from samestep.distributed.buckets import join, split_like
 from samestep.engine.rules.rule import Options, RuleFunction, State, Update, name_of_rule
 from samestep.state.slots import MASK, STEP, working_dtype
 
-# Beyond one entry in so many, it is quicker to fill a dense tensor than to visit each.
+# With more than one element in this many, it is quicker to fill a dense tensor than to visit each.
 FEW = 64
 
 
 @dataclass(frozen=True)
 class SparseGrads:
-    """A gradient for each parameter of a set: zeros, plus each rank's entries in rank order.
+    """A gradient for each parameter of a set: zeros, plus each rank's elements in rank order.
 
     Args:
-        values: a row for each rank, with `counts[0]` entries of the first parameter, and so on.
-        indices: where each lies in its parameter, row-major. A rank names no entry twice.
+        values: a row for each rank, with `counts[0]` elements of the first parameter, and so on.
+        indices: where each lies in its parameter, row-major. A rank names no element twice.
         divisor: what the values are divided by.
         rest_stays: the rule changes nothing where the gradient is zero.
     """
@@ -40,17 +40,16 @@ class SparseGrads:
         return self.values.numel() * FEW <= sum(map(Tensor.numel, like))
 
     def dense(self, like: Sequence[Tensor]) -> list[Tensor]:
-        """The gradients, as ordinary tensors."""
         return split_like(self._added(self._joined(like), sum(map(Tensor.numel, like))), like)
 
     def merged(self, like: Sequence[Tensor]) -> tuple[Tensor, list[FlatIndex], Tensor | None]:
-        """All ranks' entries in one vector, where they lie, and each one's first occurrence.
+        """All ranks' elements in one vector, their indices, and each one's first occurrence.
 
         Only a first occurrence holds the sum. The others stay, so that no size depends on data.
         """
         ranks, indices, firsts = len(self.values), self.indices.reshape(-1).long(), None
         if ranks == 1:
-            values = self._shares().reshape(-1)
+            values = self._divided().reshape(-1)
         else:
             joined = self._joined(like)
             ordered, order = joined.reshape(-1).sort()
@@ -60,7 +59,7 @@ class SparseGrads:
         parts = indices.split_with_sizes([ranks * count for count in self.counts])
         return values, list(map(FlatIndex, like, parts)), firsts
 
-    def _shares(self) -> Tensor:
+    def _divided(self) -> Tensor:
         return self.values.to(working_dtype(self.values.dtype)) / self.divisor
 
     def _joined(self, like: Sequence[Tensor]) -> Tensor:
@@ -69,11 +68,11 @@ class SparseGrads:
         return torch.cat([part + start for part, start in zip(parts, starts, strict=False)], dim=1)
 
     def _added(self, targets: Tensor, size: int) -> Tensor:
-        shares = self._shares()
-        total = shares.new_zeros(size)
+        values = self._divided()
+        total = values.new_zeros(size)
         # A rank at a time: its indices are distinct, so even a GPU adds in one order everywhere.
-        for rank in range(len(shares)):
-            total.scatter_add_(0, targets[rank], shares[rank])
+        for rank in range(len(values)):
+            total.scatter_add_(0, targets[rank], values[rank])
         return total
 
 
@@ -84,13 +83,11 @@ class FlatIndex:
         self._like, self.indices = like, indices
 
     def read(self, tensor: Tensor) -> Tensor:
-        """The entries there."""
         if tensor.is_contiguous():
             return tensor.view(-1).gather(0, self.indices)
         return tensor[self._coordinates]
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
-        """Replace the entries there."""
         if tensor.is_contiguous():
             tensor.view(-1).scatter_(0, self.indices, values)
         else:
@@ -106,16 +103,16 @@ class FlatIndex:
 
 
 class Excerpt(Mapping[str, Tensor]):
-    """Some entries of a set's weights, joined, and as a mapping those of its slots.
+    """A copy of some elements of a set: `weight` has the weights', and the mapping the slots'.
 
     A slot is read when it is first asked for, since most rules leave some alone.
     """
 
     def __init__(
-        self, params: Sequence[Tensor], states: Sequence[State], places: list[FlatIndex]
+        self, params: Sequence[Tensor], states: Sequence[State], indices: list[FlatIndex]
     ) -> None:
-        self._params, self._states, self._places = params, states, places
-        self._sizes = [it.indices.numel() for it in places]
+        self._params, self._states, self._indices = params, states, indices
+        self._sizes = [index.indices.numel() for index in indices]
         self._read: dict[str, Tensor] = {}
         self.weight = self._gathered(params)
 
@@ -138,17 +135,17 @@ class Excerpt(Mapping[str, Tensor]):
         return len(self._states[0])
 
     def write_back(self, firsts: Tensor | None) -> None:
-        """Put it where it came from. An entry that is here twice is taken from `firsts`."""
+        """Copy the elements back. One that occurs twice is taken from its position in `firsts`."""
         writes = [(self._params, self.weight)]
         for name in self._read.keys() - {STEP.name, MASK.name}:
             writes.append(([state[name] for state in self._states], self._read[name]))
         for tensors, values in writes:
             parts = (values if firsts is None else values[firsts]).split_with_sizes(self._sizes)
-            for places, tensor, part in zip(self._places, tensors, parts, strict=True):
-                places.write(tensor, part)
+            for index, tensor, part in zip(self._indices, tensors, parts, strict=True):
+                index.write(tensor, part)
 
     def _gathered(self, tensors: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(map(FlatIndex.read, self._places, tensors)))
+        return torch.cat(list(map(FlatIndex.read, self._indices, tensors)))
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,1 @@
-"""`shard_state`: reduce-scatter the gradients, update this rank's part, all-gather the weights."""
-
-__all__: list[str] = []
+"""`shard_state`: reduce-scatter the gradients, update this rank's shard, all-gather the weights."""

@@ -1,4 +1,4 @@
-"""Gives each rank its part of the mean gradient, and all of it to whoever uses `.grad`."""
+"""Gives each rank its shard of the mean gradient, and all of it to whoever uses `.grad`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.distributed.buckets import into_buckets, send_in_turn
+from samestep.backends.base import Backend
+from samestep.distributed.buckets import BUCKET_BYTES, into_buckets, send_in_turn
 from samestep.distributed.collectives import Pending, all_to_all, has_all_to_all, sum_scatter
 from samestep.distributed.fingerprints import uncounted
 from samestep.distributed.transport import as_bytes
@@ -18,10 +19,13 @@ from samestep.engine.config import StepConfig
 from samestep.engine.gradients import watched
 from samestep.engine.gradients.averaging import GradientAverager
 from samestep.engine.gradients.dense import Bucket, GradientBuckets, Stamp, presence
-from samestep.engine.sharding.messages import InFlight, messages
+from samestep.engine.sharding.shards import LARGE, InFlight
 from samestep.state.flat_sharding import FlatSharding, joined
 from samestep.state.slots import working_dtype
 from samestep.utils import torch_internals
+
+# On a CPU, a copy of more elements would leave the cache, and malloc would take fresh pages for it.
+_CACHED = 1 << 20
 
 
 class GradientScatterer(GradientAverager):
@@ -30,31 +34,32 @@ class GradientScatterer(GradientAverager):
     _buckets: _ScatteredBuckets
 
     def __init__(
-        self, config: StepConfig, source: Callable[[], list[Tensor] | None], division: FlatSharding
+        self, config: StepConfig, source: Callable[[], list[Tensor] | None], sharding: FlatSharding
     ) -> None:
         super().__init__(config, source)
-        self._buckets = _ScatteredBuckets(config, division)
+        self._buckets = _ScatteredBuckets(config, sharding)
 
     @torch.no_grad()
     def ensure_averaged(self, asked: bool = False) -> None:
-        if not (parts := self.parts(asked)):
+        if not (shards := self.grad_shards(asked)):
             return
-        backend, params = self._backend, list(parts)
+        backend, params = self._backend, list(shards)
 
         def gather(flat: Tensor, _: object, name: str) -> Pending:
             return backend.all_gather_async(flat, name=name)
 
         with backend.graph(run=False):
-            for place, rows in send_in_turn(list(parts.values()), gather, "mean gradients"):
-                grad: Any = params[place].grad
+            for index, rows in send_in_turn(list(shards.values()), gather, "mean gradients"):
+                grad: Any = params[index].grad
                 grad.copy_(joined(rows, grad.shape))
         self._local = False
         self._stamps = {id(param): Stamp.of(param) for param in self._params}
 
-    def parts(self, asked: bool = False) -> dict[Tensor, Tensor]:
-        """This rank's part of each mean that is not whole in `.grad`. Call it once a step."""
-        self._settle(asked)
-        return self._buckets.take()
+    def grad_shards(self, asked: bool = False) -> dict[Tensor, Tensor]:
+        """This rank's shard of each mean that is not whole in `.grad`. Call it once a step."""
+        super().ensure_averaged(asked)
+        shards, self._buckets.shards = self._buckets.shards, {}
+        return shards
 
     def _exchange(self) -> None:
         super()._exchange()
@@ -66,12 +71,12 @@ class GradientScatterer(GradientAverager):
             with super()._on_use(name, used, args):
                 yield
             return
-        # A scaler's check and factor can be applied to the parts, so it needs no whole mean.
+        # A scaler's check and factor can be applied to the shards, so it needs no whole mean.
         (_, found_inf, factor), ids = args, set(map(id, used))
         with torch_internals.without_subclasses():
-            params = [p for p in self._buckets.parts if id(p.grad) in ids]
+            params = [p for p in self._buckets.shards if id(p.grad) in ids]
             current = [p for p in params if self._stamps[id(p)].holds_for(p)]
-        getattr(torch, name)([self._buckets.parts[p] for p in params], found_inf, factor)
+        getattr(torch, name)([self._buckets.shards[p] for p in params], found_inf, factor)
         yield
         with uncounted(self._backend), torch_internals.without_subclasses():
             found_inf.copy_(self._backend.all_reduce(found_inf, "max", name="overflow check"))
@@ -79,24 +84,20 @@ class GradientScatterer(GradientAverager):
 
 
 class _ScatteredBuckets(GradientBuckets):
-    def __init__(self, config: StepConfig, division: FlatSharding) -> None:
+    def __init__(self, config: StepConfig, sharding: FlatSharding) -> None:
         super().__init__(config.backend, config.fp16_exchange)
-        self._division, self._in_flight = division, InFlight()
-        self.parts: dict[Tensor, Tensor] = {}
+        self._sharding, self._in_flight = sharding, InFlight()
+        self.shards: dict[Tensor, Tensor] = {}  # the last exchange's results
 
     def begin(self, params: Sequence[Tensor]) -> None:
         super().begin(params)
-        self.take()
-
-    def take(self) -> dict[Tensor, Tensor]:
-        """The last exchange's results, which it then forgets."""
-        parts, self.parts = self.parts, {}
-        return parts
+        self.shards = {}
 
     def _bucket(self, params: list[Tensor], name: str) -> Bucket:
-        length = sum(self._division.length(param.numel()) + 1 for param in params)
+        length = sum(self._sharding.length(param.numel()) + 1 for param in params)
         total = params[0].new_empty(length, dtype=self._wire_dtype(params[0]))
-        return _ScatteredBucket(params, partial(self._send, params, name, total), self._keep)
+        send = partial(self._send, params, name, total)
+        return Bucket(params, send, partial(self._deliver, params))
 
     def _record(self) -> None:
         params = [param for param in self._params if param.grad is not None]
@@ -108,28 +109,28 @@ class _ScatteredBuckets(GradientBuckets):
                 self._keep(members, total, [1.0] * len(members))
 
     def _columns(self, params: list[Tensor]) -> list[Tensor]:
-        """Of each gradient, a row for each rank."""
-        grads: list[Any] = [
-            p.grad if presence(p.grad) == 1 else torch.zeros_like(p) for p in params
-        ]
-        return list(map(self._division.rows, grads))
+        """Each gradient as a matrix with a row for each rank."""
+        grads: Any = (p.grad if presence(p.grad) == 1 else torch.zeros_like(p) for p in params)
+        return list(map(self._sharding.rows, grads))
 
     def _scatter(self, columns: list[Tensor], dtype: torch.dtype, name: str) -> Pending:
-        wide = [it.to(working_dtype(columns[0].dtype)) for it in columns]
-        ranks = self._division.ranks  # dividing first keeps an fp16 sum in range
+        wide = [column.to(working_dtype(columns[0].dtype)) for column in columns]
+        ranks = self._sharding.ranks  # dividing first keeps an fp16 sum in range
         rows = wide[0] / ranks if len(wide) == 1 else torch.cat(wide, dim=1).div_(ranks)
         return sum_scatter(self._backend, rows.to(dtype).reshape(-1), name)
 
-    def _send(self, params: list[Tensor], name: str, total: Tensor, flags: list[float]) -> Pending:
-        """Have `total` become this rank's part of every mean gradient, and then of the `flags`."""
-        backend, complete = self._backend, all(flag == 1 for flag in flags)
+    def _send(
+        self, params: list[Tensor], name: str, total: Tensor, flags: list[float], complete: bool
+    ) -> Pending:
+        """Have `total` become this rank's shard of every mean gradient, and then of the `flags`."""
+        backend = self._backend
         row = backend.ones((len(flags),)) if complete else backend.tensor(flags)  # an upload stalls
-        columns = [*self._columns(params), row.expand(self._division.ranks, -1)]
-        lengths = [it.shape[1] for it in columns]
+        columns = [*self._columns(params), row.expand(self._sharding.ranks, -1)]
+        lengths = [column.shape[1] for column in columns]
         targets = total.split(lengths)
-        for index, spans in enumerate(messages(backend, lengths)):
-            pieces = [columns[place][:, entries] for place, entries in spans]
-            self._send_one(pieces, [targets[p][it] for p, it in spans], f"{name}, message {index}")
+        for number, spans in enumerate(_messages(backend, lengths)):
+            pieces = [columns[index][:, span] for index, span in spans]
+            self._send_one(pieces, [targets[i][s] for i, s in spans], f"{name}, message {number}")
 
         def finish() -> Tensor:
             self._in_flight.finish()
@@ -141,20 +142,39 @@ class _ScatteredBuckets(GradientBuckets):
         backend, rows, target = self._backend, pieces[0], targets[0]
         alone_on_cpu = len(pieces) == 1 and rows.is_cpu and target.dtype != torch.float16
         if alone_on_cpu and has_all_to_all(backend):  # which, unlike a sum, needs no copy
-            flat, shares = as_bytes(rows.to(target.dtype).ravel()), [target.nbytes] * len(rows)
-            pending = all_to_all(backend, flat, shares, shares, name)
+            flat, sizes = as_bytes(rows.to(target.dtype).ravel()), [target.nbytes] * len(rows)
+            pending = all_to_all(backend, flat, sizes, sizes, name)
             self._in_flight.add(pending, partial(_average, target))
         else:
             pending = self._scatter(pieces, target.dtype, name)
             self._in_flight.add(pending, partial(_spread, targets))
 
+    def _deliver(self, params: list[Tensor], total: Tensor, flags: list[float]) -> None:
+        self._keep(params, total[: -len(flags)], flags)
+
     def _keep(self, params: list[Tensor], total: Tensor, flags: list[float]) -> None:
-        parts = total.split([self._division.length(param.numel()) for param in params])
-        for param, part, flag in zip(params, parts, flags, strict=True):
+        shards = total.split([self._sharding.length(param.numel()) for param in params])
+        for param, shard, flag in zip(params, shards, flags, strict=True):
             if flag > 0:
-                self.parts[param] = part.to(param.dtype)  # as it would be rounded in `.grad`
+                self.shards[param] = shard.to(param.dtype)  # as it would be rounded in `.grad`
                 if param.grad is None:
                     param.grad = torch.zeros_like(param)
+
+
+def _messages(backend: Backend, lengths: Sequence[int]) -> list[list[tuple[int, slice]]]:
+    """Cut and join shards into messages of one size. Each lists (shard's index, elements)."""
+    bucket, on_cpu = BUCKET_BYTES // 4, backend.device.type == "cpu"
+    uncut, cut, joined = (
+        max(elements // backend.world_size, 1)
+        for elements in ((bucket, _CACHED, LARGE) if on_cpu else (bucket,) * 3)
+    )
+    spans = [
+        (index, slice(start, min(start + stride, length)))
+        for index, length in enumerate(lengths)
+        for stride in [uncut if length <= uncut else cut]
+        for start in range(0, length, stride)
+    ]
+    return into_buckets(spans, lambda span: span[1].stop - span[1].start, lambda _: None, joined)
 
 
 def _average(target: Tensor, received: Tensor) -> None:
@@ -168,20 +188,3 @@ def _average(target: Tensor, received: Tensor) -> None:
 def _spread(targets: list[Tensor], sums: Tensor) -> None:
     for target, piece in zip(targets, sums.split(list(map(len, targets))), strict=True):
         target.copy_(piece)
-
-
-class _ScatteredBucket(Bucket):
-    def __init__(
-        self,
-        params: list[Tensor],
-        send: Callable[[list[float]], Pending],
-        keep: Callable[[list[Tensor], Tensor, list[float]], None],
-    ) -> None:
-        super().__init__(params)
-        self._send, self._keep = send, keep
-
-    def _launch(self, flags: list[float]) -> Pending:
-        return self._send(flags)
-
-    def _deliver(self, total: Tensor, flags: list[float]) -> None:
-        self._keep(self.params, total[: -len(flags)], flags)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,18 +14,20 @@ from torch import Tensor, nn
 
 from samestep.backends.base import Backend
 from samestep.distributed.buckets import into_buckets, join
-from samestep.distributed.collectives import gather_in_place
+from samestep.distributed.collectives import Pending, gather_in_place
 from samestep.distributed.fingerprints import uncounted
 from samestep.engine.config import StepConfig
 from samestep.engine.rules.param_sets import SetInputs
-from samestep.engine.sharding.messages import LARGE, InFlight
 from samestep.engine.sharding.tensors import GatherOnUse, ShardWrapper, whole
 from samestep.state.flat_sharding import FlatSharding, joined
 from samestep.state.store import States, StateStore
 
+#: On a CPU, copying a tensor of so many elements costs more than messages of its own.
+LARGE = 1 << 18
+_IN_FLIGHT = 3  # each collective that is under way holds a buffer
 
-def division_for(config: StepConfig) -> FlatSharding | None:
-    """How the ranks divide the state, if they do."""
+
+def sharding_for(config: StepConfig) -> FlatSharding | None:
     backend = config.backend
     if not config.shard_state or backend.world_size == 1:
         return None
@@ -32,42 +35,58 @@ def division_for(config: StepConfig) -> FlatSharding | None:
     return FlatSharding(backend.rank, backend.world_size, index)
 
 
+class InFlight:
+    """Collectives that are under way. Adding one too many waits for the oldest."""
+
+    def __init__(self) -> None:
+        self._queue: deque[tuple[Pending, Callable[[Tensor], object]]] = deque()
+
+    def add(self, pending: Pending, then: Callable[[Tensor], object]) -> None:
+        self._queue.append((pending, then))
+        self.finish(keep=_IN_FLIGHT - 1)
+
+    def finish(self, keep: int = 0) -> None:
+        while len(self._queue) > keep:
+            pending, then = self._queue.popleft()
+            then(pending.wait())
+
+
 class Shards(ShardWrapper):
-    """Shows the parts in a store as whole tensors.
+    """Presents a store's shards as whole tensors, and all-gathers the updated weights.
 
     Attributes:
         watched: a user's own `apply_step` is running, which may look at any tensor at any time.
+        updated: this rank's new shard of each parameter whose update is yet to be published.
     """
 
     def __init__(self, backend: Backend, store: StateStore, watched: bool) -> None:
         assert store.division is not None
         super().__init__(backend, store.division)
         self._backend, self._store, self.watched = backend, store, watched
-        self._updated: dict[Tensor, Tensor] = {}
+        self.updated: dict[Tensor, Tensor] = {}
         self._agreed: dict[Hashable, bool] = {}
 
     def whole_state(self, param: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
-        """`state`, with a `GatherOnUse` for each part."""
-        shards = {name: self._store.shard_of(param, name) for name in state}
+        """`state`, with a `GatherOnUse` for each shard."""
+        spans = {name: self._store.shard_of(param, name) for name in state}
         return {
-            name: it if (shard := shards[name]) is None else self.lasting(it, shard.shape)
-            for name, it in state.items()
+            name: held if (span := spans[name]) is None else self.persistent(held, span.shape)
+            for name, held in state.items()
         }
 
-    def whole_inputs(self, inputs: SetInputs, parts: Mapping[Tensor, Tensor]) -> SetInputs:
-        """The same for a set's state, and for the gradients of which this rank has `parts`."""
+    def whole_inputs(self, inputs: SetInputs, shards: Mapping[Tensor, Tensor]) -> SetInputs:
+        """The same for a set's state, and for the gradients of which this rank has `shards`."""
         params = inputs.members.params
         grads = [
-            self.temporary(parts[param], param.shape) if param in parts else grad
+            self.temporary(shards[param], param.shape) if param in shards else grad
             for param, grad in zip(params, inputs.grads, strict=True)
         ]
-        return replace(
-            inputs, grads=grads, states=list(map(self.whole_state, params, inputs.states))
-        )
+        states = list(map(self.whole_state, params, inputs.states))
+        return replace(inputs, grads=grads, states=states)
 
     @contextlib.contextmanager
     def shown_in(self, states: States, params: Iterable[Tensor]) -> Iterator[None]:
-        """Have `optimizer.state` itself hold those, for code that reads it directly."""
+        """Have `optimizer.state` itself hold whole tensors, for code that reads it directly."""
         held = {param: dict(states[param]) for param in params if param in states}
         shown = {param: self.whole_state(param, state) for param, state in held.items()}
         for param, state in shown.items():
@@ -76,15 +95,13 @@ class Shards(ShardWrapper):
             yield
             self.publish()
         finally:
-            self._updated = {}
-            self.settle()
+            self.updated = {}
+            self.reshard()
             for param, before in shown.items():
                 for name, now in list(states[param].items()):
                     if now is before.get(name):
                         states[param][name] = held[param][name]
-                    elif isinstance(
-                        now, GatherOnUse
-                    ):  # it is cut again as the state is next laid out
+                    elif isinstance(now, GatherOnUse):  # the next layout of the state shards it
                         states[param][name] = whole(now)
 
     def is_addressable(self, param: Tensor) -> bool:
@@ -92,7 +109,7 @@ class Shards(ShardWrapper):
         return self._backend.capabilities.eager and type(param) in (Tensor, nn.Parameter)
 
     def holds_everywhere(self, case: Hashable, holds_here: bool) -> bool:
-        """Whether all ranks have a kernel, say. They are asked once for each `case`."""
+        """Whether `holds_here` is true on all ranks. They are asked once for each `case`."""
         backend = self._backend
         if backend.capabilities.eager and case not in self._agreed:
             with uncounted(backend):
@@ -100,22 +117,14 @@ class Shards(ShardWrapper):
             self._agreed[case] = not backend.to_host(lacking)
         return self._agreed.get(case, False)
 
-    def updated(self, param: Tensor, part: Tensor) -> None:
-        """Note that `part` is this rank's part of `param` from now on."""
-        self._updated[param] = part
-
-    def is_updated(self, param: Tensor) -> bool:
-        """Whether `param` is behind its parts."""
-        return param in self._updated
-
-    def latest_part(self, param: Tensor) -> Tensor:
-        """This rank's part of the weights, with any update that is still to be published."""
-        return self._updated[param] if param in self._updated else self.part(param.detach())
+    def latest_shard(self, param: Tensor) -> Tensor:
+        """This rank's shard of the weights, with any update that is still to be published."""
+        return self.updated[param] if param in self.updated else self.shard(param.detach())
 
     def publish(self) -> None:
         """Give every rank the updated weights."""
-        self.settle()
-        updated, self._updated = self._updated, {}
+        self.reshard()
+        updated, self.updated = self.updated, {}
         large = {
             param: updated.pop(param)
             for param in list(updated)
@@ -124,37 +133,37 @@ class Shards(ShardWrapper):
         self._gather(updated)
         self._gather_in_place(large)
 
-    def _gather(self, parts: Mapping[Tensor, Tensor]) -> None:
+    def _gather(self, shards: Mapping[Tensor, Tensor]) -> None:
         def write(params: list[Tensor], gathered: Tensor) -> None:
-            pieces = gathered.split([len(parts[param]) for param in params], dim=1)
+            pieces = gathered.split([len(shards[param]) for param in params], dim=1)
             for param, rows in zip(params, pieces, strict=True):
                 param.copy_(joined(rows, param.shape))
 
         in_flight = InFlight()
-        buckets = into_buckets(parts, lambda p: p.numel() * p.element_size(), lambda p: p.dtype)
+        buckets = into_buckets(shards, lambda p: p.numel() * p.element_size(), lambda p: p.dtype)
         for index, params in enumerate(buckets):
-            flat = join([parts[param] for param in params])
+            flat = join([shards[param] for param in params])
             pending = self.group.all_gather_async(flat, name=f"weights, bucket {index}")
             in_flight.add(pending, partial(write, params))
         in_flight.finish()
 
-    def _gather_in_place(self, parts: Mapping[Tensor, Tensor]) -> None:
+    def _gather_in_place(self, shards: Mapping[Tensor, Tensor]) -> None:
         moving = []  # all at once, since they need no memory
-        for index, (param, part) in enumerate(parts.items()):
-            flat, shard = param.detach().ravel(), self.division.shard(param.shape)
-            flat[shard.start : shard.stop] = part[: shard.stop - shard.start]
-            moving.append(gather_in_place(self.group, flat, len(part), f"weight {index}"))
-        for param, pending in zip(parts, moving, strict=True):
-            param.copy_(pending.wait().view(param.shape))  # free in place, but autograd hears of it
+        for index, (param, shard) in enumerate(shards.items()):
+            flat, span = param.detach().ravel(), self.sharding.shard(param.shape)
+            flat[span.start : span.stop] = shard[: span.stop - span.start]
+            moving.append(gather_in_place(self.group, flat, len(shard), f"weight {index}"))
+        for param, pending in zip(shards, moving, strict=True):
+            param.copy_(pending.wait().view(param.shape))  # copies nothing, but bumps its version
 
 
 def whole_on_host(
     backend: Backend, store: StateStore, param: Tensor, name: str, tensor: Tensor
 ) -> Tensor:
     """All of a slot. If it is sharded, every rank must ask."""
-    if (shard := store.shard_of(param, name)) is None:
+    if (span := store.shard_of(param, name)) is None:
         return backend.to_host(tensor)
     with torch.no_grad():
         rows = backend.to_host(backend.all_gather(tensor, name=f"the whole of {name}"))
-    whole = joined(rows, shard.shape)
-    return whole if whole.numel() == rows.numel() else whole.clone()
+    full = joined(rows, span.shape)
+    return full if full.numel() == rows.numel() else full.clone()

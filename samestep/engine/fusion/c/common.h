@@ -10,10 +10,10 @@ typedef long long Index;
 
 // One parameter. The host writes these as rows of 64-bit numbers.
 typedef struct {
-    Index length;       // its entries here
-    Index count;        // its entries on all ranks
+    Index length;       // its elements here
+    Index count;        // its elements on all ranks
     Index first_chunk;  // among the chunks of all rows
-    Index number;       // its place among all rows
+    Index number;       // its position among all rows
     void *operands[OPERANDS];
 } Row;
 
@@ -25,19 +25,19 @@ typedef struct {
     void *shared[SHARED];
 #endif
     Row row[ROWS];
-} Job;
+} TensorTable;
 
 // Generated. A phase handles one chunk of a row, or else the row's scalars.
-FUNCTION void run_phase(int phase, const Job *job, const Row *row, Index chunk);
+FUNCTION void run_phase(int phase, const TensorTable *table, const Row *row, Index chunk);
 
-FUNCTION const Row *row_with(const Job *job, Index chunk) {
-    Index low = 0, high = job->rows - 1;
+FUNCTION const Row *row_with(const TensorTable *table, Index chunk) {
+    Index low = 0, high = table->rows - 1;
     while (low < high) {
         Index middle = (low + high + 1) / 2;
-        if (job->row[middle].first_chunk <= chunk) low = middle;
+        if (table->row[middle].first_chunk <= chunk) low = middle;
         else high = middle - 1;
     }
-    return job->row + low;
+    return table->row + low;
 }
 
 #define CHUNKS(row) (((row)->length + CHUNK - 1) / CHUNK)

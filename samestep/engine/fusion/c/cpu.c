@@ -25,19 +25,25 @@
 
 // Some rows, and the phases to take them through, a bit for each. Even phases go by chunk, and odd
 // ones by row. Threads take the work in so many `shares`.
-typedef struct { const Job *job; const Row *first, *end; uint64_t phases; Index shares, longest; } Work;
+typedef struct {
+    const TensorTable *table;
+    const Row *first, *end;
+    uint64_t phases;
+    Index shares, longest;
+} Work;
 
 #define FOR_PHASES(bits) \
     for (uint64_t left = bits, phase; left && (phase = __builtin_ctzll(left), 1); left &= left - 1)
 
-static __attribute__((noinline)) void run_one(int phase, const Job *job, const Row *row, Index chunk) {
-    run_phase(phase, job, row, chunk);
+__attribute__((noinline))
+static void run_one(int phase, const TensorTable *table, const Row *row, Index chunk) {
+    run_phase(phase, table, row, chunk);
 }
 
-static Index entries_in(Work work) {
-    Index entries = 0;
-    for (const Row *row = work.first; row < work.end; row++) entries += row->length;
-    return entries;
+static Index elements_in(Work work) {
+    Index elements = 0;
+    for (const Row *row = work.first; row < work.end; row++) elements += row->length;
+    return elements;
 }
 
 static void run_chunks(void *context, int64_t share) {
@@ -45,19 +51,19 @@ static void run_chunks(void *context, int64_t share) {
     Index first = work->first->first_chunk;
     Index chunks = work->end[-1].first_chunk + CHUNKS(work->end - 1) - first;
     Index chunk = first + chunks * share / work->shares, end = first + chunks * (share + 1) / work->shares;
-    for (const Row *row = row_with(work->job, chunk); chunk < end; chunk++) {
+    for (const Row *row = row_with(work->table, chunk); chunk < end; chunk++) {
         while (chunk >= row->first_chunk + CHUNKS(row)) row++;
-        run_one(__builtin_ctzll(work->phases), work->job, row, chunk);
+        run_one(__builtin_ctzll(work->phases), work->table, row, chunk);
     }
 }
 
 // All threads go through one phase at a time.
 static void run_together(Work work, int threads) {
-    work.shares = SMALLER((entries_in(work) + CHUNK - 1) / CHUNK, 64 * threads);
+    work.shares = SMALLER((elements_in(work) + CHUNK - 1) / CHUNK, 64 * threads);
     FOR_PHASES(work.phases) {
         work.phases = left;
         if (phase % 2 == 0) parallel_for(threads, work.shares, run_chunks, &work);
-        else for (const Row *row = work.first; row < work.end; row++) run_one(phase, work.job, row, 0);
+        else for (const Row *row = work.first; row < work.end; row++) run_one(phase, work.table, row, 0);
     }
 }
 
@@ -65,18 +71,18 @@ static void run_together(Work work, int threads) {
 // There are two turns for each row, and long ones take the first, so that threads end together.
 static void run_alone(void *context, int64_t turn) {
     const Work *work = context;
-    const Row *row = work->first + turn % work->job->rows;
-    int is_due = (row->length > work->longest / 8) == (turn < work->job->rows);
+    const Row *row = work->first + turn % work->table->rows;
+    int is_due = (row->length > work->longest / 8) == (turn < work->table->rows);
     if (is_due && row->length <= work->longest) FOR_PHASES(work->phases)
         for (Index at = 0, count = phase % 2 ? 1 : CHUNKS(row); at < count; at++)  // to and fro
-            run_one(phase, work->job, row, row->first_chunk + (phase & 2 ? count - 1 - at : at));
+            run_one(phase, work->table, row, row->first_chunk + (phase & 2 ? count - 1 - at : at));
 }
 
-void run(const Job *job, uint64_t phases, int threads) {
-    Work all = {job, job->row, job->row + job->rows, phases};
+void run(const TensorTable *table, uint64_t phases, int threads) {
+    Work all = {table, table->row, table->row + table->rows, phases};
     if (__builtin_popcountll(phases & 0x5555555555555555) < 2) return run_together(all, threads);
-    all.longest = LARGER(entries_in(all) / (2 * threads), 4 * CHUNK);  // or others would idle
-    parallel_for(threads, 2 * job->rows, run_alone, &all);
+    all.longest = LARGER(elements_in(all) / (2 * threads), 4 * CHUNK);  // or others would idle
+    parallel_for(threads, 2 * table->rows, run_alone, &all);
     for (const Row *row = all.first; row < all.end; row++)
-        if (row->length > all.longest) run_together((Work){job, row, row + 1, phases}, threads);
+        if (row->length > all.longest) run_together((Work){table, row, row + 1, phases}, threads);
 }

@@ -26,7 +26,7 @@ static __shared__ double folded[LANES];
     }
 
 // The table is an argument, so nothing is uploaded and a CUDA graph can capture the launch.
-extern "C" __global__ void __launch_bounds__(LANES) run(const IN_PLACE Job job, int phase) {
-    Index chunk = job.row[0].first_chunk + blockIdx.x;
-    run_phase(phase, &job, phase % 2 ? job.row + blockIdx.x : row_with(&job, chunk), chunk);
+extern "C" __global__ void __launch_bounds__(LANES) run(const IN_PLACE TensorTable table, int phase) {
+    Index chunk = table.row[0].first_chunk + blockIdx.x;
+    run_phase(phase, &table, phase % 2 ? table.row + blockIdx.x : row_with(&table, chunk), chunk);
 }

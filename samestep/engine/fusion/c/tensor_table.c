@@ -1,28 +1,28 @@
-// Finds out where the tensors in Python's lists lie, by asking torch itself.
+// Reads the address, length, dtype and layout of the tensors in Python's lists, by asking torch.
 
 typedef int (*Ask)(void *tensor, void *answer);
 Ask get_data_ptr, get_device_index, get_device_type, get_dim, get_dtype;
 Ask get_layout, get_sizes, get_storage_offset, get_storage_size, get_strides;
 _Bool (*is_negated)(void *tensor);
 void **(*version_counter)(void *tensor), (*bump_version)(void *tensor);
-char *(*list_item)(void *list, intptr_t place);
+char *(*list_item)(void *list, intptr_t index);
 intptr_t (*list_size)(void *list);
-int (*dict_next)(void *dict, intptr_t *place, void **key, void **value);
+int (*dict_next)(void *dict, intptr_t *position, void **key, void **value);
 // The plain classes, and where an object keeps its class and its C++ tensor.
 void *tensor_class, *parameter_class;
 intptr_t class_at, tensor_at;
 
 typedef struct {
     int64_t address;
-    int64_t length;  // -1 unless that many entries from `address` are the tensor, and allocated
-    int64_t kind;    // its dtype and device
+    int64_t length;  // -1 unless that many elements from `address` are the tensor, and allocated
+    int64_t dtype_and_device;
     uint64_t layout; // a hash of its shape and strides
-} Place;
+} TensorInfo;
 
 enum { AHEAD = 32, CPU = 0 };
 static const int64_t item_sizes[] = {1, 1, 2, 4, 8, 2, 4, 8, 0, 0, 0, 1, 0, 0, 0, 2};  // by dtype
 
-// Whether its entries fill a range without gaps or repeats, in any order of its dimensions.
+// Whether its elements fill a range without gaps or repeats, in any order of its dimensions.
 static int is_dense(int64_t dims, const int64_t *sizes, const int64_t *strides, int64_t length) {
     int64_t covered = 1;
     for (int64_t dim = dims - 1; covered < length && dim >= 0; dim--)
@@ -47,8 +47,8 @@ static uint64_t layout_of(int64_t dims, const int64_t *sizes, const int64_t *str
     return hash;
 }
 
-static Place place_of(char *object) {
-    Place place = {0, -1, 0, 0};
+static TensorInfo info_of(char *object) {
+    TensorInfo info = {0, -1, 0, 0};
     void *tensor = object + tensor_at;
     int32_t dtype, device, index = -1;
     int64_t dims, offset, bytes, length = 1, *sizes, *strides;
@@ -56,16 +56,16 @@ static Place place_of(char *object) {
         get_device_type(tensor, &device) || (device != CPU && get_device_index(tensor, &index)) ||
         get_storage_size(tensor, &bytes) || get_storage_offset(tensor, &offset) ||
         get_dim(tensor, &dims) || get_sizes(tensor, &sizes) || get_strides(tensor, &strides))
-        return place;
-    place.kind = dtype | device << 8 | (index + 1) << 16;
-    place.layout = layout_of(dims, sizes, strides);
+        return info;
+    info.dtype_and_device = dtype | device << 8 | (index + 1) << 16;
+    info.layout = layout_of(dims, sizes, strides);
     for (int64_t dim = 0; dim < dims; dim++) length *= sizes[dim];
     int64_t size = dtype < 16 ? item_sizes[dtype] : 0;
-    if (size && (offset + length) * size <= bytes && !get_data_ptr(tensor, &place.address) &&
-        place.address && !(place.address & (size - 1)) && !is_negated(tensor) &&
+    if (size && (offset + length) * size <= bytes && !get_data_ptr(tensor, &info.address) &&
+        info.address && !(info.address & (size - 1)) && !is_negated(tensor) &&
         is_dense(dims, sizes, strides, length))
-        place.length = length;
-    return place;
+        info.length = length;
+    return info;
 }
 
 // Most of the time would go in waiting for memory: for an object, for its C++ tensor, and for the
@@ -85,9 +85,9 @@ static void fetch_ahead(void *list, intptr_t start) {
             __builtin_prefetch(tensors[at][word]), __builtin_prefetch(tensors[at][word] + 48);
 }
 
-void locate(char *object, Place *place) { *place = place_of(object); }
+void locate(char *object, TensorInfo *info) { *info = info_of(object); }
 
-// The C++ tensor at one place of a list that is being gone through, if it is a plain one.
+// The C++ tensor at one index of a list that is being scanned, if it is a plain one.
 static void *next_tensor(void *list, intptr_t at) {
     if (at % AHEAD == 0) fetch_ahead(list, at);
     char *object = list_item(list, at);
@@ -116,7 +116,7 @@ uint64_t identities(void *objects, void *dicts) {
     for (intptr_t at = 0, count = list_size(dicts); at < count; at++) {
         if (at + AHEAD < count) __builtin_prefetch(list_item(dicts, at + AHEAD));
         void *dict = list_item(dicts, at), *key, *value;
-        for (intptr_t place = 0; dict_next(dict, &place, &key, &value);)
+        for (intptr_t position = 0; dict_next(dict, &position, &key, &value);)
             hash = mixed(mixed(hash, (intptr_t)key), (intptr_t)value);
         hash = mixed(hash, (intptr_t)dict);
     }
@@ -141,34 +141,35 @@ void advance_versions(void *list) {
     }
 }
 
-// Fills a `Job` of common.h with a row for each parameter whose operands are all as `wanted`, and
-// flags the other operands. `wanted` has each argument's kind, and whether it is a vector, a scalar
-// or unused. Returns the number of chunks.
+// Fills a `TensorTable` of common.h with a row for each parameter whose operands are all as
+// `wanted`, and flags the other operands. `wanted` has each argument's dtype and device, and
+// whether it is a vector, a scalar or unused. Returns the number of chunks.
 int64_t tabulate(void *columns, void *shared, const int64_t (*wanted)[2], int64_t count,
-                 int64_t *job, uint8_t *misfits) {
+                 int64_t *table, uint8_t *misfits) {
     intptr_t operands = list_size(columns), scalars = list_size(shared);
-    int64_t *row = job + HEAD + scalars, chunks = 0, usable = 1;
+    int64_t *row = table + HEAD + scalars, chunks = 0, usable = 1;
     for (intptr_t at = 0; at < scalars; at++) {
-        Place it = place_of(list_item(shared, at));
-        usable &= it.length == 1 && it.kind == wanted[operands + at][0];
-        job[HEAD + at] = it.address;
+        TensorInfo info = info_of(list_item(shared, at));
+        usable &= info.length == 1 && info.dtype_and_device == wanted[operands + at][0];
+        table[HEAD + at] = info.address;
     }
     for (intptr_t at = 0; at < operands; at++) usable &= list_size(list_item(columns, at)) == count;
     for (int64_t param = 0; param < count; param++) {
-        Place first = {0};
+        TensorInfo first = {0};
         int all_fit = usable;
         for (intptr_t at = 0; at < operands; at++) {
             if (at && wanted[at][1] == UNUSED) continue;
             if (param % AHEAD == 0) fetch_ahead(list_item(columns, at), param);
-            Place it = usable ? place_of(list_item(list_item(columns, at), param)) : first;
-            if (!at) first = it;
-            int alike = it.length > 0 && it.length == first.length && it.layout == first.layout;
-            int fits = usable && it.kind == wanted[at][0] && (wanted[at][1] ? alike : it.length == 1);
+            TensorInfo info = usable ? info_of(list_item(list_item(columns, at), param)) : first;
+            if (!at) first = info;
+            int alike = info.length > 0 && info.length == first.length && info.layout == first.layout;
+            int fits = usable && info.dtype_and_device == wanted[at][0] &&
+                (wanted[at][1] ? alike : info.length == 1);
             misfits[param * operands + at] = !fits, all_fit &= fits;
-            row[ROW_HEAD + at] = it.address;
+            row[ROW_HEAD + at] = info.address;
         }
         if (!all_fit) continue;
-        row[0] = row[1] = first.length, row[2] = chunks, row[3] = job[0]++;
+        row[0] = row[1] = first.length, row[2] = chunks, row[3] = table[0]++;
         row += ROW_HEAD + operands, chunks += (first.length + CHUNK - 1) / CHUNK;
     }
     return chunks;
