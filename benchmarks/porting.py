@@ -78,9 +78,7 @@ def corpus(timm: Path | None = None) -> dict[str, Any]:
     }
     found["transformers:Adafactor"] = adafactor
     found |= {name: pkgutil.resolve_name(name) for name in BORROWED[1:]}
-    return {
-        name: kind for kind, name in {kind: name for name, kind in reversed(found.items())}.items()
-    }
+    return {name: cls for cls, name in {cls: name for name, cls in reversed(found.items())}.items()}
 
 
 def drawn(seed: int, shapes: list[tuple[int, ...]]) -> list[Tensor]:
@@ -88,12 +86,12 @@ def drawn(seed: int, shapes: list[tuple[int, ...]]) -> list[Tensor]:
     return [torch.from_numpy(draws.normal(size=shape)).float() for shape in shapes]
 
 
-def build(kind: Any, params: list[Any], **common: Any) -> Any:
+def build(cls: Any, params: list[Any], **common: Any) -> Any:
     """Two groups, with the class's own defaults."""
-    original = getattr(kind, "_original", kind)
-    rate = inspect.signature(original).parameters.get("lr")
-    arguments = {"lr": 0.01} if rate and rate.default is rate.empty else {}
-    optimizer = kind([{"params": params[:2]}, {"params": params[2:]}], **arguments, **common)
+    original = getattr(cls, "_original", cls)
+    lr = inspect.signature(original).parameters.get("lr")
+    arguments = {"lr": 0.01} if lr and lr.default is lr.empty else {}
+    optimizer = cls([{"params": params[:2]}, {"params": params[2:]}], **arguments, **common)
     if hasattr(optimizer, "train"):
         optimizer.train()
     return optimizer
@@ -106,18 +104,18 @@ class Job(NamedTuple):
     ratio: int
 
 
-def train(kind: Any, job: Job, steps: int, backend: Any = None, noise: float = 0) -> Tensor:
-    """The weights after each step, under a rate that changes in every one."""
+def train(cls: Any, job: Job, steps: int, backend: Any = None, noise: float = 0) -> Tensor:
+    """The weights after each step, under an `lr` that changes in every one."""
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)
     model, shapes = nn.ParameterList(drawn(0, job.shapes)), job.shapes
     params = list(model if backend is None else backend.prepare(model))
-    optimizer = build(kind, params, **({} if backend is None else {"backend": backend}))
-    rates, weights = [group.get("lr") for group in optimizer.param_groups], []
+    optimizer = build(cls, params, **({} if backend is None else {"backend": backend}))
+    lrs, weights = [group.get("lr") for group in optimizer.param_groups], []
     for step in range(steps):
-        for place, (group, rate) in enumerate(zip(optimizer.param_groups, rates, strict=True)):
-            if rate:
-                group["lr"] = rate * (1 - step / 50) / job.ratio**place
+        for index, (group, lr) in enumerate(zip(optimizer.param_groups, lrs, strict=True)):
+            if lr:
+                group["lr"] = lr * (1 - step / 50) / job.ratio**index
         for param, grad, shake in zip(
             params, drawn(step + 1, shapes), drawn(step + 99, shapes), strict=True
         ):
@@ -136,13 +134,13 @@ def random_states() -> Any:
     )
 
 
-def job_for(kind: Any, may_draw: bool) -> tuple[Job, Tensor] | None:
-    """A job that it trains on plain gradients, and the weights that it gives."""
+def job_for(cls: Any, may_draw: bool) -> tuple[Job, Tensor] | None:
+    """A job that `cls` trains on plain gradients, and the weights that it gives."""
     train(torch.optim.SGD, Job(SHAPES, 1), 1)
     seeded = random_states()
     for ratio, shapes in itertools.product((2, 1), (SHAPES, [(6, 4), (4, 4), (3, 5), (5, 6)])):
         try:
-            weights = train(kind, job := Job(shapes, ratio), STEPS)
+            weights = train(cls, job := Job(shapes, ratio), STEPS)
         except Exception:
             continue
         is_in_scope = weights.isfinite().all() and (may_draw or random_states() == seeded)
@@ -150,18 +148,18 @@ def job_for(kind: Any, may_draw: bool) -> tuple[Job, Tensor] | None:
     return None
 
 
-def compare(kind: Any, job: Job, right: Tensor, ours: Tensor) -> str:
+def compare(cls: Any, job: Job, right: Tensor, ours: Tensor) -> str:
     if torch.allclose(ours, right, rtol=1e-5, atol=1e-6):
         return PASSED
     gap = (ours - right).abs().max().item()
     # Some turn the last bit of a gradient into as much, by themselves.
-    shaken = (train(kind, job, len(right), noise=2e-7) - right).abs().max().item()
+    shaken = (train(cls, job, len(right), noise=2e-7) - right).abs().max().item()
     outcome = PASSED if gap <= 4 * shaken else "WRONG"
     return f"{outcome} by {gap:.1e}, where rounding the gradients moves it by {shaken:.1e}"
 
 
-def on_xla(kind: Any, job: Job, right: Tensor, backend: Any) -> str:
-    counts, is_checked, ported = [], [], ss.port(kind)
+def on_xla(cls: Any, job: Job, right: Tensor, backend: Any) -> str:
+    counts, is_checked, ported = [], [], ss.port(cls)
 
     class Counted(ported):  # type: ignore[misc, valid-type]
         def step(self, closure: Any = None) -> None:
@@ -179,12 +177,12 @@ def on_xla(kind: Any, job: Job, right: Tensor, backend: Any) -> str:
             )
 
     ours = train(Counted, job, VENDOR_STEPS, backend)
-    if any(counts[2:]) or any(it.keys() - {"compilations"} for it in counts):
+    if any(counts[2:]) or any(count.keys() - {"compilations"} for count in counts):
         return f"compiles or reads the host: {counts}"
-    return compare(kind, job, right[:VENDOR_STEPS], ours) + ", with a check" * any(is_checked)
+    return compare(cls, job, right[:VENDOR_STEPS], ours) + ", with a check" * any(is_checked)
 
 
-def on_cerebras(kind: Any, shapes: Any, backend: Any) -> str:
+def on_cerebras(cls: Any, shapes: Any, backend: Any) -> str:
     class Model(nn.ParameterList):
         def forward(self, x: Tensor) -> Tensor:
             return sum((param * param).sum() for param in self) * x.mean()
@@ -192,7 +190,7 @@ def on_cerebras(kind: Any, shapes: Any, backend: Any) -> str:
         __call__ = nn.Module.__call__
 
     model = backend.prepare(Model(drawn(0, shapes)))
-    optimizer = build(ss.port(kind), list(model), backend=backend)
+    optimizer = build(ss.port(cls), list(model), backend=backend)
 
     @backend.step
     def step(x: Tensor) -> Tensor:
@@ -210,22 +208,22 @@ def on_cerebras(kind: Any, shapes: Any, backend: Any) -> str:
     return f"loses {sorted(lost)}" if lost or backend.lowering.frozen else PASSED
 
 
-def verdict(kind: Any, backend_name: str) -> str:
+def verdict(cls: Any, backend_name: str) -> str:
     """What becomes of one optimizer on one backend."""
-    if (found := job_for(kind, may_draw=backend_name == "cpu")) is None:
+    if (found := job_for(cls, may_draw=backend_name == "cpu")) is None:
         return OUT
     try:
         backend = ss.get_backend(backend_name)
         if backend_name == "cerebras:validate":
-            return on_cerebras(kind, found[0].shapes, backend)
+            return on_cerebras(cls, found[0].shapes, backend)
         if backend_name == "xla":
-            return on_xla(kind, *found, backend)
+            return on_xla(cls, *found, backend)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            ours = train(ss.port(kind), found[0], STEPS, backend)
+            ours = train(ss.port(cls), found[0], STEPS, backend)
         notes = (str(warning.message) for warning in caught)
         why = next((note.partition("once. ")[2] for note in notes if "as itself" in note), "")
-        return compare(kind, *found, ours) + (why and f" as itself: {why}")
+        return compare(cls, *found, ours) + (why and f" as itself: {why}")
     except ss.PortabilityError as error:
         first = error.findings[0]
         return f"refused at {Path(first.file).name}:{first.line}: {first.reason}"
@@ -241,21 +239,21 @@ def measure(column: str, args: argparse.Namespace) -> None:
     """In the column's environment: add each verdict that is not yet there."""
     warnings.simplefilter("ignore")
     backend, results = COLUMNS[column][1], args.results / f"{column}.json"
-    verdicts, kinds = read(results), corpus(args.timm)
+    verdicts, classes = read(results), corpus(args.timm)
     ported = read(args.results / "strict.json")
     if column not in ("strict", "cpu"):  # those that strict passes
-        names = [name for name in sorted(kinds) if ported.get(name, PASSED).startswith(PASSED)]
+        names = [name for name in sorted(classes) if ported.get(name, PASSED).startswith(PASSED)]
         torchs = [name for name in names if name.startswith("torch.")]
-        kinds = {name: kinds[name] for name in [*torchs, *names[:: args.every]]}
+        classes = {name: classes[name] for name in [*torchs, *names[:: args.every]]}
     if column == "xla":
         ss.get_backend("xla")  # autograd counts the devices once, at its first use
     if column == "cerebras":
         importlib.import_module("samestep.backends.cerebras.backend")
         verdict(torch.optim.Adam, "cpu")  # imports what each fork would
         gc.freeze()
-    for name, kind in kinds.items():
+    for name, cls in classes.items():
         if name not in verdicts and any(word in name for word in args.only or [""]):
-            ask = partial(verdict, kind, backend)
+            ask = partial(verdict, cls, backend)
             verdicts[name] = child.forked(ask) if column == "cerebras" else ask()
             results.write_text(json.dumps(verdicts, indent=1))
 
@@ -274,15 +272,22 @@ def run_in_environment(column: str) -> None:
 
 def tabulate(results: Path) -> Iterator[str]:
     columns = {
-        it: {k: v for k, v in read(results / f"{it}.json").items() if v != OUT} for it in COLUMNS
+        column: {k: v for k, v in read(results / f"{column}.json").items() if v != OUT}
+        for column in COLUMNS
     }
     yield f"| Package | {' | '.join(columns)} |"
     for package in ("torch.optim", "pytorch_optimizer", "timm.optim", *OTHERS, ""):
-        rows = [[v for k, v in it.items() if k.startswith(package)] for it in columns.values()]
-        cells = (f"{sum(it.startswith(PASSED) for it in row)} of {len(row)}" for row in rows)
+        rows = [
+            [v for k, v in column.items() if k.startswith(package)] for column in columns.values()
+        ]
+        cells = (f"{sum(cell.startswith(PASSED) for cell in row)} of {len(row)}" for row in rows)
         yield f"| {package or 'All'} | {' | '.join(cells)} |"
     for column, verdicts in columns.items():
-        yield from (f"- {column}: {name} {it}" for name, it in verdicts.items() if it != PASSED)
+        yield from (
+            f"- {column}: {name} {outcome}"
+            for name, outcome in verdicts.items()
+            if outcome != PASSED
+        )
 
 
 def cost() -> None:
@@ -303,7 +308,9 @@ def cost_of(name: str, shapes: Any) -> str:
     before, start = peak(), time.process_time()
     optimizer = ss.port(getattr(torch.optim, name))(params)
     seconds = time.process_time() - start
-    state = sum(it.nbytes for slots in optimizer.state.values() for it in slots.values()) / 2**20
+    state = (
+        sum(slot.nbytes for slots in optimizer.state.values() for slot in slots.values()) / 2**20
+    )
     memory = f"{peak() - before - state:.0f} MiB beside {state:.0f} MiB of state"
     return f"{name}, {len(shapes)} tensors: {seconds:.1f} s, {memory}"
 

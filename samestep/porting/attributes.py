@@ -20,7 +20,7 @@ from samestep._errors import CheckpointError
 from samestep.porting.tracing import objects
 from samestep.state import pieces
 
-_KEPT = {"kind": "kept"}  # what is no state, such as a method, stays as it is
+_KEPT = {"kind": "kept"}  # what is not state, such as a method, stays as it is
 _CONTAINERS = {"list": list, "tuple": tuple, "deque": deque, "set": set, "dict": dict}
 
 
@@ -32,7 +32,7 @@ class AttributeEncoder:
         kept: the ids of objects that are saved elsewhere, or are the user's.
 
     Attributes:
-        tensors: those that the trees refer to by their places.
+        tensors: those that the trees refer to, each by its index under the key "place".
     """
 
     def __init__(self, keys: Mapping[Tensor, int], kept: Container[int]) -> None:
@@ -91,10 +91,10 @@ def _set_generator_state(generator: Any, state: Any) -> None:
 
 
 class AttributeDecoder:
-    """The reverse, into live objects where there are any. It changes none until `commit`.
+    """Undoes `AttributeEncoder`, into live objects where there are any. `commit` changes them.
 
     Args:
-        package: the only one of whose classes it makes new objects, which runs none of their code.
+        package: new objects are made only of its classes, and without running their code.
     """
 
     def __init__(
@@ -147,8 +147,8 @@ class AttributeDecoder:
         is_plain = isinstance(cls, type) and not issubclass(cls, nn.Module)
         if not is_plain or module.partition(".")[0] != self._package:
             raise ValueError(
-                f"The state has a {name or kind} that this optimizer has not made yet. Take one "
-                "step with it, and then load."
+                f"The saved state has a {name or kind} that the optimizer has not made yet. Take "
+                "one step, and then load."
             )
         return object.__new__(cls)
 

@@ -20,11 +20,10 @@ from samestep.engine.sharding.tensors import whole
 from samestep.porting import counts, running, state_dicts
 from samestep.porting.capture.calls import MethodCall
 from samestep.porting.capture.instances import followed_options
-from samestep.porting.capture.layouts import RATE
-from samestep.porting.capture.slots import constant_in
+from samestep.porting.capture.layouts import LR
 from samestep.porting.following import REMADE, Following
 from samestep.porting.groups import plain_options
-from samestep.porting.ir.graph import Key, Node, Owner, TensorKind
+from samestep.porting.ir.graph import Key, Node, Owner, TensorKind, constant_in, in_order
 from samestep.porting.ir.routines import Routine, dtype_of
 from samestep.porting.tracing.objects import sketch
 from samestep.porting.tracing.refusal import Refusal, as_error
@@ -40,15 +39,15 @@ _LATE_GRADIENT = (
 )
 
 
-def overrides(kind: type, method: str) -> bool:
+def overrides(cls: type, method: str) -> bool:
     """Whether a class has its own version of one of torch's methods."""
-    return getattr(kind, method) is not getattr(torch.optim.Optimizer, method)
+    return getattr(cls, method) is not getattr(torch.optim.Optimizer, method)
 
 
 class Captured(Following):
-    """Raises a `CaptureError`, before it changes anything, where it cannot follow the original."""
+    """A port whose step is captured. A `CaptureError` is raised before anything has changed."""
 
-    # What it declares
+    # Declarations
 
     def slots(self, param: Tensor, group: ParamGroup) -> Iterable[Slot]:
         return self._declared(Owner("param", self._places[param]), param)
@@ -59,49 +58,43 @@ class Captured(Following):
 
     def hyperparameters(self, group: ParamGroup) -> dict[str, Any]:
         numbers: list[Any] = []
-        place = self._group_places.get(id(group["params"]), 0)
-        rest = followed_options(
-            place, self._options_of(place, group), lambda _, it: numbers.append(it)
-        )
+        index = self._group_places.get(id(group["params"]), 0)
+        options = self._habits.unowned(index, group)
+        rest = followed_options(index, options, lambda _, value: numbers.append(value))
         if self.step_config.backend.capabilities.retrace:
             return {"numbers": (*numbers, 0.0)}
-        # As a number, all else lets the engine notice a change that a replayed step would miss.
-        shaping = sketch((rest, self._attributes(), self._pipeline.machine.outside.change()))
-        return {"numbers": (*numbers, float(zlib.crc32(repr(shaping).encode())))}
+        # The rest goes in as a checksum, so the engine sees a change that a replay would miss.
+        structure = sketch((rest, self._attributes(), self._pipeline.machine.outside.change()))
+        return {"numbers": (*numbers, float(zlib.crc32(repr(structure).encode())))}
 
     def rule_for(self, param: Tensor, group: ParamGroup) -> Rule:
-        part = self._program.parts.get(self._places[param])
-        return Rule(self.rule) if part is None else part.rule
+        param_rule = self._program.param_rules.get(self._places[param])
+        return Rule(self.rule) if param_rule is None else param_rule.rule
 
     def _declared(self, owner: Owner, param: Tensor | None) -> Iterator[Slot]:
         table = self._pipeline.table
         held = self.state_store.shared if param is None else self.state.get(param, {})
         for key, name in table.names.get(owner, {}).items():
-            shape = key.kind.shape if isinstance(key.kind, TensorKind) else ()
+            is_tensor = isinstance(key.kind, TensorKind)
+            shape = key.kind.shape if is_tensor else ()
             first = table.from_count(key) if key in self._counted and held else table.initial[key]
             initial = constant_in(first)
             sparse = initial == 0
             if initial is None:
                 initial = 0 if name in held else self._computed(first)
-            like_weight = (
-                param is not None and shape == param.shape and isinstance(key.kind, TensorKind)
-            )
-            yield Slot(
-                name,
-                None if like_weight else shape,
-                dtype_of(key.kind, self._float64),
-                initial,
-                sparse,
-            )
+            like_weight = param is not None and is_tensor and shape == param.shape
+            dtype = dtype_of(key.kind, self._float64)
+            yield Slot(name, None if like_weight else shape, dtype, initial, sparse)
 
     def _computed(self, node: Node) -> Tensor:
         """A slot's first value, from the weights as they are now."""
-        routine = Routine([node], _Leaves(), self._float64)
-        keys = [node.args[0] for node in routine.inputs]
+        leaves = {leaf for leaf in in_order([node]) if leaf.op == "input"}
+        routine = Routine([node], leaves, self._float64)
+        keys = [leaf.args[0] for leaf in routine.inputs]
         read = functools.partial(running.held_value, self, self._recipe.params, self._program)
-        params = [self._recipe.params[it.owner.number] for it in keys if it.owner.level == "param"]
+        params = [self._recipe.params[k.owner.number] for k in keys if k.owner.level == "param"]
         with self._whole_state(params), full_precision(self._device):
-            return whole(routine(lambda place: read(keys[place]), self._device)[0])
+            return whole(routine(lambda index: read(keys[index]), self._device)[0])
 
     def preinitialize(self) -> None:
         self._follow_groups()
@@ -118,8 +111,9 @@ class Captured(Following):
         super().add_param_group(param_group)
         is_captured = self._ours is not None and "_pipeline" in vars(self)
         if is_captured and overrides(self._original, "add_param_group"):
-            theirs = self._pipeline.machine.first_groups[len(self.param_groups) - 1]
-            param_group.update(self._options_of(len(self.param_groups) - 1, plain_options(theirs)))
+            index = len(self.param_groups) - 1
+            theirs = plain_options(self._pipeline.machine.first_groups[index])
+            param_group.update(self._habits.unowned(index, theirs))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if overrides(self._original, "zero_grad") and not self._pipeline.only_clears:
@@ -131,7 +125,7 @@ class Captured(Following):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. Returns what `closure` returns."""
-        if closure is not None and (refusal := self._program.capture.against_closures):
+        if closure is not None and (refusal := self._program.capture.closure_refusal):
             self._refuse(refusal)
         return super().step(closure)
 
@@ -145,12 +139,11 @@ class Captured(Following):
                 changes.end(self)  # the update was refused or skipped, so it may be saved
             raise
         self._counts = counts.Counts(self, self._recipe.params)
-        for place in self._program.capture.dropped:
-            self._recipe.params[place].grad = None
+        for index in self._program.capture.dropped:
+            self._recipe.params[index].grad = None
         backend = self.step_config.backend
-        is_stale = (
-            self._is_readable and not reads_without_sync(backend) and backend.trace_id() is None
-        )
+        is_stale = self._is_readable and not reads_without_sync(backend)
+        is_stale = is_stale and backend.trace_id() is None
         if is_stale and any(name == "lr" for _, name in self._habits.owned):  # loops set it too
             backend.on_host(self._owned.show, self, self._pipeline, True)
 
@@ -165,7 +158,7 @@ class Captured(Following):
         if marks := set().union(*(vars(params[n].grad).keys() & names for n in present)):
             self._refuse(Refusal("python-state", f"may read `{min(marks)}` of a gradient."))
         if present and first is not None:
-            is_late = self._program.capture.in_step_only and not present <= first
+            is_late = self._program.capture.needs_common_start and not present <= first
             if is_late or (self._habits.in_lockstep and (present != first or self._counts_differ)):
                 self._refuse(Refusal("python-state", *_LATE_GRADIENT))
         self._first_present = first or present or None
@@ -175,9 +168,10 @@ class Captured(Following):
         decision, backend = super()._decide(work), self.step_config.backend
         if self._program.check is None:
             return decision
-        stepped = (it for it in work if any(grad is not None for grad in it.grads))
+        stepped = (inputs for inputs in work if any(grad is not None for grad in inputs.grads))
         with self._whole_state(self.state_store.slots):
-            passes = self._check([ParamSetStep(it, decision, backend) for it in stepped], decision)
+            sets = [ParamSetStep(inputs, decision, backend) for inputs in stepped]
+            passes = self._check(sets, decision)
         return decision if passes is None else decision._replace(proceed=passes)
 
     def _check(self, sets: Sequence[ParamSetStep], decision: StepDecision) -> Tensor | None:
@@ -197,7 +191,7 @@ class Captured(Following):
 
     def _explain_idleness(self) -> None:
         super()._explain_idleness()
-        if self._program.parts or self._program.shared_writes:  # such as a count in a group
+        if self._program.param_rules or self._program.shared_writes:  # such as a count in a group
             with self._whole_state(self._places):
                 self.apply_step(())
 
@@ -218,18 +212,15 @@ class Captured(Following):
         running.run(self, self._places, self._program, self._live_numbers(), sets)
 
     def _live_numbers(self) -> dict[Any, Any]:
-        on_device = {
-            key: value
-            for (place, group), host in zip(
-                enumerate(self.param_groups), self._host_options(), strict=True
-            )
-            for key, value in zip(self._followed(place, group), host.values, strict=False)
-            if isinstance(value, Tensor) or key.path == RATE
-        }
-        return on_device | self._uploads
+        numbers: dict[Any, Any] = {}
+        groups = zip(self.param_groups, self._host_options(), strict=True)
+        for index, (group, host) in enumerate(groups):
+            options = zip(self._followed(index, group), host.values, strict=False)
+            numbers |= {k: v for k, v in options if isinstance(v, Tensor) or k.path == LR}
+        return numbers | self._uploads
 
     def _call(self, call: MethodCall) -> Any:
-        """Another of the original's methods."""
+        """Run a method of the original other than `step`."""
         backend, arguments = self.step_config.backend, (*call.args, *dict(call.kwargs).values())
         if not all(isinstance(value, int | float | str | None) for value in arguments):
             self._refuse(Refusal("python-state", f"is given an object in `{call.method}`."))
@@ -238,10 +229,9 @@ class Captured(Following):
         if self._program.check is not None:
             with self._whole_state(self._places):
                 self._check((), StepDecision())
-        modes = outside_inference_mode(self._first_param()), full_precision(self._device)
         with (
-            modes[0],
-            modes[1],
+            outside_inference_mode(self._first_param()),
+            full_precision(self._device),
             backend.initializing(),
             backend.graph(),
             self._whole_state(self._places),
@@ -275,9 +265,10 @@ class Captured(Following):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(self._in_our_form(state_dict))
-        self._slot_names.update(*(it for key, it in self.state.items() if key in self._places))
-        states = self.state.items() if can_read_values(self.step_config.backend) else ()
-        started = frozenset(self._places[p] for p, it in states if p in self._places and it["step"])
+        states = {self._places[p]: state for p, state in self.state.items() if p in self._places}
+        self._slot_names.update(*states.values())
+        is_readable = can_read_values(self.step_config.backend)
+        started = frozenset(n for n, state in states.items() if is_readable and state["step"])
         self._first_present = started or None
         self._follow_counts(range(len(self._recipe.params)))
         self._counts = counts.Counts(self, self._recipe.params)
@@ -292,7 +283,7 @@ class Captured(Following):
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_edited_counts()
-        return {name: it for name, it in super().__getstate__().items() if name not in REMADE}
+        return {name: value for name, value in super().__getstate__().items() if name not in REMADE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._recipe = state["_recipe"]
@@ -303,32 +294,20 @@ class Captured(Following):
             self._owned.show(self, self._pipeline, readable=False)
 
 
-class _Leaves:
-    def __contains__(self, node: Any) -> bool:
-        return bool(node.op == "input")
-
-
 class Summary(NamedTuple):
     """What a port's step is made of."""
 
     rewrites: list[str]
     branches: list[Site]
     troubles: list[Finding]
-    gap: float
-    written: set[str]  # the slots that it changes
+    gap: float  # the largest error that verification found
+    written: set[str]  # the slots that the step changes
     is_checked: bool  # whether each step reads back a flag that says if the original would raise
 
 
 def summary(optimizer: Captured) -> Summary:
     """Describe the step that a port took last, or would take first."""
-    program, pipeline = optimizer._program, optimizer._pipeline  # noqa: SLF001
+    program, gap = optimizer._program, optimizer._pipeline.gap  # noqa: SLF001
     troubles = distinct(finding for _, finding in program.troubles())
-    branches = sorted(program.capture.branches)
-    return Summary(
-        program.rewrites,
-        branches,
-        troubles,
-        pipeline.gap,
-        program.written,
-        program.check is not None,
-    )
+    branches, is_checked = sorted(program.capture.branches), program.check is not None
+    return Summary(program.rewrites, branches, troubles, gap, program.written, is_checked)

@@ -21,7 +21,7 @@ from samestep.utils.torch_internals import version_of
 
 
 class Counts:
-    """The parameters' counts at one moment. Seeing which were touched since stalls no device."""
+    """The parameters' step counts at one moment. Seeing which were edited since needs no sync."""
 
     def __init__(self, optimizer: Optimizer, params: Sequence[Tensor]) -> None:
         self._params = params
@@ -35,30 +35,30 @@ class Counts:
         # A value also shows an edit through `.data`.
         mark = Tensor.item if reads_without_sync(optimizer.step_config.backend) else version_of
         counts = (optimizer.state.get(param, {}).get(STEP.name) for param in self._params)
-        return [(it, mark(it) if isinstance(it, Tensor) else 0) for it in counts]
+        return [(count, mark(count) if isinstance(count, Tensor) else 0) for count in counts]
 
 
-def rewound(optimizer: Optimizer, pipeline: Pipeline, places: Sequence[int]) -> list[int]:
-    """Those whose count is 0, though a slot that the original's first step makes is in use."""
+def rewound(optimizer: Optimizer, pipeline: Pipeline, indices: Sequence[int]) -> list[int]:
+    """The parameters whose count is 0, though a slot that a first step makes is in use."""
     backend, machine, table = optimizer.step_config.backend, pipeline.machine, pipeline.table
 
     def is_zero(value: object) -> bool:
         return not (backend.to_host(value).any() if isinstance(value, Tensor) else value)
 
     in_use = {}
-    for place in places:
-        key = phase_key(Owner("param", place))
-        state = optimizer.state.get(pipeline.recipe.params[place], {})
+    for index in indices:
+        key = phase_key(Owner("param", index))
+        state = optimizer.state.get(pipeline.ctor.params[index], {})
         layouts, names = machine.layouts.get(key.owner, ()), table.names.get(key.owner, {})
         if len(layouts) == 2 and STEP.name in state and is_zero(state[STEP.name]):
             if key in names and not is_zero(state.get(names[key])):
                 continue
             first = machine.slots_in(key.owner, layouts[0]).values()
-            later = (name for it, name in names.items() if it not in first)
-            in_use[place] = not all(is_zero(state.get(name)) for name in later)
+            later = (name for slot, name in names.items() if slot not in first)
+            in_use[index] = not all(is_zero(state.get(name)) for name in later)
     flags = list(in_use.values())
-    if flags and optimizer.state_store.division is not None:  # one rank's part may be all zeros
+    if flags and optimizer.state_store.division is not None:  # one rank's shard may be all zeros
         with uncounted(backend):
             total = backend.all_reduce(backend.tensor(flags, dtype=torch.int32), name="counts")
         flags = backend.to_host(total).tolist()
-    return [place for place, flag in zip(in_use, flags, strict=True) if flag]
+    return [index for index, flag in zip(in_use, flags, strict=True) if flag]

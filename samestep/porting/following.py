@@ -31,21 +31,21 @@ from samestep.utils import devices
 from samestep.utils.callers import warn
 
 _MOST_CHANGES = 3  # of what the original reads. Each costs a capture.
-#: Attributes that torch's loss scalers and schedulers set, and that the engine answers to.
+#: Attributes that torch's loss scalers and schedulers set, and that the engine handles.
 SET_BY_TORCH = {"found_inf", "grad_scale", "step", "_opt_called"}
-#: What a copy makes for itself.
+#: Attributes that are left out of a pickle or a copy, which makes its own.
 REMADE = {"_counts", "_pipeline", "_program", "_latest", "_laid_out", "_held_by", "_uploads"}
 REMADE |= {"_is_trying", "_places", "_group_places"}
 _OWN = {"_ours", "_changes", "_counts_differ", "_has_stepped", "_uncaptured", "_rate", *REMADE}
 
 
 class Following(Optimizer):
-    """Holds the pipeline for things as they are, and gives the program for a call."""
+    """Holds a `Pipeline` that is up to date, and gives the program for a call."""
 
     _original: ClassVar[Any]
     _pipeline: Pipeline
     _program: Program
-    _places: dict[Tensor, int]
+    _places: dict[Tensor, int]  # each parameter's index
     _laid_out: object  # the table of slots that the state has been made for
     _held_by: SlotTable | None = None  # the same, even while a new one is in the making
     _uploads: dict[Node, float]
@@ -54,13 +54,13 @@ class Following(Optimizer):
     _changes = 0
     _counts_differ = False
 
-    def _capture(self, recipe: ConstructorArgs) -> tuple[list[ParamGroup], ParamGroup]:
+    def _capture(self, ctor: ConstructorArgs) -> tuple[list[ParamGroup], ParamGroup]:
         """Run the constructor, and give the groups and the defaults that it makes."""
-        self._recipe, self._habits = recipe, Traits()
+        self._recipe, self._habits = ctor, Traits()  # pickles hold these two names
         self._counted: set[Key] = set()  # what has followed from the engine's count so far
         self._owned = OwnedOptions()
         self._first_present: frozenset[int] | None = None
-        self._slot_names: set[str] = set()  # all that it has ever had
+        self._slot_names: set[str] = set()  # all that the port has ever had
         self._forget()
         self._pipeline = Pipeline(self._recipe, self._habits)
         groups, defaults = first_groups(self._pipeline.machine)
@@ -77,42 +77,37 @@ class Following(Optimizer):
     def _forget(self) -> None:
         self._laid_out = None
         self._latest: tuple[object, Program] | None = None
-        self._places = {param: place for place, param in enumerate(self._recipe.params)}
+        self._places = {param: index for index, param in enumerate(self._recipe.params)}
         self._group_places: dict[int, int] = {}
 
     def _follow_groups(self, anew: bool = False) -> None:
         """Start again from the original's constructor, if more than options has changed."""
         old, groups = vars(self).get("_pipeline"), self.param_groups
-        self._group_places = {id(group["params"]): place for place, group in enumerate(groups)}
+        self._group_places = {id(group["params"]): index for index, group in enumerate(groups)}
         params = list(dict.fromkeys([*self._recipe.params, *self._params()]))
         if any(map(is_dtensor, params)) or len({param.device for param in self._params()}) > 1:
             reason = "has parameters that are sharded, or are on several devices."
-            self._refuse(Refusal("host-tensor", reason, "Put them whole on one device."))
+            self._refuse(Refusal("host-tensor", reason, "Keep the parameters whole on one device."))
         if old is not None and self._held_by is old.table:
             self._fill_attribute_slots(old)
-        places = {param: place for place, param in enumerate(params)}
-        members = [[places[param] for param in group["params"]] for group in groups]
-        recipe = replace(
-            self._recipe,
-            params=params,
-            members=members,
-            attributes=self._attributes(),
-            strays=self._strays(places),
-        )
+        indices = {param: index for index, param in enumerate(params)}
+        members = [[indices[param] for param in group["params"]] for group in groups]
+        ctor = replace(self._recipe, params=params, members=members)
+        ctor.attributes, ctor.strays = self._attributes(), self._strays(indices)
         if old is not None and not anew:
             changed = old.machine.outside.change()
-            if changed is None and old.is_for(recipe):
+            if changed is None and old.is_for(ctor):
                 return
-            self._changes += changed is not None or old.is_for(
-                replace(recipe, attributes=old.recipe.attributes)
-            )
+            but_for_attributes = replace(ctor, attributes=old.ctor.attributes)
+            self._changes += changed is not None or old.is_for(but_for_attributes)
             if self._changes > _MOST_CHANGES and self._can_do_without_capture:
-                reason = f"reads `{changed or min(recipe.attributes)}`, which keeps changing."
+                reason = f"reads `{changed or min(ctor.attributes)}`, which keeps changing."
                 self._refuse(Refusal("python-state", reason, "Make that an option of its groups."))
-        recipe.added = {n: self._options_of(n, it) for n, it in enumerate(groups)} | recipe.added
+        added = {n: self._habits.unowned(n, group) for n, group in enumerate(groups)}
+        ctor.added = added | ctor.added
         before = dict(vars(self))
         try:
-            self._recipe, self._pipeline = recipe, Pipeline(recipe, self._habits)
+            self._recipe, self._pipeline = ctor, Pipeline(ctor, self._habits)
             self._forget()
             self._group_places = before["_group_places"]
             self._program = self._program_for(MethodCall("step", self._pipeline.trainable))
@@ -139,35 +134,33 @@ class Following(Optimizer):
         if self.step_config.backend.capabilities.retrace:  # no edit can reach a replayed step
             self._follow_counts(self._counts.touched(self))
 
-    def _follow_counts(self, places: Sequence[int]) -> None:
-        """Give a phase of their own to those of `places` whose count was set back."""
-        if places and self._is_readable and self._habits.in_lockstep:
+    def _follow_counts(self, indices: Sequence[int]) -> None:
+        """Give a phase slot to each parameter among `indices` whose count was set back."""
+        if indices and self._is_readable and self._habits.in_lockstep:
             to_host, states = self.step_config.backend.to_host, self.state
-            steps = {
-                n: states.get(param, {}).get(STEP.name, 0) for param, n in self._places.items()
-            }
-            steps = {n: int(to_host(torch.as_tensor(step))) for n, step in steps.items()}
+            held = {n: states.get(p, {}).get(STEP.name, 0) for p, n in self._places.items()}
+            steps = {n: int(to_host(torch.as_tensor(step))) for n, step in held.items()}
             self._counts_differ = len(set(steps.values()) - {0}) > 1
             self._first_present = frozenset(n for n, step in steps.items() if step) or None
-        if self._is_readable and (rewound := counts.rewound(self, self._pipeline, places)):
+        if self._is_readable and (rewound := counts.rewound(self, self._pipeline, indices)):
             self._habits.irregular.update(rewound)
             self._follow_groups(anew=True)
-            for place in rewound:
-                owner = Owner("param", place)
+            for index in rewound:
+                owner = Owner("param", index)
                 name = self._pipeline.table.names[owner][phase_key(owner)]
-                self.state[self._recipe.params[place]][name] = 1
+                self.state[self._recipe.params[index]][name] = 1
             self.preinitialize()
 
-    def _strays(self, places: Mapping[Tensor, int]) -> tuple[tuple[int, Any, bool], ...]:
+    def _strays(self, indices: Mapping[Tensor, int]) -> tuple[tuple[int, Any, bool], ...]:
         """What others, such as a wrapper, keep in the parameters' state."""
-        known = {(place, key): always for place, key, always in self._recipe.strays}
+        known = {(index, key): always for index, key, always in self._recipe.strays}
         layouts = self._pipeline.machine.layouts if "_pipeline" in vars(self) else {}
 
-        def is_always_there(place: int) -> bool:  # else a first step has found the state empty
-            return self._first_present is None or len(layouts.get(Owner("param", place), ())) == 1
+        def is_always_there(index: int) -> bool:  # else a first step has found the state empty
+            return self._first_present is None or len(layouts.get(Owner("param", index), ())) == 1
 
         return tuple(
-            (places[param], key, known.get((places[param], key), is_always_there(places[param])))
+            (indices[param], key, known.get((indices[param], key), is_always_there(indices[param])))
             for param, slots in self.state_store.slots.items()
             if len(state := self.state.get(param, {})) > len(slots)
             for key in state
@@ -178,7 +171,7 @@ class Following(Optimizer):
         return sorted(vars(self).keys() - (self._ours or vars(self).keys()) - SET_BY_TORCH - _OWN)
 
     def _attributes(self) -> dict[str, Any]:
-        """Those of the original's that the user has set on the port."""
+        """The original's attributes that the user has set on the port."""
         theirs = self._pipeline.attributes if "_pipeline" in vars(self) else self._recipe.attributes
         read, first = self._habits.names, self._first_defaults
         found = {
@@ -196,31 +189,27 @@ class Following(Optimizer):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return pipeline.attribute(name, self.state_store.shared)
 
-    def _options_of(self, place: int, group: ParamGroup) -> ParamGroup:
-        owned = self._habits.owned
-        return {k: v for k, v in group.items() if k != "params" and (place, k) not in owned}
-
     def _settings(self) -> tuple[GroupOptions, Hashable]:
         table, scheduled = self.state_store.table, list[Key]()
-        for place, group in enumerate(self.param_groups if table else ()):
-            keys = self._followed(place, group)
-            scheduled += (key for n, key in enumerate(keys) if n in table.columns_of(place))
+        for index, group in enumerate(self.param_groups if table else ()):
+            keys = self._followed(index, group)
+            scheduled += (key for n, key in enumerate(keys) if n in table.columns_of(index))
         return self._pipeline.settings(self.param_groups, scheduled)
 
-    def _followed(self, place: int, group: ParamGroup) -> list[Key]:
-        """Those of a group's numbers, in the order that `hyperparameters` gives them."""
+    def _followed(self, index: int, group: ParamGroup) -> list[Key]:
+        """The keys of a group's numbers, in the order that `hyperparameters` gives them."""
         keys: dict[Key, Any] = {}
-        followed_options(place, self._options_of(place, group), keys.__setitem__)
+        followed_options(index, self._habits.unowned(index, group), keys.__setitem__)
         return list(keys)
 
     def _program_for(self, call: MethodCall) -> Program:
         """The program for the options as they are. `_uploads` is then its numbers."""
-        settings, shaping = self._settings()
-        fixed = {key: it for key, it in settings.values.items() if key not in settings.on_device}
-        situation = call, shaping, fixed, settings.on_device, settings.frozen, self._float64
+        settings, structure = self._settings()
+        fixed = {k: v for k, v in settings.values.items() if k not in settings.on_device}
+        situation = call, structure, fixed, settings.on_device, settings.frozen, self._float64
         if self._latest is None or self._latest[0] != situation:
-            with full_precision(self._device):  # it is compared with the original
-                program = self._pipeline.program(call, settings, shaping, self._float64)
+            with full_precision(self._device):  # verification compares with the original
+                program = self._pipeline.program(call, settings, structure, self._float64)
             self._require_supported(program)
             values = run_in_clean_thread(lambda: evaluate(program.uploads, settings.values))
             self._uploads = dict(zip(program.uploads, values, strict=True))
@@ -233,13 +222,13 @@ class Following(Optimizer):
             return
         troubles = list(program.troubles())
         fatal = [
-            it
-            for row, it in troubles
-            if row.xla in ("error", "wrong") or (CEREBRAS in it.vendors and not can.retrace)
+            finding
+            for row, finding in troubles
+            if row.xla in ("error", "wrong") or (CEREBRAS in finding.vendors and not can.retrace)
         ]
         if fatal:
             raise PortabilityError(distinct(fatal))
-        for finding in distinct(it for _, it in troubles if XLA in it.vendors):
+        for finding in distinct(finding for _, finding in troubles if XLA in finding.vendors):
             warn(str(finding))
 
     @property

@@ -18,60 +18,54 @@ from samestep.porting.ir.graph import Key, Owner, TensorKind
 from samestep.porting.lowering.pipeline import Pipeline
 from samestep.porting.lowering.program import Program
 from samestep.porting.tracing import objects
-from samestep.porting.tracing.numbers import is_followed
 from samestep.porting.tracing.refusal import Refusal
-from samestep.porting.tracing.tensors import Traced
+from samestep.porting.tracing.tensors import is_traced
 
 
 def first_groups(machine: Machine) -> tuple[list[ParamGroup], ParamGroup]:
     """The groups and defaults that the constructor made, as the port is to have them."""
-    recipe, defaults = (
-        machine.recipe,
-        machine.unshared(plain_options(machine.instance.original.defaults)),
-    )
+    ctor = machine.ctor
+    defaults = machine.unshared(plain_options(machine.instance.original.defaults))
     groups = [
-        plain_options(group) | {"params": [recipe.params[place] for place in members]}
+        plain_options(group) | {"params": [ctor.params[index] for index in members]}
         for group, members in zip(machine.first_groups, machine.instance.members, strict=True)
     ]
-    rate = add_names_and_schedules(recipe, groups)
-    return groups, defaults | ({"lr": rate} if callable(rate) else {})
+    lr = add_names_and_schedules(ctor, groups)
+    return groups, defaults | ({"lr": lr} if callable(lr) else {})
 
 
-def add_names_and_schedules(recipe: ConstructorArgs, groups: list[ParamGroup]) -> Any:
-    """Put into `groups` what the user gave and the original could not take. Gives the rate."""
-    given = [it.holder for it in _held((recipe.args, recipe.kwargs)) if type(it) is objects.Branch]
-    pairs = (it for it in given if type(it) is tuple and len(it) == 2)
-    names = {it: name for name, it in pairs if isinstance(name, str) and isinstance(it, Tensor)}
-    bound = inspect.signature(recipe.kind).bind_partial(*recipe.args, **recipe.kwargs)
-    rate = recipe.kwargs.get("lr", bound.arguments.get("lr"))
-    rates = {
+def add_names_and_schedules(ctor: ConstructorArgs, groups: list[ParamGroup]) -> Any:
+    """Put into `groups` what the user gave and the original could not take. Returns `lr`."""
+    held = objects.flattened((ctor.args, ctor.kwargs))
+    given = [branch.holder for branch in held if type(branch) is objects.Branch]
+    pairs = (pair for pair in given if type(pair) is tuple and len(pair) == 2)
+    names = {p: name for name, p in pairs if isinstance(name, str) and isinstance(p, Tensor)}
+    bound = inspect.signature(ctor.kind).bind_partial(*ctor.args, **ctor.kwargs)
+    lr = ctor.kwargs.get("lr", bound.arguments.get("lr"))
+    lrs = {
         param: group["lr"]
         for group in given
         if type(group) is dict and {"lr", "params"} <= group.keys()
-        for param in _held(group["params"])
+        for param in objects.flattened(group["params"])
         if isinstance(param, Tensor)
     }
     for group in groups:
         params = group["params"]
-        if callable(own_rate := rates.get(params[0], rate) if params else rate):
-            group["lr"] = own_rate
+        if callable(own_lr := lrs.get(params[0], lr) if params else lr):
+            group["lr"] = own_lr
         if names and all(param in names for param in params):
             group["param_names"] = [names[param] for param in params]
-    return rate
+    return lr
 
 
 def plain_options(group: ParamGroup) -> ParamGroup:
-    """Those that have values, unlike what a recording makes. A rate of None is left out."""
+    """The options that have values, unlike traced ones. An `lr` of None is left out."""
     return {
         name: value
         for name, value in group.items()
         if name != "params" and (name != "lr" or value is not None)
-        if not any(is_followed(it) or type(it) is Traced for it in _held(value))
+        if not any(map(is_traced, objects.flattened(value)))
     }
-
-
-def _held(value: Any) -> list[Any]:
-    return [it for _, it in objects.walk(objects.take(value, set()), {})]
 
 
 class OwnedOptions:
@@ -83,48 +77,45 @@ class OwnedOptions:
         self._shown: dict[tuple[int, str], Any] = {}
 
     def show(self, optimizer: Optimizer, pipeline: Pipeline, readable: bool) -> None:
-        """Bring the copies up to date if the slots are `readable`, and note what they are."""
+        """Bring the copies up to date if the slots are `readable`, and remember them."""
         groups = optimizer.param_groups
-        owned = [it for it in pipeline.machine.habits.owned if it[0] < len(groups)]
-        for place in {place for place, _ in owned} if readable else ():
-            groups[place].update(_values(optimizer, pipeline, Owner("group", place)))
-        self._shown = {(place, name): groups[place].get(name) for place, name in owned}
+        owned = [key for key in pipeline.machine.traits.owned if key[0] < len(groups)]
+        for index in {index for index, _ in owned} if readable else ():
+            groups[index].update(_values(optimizer, pipeline, Owner("group", index)))
+        self._shown = {(index, name): groups[index].get(name) for index, name in owned}
         self._are_current = readable
 
     def edited(self, groups: list[ParamGroup]) -> set[tuple[int, str]]:
-        """Those that the user has set since they were shown."""
+        """The options that the user has set since they were shown."""
         shown = ((*key, value) for key, value in self._shown.items() if key[0] < len(groups))
         return {(n, name) for n, name, value in shown if groups[n].get(name) is not value}
 
     def take(self, optimizer: Optimizer, pipeline: Pipeline, program: Program) -> None:
         """Put into the slots whatever the user has set since."""
         backend, machine = optimizer.step_config.backend, pipeline.machine
-        for place, name in machine.habits.owned:
-            if place >= len(optimizer.param_groups):
+        for index, name in machine.traits.owned:
+            if index >= len(optimizer.param_groups):
                 continue
-            value = optimizer.param_groups[place].get(name)
-            if (place, name) not in self._shown:
-                self._shown[place, name] = plain_options(machine.first_groups[place]).get(name)
-            shown = self._shown[place, name]
+            value = optimizer.param_groups[index].get(name)
+            if (index, name) not in self._shown:
+                self._shown[index, name] = plain_options(machine.first_groups[index]).get(name)
+            shown = self._shown[index, name]
             if value is shown or (type(value) is not float and value == shown):
                 continue
-            if not program.depends_on(Owner("group", place), (name,)):  # it only reports it
-                self._shown[place, name] = value
+            if not program.depends_on(Owner("group", index), (name,)):  # a mere report
+                self._shown[index, name] = value
                 continue
-            names = pipeline.table.names[Owner("group", place)]
+            names = pipeline.table.names[Owner("group", index)]
             slots = [slot for key, slot in names.items() if key.path == (name,)]
-            current = (
-                self._are_current
-                or reads_without_sync(backend)
-                or optimizer.state_store.updates == 0
-            )
+            current = self._are_current or reads_without_sync(backend)
+            current = current or optimizer.state_store.updates == 0
             if len(slots) != 1 or not objects.is_plain_number(value) or not current:
                 reason = f'sets `group["{name}"]` itself, and something else has set it too.'
                 raise Refusal("python-state", reason, f"Leave `{name}` to the optimizer.")
             with backend.initializing():
                 slot = optimizer.state_store.shared[slots[0]]
                 backend.assign(slot, torch.tensor(value, dtype=torch.float64))
-            self._shown[place, name] = value
+            self._shown[index, name] = value
 
 
 def _values(optimizer: Optimizer, pipeline: Pipeline, owner: Owner) -> ParamGroup:

@@ -23,19 +23,19 @@ from samestep.porting.tracing.objects import Path
 from samestep.state.slots import MASK, REMAINDER, STEP
 
 
-def stored_table(recipe: ConstructorArgs, habits: Traits, groups: list[ParamGroup]) -> SlotTable:
+def stored_table(ctor: ConstructorArgs, traits: Traits, groups: list[ParamGroup]) -> SlotTable:
     """The slots of a capture that was made elsewhere, or by a release that guarded less."""
     given = (param for group in groups for param in group["params"])
-    places = {param: n for n, param in enumerate(dict.fromkeys([*recipe.params, *given]))}
-    members = [[places[param] for param in group["params"]] for group in groups]
+    indices = {param: n for n, param in enumerate(dict.fromkeys([*ctor.params, *given]))}
+    members = [[indices[param] for param in group["params"]] for group in groups]
     added = dict(enumerate(map(plain_options, groups)))
-    recipe = replace(recipe, params=[*places], members=members, added=added, lenient=True)
-    pipeline = Pipeline(recipe, copy.deepcopy(habits))
+    ctor = replace(ctor, params=[*indices], members=members, added=added, lenient=True)
+    pipeline = Pipeline(ctor, copy.deepcopy(traits))
     return pipeline.table_for(pipeline.settings(groups)[0])
 
 
 def from_slots(
-    recipe: ConstructorArgs, habits: Traits, groups: list[ParamGroup], saved: Mapping[str, Any]
+    ctor: ConstructorArgs, traits: Traits, groups: list[ParamGroup], saved: Mapping[str, Any]
 ) -> tuple[Any, set[str]]:
     """An original with the state that a captured step `saved`, and its changing attributes."""
     pairs = list(zip(saved["param_groups"], groups, strict=True))
@@ -45,14 +45,14 @@ def from_slots(
         for key, param in zip(theirs["params"], ours["params"], strict=True)
     }
     groups = [theirs | {"params": list(ours["params"])} for theirs, ours in pairs]
-    slots = Slots(stored_table(recipe, habits, groups), states, saved["shared_state"], Tensor.cpu)
+    slots = Slots(stored_table(ctor, traits, groups), states, saved["shared_state"], Tensor.cpu)
     if any(MASK.name in state for state in states.values()):
         raise ValueError("The state has masks, which only a captured step can keep.")
     return slots.original(groups, defaultdict(dict), ()), slots.changing_attributes
 
 
 class Slots:
-    """The values of a table's slots, by each parameter's state and the `shared` ones."""
+    """The values in a table's slots, from each parameter's state and the `shared` slots."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Slots:
         to_host: Callable[[Tensor], Tensor],
     ) -> None:
         self.table, self._states, self._shared, self._to_host = table, states, shared, to_host
-        self._machine, self._params = table.machine, table.machine.recipe.params
+        self._machine, self._params = table.machine, table.machine.ctor.params
         self.layouts = {
             owner: layouts[self._value(key) if (key := phase_key(owner)) in table.initial else 0]
             for owner, layouts in self._machine.layouts.items()
@@ -75,17 +75,15 @@ class Slots:
 
     @property
     def changing_attributes(self) -> set[str]:
-        """Those of the original's that a step may change."""
-        first, *later = self._machine.layouts[SELF]
+        """The original's attributes that a step may change."""
+        first, *later = (layout.forms.items() for layout in self._machine.layouts[SELF])
         paths = [key.path for key in self.table.initial if key.owner == SELF]
-        paths += [
-            path for layout in later for path, _ in layout.forms.items() ^ first.forms.items()
-        ]
+        paths += [path for forms in later for path, _ in forms ^ first]
         return {path[1] for path in paths if path[0] == "attributes"}
 
     @property
     def are_the_originals(self) -> bool:
-        """False where they hold more than it could: a mask, or wider state than it would keep."""
+        """False if the slots hold what the original cannot: a mask, or wider state than its own."""
         extras = [state.keys() & {MASK.name, REMAINDER.name} for state in self._states.values()]
         is_used = any(isinstance(leaf, Tensor) for leaf in self._leaves.values())
         return not any(MASK.name in names or (names and is_used) for names in extras)
@@ -95,7 +93,7 @@ class Slots:
 
         Of the options that it sets itself, those that the user has `edited` keep their values.
         """
-        instance, owned = self._machine.instance, self._machine.habits.owned
+        instance, owned = self._machine.instance, self._machine.traits.owned
         original, theirs = instance.original, list(instance.original.param_groups)
         ours = {id(original.param_groups): groups, id(original.state): state}
         for old, new in zip(theirs, groups, strict=False):
@@ -110,10 +108,10 @@ class Slots:
 
         trees = {owner: layout.tree for owner, layout in self.layouts.items()}
         instance.put(trees, leaf, [{} for _ in theirs])
-        for place, name in owned:
-            if place < len(groups) and (place, name) not in edited:
-                groups[place].pop(name, None)
-                groups[place].update({k: v for k, v in theirs[place].items() if k == name})
+        for index, name in owned:
+            if index < len(groups) and (index, name) not in edited:
+                groups[index].pop(name, None)
+                groups[index].update({k: v for k, v in theirs[index].items() if k == name})
         slot_names = {name for names in self.table.names.values() for name in names.values()}
         slot_names |= {STEP.name, REMAINDER.name}
         for param, held in self._states.items():
@@ -128,10 +126,10 @@ class Slots:
 
     def _leaf(self, owner: Owner, layout: StateLayout, key: Key) -> Any:
         # A capture that failed may have found more to change than the table has.
-        known = (it for it in (key, key._replace(kind=int)) if it in self.table.initial)
+        known = (form for form in (key, key._replace(kind=int)) if form in self.table.initial)
         value = next(map(self._value, known), layout.leaves[key.path])
-        is_awaited = self._machine.habits.has_tables and type(value) is float and math.isnan(value)
-        return None if is_awaited else value
+        is_unfilled = self._machine.traits.has_tables and type(value) is float and math.isnan(value)
+        return None if is_unfilled else value
 
     def _value(self, key: Key) -> Any:
         param = self._params[key.owner.number if key.owner.level == "param" else 0]

@@ -1,4 +1,4 @@
-"""`samestep.port`: the original's step, captured where it can be, and else as it is."""
+"""`samestep.port`: runs the original's step captured where it can, and otherwise as it is."""
 
 from __future__ import annotations
 
@@ -73,6 +73,7 @@ def _ported_member(name: str, method: Any) -> Any:
 
 
 def _blank(original: Any) -> Any:
+    """An empty port, for unpickling. Pickles name this function."""
     return object.__new__(port(original))
 
 
@@ -157,14 +158,13 @@ class Ported(Captured):
             return False
         edited = self._owned.edited(self.param_groups)
         original = slots.original(self.param_groups, self.state, edited)
-        for name, value in table.machine.recipe.attributes.items():  # which it has already
+        for name, value in table.machine.ctor.attributes.items():  # the original has them
             if vars(self).get(name) is value:
                 del vars(self)[name]
         self._rate = self.defaults.get("lr")
         original.defaults |= {k: v for k, v in self.defaults.items() if v is not self._rate}
-        self._take_original(
-            Uncaptured(original, error.findings[0], self._recipe.given, slots.changing_attributes)
-        )
+        changed = slots.changing_attributes
+        self._take_original(Uncaptured(original, error.findings[0], self._recipe.given, changed))
         self._share()
         return True
 
@@ -180,10 +180,9 @@ class Ported(Captured):
     def _share(self) -> None:
         """Have one list of groups, one state and one set of attributes with the original."""
         assert self._uncaptured is not None
-        original = self._uncaptured.original
         self._uncaptured.share(vars(self))
         for name in self._set_by_the_user():
-            setattr(original, name, vars(self).pop(name))
+            setattr(self._uncaptured.original, name, vars(self).pop(name))
 
     def _call(self, call: MethodCall) -> Any:
         if self._uncaptured is None:
@@ -198,7 +197,7 @@ class Ported(Captured):
             extras = config.max_grad_norm, config.skip_nonfinite, self.state_store.table, *schedules
             if any(extras) and not self._has_stepped:
                 fix = (
-                    f"Our clipping, skipping and schedules act in `step()`, and `{call.method}` "
+                    f"Clipping, skipping and schedules act in `step()`, and `{call.method}` "
                     "may be updating in its place. Call `step(closure)`, or do them in the loop."
                 )
                 raise PortabilityError([replace(stepper.finding, fix=fix)])
@@ -226,7 +225,7 @@ class Ported(Captured):
             raise AttributeError(name)
         return getattr(self._uncaptured.original, name)
 
-    # What it declares
+    # Declarations
 
     def _declarations(self, groups: Iterable[ParamGroup]) -> dict[Tensor, dict[str, Slot]]:
         return {} if self._uncaptured else super()._declarations(groups)
@@ -248,14 +247,14 @@ class Ported(Captured):
             return super().add_param_group(param_group)
         if not isinstance(param_group["params"], Tensor | set):
             validation.separate_names(param_group)
-        rate, count = param_group.get("lr", self._rate), len(self.param_groups)
-        if callable(rate):
-            param_group["lr"] = rate_at(rate, self.state_store.updates)
+        lr, count = param_group.get("lr", self._rate), len(self.param_groups)
+        if callable(lr):
+            param_group["lr"] = rate_at(lr, self.state_store.updates)
         self._uncaptured.original.add_param_group(param_group)
         try:
             for group in self.param_groups[count:]:
                 self._check_params(group["params"], self.step_config)
-                group.update({"lr": rate} if callable(rate) else {})
+                group.update({"lr": lr} if callable(lr) else {})
             return self._admit(self.param_groups[count:])
         except BaseException:
             del self.param_groups[count:]
@@ -295,18 +294,18 @@ class Ported(Captured):
         elif closure is None and args:
             args = (None, *args)
         if self._uncaptured is None:
-            first, closure = uncaptured.once_more(closure) if closure else (None, None)
+            first, closure = uncaptured.replayable(closure) if closure else (None, None)
             with self._or_uncaptured():
                 if args or kwargs:
                     self._refuse(Refusal("python-state", "is given arguments to step with."))
                 return super().step(first)
         assert self._uncaptured is not None
-        config, backend, original = self.step_config, self.step_config.backend, self._uncaptured
+        config, backend, stepper = self.step_config, self.step_config.backend, self._uncaptured
         if closure is not None and config.skip_nonfinite:
             fix = "Call `step()` without a closure, or leave out skip_nonfinite."
-            raise PortabilityError([replace(original.finding, fix=fix)])
+            raise PortabilityError([replace(stepper.finding, fix=fix)])
         self._share()
-        self._host_options(rates_on_device=False)  # which refuses a second source of rates
+        self._host_options(rates_on_device=False)  # which refuses a second source of `lr`
         with contextlib.ExitStack() as scaling:
 
             def reevaluate() -> Any:
@@ -316,14 +315,14 @@ class Ported(Captured):
                 self._prepare_gradients(scaling)
                 return uncaptured.mean_loss(backend, loss)
 
-            if closure is not None:  # those of the last closure are not for this step to judge
+            if closure is not None:  # this step must not judge the last closure's gradients
                 self.average_gradients()
                 args = (reevaluate, *args)
             decision, result = self._prepare_gradients(scaling), None
             self._compare_replicas()
             if decision.proceed is None or backend.to_host(decision.proceed):
                 changes.begin(self)
-                result = original.step(*args, **kwargs)
+                result = stepper.step(*args, **kwargs)
         self._share()
         with backend.graph():
             decision.advance(self.state_store.counter)
@@ -335,7 +334,7 @@ class Ported(Captured):
         return result
 
     def _prepare_gradients(self, scaling: contextlib.ExitStack) -> StepDecision:
-        """Average them, and clip them until `scaling` ends, as for a captured step."""
+        """Average the gradients, and clip them until `scaling` ends, as for a captured step."""
         decisions, none = [], cast(Any, None)
         alike: dict[Any, list[Tensor]] = {}
         for param in self._params():
@@ -347,7 +346,7 @@ class Ported(Captured):
             self._exchange_gradients()
             if self._averager is not None:
                 self._averager.reset()
-            work = [SetInputs(it, none, none, it.gradients(), it.states) for it in sets]
+            work = [SetInputs(s, none, none, s.gradients(), s.states) for s in sets]
             decisions.append(Optimizer._decide(self, work))  # noqa: SLF001
 
         self.step_config.backend.run_update(self, decide)
@@ -393,9 +392,8 @@ class Ported(Captured):
         stepper, saved = self._uncaptured, state_dicts.in_order_of(self.param_groups, state_dict)
         if state_dicts.is_captured(saved):
             original, changed = from_slots(self._recipe, self._habits, self.param_groups, saved)
-            stepper.load_state_dict(
-                Uncaptured(original, stepper.finding, self._recipe.given, changed).state_dict()
-            )
+            restored = Uncaptured(original, stepper.finding, self._recipe.given, changed)
+            stepper.load_state_dict(restored.state_dict())
         elif "samestep" in saved:
             stepper.load_state_dict(saved)
         else:  # the original's own, in whatever form it chose

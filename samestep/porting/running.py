@@ -20,39 +20,39 @@ from samestep.porting.lowering.program import ParamRule, Program
 
 def run(
     optimizer: Optimizer,
-    places: Mapping[Tensor, int],
+    indices: Mapping[Tensor, int],
     program: Program,
     numbers: Mapping[Node | Key, float | Tensor],
     sets: Sequence[ParamSetStep],
 ) -> None:
-    """First what parameters share, then each one's rule, and last the shared slots.
+    """Compute what parameters share, run each one's rule, and then write the shared slots.
 
     Args:
         numbers: the program's uploads, and the options that it reads on the device.
         sets: the parameters that have gradients, if it is a step.
     """
-    params, store = list(places), optimizer.state_store
+    params, store = list(indices), optimizer.state_store
     read = reader(optimizer, params, program, numbers, sets)
     shared = program.shared_values(read, store.counter.device)
     for step in sets:
-        parts = [program.parts.get(places[param]) for param in step.params]
-        first = parts[0]
-        if first and parts.count(first) == len(parts) and all(it.is_scalar for it in first.takes):
-            taken = {f"shared{n}": shared[it] for n, it in enumerate(first.takes)}
+        rules = [program.param_rules.get(indices[param]) for param in step.params]
+        first = rules[0]
+        if first and rules.count(first) == len(rules) and all(n.is_scalar for n in first.takes):
+            taken = {f"shared{n}": shared[node] for n, node in enumerate(first.takes)}
             step.run(first.rule, None, **taken)
-        elif any(parts):
-            step.run(_each_in_turn(parts, shared))
+        elif any(rules):
+            step.run(_each_in_turn(rules, shared))
     decision = StepDecision(proceed=sets[0].proceed if sets else None)
-    for place in program.parts.keys() - program.capture.present:  # changed without a gradient
-        param = params[place]
+    for index in program.param_rules.keys() - program.capture.present:  # changed with no gradient
+        param = params[index]
         if param in store:
-            sparse = frozenset(name for name, it in store.slots[param].items() if it.sparse)
-            rule, grad = _each_in_turn([program.parts[place]], shared), param.new_zeros(())
+            sparse = frozenset(name for name, slot in store.slots[param].items() if slot.sparse)
+            rule, grad = _each_in_turn([program.param_rules[index]], shared), param.new_zeros(())
             options: Any = None
             run_rule(rule, param, grad, optimizer.state[param], options, decision, sparse)
-    writes = [(store.shared[name], shared[it]) for name, it in program.shared_writes.items()]
-    grads = ((params[place].grad, it) for place, it in program.grad_writes.items())
-    writes += [(grad, shared[it]) for grad, it in grads if grad is not None]
+    writes = [(store.shared[name], shared[node]) for name, node in program.shared_writes.items()]
+    grads = ((params[index].grad, node) for index, node in program.grad_writes.items())
+    writes += [(grad, shared[node]) for grad, node in grads if grad is not None]
     commit(writes, decision.proceed)
 
 
@@ -74,9 +74,9 @@ def reader(
     numbers: Mapping[Node | Key, float | Tensor],
     sets: Sequence[ParamSetStep],
 ) -> Callable[[Node], Tensor]:
-    """Gives a program's leaves and uploads, for the same arguments as `run`."""
+    """A function that reads a program's leaves and uploads. The arguments are those of `run`."""
     backend, dtype = optimizer.step_config.backend, dtype_of(float, program.float64)
-    plain = {key: float(it) for key, it in numbers.items() if not isinstance(it, Tensor)}
+    plain = {key: float(value) for key, value in numbers.items() if not isinstance(value, Tensor)}
     scalars = dict(zip(plain, backend.scalars(list(plain.values()), dtype), strict=True))
     for key, value in numbers.items():
         if isinstance(value, Tensor):
@@ -102,15 +102,15 @@ def reader(
     return read
 
 
-def _each_in_turn(parts: Sequence[ParamRule | None], shared: Mapping[Node, Tensor]) -> Rule:
-    """A rule for parameters that take different shared values, or ones that are no numbers."""
-    remaining = iter(parts)
+def _each_in_turn(rules: Sequence[ParamRule | None], shared: Mapping[Node, Tensor]) -> Rule:
+    """A rule for parameters that take different shared values, or ones that are not scalars."""
+    remaining = iter(rules)
 
     def ported_step(weight: Tensor, grad: Tensor, state: State, options: Any) -> Any:
-        if (part := next(remaining)) is None:
+        if (own := next(remaining)) is None:
             return None, {}
-        function: Any = part.rule.function
-        return function.given(lambda place: shared[part.takes[place]], weight, grad, state)
+        function: Any = own.rule.function
+        return function.given(lambda index: shared[own.takes[index]], weight, grad, state)
 
     ported_step.__qualname__ = "A port whose parameters take different shared values"
     return Rule(ported_step)

@@ -1,4 +1,4 @@
-"""`samestep.port_scheduler`: a scheduler that ignores the loss is a table."""
+"""`samestep.port_scheduler`: turns a scheduler that reads no metric into a table of options."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:
     optimizer = getattr(scheduler, "optimizer", None)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
-            "port_scheduler takes the scheduler of one of our optimizers, not of "
-            f"{type(optimizer).__name__}. Build that from `samestep.port(cls)`."
+            "port_scheduler takes the scheduler of a samestep optimizer, not of "
+            f"{type(optimizer).__name__}. Build the optimizer from `samestep.port(cls)`."
         )
     store, groups = optimizer.state_store, optimizer.param_groups
     if store.table is not None:
@@ -45,17 +45,7 @@ def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:
     with reported(type(scheduler)):
         _require_no_metric(scheduler)
     series = _run_ahead(scheduler, steps)
-    rows = [
-        {
-            name: [options[place][name] for options in series]
-            for name in first
-            if any(
-                options[place][name] is not first[name] and options[place][name] != first[name]
-                for options in series
-            )
-        }
-        for place, first in enumerate(series[0])
-    ]
+    rows = [_changing([options[n] for options in series]) for n in range(len(series[0]))]
     with left_in_parts():
         optimizer.state_dict()  # which corrects the host's count of updates
     store.table = OptionTable(rows, len(series), store.updates)
@@ -79,23 +69,19 @@ class PortedScheduler(torch.optim.lr_scheduler.LRScheduler):
 
     def __init__(self, scheduler: Any, table: OptionTable) -> None:
         self.optimizer = scheduler.optimizer
-        self._scheduler, self._table, self._first_epoch = (
-            scheduler,
-            table,
-            getattr(scheduler, "last_epoch", 0),
-        )
+        self._scheduler, self._table = scheduler, table
+        self._first_epoch = getattr(scheduler, "last_epoch", 0)
 
     @property
     def last_epoch(self) -> int:  # type: ignore[override]
         """How often the scheduler would have stepped by now."""
-        return int(
-            self._first_epoch + self.optimizer.state_store.updates - self._table.first_update
-        )
+        steps = self.optimizer.state_store.updates - self._table.first_update
+        return int(self._first_epoch + steps)
 
     def step(self, epoch: int | None = None) -> None:
         """Step the original, with which the next update's options must then agree."""
         if epoch is not None:
-            raise ValueError("A ported scheduler follows the optimizer's updates, and no epoch.")
+            raise ValueError("A ported scheduler counts updates. Call `step()` without an epoch.")
         self.optimizer.step_config.backend.after_step(self._advance)  # in a replayed step too
 
     def _advance(self) -> None:
@@ -112,7 +98,7 @@ class PortedScheduler(torch.optim.lr_scheduler.LRScheduler):
             group.update(last)
         before = _options(groups)
         try:
-            with _stepped_apart(optimizer):
+            with _marked_as_stepped(optimizer):
                 while self._position <= position:
                     self._scheduler.step()
                     self._position += 1
@@ -127,7 +113,7 @@ class PortedScheduler(torch.optim.lr_scheduler.LRScheduler):
             table.show(groups, optimizer.state_store.updates)
 
     def get_last_lr(self) -> list[Any]:
-        """Each group's rate in the next update."""
+        """Each group's learning rate in the next update."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
     get_lr = get_last_lr
@@ -140,7 +126,8 @@ class PortedScheduler(torch.optim.lr_scheduler.LRScheduler):
         """Load its own state, or the original's after the optimizer's."""
         updates = self.optimizer.state_store.updates
         if not state_dict.keys() & {"epoch_at_first_update", "last_epoch"}:
-            raise ValueError(f"This is no scheduler's state: it has {list(state_dict)[:6]}.")
+            keys = list(state_dict)[:6]
+            raise ValueError(f"The state dict is not a scheduler's: its keys are {keys}.")
         offset = state_dict.get("epoch_at_first_update", state_dict.get("last_epoch", 0) - updates)
         self._table.first_update = self._first_epoch - offset
         self._table.restart()
@@ -157,7 +144,7 @@ class PortedScheduler(torch.optim.lr_scheduler.LRScheduler):
 
 
 @contextlib.contextmanager
-def _stepped_apart(optimizer: Any) -> Iterator[None]:
+def _marked_as_stepped(optimizer: Any) -> Iterator[None]:
     """Keeps torch's schedulers from warning that they have not seen the optimizer step."""
     marked: Any = functools.partial(optimizer.step)
     marked._wrapped_by_lr_sched = optimizer._opt_called = True  # noqa: SLF001
@@ -170,7 +157,7 @@ def _stepped_apart(optimizer: Any) -> Iterator[None]:
 
 
 def _options(groups: list[ParamGroup]) -> list[ParamGroup]:
-    """Each group's, as they are now."""
+    """Each group's options, as they are now."""
     return [
         {
             name: value.cpu().tolist() if torch.is_tensor(value) else value
@@ -181,14 +168,17 @@ def _options(groups: list[ParamGroup]) -> list[ParamGroup]:
     ]
 
 
+def _changing(series: list[ParamGroup]) -> dict[str, list[Any]]:
+    """One group's values in each update, for those of its options that ever change."""
+    history = {name: [options[name] for options in series] for name in series[0]}
+    return {k: values for k, values in history.items() if values.count(values[0]) < len(values)}
+
+
 def _require_no_metric(scheduler: Any) -> None:
     parameters = inspect.signature(scheduler.step).parameters.values()
-    if any(
-        it.default is it.empty or "metric" in it.name
-        for it in parameters
-        if it.kind is it.POSITIONAL_OR_KEYWORD
-    ):
-        reason = "reads a metric, so nothing can know its rates beforehand."
+    args = (arg for arg in parameters if arg.kind is arg.POSITIONAL_OR_KEYWORD)
+    if any(arg.default is arg.empty or "metric" in arg.name for arg in args):
+        reason = "reads a metric, so nothing can know its learning rates beforehand."
         fix = 'Set `group["lr"]` yourself, between two calls of `backend.batches()`.'
         raise Refusal("host-read", reason, fix)
 
@@ -207,7 +197,7 @@ def _run_ahead(scheduler: Any, steps: int) -> list[list[ParamGroup]]:
 
     series = [_options(groups)]
     closures = objects.take(vars(scheduler), {id(optimizer)})  # which the copy shares
-    with _stepped_apart(empty):
+    with _marked_as_stepped(empty):
         for _ in range(steps - 1):
             ahead.step()
             series.append(_options(groups))

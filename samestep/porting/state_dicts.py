@@ -24,7 +24,7 @@ from samestep.state.slots import MASK, REMAINDER, STEP
 
 #: An uncaptured original saves its changing attributes as text, with their tensors beside them.
 ATTRIBUTES, TENSORS = "attributes", "attribute_tensors"
-_OURS = {COUNT, ("state", REMAINDER.name), ("state", MASK.name)}  # which ours save beside it
+_OURS = {COUNT, ("state", REMAINDER.name), ("state", MASK.name)}  # what our optimizers add
 
 
 def is_captured(saved: Mapping[str, Any]) -> bool:
@@ -33,7 +33,7 @@ def is_captured(saved: Mapping[str, Any]) -> bool:
 
 
 def updates_in(saved: Mapping[str, Any]) -> int:
-    """How many updates a state dict has seen. The original's may only show that in its counts."""
+    """How many updates a state dict has seen. The original's may show that only in its counts."""
     holders = (*saved.get("state", {}).values(), *saved.get("param_groups", ()))
     steps = (int(held.get(STEP.name, 0)) for held in holders if isinstance(held, dict))
     return int(saved.get("samestep", {}).get("updates") or max(steps, default=0))
@@ -42,7 +42,7 @@ def updates_in(saved: Mapping[str, Any]) -> int:
 def require_fit(saved: Mapping[str, Any], groups: list[ParamGroup], lineage: list[str]) -> None:
     """Raise a `ValueError` for what an original that steps as itself could not go on from."""
     if (saved_by := saved.get("samestep", {}).get("optimizer")) not in (None, *lineage):
-        raise ValueError(f"This is the state of {saved_by}, which {lineage[0]} cannot continue.")
+        raise ValueError(f"{lineage[0]} cannot continue from the state of {saved_by}.")
     in_order_of(groups, saved)
 
 
@@ -66,12 +66,12 @@ def in_our_form(
     if is_captured(saved):
         return _with_phases(saved, pipeline.table)
     more = sorted(saved.keys() - {"state", "param_groups", "samestep", ATTRIBUTES, TENSORS})
-    if more and pipeline.recipe.kind.load_state_dict is not torch.optim.Optimizer.load_state_dict:
-        reason = f"has saved {more}, which only its own `load_state_dict` can place."
-        fix = "Take them out, and set them on the port before its first step."
-        raise as_error(Refusal("python-state", reason, fix), pipeline.recipe.kind)
+    if more and pipeline.ctor.kind.load_state_dict is not torch.optim.Optimizer.load_state_dict:
+        reason = f"has saved {more}, which only its own `load_state_dict` can load."
+        fix = "Take those keys out, and set them on the port before its first step."
+        raise as_error(Refusal("python-state", reason, fix), pipeline.ctor.kind)
     saved = _translated(saved, pipeline, first_value)
-    groups = [plain_options(it) | {"params": it["params"]} for it in saved["param_groups"]]
+    groups = [plain_options(g) | {"params": g["params"]} for g in saved["param_groups"]]
     return saved | {"param_groups": groups}
 
 
@@ -80,8 +80,8 @@ def _with_phases(saved: dict[str, Any], table: SlotTable) -> dict[str, Any]:
     own = (names for owner, names in table.names.items() if owner.level == "param")
     phases = {name: 1 for names in own for key, name in names.items() if key.path == PHASE}
     states = {
-        key: phases | it if isinstance(it, dict) and it.get(STEP.name) else it
-        for key, it in saved["state"].items()
+        key: phases | held if isinstance(held, dict) and held.get(STEP.name) else held
+        for key, held in saved["state"].items()
     }
     return saved | {"state": states}
 
@@ -91,33 +91,30 @@ def _translated(
 ) -> dict[str, Any]:
     """The original's state dict, as its port would have saved it."""
     machine, groups = pipeline.machine, saved["param_groups"]
-    if [len(it["params"]) for it in groups] != list(map(len, machine.instance.members)):
-        return dict(saved)  # the engine has the words for that
+    if [len(group["params"]) for group in groups] != list(map(len, machine.instance.members)):
+        return dict(saved)  # the engine reports that mismatch
     keys = {
-        key: place
+        key: index
         for group, members in zip(groups, machine.instance.members, strict=True)
-        for key, place in zip(group["params"], members, strict=True)
+        for key, index in zip(group["params"], members, strict=True)
     }
-    params = {key: pipeline.recipe.params[place] for key, place in keys.items()}
+    params = {key: pipeline.ctor.params[index] for key, index in keys.items()}
     attributes = {
         name: as_dicts(json.loads(text), params, saved[TENSORS])
         for name, text in saved.get(ATTRIBUTES, {}).items()
     }
     state = {}
     shared: dict[str, Tensor] = {}
-    for key, place in keys.items():
+    for key, index in keys.items():
         if held := saved["state"].get(key, {}) | attributes.get("state", {}).get(params[key], {}):
-            slots = _slots(pipeline, Owner("param", place), {"state": held}, first_value)
-            kept = {
-                name: held[name]
-                for name in (REMAINDER.name, MASK.name)
-                if name in held and f"own_{name}" not in slots
-            }
+            slots = _slots(pipeline, Owner("param", index), {"state": held}, first_value)
+            ours = (name for name in (REMAINDER.name, MASK.name) if f"own_{name}" not in slots)
+            kept = {name: held[name] for name in ours if name in held}
             state[key] = {STEP.name: int(held.get(STEP.name, 1))} | kept | slots
-    for place, group in enumerate(groups):
-        owned = {name: it for name, it in group.items() if (place, name) in machine.habits.owned}
-        shared |= _slots(pipeline, Owner("group", place), owned, first_value)
-    others = {key: it for key, it in saved["state"].items() if key not in keys}
+    for index, group in enumerate(groups):
+        owned = {k: v for k, v in group.items() if (index, k) in machine.traits.owned}
+        shared |= _slots(pipeline, Owner("group", index), owned, first_value)
+    others = {key: value for key, value in saved["state"].items() if key not in keys}
     held = {"state": others, ATTRIBUTES: {k: v for k, v in attributes.items() if k != "state"}}
     shared |= _slots(pipeline, SELF, held, first_value)
     header = {"samestep": saved["samestep"]} if "samestep" in saved else {}
@@ -129,19 +126,14 @@ def _slots(
 ) -> dict[str, Tensor]:
     machine, table = pipeline.machine, pipeline.table
     given = StateLayout.of(machine.instance, objects.take(held, set()))
-    misses = [_misses(it, given) for it in machine.layouts[owner]]
-    phase = min(range(len(misses)), key=lambda it: (len(misses[it] - _OURS), len(misses[it])))
+    misses = [_misses(layout, given) for layout in machine.layouts[owner]]
+    phase = min(range(len(misses)), key=lambda n: (len(misses[n] - _OURS), len(misses[n])))
     if names := sorted({str(path[-1]) for path in misses[phase] - (_OURS & given.forms.keys())}):
-        kind = machine.recipe.kind.__name__
-        raise ValueError(
-            f"This is not {kind}'s state with these options and parameters: it differs in {names}."
-        )
+        reason = f"is not {machine.ctor.kind.__name__}'s with these options and parameters"
+        raise ValueError(f"The saved state {reason}: it differs in {names}.")
     values = {phase_key(owner): phase}
-    values |= {
-        key: given.leaves[key.path]
-        for key in machine.slots_in(owner, machine.layouts[owner][phase]).values()
-        if key.path in given.leaves
-    }
+    keys = machine.slots_in(owner, machine.layouts[owner][phase]).values()
+    values |= {key: given.leaves[key.path] for key in keys if key.path in given.leaves}
     slots = {}
     for key, name in table.names[owner].items():
         value = values[key] if key in values else first_value(key)
@@ -153,13 +145,13 @@ def _slots(
 def _misses(layout: StateLayout, given: StateLayout) -> set[objects.Path]:
     """Where saved state differs from a layout. Few attributes are saved."""
 
-    def loosely(it: StateLayout) -> dict[objects.Path, Any]:
+    def loosely(side: StateLayout) -> dict[objects.Path, Any]:
         return {
             path: () if form is NUMBER else form.shape if type(form) is TensorKind else form
-            for path, form in it.forms.items()
+            for path, form in side.forms.items()
             if (path[:1] != (ATTRIBUTES,) or path[:2] in given.forms)
             and form is not None
-            and type(it.leaves[path]) is not objects.Branch
+            and type(side.leaves[path]) is not objects.Branch
         }
 
     return {path for path, _ in loosely(layout).items() ^ loosely(given).items()}

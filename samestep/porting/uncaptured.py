@@ -1,4 +1,4 @@
-"""An original that steps as itself, on the port's own groups and state."""
+"""Runs an original that cannot be captured as itself, on the port's own groups and state."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Uncaptured:
             port[name] = self._shared[name] = getattr(self.original, name, port[name])
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        """With the hooks that the original has registered on itself."""
+        """The original's step, with the hooks that it has registered on itself."""
         original, args = self.original, (self.original, *args)
         for before in getattr(original, "_optimizer_step_pre_hooks", {}).values():
             args, kwargs = before(original, args, kwargs) or (args, kwargs)
@@ -81,7 +81,7 @@ class Uncaptured:
         return AttributeEncoder(self._keys(), kept)
 
     def _attributes(self, encode: AttributeEncoder) -> Iterator[tuple[str, str, bool]]:
-        """Each one's name, its tree as text, and whether it has tensors."""
+        """Each attribute's name, its encoded tree as JSON, and whether it has tensors."""
         for name, value in vars(self.original).items():
             if not name.startswith("_optimizer_"):  # torch's hooks
                 count, text = len(encode.tensors), json.dumps(encode(value, name))
@@ -101,10 +101,8 @@ class Uncaptured:
             if _is_data(plain):
                 state[keys.get(holder, holder)] = plain
             if not _is_data(held):  # such as a deque, or a projector of the original's own class
-                rest = (
-                    {k: v for k, v in held.items() if k not in plain} if plain is not held else held
-                )
-                others[holder] = rest
+                is_whole = plain is held
+                others[holder] = held if is_whole else {k: held[k] for k in held if k not in plain}
         attributes |= {"state": json.dumps(encode(others, "state"))} if others else {}
         groups = [
             {name: value for name, value in group.items() if _is_data(value)}
@@ -118,12 +116,11 @@ class Uncaptured:
         """Load what `state_dict` gave, in place and without torch's casts."""
         original, live = self.original, vars(self.original)
         pairs = list(zip(saved["param_groups"], original.param_groups, strict=True))
-        params = {
-            k: p for its, ours in pairs for k, p in zip(its["params"], ours["params"], strict=True)
-        }
-        decode = AttributeDecoder(
-            params, saved.get(TENSORS, ()), type(original).__module__.partition(".")[0]
-        )
+        params: dict[int, Tensor] = {}
+        for theirs, ours in pairs:
+            params.update(zip(theirs["params"], ours["params"], strict=True))
+        package = type(original).__module__.partition(".")[0]
+        decode = AttributeDecoder(params, saved.get(TENSORS, ()), package)
         attributes = {
             name: decode(json.loads(text), None if name == "state" else live.get(name))
             for name, text in saved.get(ATTRIBUTES, {}).items()
@@ -148,7 +145,7 @@ def _placed(state: Any, param: Tensor | None) -> Any:
 
 
 def _is_data(value: Any) -> bool:
-    """Whether a checkpoint can hold it as it is."""
+    """Whether a checkpoint can hold `value` as it is."""
     if type(value) in (list, tuple, dict):
         return all(map(_is_data, value.values() if type(value) is dict else value))
     is_tensor = isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter)
@@ -157,7 +154,7 @@ def _is_data(value: Any) -> bool:
 
 @contextlib.contextmanager
 def scaled_gradients(params: Iterable[Tensor], decision: StepDecision) -> Iterator[None]:
-    """While it lasts, `.grad` is unscaled and clipped."""
+    """In this block, each `.grad` is unscaled and clipped."""
     swapped = []
     for param in params if decision.grad_scale is not None else ():
         if (grad := param.grad) is not None:
@@ -182,17 +179,17 @@ def mean_loss(backend: Backend, loss: Any) -> Any:
 
 
 def follow_first_rank(backend: Backend, params: Callable[[], list[Tensor]]) -> None:
-    """Give all ranks rank 0's weights where the step parted them, as by drawing noise."""
+    """Give all ranks rank 0's weights where the step made them diverge, as noise does."""
     whole = [param for param in params() if not is_dtensor(param)]
     eager = backend.capabilities.eager
     sums = [checksum(param if eager else backend.to_host(param), True) for param in whole]
-    if parted := sums and differing(backend, sums, "weights after a step"):
+    if diverged := sums and differing(backend, sums, "weights after a step"):
         with uncounted(backend), backend.graph():
-            replicas.copy_from_rank0(backend, [whole[place] for place in parted], "parted weights")
+            replicas.copy_from_rank0(backend, [whole[n] for n in diverged], "diverged weights")
 
 
-def once_more(closure: Callable[[], Any]) -> tuple[Callable[[], Any], Callable[[], Any]]:
-    """Two forms of a closure. The second's first call gives what the first gave, if it ran."""
+def replayable(closure: Callable[[], Any]) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """Two forms of a closure. If the first has run, the second's first call replays its result."""
     losses: list[Any] = []
 
     def first() -> Any:

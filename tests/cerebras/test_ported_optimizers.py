@@ -19,14 +19,14 @@ def test_the_state_is_carried_and_the_table_is_an_input(tracer):
 
 
 @pytest.mark.parametrize(
-    "kind", [specimens.OtherSideFails, specimens.IndexesByTheCount, specimens.LateState]
+    "cls", [specimens.OtherSideFails, specimens.IndexesByTheCount, specimens.LateState]
 )
-def test_a_check_a_table_and_a_clone_of_a_weight_lower(tracer, kind):
-    assert tracer.run(verdict, kind) == [porting.PASSED]
+def test_a_check_a_table_and_a_clone_of_a_weight_lower(tracer, cls):
+    assert tracer.run(verdict, cls) == [porting.PASSED]
 
 
-def verdict(backend, kind):
-    return porting.on_cerebras(kind, porting.SHAPES, backend)
+def verdict(backend, cls):
+    return porting.on_cerebras(cls, porting.SHAPES, backend)
 
 
 def lowered(backend):

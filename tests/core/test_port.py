@@ -53,7 +53,7 @@ def test_a_run_goes_on_from_the_originals_state_and_from_copies():
 
 
 def test_the_common_keywords_and_low_precision():
-    params, exact = [nn.Parameter(it.bfloat16()) for it in drawn(0)], weights()
+    params, exact = [nn.Parameter(tensor.bfloat16()) for tensor in drawn(0)], weights()
     for narrow, wide in zip(params, exact, strict=True):
         wide.data.copy_(narrow)
     port = ss.port(torch.optim.Adamax)(params, max_grad_norm=1.0, skip_nonfinite=True)
@@ -66,7 +66,7 @@ def test_the_common_keywords_and_low_precision():
         if step != 1:
             nn.utils.clip_grad_norm_(exact, 1.0)
             original.step()
-    ours = [it.float() + port.state[it]["remainder"] for it in params]
+    ours = [param.float() + port.state[param]["remainder"] for param in params]
     torch.testing.assert_close(ours, exact, rtol=1e-5, atol=1e-6)
 
 
@@ -74,21 +74,21 @@ def cycle(optimizer):
     return lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8)
 
 
-@pytest.mark.parametrize("kind", [ss.AdamW, ss.port(torch.optim.AdamW)], ids=["ours", "ported"])
-def test_a_scheduler_that_cycles_the_momentum_and_resumes(kind, tmp_path):
+@pytest.mark.parametrize("cls", [ss.AdamW, ss.port(torch.optim.AdamW)], ids=["ours", "ported"])
+def test_a_scheduler_that_cycles_the_momentum_and_resumes(cls, tmp_path):
     original = torch.optim.AdamW(weights())
     theirs = cycle(original)
     for first, last in [(0, 3), (3, 8)]:
         backend = ss.get_backend("strict")
         model = nn.ParameterList(weights())
-        optimizer = kind(model.named_parameters(), backend=backend)
+        optimizer = cls(model.named_parameters(), backend=backend)
         scheduler = ss.port_scheduler(cycle(optimizer), steps=8)
         if first:
             ss.load(tmp_path / "run", model=model, optimizer=optimizer, scheduler=scheduler)
         for step in range(first, last):
             assert scheduler.get_last_lr() == theirs.get_last_lr()
-            for each, its_scheduler in [(optimizer, scheduler), (original, theirs)]:
-                take(each, [step])
+            for stepped, its_scheduler in [(optimizer, scheduler), (original, theirs)]:
+                take(stepped, [step])
                 its_scheduler.step()
         assert_same(optimizer, original)
         ss.save(tmp_path / "run", model=model, optimizer=optimizer, scheduler=scheduler)

@@ -208,7 +208,11 @@ OPEN = {
     "getattr(p.grad, 'gain', 1.0)",
     "dispatched(p)",
     "state.get('given', 1.0)",
-    *(it for it in FACTORS if "str(t)" in it or "f'{" in it or "rand" in it or "time" in it),
+    *(
+        factor
+        for factor in FACTORS
+        if "str(t)" in factor or "f'{" in factor or "rand" in factor or "time" in factor
+    ),
     *EACH[1:5],
     EACH[-3],
     *BEFORE[:5],
@@ -227,7 +231,11 @@ GRADIENTS = [
 
 def program(factors=(), each=(), before=(), events=()):
     """A program's source, and by the step what its loop does before that."""
-    each = ["kind = group['kind']", *each, *(f"u = u * ({it})" for it in (*factors, "self.gain"))]
+    each = [
+        "kind = group['kind']",
+        *each,
+        *(f"u = u * ({factor})" for factor in (*factors, "self.gain")),
+    ]
     source = SURROUNDINGS.replace("{before}", textwrap.indent("\n".join(before), " " * 8))
     by_step = collections.defaultdict(list)
     for step, statement in events:
@@ -240,7 +248,7 @@ def written(seed):
     draws = random.Random(seed)
 
     def some(choices, counts):
-        allowed = [it for it in choices if it not in OPEN or draws.random() < 0.25]
+        allowed = [choice for choice in choices if choice not in OPEN or draws.random() < 0.25]
         return draws.sample(allowed, min(draws.choice(counts), len(allowed)))
 
     factors = some(FACTORS, [1, 2, 3])

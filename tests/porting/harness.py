@@ -14,33 +14,33 @@ def drawn(seed, shapes=SHAPES):
 
 
 def weights(shapes=SHAPES):
-    return [nn.Parameter(it) for it in drawn(0, shapes)]
+    return [nn.Parameter(tensor) for tensor in drawn(0, shapes)]
 
 
 def params_of(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def take(optimizer, steps, absent=lambda step, place: False):
+def take(optimizer, steps, absent=lambda step, index: False):
     """One step for each number in `steps`, which seeds its gradients."""
     params = params_of(optimizer)
     for step in steps:
         grads = drawn(step + 1, [param.shape for param in params])
-        for place, (param, grad) in enumerate(zip(params, grads, strict=True)):
-            param.grad = None if absent(step, place) else grad.to(param.dtype)
+        for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            param.grad = None if absent(step, index) else grad.to(param.dtype)
         optimizer.step()
 
 
 class Pair:
     """An original and its port, each on two groups of the same weights."""
 
-    def __init__(self, kind, backend=None, shapes=SHAPES, **options):
+    def __init__(self, cls, backend=None, shapes=SHAPES, **options):
         def groups():
             params = weights(shapes)
             return [{"params": params[:2]}, {"params": params[2:]}]
 
-        self.port = ss.port(kind)(groups(), backend=backend, **options)
-        self.original = kind(groups(), **options)
+        self.port = ss.port(cls)(groups(), backend=backend, **options)
+        self.original = cls(groups(), **options)
 
     def __iter__(self):
         return iter((self.original, self.port))

@@ -32,7 +32,7 @@ class Base(torch.optim.Optimizer):
         pass
 
     def grads(self):
-        return [p.grad for it in self.param_groups for p in it["params"] if p.grad is not None]
+        return [p.grad for g in self.param_groups for p in g["params"] if p.grad is not None]
 
 
 # Followed
@@ -167,8 +167,8 @@ class StartsFromTheWeights(Base):
 
 class DecaysTheIdle(Base):
     def begin(self):
-        for place, p in enumerate(self.param_groups[0]["params"]):
-            p.mul_(1 - 0.01 * (place + 1))
+        for index, p in enumerate(self.param_groups[0]["params"]):
+            p.mul_(1 - 0.01 * (index + 1))
 
     def direction(self, p, g, state, group):
         return g

@@ -17,18 +17,18 @@ captured = pytest.mark.filterwarnings("error:.*steps as itself")
 #: These are captured where Python's floats stay float64, or where a matrix can be factorized.
 NOT_ON_A_WAFER = ("math.floor(t * 0.7)", "self.warmth", "cholesky")
 PIECES = [
-    *(("factors", it) for it in grammar.FACTORS),
-    *(("each", it) for it in grammar.EACH),
-    *(("before", it) for it in grammar.BEFORE),
+    *(("factors", piece) for piece in grammar.FACTORS),
+    *(("each", piece) for piece in grammar.EACH),
+    *(("before", piece) for piece in grammar.BEFORE),
 ]
 
 
 @pytest.mark.parametrize(
-    ("kind", "piece"), PIECES, ids=[" ".join(it.split())[:40] for _, it in PIECES]
+    ("section", "piece"), PIECES, ids=[" ".join(piece.split())[:40] for _, piece in PIECES]
 )
-def test_each_thing_that_people_do(kind, piece):
+def test_each_thing_that_people_do(section, piece):
     events = [(3, f"v = 0.5; {grammar.FACTORS.get(piece, 'pass')}")]
-    program = grammar.program(**{kind: [piece]}, events=events)
+    program = grammar.program(**{section: [piece]}, events=events)
     is_open = piece in grammar.OPEN
     assert grammar.outcome(*program, "cpu") == ("itself" if is_open else "captured")
     is_refused = is_open or any(part in piece for part in NOT_ON_A_WAFER)
@@ -68,13 +68,13 @@ class DividesByTheNorm(specimens.Base):
 @captured
 @pytest.mark.parametrize("backend", ["cpu", "strict"])
 @pytest.mark.parametrize(
-    ("kind", "value", "error"),
+    ("cls", "value", "error"),
     [(specimens.OtherSideFails, torch.nan, RuntimeError), (DividesByTheNorm, 0, ZeroDivisionError)],
 )
 def test_a_check_raises_and_the_run_goes_on_as_if_that_step_had_not_come(
-    kind, value, error, backend
+    cls, value, error, backend
 ):
-    pair = Pair(kind, backend)
+    pair = Pair(cls, backend)
     pair.take(range(2))
     params_of(pair.port)[2].grad.fill_(value)
     with pytest.raises(error, match=r"overflow|by zero"):
@@ -93,10 +93,10 @@ def test_a_step_that_is_skipped_raises_nothing():
 
 
 @pytest.mark.parametrize(
-    "kind", [torch.optim.Adam, torch.optim.RAdam, torch.optim.NAdam, specimens.SharedNorm]
+    "cls", [torch.optim.Adam, torch.optim.RAdam, torch.optim.NAdam, specimens.SharedNorm]
 )
-def test_errors_that_cannot_come_cost_no_check(kind):
-    assert ss.port(kind)(weights(), backend="strict")._program.check is None
+def test_errors_that_cannot_come_cost_no_check(cls):
+    assert ss.port(cls)(weights(), backend="strict")._program.check is None
 
 
 @captured
@@ -139,7 +139,7 @@ def test_a_cache_goes_on_when_the_counts_part():
     pair = Pair(torch_optimizer.RAdam, lr=0.05)
     pair.take(range(12))
     with pytest.warns(ss.SamestepWarning, match="those counts differ"):
-        pair.take([12], absent=lambda step, place: place == 1)
+        pair.take([12], absent=lambda step, index: index == 1)
     pair.set(lr=0.01)
     pair.take(range(13, 16))
 

@@ -16,7 +16,7 @@ class Tunable(torch.optim.Optimizer):
         super().__init__(params, {"lr": 0.1, "decay": 0.0})
         self.count, self._share = 0, 1.0
 
-    share = property(lambda self: self._share, lambda self, it: setattr(self, "_share", it))
+    share = property(lambda self: self._share, lambda self, value: setattr(self, "_share", value))
 
     def add_param_group(self, group):
         super().add_param_group(group)
@@ -33,12 +33,14 @@ class Tunable(torch.optim.Optimizer):
 
 
 EDITS = {
-    "a class's default": lambda it: setattr(it, "boost", 0.1),
-    "a new attribute": lambda it: setattr(it, "extra", 0.1),
-    "a property": lambda it: setattr(it, "share", 0.1),
-    "a parameter's number": lambda it: setattr(params_of(it)[1], "own", 0.1),
-    "defaults": lambda it: it.defaults.update(decay=0.5),
-    "its own add_param_group": lambda it: it.add_param_group({"params": weights([(2,)])}),
+    "a class's default": lambda optimizer: setattr(optimizer, "boost", 0.1),
+    "a new attribute": lambda optimizer: setattr(optimizer, "extra", 0.1),
+    "a property": lambda optimizer: setattr(optimizer, "share", 0.1),
+    "a parameter's number": lambda optimizer: setattr(params_of(optimizer)[1], "own", 0.1),
+    "defaults": lambda optimizer: optimizer.defaults.update(decay=0.5),
+    "its own add_param_group": lambda optimizer: optimizer.add_param_group(
+        {"params": weights([(2,)])}
+    ),
 }
 
 
@@ -73,12 +75,12 @@ def test_a_small_tensor_from_outside_is_followed(name):
 
 def test_a_key_that_others_add_to_its_state():
     pair, traced = Pair(Tunable), Pair(Tunable, "strict")
-    for each in (pair, traced):
-        each.take([0])
-        for optimizer in each:
+    for both in (pair, traced):
+        both.take([0])
+        for optimizer in both:
             optimizer.state[params_of(optimizer)[0]]["unread"] = torch.ones(3)
-        each.take([1])
-        for optimizer in each:
+        both.take([1])
+        for optimizer in both:
             optimizer.state[params_of(optimizer)[0]]["curvature"] = torch.full((4, 3), 2.0)
     with pytest.warns(ss.SamestepWarning, match="curvature"):
         pair.take([2])
@@ -98,8 +100,11 @@ class WithMethods(Tunable):
 @pytest.mark.parametrize(
     ("use", "message"),
     [
-        (lambda it, saved: it.zero_grad(), "has a `zero_grad` that"),
-        (lambda it, saved: it.load_state_dict(saved), r"\['count'\], which only its own"),
+        (lambda optimizer, saved: optimizer.zero_grad(), r"WithMethods\.zero_grad\(\) keeps some"),
+        (
+            lambda optimizer, saved: optimizer.load_state_dict(saved),
+            r"\['count'\], which only its own",
+        ),
     ],
 )
 def test_its_own_versions_of_torchs_methods_are_not_passed_over(use, message):
@@ -123,9 +128,9 @@ REWINDS = {
 
 
 @pytest.mark.parametrize("rewind", REWINDS.values(), ids=REWINDS)
-@pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.Rprop])
-def test_a_count_can_be_set_back(kind, rewind):
-    pair = Pair(kind)
+@pytest.mark.parametrize("cls", [torch.optim.NAdam, torch.optim.Rprop])
+def test_a_count_can_be_set_back(cls, rewind):
+    pair = Pair(cls)
     for start in (0, 2):
         pair.take(range(start, start + 2))
         for optimizer in pair:
@@ -141,7 +146,9 @@ def test_a_count_that_was_set_back_is_saved_and_loaded(source, steps_since):
             optimizer.load_state_dict(copy.deepcopy(saved[name]))
 
     def save(pair):
-        return copy.deepcopy({it: getattr(pair, it).state_dict() for it in ("original", "port")})
+        return copy.deepcopy(
+            {side: getattr(pair, side).state_dict() for side in ("original", "port")}
+        )
 
     pair, fresh = Pair(torch.optim.NAdam), Pair(torch.optim.NAdam)
     pair.take(range(2))

@@ -14,18 +14,18 @@ from tests.porting.harness import assert_same, take, weights
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("kind", [specimens.KeepsStateOnParameters, specimens.Logs])
+@pytest.mark.parametrize("cls", [specimens.KeepsStateOnParameters, specimens.Logs])
 @pytest.mark.parametrize("is_pickled", [True, False])
-def test_it_goes_on(kind, is_pickled):
+def test_a_stored_port_goes_on(cls, is_pickled):
     stored = pickle.loads((ROOT / "tests/porting/data/pickles-0.2.0-ports.pkl").read_bytes())
-    pickled, values, saved = stored[kind.__name__]
+    pickled, values, saved = stored[cls.__name__]
     with pytest.warns(ss.SamestepWarning, match="steps as itself"):
         port = (
-            pickle.loads(pickled) if is_pickled else ss.port(kind)(map(torch.nn.Parameter, values))
+            pickle.loads(pickled) if is_pickled else ss.port(cls)(map(torch.nn.Parameter, values))
         )
     if not is_pickled:
         port.load_state_dict(saved)
     take(port, range(3, 6))
-    original = kind(weights())
+    original = cls(weights())
     take(original, range(6))
     assert_same(port, original)

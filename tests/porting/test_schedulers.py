@@ -62,7 +62,7 @@ def test_stepped_past_its_table(backend):
 
 
 def test_a_curve_that_is_flat_past_its_table_goes_on():
-    Runs(lambda it: lr_scheduler.LinearLR(it, total_iters=3), 4).take(range(8))
+    Runs(lambda optimizer: lr_scheduler.LinearLR(optimizer, total_iters=3), 4).take(range(8))
 
 
 class Gain:
@@ -75,7 +75,7 @@ class Gain:
 @on_both
 def test_a_function_that_reads_what_the_loop_changes(backend):
     gain = Gain()
-    runs = Runs(lambda it: lr_scheduler.LambdaLR(it, gain), 20, backend)
+    runs = Runs(lambda optimizer: lr_scheduler.LambdaLR(optimizer, gain), 20, backend)
     runs.take(range(3))
     gain.value = 0.1
     runs.refuses("reads something that has changed", range(3, 6))

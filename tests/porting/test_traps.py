@@ -13,22 +13,22 @@ from tests.porting import specimens
 from tests.porting.harness import Pair, assert_same, take, weights
 
 
-def name_of(kind):
-    return kind.__name__
+def name_of(cls):
+    return cls.__name__
 
 
-@pytest.mark.parametrize("kind", specimens.FOLLOWED, ids=name_of)
-def test_it_takes_the_originals_steps(kind):
-    Pair(kind, ss.get_backend("strict")).take(range(10))
+@pytest.mark.parametrize("cls", specimens.FOLLOWED, ids=name_of)
+def test_a_port_takes_the_originals_steps(cls):
+    Pair(cls, ss.get_backend("strict")).take(range(10))
 
 
 @pytest.mark.parametrize(
-    "kind",
+    "cls",
     [specimens.SharedNorm, specimens.DecaysTheIdle, specimens.LateState, specimens.CountsByTwos],
     ids=name_of,
 )
-def test_with_gradients_that_come_late_and_go(kind):
-    Pair(kind).take(range(10), absent=lambda step, place: place == 1 and step in (0, 1, 5))
+def test_with_gradients_that_come_late_and_go(cls):
+    Pair(cls).take(range(10), absent=lambda step, index: index == 1 and step in (0, 1, 5))
 
 
 def test_a_switch_far_beyond_the_first_steps():
@@ -40,20 +40,45 @@ def test_a_switch_far_beyond_the_first_steps():
     pair.take(range(1, 5))
 
 
-@pytest.mark.parametrize("kind", specimens.REFUSED, ids=name_of)
-def test_it_is_refused_and_leaves_all_as_it_was(kind):
+@pytest.mark.parametrize("cls", specimens.REFUSED, ids=name_of)
+def test_a_refusal_leaves_all_as_it_was(cls):
     def surroundings():
         generators = random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()
-        return dict(vars(specimens)), dict(vars(kind)), generators, [it.tolist() for it in params]
+        return dict(vars(specimens)), dict(vars(cls)), generators, [p.tolist() for p in params]
 
     params = weights()
     before = surroundings()
-    with pytest.raises(ss.PortabilityError, match=specimens.REFUSED[kind]) as caught:
-        ss.port(kind)(params, backend="strict")
+    with pytest.raises(ss.PortabilityError, match=specimens.REFUSED[cls]) as caught:
+        ss.port(cls)(params, backend="strict")
     assert surroundings() == before
     (finding,) = caught.value.findings
     assert finding.file == specimens.__file__ and finding.fix
-    assert finding.code.endswith("# here") or "# here" not in inspect.getsource(kind)
+    assert finding.code.endswith("# here") or "# here" not in inspect.getsource(cls)
+
+
+class DrawsInItsConstructor(torch.optim.SGD):
+    def __init__(self, params):
+        super().__init__(params, lr=random.random())
+
+
+class DrawsInEval(torch.optim.SGD):
+    def eval(self):
+        self.noise = random.random()
+
+
+@pytest.mark.parametrize(
+    ("cls", "opening"),
+    [
+        (specimens.DrawsFromPython, "DrawsFromPython.step() draws random numbers"),
+        (specimens.SelectsByAMask, "SelectsByAMask.step() calls `"),
+        (DrawsInItsConstructor, "DrawsInItsConstructor.__init__() draws random numbers"),
+        (DrawsInEval, "DrawsInEval.eval() draws random numbers"),
+    ],
+)
+def test_a_refusal_names_the_class_and_the_method(cls, opening):
+    with pytest.raises(ss.PortabilityError) as caught:
+        ss.port(cls)(weights(), backend="strict")
+    assert caught.value.findings[0].reason.startswith(opening)
 
 
 def test_a_wrong_rewrite_is_caught_before_any_step(monkeypatch):
@@ -142,7 +167,7 @@ def test_train_and_eval():
 def test_one_program_serves_any_missing_gradients_where_it_can():
     pair, programs = Pair(specimens.BranchesOnNorms, shapes=[(2,)] * 7), set()
     for step in range(8):
-        pair.take([step], absent=lambda step, place: place > 0 and (step + 1) >> (place % 4) & 1)
+        pair.take([step], absent=lambda step, index: index > 0 and (step + 1) >> (index % 4) & 1)
         programs.add(pair.port._program)
     assert len(programs) <= 2
 

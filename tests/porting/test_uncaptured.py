@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import samestep as ss
+from samestep.porting.tracing.refusal import Refusal
 from tests.porting import specimens
 from tests.porting.harness import Pair, assert_same, drawn, params_of, take, weights
 from tests.ranks.bodies import on_ranks
@@ -118,16 +119,16 @@ def test_another_optimizers_state_is_refused():
 def uncapture(port):
     """As a refusal in mid-run does."""
     with port._or_uncaptured():
-        port._refuse(ss.porting.refusal.Refusal("python-state", "is asked to."))
+        port._refuse(Refusal("python-state", "is asked to."))
     assert port._uncaptured
 
 
 MOVABLE = [*specimens.FOLLOWED[1:], torch.optim.NAdam, torch.optim.ASGD]
 
 
-@pytest.mark.parametrize("kind", MOVABLE, ids=lambda kind: kind.__name__)
-def test_a_captured_step_hands_all_its_state_over(kind):
-    pair = Pair(kind)
+@pytest.mark.parametrize("cls", MOVABLE, ids=lambda cls: cls.__name__)
+def test_a_captured_step_hands_all_its_state_over(cls):
+    pair = Pair(cls)
     pair.take(range(3))
     groups, state = list(pair.port.param_groups), pair.port.state
     uncapture(pair.port)
@@ -137,14 +138,14 @@ def test_a_captured_step_hands_all_its_state_over(kind):
     )
 
 
-@pytest.mark.parametrize("kind", [torch.optim.NAdam, specimens.FlipsAFlag, specimens.SharedNorm])
-def test_a_checkpoint_moves_between_the_two_forms(kind, tmp_path):
-    pair, itself = Pair(kind), Pair(kind).port
+@pytest.mark.parametrize("cls", [torch.optim.NAdam, specimens.FlipsAFlag, specimens.SharedNorm])
+def test_a_checkpoint_moves_between_the_two_forms(cls, tmp_path):
+    pair, itself = Pair(cls), Pair(cls).port
     uncapture(itself)
     pair.take(range(3))
     pair.port = via_a_checkpoint(pair.port, itself, tmp_path)
     pair.take(range(3, 5))
-    pair.port = via_a_checkpoint(pair.port, Pair(kind, "strict").port, tmp_path)
+    pair.port = via_a_checkpoint(pair.port, Pair(cls, "strict").port, tmp_path)
     pair.take(range(5, 7))
 
 
@@ -212,9 +213,9 @@ class PerturbsFirst(specimens.Base):
 
 def test_a_closure_that_is_called_twice_ends_the_capture():
     runs = []
-    for kind in (PerturbsFirst, ss.port(PerturbsFirst)):
+    for cls in (PerturbsFirst, ss.port(PerturbsFirst)):
         model, loss_of = regression()
-        optimizer = kind(model.parameters())
+        optimizer = cls(model.parameters())
         loss_of().backward()
         optimizer.step()
         runs.append((descend(optimizer, loss_of), model.weight))
@@ -238,9 +239,9 @@ class KeepsCurvature(specimens.Base):
     """As Sophia does."""
 
     def update_curvature(self, scales=None):
-        for place, p in enumerate(params_of(self)):
+        for index, p in enumerate(params_of(self)):
             if p.grad is not None:
-                self.state[p]["h"] = p.grad.abs() * (scales[place] if scales else 1)
+                self.state[p]["h"] = p.grad.abs() * (scales[index] if scales else 1)
 
     def direction(self, p, g, state, group):
         return g / (1 + state.setdefault("h", torch.zeros_like(p)))
@@ -329,11 +330,11 @@ class Clamps(torch.optim.SGD):
         self.register_step_post_hook(lambda *_: params_of(self)[0].data.clamp_(-1, 1))
 
 
-@pytest.mark.parametrize("kind", [Halves, Clamps])
-def test_what_a_constructor_does_is_done(kind):
-    Pair(kind).take(range(2))
+@pytest.mark.parametrize("cls", [Halves, Clamps])
+def test_what_a_constructor_does_is_done(cls):
+    Pair(cls).take(range(2))
     with pytest.raises(ss.PortabilityError, match=r"in its constructor|hooks on its own step"):
-        Pair(kind, "strict")
+        Pair(cls, "strict")
 
 
 def test_a_step_gives_what_the_originals_returns():

@@ -29,14 +29,16 @@ SAMPLE = [
 ]
 
 
-@pytest.mark.parametrize("kind", SAMPLE, ids=lambda kind: f"{kind.__module__}.{kind.__name__}")
-def test_a_sample_of_the_benchmark(kind):
-    assert porting.verdict(kind, "strict") == porting.PASSED
+@pytest.mark.parametrize("cls", SAMPLE, ids=lambda cls: f"{cls.__module__}.{cls.__name__}")
+def test_a_sample_of_the_benchmark(cls):
+    assert porting.verdict(cls, "strict") == porting.PASSED
 
 
 def test_a_scheduler_of_transformers():
-    pair = [kind(weights(), lr=0.1) for kind in (torch.optim.Adagrad, ss.port(torch.optim.Adagrad))]
-    schedulers = [transformers.get_cosine_schedule_with_warmup(it, 2, 6) for it in pair]
+    pair = [cls(weights(), lr=0.1) for cls in (torch.optim.Adagrad, ss.port(torch.optim.Adagrad))]
+    schedulers = [
+        transformers.get_cosine_schedule_with_warmup(optimizer, 2, 6) for optimizer in pair
+    ]
     schedulers[1] = ss.port_scheduler(schedulers[1], steps=6)
     for step in range(6):
         for optimizer, scheduler in zip(pair, schedulers, strict=True):
@@ -47,11 +49,11 @@ def test_a_scheduler_of_transformers():
 
 @pytest.mark.filterwarnings("ignore:.*steps as itself")
 def test_a_hessian_and_a_wrapper():
-    def sam(kind, params):
-        return kind(params, torch.optim.SGD, lr=0.1, momentum=0.9)
+    def sam(cls, params):
+        return cls(params, torch.optim.SGD, lr=0.1, momentum=0.9)
 
     runs = []
-    for ported in (lambda kind: kind, ss.port):
+    for ported in (lambda cls: cls, ss.port):
         model, loss_of = regression()
         optimizer = ported(specimens.NeedsAHessian)(model.parameters())
         (model.weight.grad,) = torch.autograd.grad(loss_of(), model.weight, create_graph=True)
@@ -118,5 +120,7 @@ def test_train_and_conform_take_a_target(capfd):
     losses = json.loads(capfd.readouterr().out)["losses"]
     assert losses[-1] < losses[0]
     results = run_suite("cpu", optimizers=["torch.optim:Adamax"])
-    assert results.passed, [(it.name, it.message) for it in results.tests if it.message]
-    assert {"reference", "guards"} <= {it.check for it in results.tests if it.status == "pass"}
+    assert results.passed, [(test.name, test.message) for test in results.tests if test.message]
+    assert {"reference", "guards"} <= {
+        test.check for test in results.tests if test.status == "pass"
+    }

@@ -14,10 +14,10 @@ from tests.porting.test_uncaptured import (  # noqa: F401
 )
 
 
-@pytest.mark.parametrize("kind", [torch.optim.RAdam, specimens.SharedNorm])
-def test_one_graph(kind):
+@pytest.mark.parametrize("cls", [torch.optim.RAdam, specimens.SharedNorm])
+def test_one_graph(cls):
     ss.get_backend("xla")
-    assert porting.verdict(kind, "xla") == porting.PASSED
+    assert porting.verdict(cls, "xla") == porting.PASSED
 
 
 class Model(torch.nn.ParameterList):
@@ -26,10 +26,10 @@ class Model(torch.nn.ParameterList):
             param.grad = (grad * (torch.nan if spoiled else 1)).to(param.device)
 
 
-def side_by_side(kind):
+def side_by_side(cls):
     backend, models = ss.get_backend("xla"), [Model(weights()), Model(weights())]
-    port = ss.port(kind)(backend.prepare(models[1]).parameters(), backend=backend)
-    optimizers = kind(models[0].parameters()), port
+    port = ss.port(cls)(backend.prepare(models[1]).parameters(), backend=backend)
+    optimizers = cls(models[0].parameters()), port
 
     def take(seeds):
         for seed in seeds:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from samestep.engine.rules.schedules import ParamGroup
-from samestep.porting.capture.layouts import WEIGHT, Place
+from samestep.porting.capture.layouts import WEIGHT, Location
 from samestep.porting.ir.graph import Graph, Key
 from samestep.porting.tracing.numbers import is_followed
 from samestep.porting.tracing.recording import LOSS, NO_CLOSURE, NeedsNoClosure
@@ -34,11 +34,11 @@ class GroupOptions(NamedTuple):
 
 
 class Closure:
-    """Stands for the user's, which the engine calls once, before the step."""
+    """Stands for the user's closure, which the engine calls once, before the step."""
 
-    def __init__(self, graph: Graph, memories: Mapping[Place, TracedStorage]) -> None:
+    def __init__(self, graph: Graph, memories: Mapping[Location, TracedStorage]) -> None:
         self._graph, self._called = graph, False
-        self._weights = [it for (_, path), it in memories.items() if path == WEIGHT]
+        self._weights = [memory for (_, path), memory in memories.items() if path == WEIGHT]
 
     def __call__(self) -> Tensor:
         if self._called or any(memory.written for memory in self._weights):
@@ -49,14 +49,14 @@ class Closure:
 
 
 def copied(option: Any) -> Any:
-    """An option whose lists are its own."""
+    """A copy of an option's lists and tuples."""
     return type(option)(map(copied, option)) if type(option) in (list, tuple) else option
 
 
 def flattened(option: Any) -> list[Any]:
-    """All that is in an option's lists."""
+    """The items in an option's nested lists and tuples."""
     nested = type(option) in (list, tuple)
-    return [item for part in option for item in flattened(part)] if nested else [option]
+    return [leaf for item in option for leaf in flattened(item)] if nested else [option]
 
 
 def same_option(now: Any, before: Any) -> bool:
@@ -65,6 +65,5 @@ def same_option(now: Any, before: Any) -> bool:
         return len(now) == len(before) and all(map(same_option, now, before))
     if is_followed(now) and is_followed(before):
         return now.node is before.node
-    return now is before or (
-        type(now) is type(before) and type(now) in (int, str) and now == before
-    )
+    is_simple = type(now) is type(before) and type(now) in (int, str)
+    return now is before or (is_simple and now == before)

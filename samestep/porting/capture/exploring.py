@@ -18,7 +18,7 @@ from samestep.porting.ir.merging import Conditions, Entangled, Merger, agrees
 from samestep.porting.tracing import masking, watching
 from samestep.porting.tracing.branching import Branching, Fork
 from samestep.porting.tracing.recording import NO_CLOSURE, NeedsNoClosure
-from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.refusal import Refusal, blaming
 from samestep.utils.callers import NOWHERE, Site, is_user_code, raising_site
 
 _LEVELS = ("self", "group", "param")
@@ -33,22 +33,22 @@ class Capture:
 
     Attributes:
         present: the parameters that have a gradient.
-        outputs: the new value of each weight and slot that it may change, and of the flags
+        outputs: the new value of each weight and slot that the call may change, and of the flags
             that say whether it raises.
-        dropped: the parameters whose gradients it sets to None.
-        guards: the values of expressions of the options, for which it holds.
-        in_step_only: it holds only while all parameters take their first step together.
+        dropped: the parameters whose gradients the call sets to None.
+        guards: the values of expressions of the options, for which the capture is valid.
+        needs_common_start: valid only while all parameters take their first step together.
         branches: the lines whose two sides were merged.
-        against_closures: why it does not hold for a step that is given a closure.
+        closure_refusal: why the capture is not valid for a step that is given a closure.
     """
 
     present: frozenset[int]
     outputs: dict[Key, Node] = field(default_factory=dict)
     dropped: frozenset[int] = frozenset()
     guards: dict[Node, Any] = field(default_factory=dict)
-    in_step_only: bool = False
+    needs_common_start: bool = False
     branches: set[Site] = field(default_factory=set)
-    against_closures: Refusal | None = None
+    closure_refusal: Refusal | None = None
 
 
 class _Side(NamedTuple):
@@ -76,16 +76,17 @@ def capture(
     explorers: list[_Explorer] = []
     groups_agree = False
     while True:
-        explorers = explorers or [
-            _Explorer(machine, call, settings, groups_agree) for call in calls
-        ]
+        explorers = explorers or [_Explorer(machine, c, settings, groups_agree) for c in calls]
         try:
-            version = machine.version
+            version, captures = machine.version, {}
             for explorer in explorers:
-                explorer.explore_new_starts()
+                with blaming(explorer.call.method):
+                    explorer.explore_new_starts()
             if machine.version != version:
                 continue
-            captures = {it.call: it.merged() for it in explorers}
+            for explorer in explorers:
+                with blaming(explorer.call.method):
+                    captures[explorer.call] = explorer.merged()
             if machine.version == version:
                 return captures
         except Retrace:
@@ -112,17 +113,14 @@ class _Explorer:
     # Phases
 
     def _depths(self) -> list[int]:
-        layouts = self._machine.layouts.items()
-        return [
-            max((len(it) for owner, it in layouts if owner.level == level), default=1)
-            for level in _LEVELS
-        ]
+        counts = [(owner.level, len(known)) for owner, known in self._machine.layouts.items()]
+        return [max((n for at, n in counts if at == level), default=1) for level in _LEVELS]
 
     def _phases(self, start: Sequence[int]) -> dict[Owner, int]:
         """All owners of a level are in one phase, or in their last if they have fewer."""
         wanted = dict(zip(_LEVELS, start, strict=True))
         layouts = self._machine.layouts.items()
-        return {owner: min(wanted[owner.level], len(it) - 1) for owner, it in layouts}
+        return {owner: min(wanted[owner.level], len(known) - 1) for owner, known in layouts}
 
     def explore_new_starts(self) -> None:
         for start in itertools.product(*map(range, self._depths())):
@@ -135,15 +133,15 @@ class _Explorer:
         if isinstance(side, _Raised):
             error = side.error.__cause__ if isinstance(side.error, Refusal) else side.error
             assert isinstance(error, Exception)
-            raise _failure(error, f"fails in `{self.call.method}` on plain gradients") from error
+            raise _failure(error, "fails on plain gradients") from error
         self._capture.outputs = side.outputs
-        if masked := [it for it in in_order(side.outputs.values()) if it.op == "masked"]:
+        if masked := [node for node in in_order(side.outputs.values()) if node.op == "masked"]:
             refusal = masking.dynamic_shape("index")
             refusal.site = masked[0].site
             raise refusal
         for trial in range(_TRIALS):
             self._try_mixture(random.Random(trial), mix_phases=trial in (1, 3), closure=trial == 0)
-        if self._machine.habits.in_lockstep and self.call.present:
+        if self._machine.traits.in_lockstep and self.call.present:
             self._capture.outputs = self._graph.rewritten(side.outputs, self._with_first_count)
         return self._capture
 
@@ -156,7 +154,7 @@ class _Explorer:
         if len(start) == len(_LEVELS):
             return self._sides[tuple(self._phases(start).values())]
         level, depth = _LEVELS[len(start)], self._depths()[len(start)]
-        layouts = {o: len(it) for o, it in self._machine.layouts.items() if o.level == level}
+        layouts = {o: len(known) for o, known in self._machine.layouts.items() if o.level == level}
         merged, failed = None, {}
         for phase in reversed(range(depth)):
             side = self._merge_phases((*start, phase))
@@ -170,28 +168,27 @@ class _Explorer:
         for phase, raised in failed.items():
             if not isinstance(raised.error, Refusal):
                 owners = [o for o, n in layouts.items() if n > phase and self._takes_part(o)]
-                merged = self._flagged(
-                    merged, _by_owner(self._is_in(o, phase) for o in owners), raised
-                )
+                conditions = _by_owner(self._is_in(owner, phase) for owner in owners)
+                merged = self._flagged(merged, conditions, raised)
             elif level == "param" and phase == 0:  # a parameter's first step cannot come late
-                self._capture.in_step_only = True
+                self._capture.needs_common_start = True
         return merged
 
     def _takes_part(self, owner: Owner) -> bool:
         return owner.level != "param" or owner.number in self.call.present
 
     def _merge_phase(self, tests: list[Node], side: _Side, others: _Side) -> _Side:
-        if not (self._machine.habits.in_lockstep and tests[0].param is not None):
+        if not (self._machine.traits.in_lockstep and tests[0].param is not None):
             with contextlib.suppress(Entangled):
                 return self._merge(_by_owner(tests), side, others)
-        first = next((it for it in tests if it.param in self.call.present), tests[0])
-        self._capture.in_step_only = True
+        first = next((test for test in tests if test.param in self.call.present), tests[0])
+        self._capture.needs_common_start = True
         return self._merge({(None, None): first}, side, others)
 
     def _flagged(
         self, side: _Side, conditions: Conditions, raised: _Raised, when: bool = True
     ) -> _Side:
-        """`side`, which is not taken `when` any of the `conditions` holds, or fails."""
+        """`side`, with a flag for `raised` that is set where any of the `conditions` is `when`."""
         graph, outputs = self._graph, dict(side.outputs)
         for owner, condition in conditions.items():
             key = self._machine.flag(*owner, *raised)
@@ -216,12 +213,13 @@ class _Explorer:
         side = self._run(phases, choose)
         open_forks = [fork for fork in met if fork not in forced]
         if self._runs > _MOST_RUNS:
-            self._refuse_branching(next(reversed(met), Fork(NOWHERE, 0)))
+            reason = "branches on values of the device in more ways than can be followed."
+            raise Refusal("host-read", reason, _ONE_SIDED, [*met][-1].site if met else NOWHERE)
         while open_forks:
             fork = open_forks.pop()
             other = self._explore(phases, forced | dict.fromkeys(open_forks, False) | {fork: True})
-            live = [it for it in (other, side) if isinstance(it, _Side)]
-            tested = {key: node for it in live for key, node in it.conditions.items()}
+            live = [run for run in (other, side) if isinstance(run, _Side)]
+            tested = {key: node for run in live for key, node in run.conditions.items()}
             conditions = {key[1:]: node for key, node in tested.items() if key[0] == fork}
             if isinstance(side, _Raised) or isinstance(other, _Raised):
                 raised: Any = side if isinstance(side, _Raised) else other
@@ -242,15 +240,11 @@ class _Explorer:
         first, *others = conditions
         side = self._merge({(None, None): first}, yes, no)
         reason = "has a branch at which its groups must all take one side, and they do not."
-        raised = _Raised(fork.site, Refusal("host-read", reason, "Give them one rate.", fork.site))
+        raised = _Raised(fork.site, Refusal("host-read", reason, "Give them one `lr`.", fork.site))
         for other in others:
             differs = self._graph.number("ne", first, other)
             side = self._flagged(side, {(None, None): differs}, raised)
         return side
-
-    def _refuse_branching(self, fork: Fork) -> None:
-        reason = "branches on values of the device in more ways than can be followed."
-        raise Refusal("host-read", reason, _ONE_SIDED, fork.site)
 
     def _run(self, phases: Mapping[Owner, int], choose: Any) -> _Side | _Raised:
         try:
@@ -268,11 +262,11 @@ class _Explorer:
             return _Raised(refusal.site, refusal)
         self._capture.guards |= recorder.guards
         params = self._machine.instance.params
-        dropped = frozenset(place for place in self.call.present if params[place].grad is None)
+        dropped = frozenset(index for index in self.call.present if params[index].grad is None)
         if self._has_run and dropped != self._capture.dropped:
             raise Refusal("python-state", "sets a gradient to None in some steps, and not in all.")
         self._capture.dropped, self._has_run = dropped, True
-        return _Side(outputs, {it[:3]: node for node, it in recorder.decisions.items()})
+        return _Side(outputs, {decision[:3]: node for node, decision in recorder.decisions.items()})
 
     def _merge(self, conditions: Conditions, yes: _Side, no: _Side) -> _Side:
         merger, leaf = Merger(self._graph, conditions), self._graph.leaf
@@ -288,9 +282,9 @@ class _Explorer:
                 outputs[key] = self._on_any_side(conditions.values(), *pair, old)
         # A condition further out may be tested after this one, for a later parameter.
         tested = no.conditions | yes.conditions
-        for it in yes.conditions.keys() & no.conditions.keys():
+        for test in yes.conditions.keys() & no.conditions.keys():
             with contextlib.suppress(Entangled):
-                tested[it] = merger.merge(yes.conditions[it], no.conditions[it], *it[1:])
+                tested[test] = merger.merge(yes.conditions[test], no.conditions[test], *test[1:])
         return _Side(outputs, tested)
 
     def _on_any_side(self, conditions: Iterable[Node], yes: Node, no: Node, clear: Node) -> Node:
@@ -302,22 +296,17 @@ class _Explorer:
 
     # The test of the merge
 
-    def _try_mixture(self, draws: random.Random, mix_phases: bool, closure: bool) -> None:
-        """Run it with each parameter going its own way, which the merged graph must foresee."""
+    def _try_mixture(self, rng: random.Random, mix_phases: bool, closure: bool) -> None:
+        """Run with each parameter going its own way, which the merged graph must predict."""
         machine, capture, graph = self._machine, self._capture, self._graph
-        mix_phases &= not machine.habits.in_lockstep
+        mix_phases &= not machine.traits.in_lockstep
         if not (mix_phases or closure or capture.branches):
             return
-        starts = [
-            it
-            for it in itertools.product(*map(range, self._depths()))
-            if isinstance(self._sides[tuple(self._phases(it).values())], _Side)
-        ]
-        phases = self._phases(starts[-1])
+        starts = map(self._phases, itertools.product(*map(range, self._depths())))
+        phases = [p for p in starts if isinstance(self._sides[tuple(p.values())], _Side)][-1]
         for owner, layouts in machine.layouts.items() if mix_phases else ():
-            phases[owner] = (
-                phases[owner] if owner.level == "self" else draws.randrange(len(layouts))
-            )
+            if owner.level != "self":
+                phases[owner] = rng.randrange(len(layouts))
 
         last: dict[Fork, list[bool]] = {}
 
@@ -326,7 +315,7 @@ class _Explorer:
             if sides and self._groups_agree and owner[0] is None:
                 return sides[0]
             # The second goes another way than the first, so that even two are surely mixed.
-            side = not sides[0] if len(sides) == 1 else draws.random() < 0.5
+            side = not sides[0] if len(sides) == 1 else rng.random() < 0.5
             sides.append(self._forced.get(fork, side))
             return sides[-1]
 
@@ -338,9 +327,9 @@ class _Explorer:
         except Exception:  # the original cannot go that way
             return
         except NeedsNoClosure as refusal:
-            capture.against_closures = refusal.with_traceback(None)
+            capture.closure_refusal = refusal.with_traceback(None)
             return
-        known = {node: it.taken for node, it in recorder.decisions.items()}
+        known = {node: decision.taken for node, decision in recorder.decisions.items()}
         for owner, layouts in machine.layouts.items():
             known |= {self._is_in(owner, n): n == phases[owner] for n in range(len(layouts) - 1)}
 
@@ -350,18 +339,16 @@ class _Explorer:
             return bool(evaluate([condition], self._settings.values)[0])
 
         keys = [key for key in outputs | capture.outputs if key.path[0] != RAISES]
-        merged, run = (
-            {key: it.get(key) or graph.leaf(key) for key in keys}
-            for it in (capture.outputs, outputs)
-        )
+        merged = {key: capture.outputs.get(key) or graph.leaf(key) for key in keys}
+        run = {key: outputs.get(key) or graph.leaf(key) for key in keys}
         if agrees(graph, merged, run, outcome):
             return
         if mix_phases:
-            capture.in_step_only = True
+            capture.needs_common_start = True
         elif closure:
             self._try_mixture(random.Random(0), mix_phases=False, closure=False)
             reason = "takes another step when it is given a closure."
-            capture.against_closures = Refusal("python-state", reason, NO_CLOSURE)
+            capture.closure_refusal = Refusal("python-state", reason, NO_CLOSURE)
         else:
             raise _Entanglement(min(capture.branches))
 
@@ -371,7 +358,7 @@ def _by_owner(conditions: Iterable[Node]) -> Conditions:
 
 
 def _is_deliberate(error: Exception) -> bool:
-    """Whether the original's own `raise` or `assert` made it, or a check that it called for."""
+    """Whether the original's own `raise` or `assert` made `error`, or a check that it asked for."""
     frame, offset = _origin(error)
     operation, _ = watching.instruction_at(frame.f_code, offset)
     ours = frame.f_code is Branching.raise_if.__code__
@@ -379,7 +366,7 @@ def _is_deliberate(error: Exception) -> bool:
 
 
 def _may_be_the_originals(error: Exception) -> bool:
-    """If so, the refusal waits until a step goes that way, which it may never do."""
+    """Whether `error` may be the original's own bug. Only a step that meets it is then refused."""
     missing = isinstance(error, LookupError | NameError | ZeroDivisionError)
     unset = isinstance(error, AttributeError) and "'Number'" not in str(error)
     is_users = is_user_code(_origin(error)[0].f_code.co_filename)
@@ -395,8 +382,5 @@ def _origin(error: Exception) -> tuple[FrameType, int]:
 
 def _failure(error: Exception, what: str) -> Refusal:
     message = " ".join(str(error).split())[:300].rstrip(".")
-    return Refusal(
-        "operation",
-        f"{what}: {type(error).__name__}: {message}.",
-        site=raising_site(error, is_user_code),
-    )
+    reason = f"{what}: {type(error).__name__}: {message}."
+    return Refusal("operation", reason, site=raising_site(error, is_user_code))

@@ -27,14 +27,15 @@ class ConstructorArgs:
     """How the user built the original, and what they have done to it since.
 
     Attributes:
-        params: every parameter that it has been given. Others go by their places in this.
-        members: each group's parameters, or None for those that the constructor makes.
-        added: the options with which groups were added later, by the group's place.
-        attributes: those that the user has set. Of `defaults`, only the entries that they have.
-        strays: by a parameter's place, the keys that others have added to its state, each with
-            whether it is there even while the original keeps nothing.
+        kind: the original's class.
+        params: every parameter that it has been given. Elsewhere they go by their index in this.
+        members: each group's parameters, or None for the groups that the constructor makes.
+        added: the options with which groups were added later, by the group's index.
+        attributes: those that the user has set. Of `defaults`, only the keys that they have set.
+        strays: the keys that others have added to a parameter's state, as its index, the key, and
+            whether the key is there even while the original keeps nothing.
         built: a checksum of the numbers that the constructor left, when it first ran.
-        lenient: only the form of its state is wanted, so nothing outside it is guarded.
+        lenient: only the form of the state is wanted, so nothing outside the original is guarded.
     """
 
     kind: Any
@@ -49,8 +50,8 @@ class ConstructorArgs:
     lenient: bool = False
 
     @classmethod
-    def of(cls, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ConstructorArgs:
-        args, kwargs = _mapped((args, kwargs), lambda value: value, unroll=True)
+    def of(cls, original: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ConstructorArgs:
+        args, kwargs = _copied((args, kwargs), unroll=True)
         found: dict[Tensor, None] = {}
         for path, value in objects.walk(objects.take((args, kwargs), set()), {}):
             listed = "params" in path or (path[:2] == (0, 0) and str not in map(type, path))
@@ -58,25 +59,24 @@ class ConstructorArgs:
                 found[value] = None
             elif isinstance(value, nn.Module):
                 found.update(dict.fromkeys(value.parameters()))
-        return cls(kind, args, kwargs, list(found))
+        return cls(original, args, kwargs, list(found))
 
     @property
     def given(self) -> list[Any]:
         """The objects that remain the user's, such as a function or a configuration."""
         values = (*self.args, *self.kwargs.values(), *self.attributes.values())
-        return [value for value in values if _mapped(value, lambda leaf: leaf) is value]
+        return [value for value in values if _copied(value) is value]
 
     def construct(self, given: Sequence[ParamGroup] = ()) -> Any:
         """A new instance of the original. Its groups are the `given` dicts, and else copies."""
-        args, kwargs = _mapped((self.args, self.kwargs), lambda value: value)
-        args, kwargs = _with_first_rates(self.kind, args, kwargs)
+        args, kwargs = _with_first_lrs(self.kind, *_copied((self.args, self.kwargs)))
         return _constructed(self.kind, args, kwargs, given)
 
 
 def given_groups(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[ParamGroup]:
     """The dicts that the user has passed as groups. As in torch, editing one edits its group."""
     params: Any = args[0] if args else kwargs.get("params")
-    return [it for it in params if type(it) is dict] if type(params) in (list, tuple) else []
+    return [g for g in params if type(g) is dict] if type(params) in (list, tuple) else []
 
 
 def adopted(groups: Any, given: Sequence[ParamGroup]) -> Any:
@@ -88,17 +88,20 @@ def adopted(groups: Any, given: Sequence[ParamGroup]) -> Any:
     return list(given)
 
 
-def _mapped(value: Any, leaf: Callable[[Any], Any], unroll: bool = False) -> Any:
-    """Nested arguments with other leaves. A container in which nothing changes is not copied."""
+def _copied(value: Any, unroll: bool = False) -> Any:
+    """Nested arguments, with each group copied and, if `unroll`, each iterator made a list.
+
+    A container in which nothing changes is not copied.
+    """
     if unroll and isinstance(value, Iterator | type({}.values())):
         value = list(value)
     if unroll and type(value) is dict and isinstance(value.get("params"), nn.ParameterList):
         value = value | {"params": list(value["params"])}
     if type(value) not in (list, tuple, dict):
-        return leaf(value)
+        return value
     old = value if type(value) is dict else dict(enumerate(value))
-    new = {key: _mapped(it, leaf, unroll) for key, it in old.items()}
-    if all(new[key] is it for key, it in old.items()) and "params" not in old:
+    new = {key: _copied(item, unroll) for key, item in old.items()}
+    if all(new[key] is item for key, item in old.items()) and "params" not in old:
         return value
     return new if type(value) is dict else type(value)(new.values())
 
@@ -117,7 +120,7 @@ class _Stray:
     def __init__(self, key: Any) -> None:
         def refuse(*args: Any) -> Any:
             reason = f"uses `state[{key!r}]`, which was set from outside."
-            raise Refusal("late-state", reason, "Have it make that entry itself.")
+            raise Refusal("late-state", reason, "Have the optimizer make that entry.")
 
         self.refuse = refuse
 
@@ -129,36 +132,36 @@ class _Stray:
 
 
 class Instance:
-    """The original on the recipe's parameters, whose values `params` supply.
+    """The original, built on the user's parameters, whose values `params` supply.
 
     Args:
         foreign: gives the ids of the objects that are not the original's own.
 
     Attributes:
-        has_tables: it indexes lists by a count, and None in a list is a number yet to come.
+        has_tables: the original indexes lists by a count, and None in one is a number yet to come.
     """
 
     has_tables = False
 
     def __init__(
-        self, recipe: ConstructorArgs, params: Sequence[Tensor], foreign: Callable[[], set[int]]
+        self, ctor: ConstructorArgs, params: Sequence[Tensor], foreign: Callable[[], set[int]]
     ) -> None:
-        self.params, self._recipe, self._foreign = params, recipe, foreign
+        self.params, self._ctor, self._foreign = params, ctor, foreign
         self._foreign_ids: set[int] = set()
-        for param, real in zip(params, recipe.params, strict=True):
+        for param, real in zip(params, ctor.params, strict=True):
             param.requires_grad_(real.requires_grad)
-        self._places = {id(param): place for place, param in enumerate(recipe.params)}
-        #: By their id, what parameters are called where they are keys.
-        self.names = {key: ("param", place) for key, place in self._places.items()}
-        self._stand_ins = StandIns(recipe.params, params)
+        self._indices = {id(param): index for index, param in enumerate(ctor.params)}
+        #: What a parameter is called where it is a key, by its id.
+        self.names = {key: ("param", index) for key, index in self._indices.items()}
+        self._stand_ins = StandIns(ctor.params, params)
 
     def build(self) -> Instance:
         self._stand_ins.call(self._build)
         return self
 
     def _build(self) -> None:
-        recipe, params = self._recipe, self._recipe.params
-        self.original = recipe.construct()
+        ctor, params = self._ctor, self._ctor.params
+        self.original = ctor.construct()
         shared = self.original.param_groups, self.original.state, *self.original.param_groups
         if not self._foreign().isdisjoint(map(id, shared)):
             fix = "Port the inner optimizer, and wrap the port."
@@ -172,35 +175,35 @@ class Instance:
         )
         self.built = zlib.crc32("".join(sorted(plain)).encode())
         groups = self.original.param_groups
-        for place, members in enumerate(recipe.members or ()):
-            if place < len(groups):
-                groups[place]["params"][:] = [params[it] for it in members]
+        for index, members in enumerate(ctor.members or ()):
+            if index < len(groups):
+                groups[index]["params"][:] = [params[n] for n in members]
             else:
-                added = recipe.added.get(place, {}) | {"params": [params[it] for it in members]}
+                added = ctor.added.get(index, {}) | {"params": [params[n] for n in members]}
                 self.original.add_param_group(added)
-        del groups[len(groups if recipe.members is None else recipe.members) :]
-        for name, value in recipe.attributes.items():
+        del groups[len(groups if ctor.members is None else ctor.members) :]
+        for name, value in ctor.attributes.items():
             value = self.original.defaults | value if name == "defaults" else value
             setattr(self.original, name, value)
-        if any(id(param) not in self._places for group in groups for param in group["params"]):
+        if any(id(param) not in self._indices for group in groups for param in group["params"]):
             fix = "Port the inner optimizer, and wrap the port."
             raise Refusal("late-state", "takes its parameters from another object.", fix)
-        self.members = [[self._places[id(p)] for p in group["params"]] for group in groups]
+        self.members = [[self._indices[id(p)] for p in group["params"]] for group in groups]
         self._state, self._groups = self.original.state, list(groups)
 
     @property
     def own_ids(self) -> set[int]:
-        """Those of the objects that `take` divides among the owners."""
+        """The ids of the objects that `take` divides among the owners."""
         original, groups = self.original, self._groups
-        parts = [original, original.state, original.param_groups, *groups]
-        parts += [group["params"] for group in groups]
-        return {*map(id, parts), *self._places}
+        held = [original, original.state, original.param_groups, *groups]
+        held += [group["params"] for group in groups]
+        return {*map(id, held), *self._indices}
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """One of its methods."""
+        """Call one of the original's methods."""
         method, strays = method_of(self.original, name), []
-        for place, key, always in self._recipe.strays:
-            param = self._recipe.params[place]
+        for index, key, always in self._ctor.strays:
+            param = self._ctor.params[index]
             if (always or self._state.get(param)) and key not in self._state[param]:
                 strays.append((self._state[param], key, _Stray(key)))
                 self._state[param][key] = strays[-1][2]
@@ -211,25 +214,25 @@ class Instance:
         return result
 
     def take(self, owned: Collection[tuple[int, str]]) -> dict[Owner, Any]:
-        """All that it holds. Of a group, that is only the options that it has `owned`."""
+        """Snapshot all that the original holds. Of a group, that is only its `owned` options."""
         original, state = self.original, self._state
-        members = [[self._places.get(id(p)) for p in it["params"]] for it in original.param_groups]
+        members = [[self._indices.get(id(p)) for p in g["params"]] for g in original.param_groups]
         if original.state is not state or members != self.members:
             raise Refusal("python-state", "rearranges its own groups, or replaces its state.")
         held: dict[Owner, Any] = {}
-        for places in members:
-            for place in places:
-                param = self._recipe.params[place or 0]
-                attributes = vars(param) if self._recipe.lenient else {}
-                parts = {"state": state.get(param, {}), "attributes": attributes}
-                held[Owner("param", place or 0)] = parts
-        for place, group in enumerate(self._groups):
-            held[Owner("group", place)] = {k: v for k, v in group.items() if (place, k) in owned}
-        shared = {key: it for key, it in state.items() if id(key) not in self._places}
+        for indices in members:
+            for index in indices:
+                param = self._ctor.params[index or 0]
+                attributes = vars(param) if self._ctor.lenient else {}
+                own = {"state": state.get(param, {}), "attributes": attributes}
+                held[Owner("param", index or 0)] = own
+        for index, group in enumerate(self._groups):
+            held[Owner("group", index)] = {k: v for k, v in group.items() if (index, k) in owned}
+        shared = {key: value for key, value in state.items() if id(key) not in self._indices}
         held[SELF] = {"attributes": vars(original), "state": shared}
         self._foreign_ids = self._foreign()
         seen = self.own_ids | self._foreign_ids
-        return {owner: objects.take(it, seen) for owner, it in held.items()}
+        return {owner: objects.take(value, seen) for owner, value in held.items()}
 
     def put(
         self,
@@ -240,7 +243,7 @@ class Instance:
         """The reverse of `take`, with other leaves, and with each group's other `options`."""
         self._state.clear()
         for owner, tree in trees.items():
-            held = objects.put(tree, self.names, lambda path, it, at=owner: leaf(at, path, it))
+            held = objects.put(tree, self.names, partial(leaf, owner))
             if owner.level == "self":
                 self._state.update(held["state"])
             elif owner.level == "group":
@@ -249,7 +252,7 @@ class Instance:
                 group.clear()
                 group.update({"params": params, **options[owner.number], **held})
             elif not isinstance(held["state"], dict) or held["state"]:
-                self._state[self._recipe.params[owner.number]] = held["state"]
+                self._state[self._ctor.params[owner.number]] = held["state"]
 
     def form(self, value: Any) -> Any:
         """A leaf, without any value that a slot could hold."""
@@ -268,55 +271,52 @@ def method_of(original: Any, name: str) -> Any:
     return partial(method.__wrapped__, original) if getattr(method, "hooked", False) else method
 
 
-def _with_first_rates(kind: type, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The original knows no schedules."""
+def _with_first_lrs(cls: type, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments with each schedule replaced by its first value, as the original needs."""
 
     def first(options: Any) -> Any:
         scheduled = type(options) is dict and callable(options.get("lr"))
         return options | {"lr": rate_at(options["lr"], 0)} if scheduled else options
 
     def groups(value: Any) -> Any:
-        return (
-            type(value)(map(first, value))
-            if type(value) in (list, tuple) and dict in map(type, value)
-            else value
-        )
+        has_groups = type(value) in (list, tuple) and dict in map(type, value)
+        return type(value)(map(first, value)) if has_groups else value
 
-    names = [*inspect.signature(kind).parameters, *[""] * len(args)]
-    args = [first({name: groups(it)})[name] for name, it in zip(names, args, strict=False)]
-    return args, first({name: groups(it) for name, it in kwargs.items()})
+    names = [*inspect.signature(cls).parameters, *[""] * len(args)]
+    args = [first({name: groups(arg)})[name] for name, arg in zip(names, args, strict=False)]
+    return args, first({name: groups(arg) for name, arg in kwargs.items()})
 
 
-def _constructed(kind: Any, args: Any, kwargs: dict[str, Any], given: Sequence[ParamGroup]) -> Any:
+def _constructed(cls: Any, args: Any, kwargs: dict[str, Any], given: Sequence[ParamGroup]) -> Any:
     def construct(args: Any, kwargs: dict[str, Any]) -> Any:
         args = [*(adopted(groups, given) for groups in args[:1]), *args[1:]]
         kwargs = {k: adopted(v, given) if k == "params" else v for k, v in kwargs.items()}
-        original = kind.__new__(kind)
+        original = cls.__new__(cls)
         vars(original)["_patch_step_function"] = lambda: None  # that would change the class
         original.__init__(*args, **kwargs)
         vars(original).pop("_patch_step_function", None)
         return original
 
     try:
-        return construct(_mapped(args, lambda it: it), _mapped(kwargs, lambda it: it))
-    except (TypeError, AttributeError):  # it may be older than named parameters
+        return construct(_copied(args), _copied(kwargs))
+    except (TypeError, AttributeError):  # the class may predate named parameters
         return construct([*map(_without_names, args[:1]), *args[1:]], _without_names(kwargs))
 
 
-def followed_options(place: int, options: ParamGroup, follow: Callable[[Key, Any], Any]) -> Any:
-    """A group's options, with what `follow` gives for each that flows through a step as a number.
+def followed_options(index: int, options: ParamGroup, follow: Callable[[Key, Any], Any]) -> Any:
+    """A group's options, with each float replaced by what `follow` gives for it.
 
-    Whole numbers count things, and so shape the step, as flags and names do.
+    Floats flow through a step as numbers. Integers count things, and so shape it, as flags do.
     """
 
     def visit(value: Any, path: objects.Path) -> Any:
         if type(value) in (list, tuple):
-            return type(value)(visit(it, (*path, n)) for n, it in enumerate(value))
+            return type(value)(visit(item, (*path, n)) for n, item in enumerate(value))
         number = objects.is_plain_number(value)
         if number and (path == ("lr",) or isinstance(plain(value), float)):
-            return follow(Key(Owner("group", place), ("option", *path), float), float(value))
+            return follow(Key(Owner("group", index), ("option", *path), float), float(value))
         if isinstance(value, Tensor) and value.numel() == 1 and torch.is_floating_point(value):
-            return follow(Key(Owner("group", place), ("option", *path), float), value)
+            return follow(Key(Owner("group", index), ("option", *path), float), value)
         return value
 
     return {name: visit(value, (name,)) for name, value in options.items()}

@@ -19,14 +19,8 @@ import torch
 from torch import Tensor
 
 from samestep.engine.rules.schedules import ParamGroup
-from samestep.porting.capture.calls import (
-    Closure,
-    GroupOptions,
-    MethodCall,
-    copied,
-    flattened,
-    same_option,
-)
+from samestep.porting.capture import calls
+from samestep.porting.capture.calls import Closure, GroupOptions, MethodCall
 from samestep.porting.capture.counting import adds_one
 from samestep.porting.capture.instances import NUMBER, ConstructorArgs, Instance, followed_options
 from samestep.porting.capture.layouts import (
@@ -35,31 +29,21 @@ from samestep.porting.capture.layouts import (
     GRAD,
     RAISES,
     WEIGHT,
-    Place,
+    Location,
     StateLayout,
     layouts_of,
     overlapping,
     phase_key,
     require_bounded,
 )
-from samestep.porting.ir.graph import (
-    CONSTANT,
-    MANY,
-    SELF,
-    Graph,
-    Key,
-    Node,
-    Owner,
-    TensorKind,
-    evaluate,
-)
+from samestep.porting.ir.graph import MANY, SELF, Graph, Key, Node, Owner, TensorKind, is_constant
 from samestep.porting.tracing import objects, watching
 from samestep.porting.tracing.branching import Fork, Probed
 from samestep.porting.tracing.guards import Outside
 from samestep.porting.tracing.numbers import Number, is_followed, plain
 from samestep.porting.tracing.recording import Recorder
-from samestep.porting.tracing.refusal import Refusal
-from samestep.porting.tracing.tensors import Traced, TracedStorage, changes_outside, read
+from samestep.porting.tracing.refusal import Refusal, blaming, changes_outside
+from samestep.porting.tracing.tensors import Traced, TracedStorage, is_traced, read
 from samestep.state.slots import working_dtype
 from samestep.utils.callers import Site
 
@@ -69,11 +53,11 @@ class Traits:
     """What has been learnt of the original that decides which slots there are.
 
     Attributes:
-        owned: the options that it sets itself, with their group's place.
+        owned: the options that the original sets itself, each with its group's index.
         miscounting: the parameters whose `state["step"]` is not the number of their steps.
         irregular: those whose phase is not simply 0 before their first step and 1 after it.
-        names: the attributes that it has looked up.
-        has_tables: it indexes a list by a count, as a cache does.
+        names: the attributes that the original has looked up.
+        has_tables: the original indexes a list by a count, as a cache does.
         in_lockstep: that count is each parameter's own, so all must have the same.
     """
 
@@ -84,27 +68,31 @@ class Traits:
     has_tables: bool = False
     in_lockstep: bool = False
 
+    def unowned(self, index: int, group: ParamGroup) -> ParamGroup:
+        """The options of the group at `index` that the original leaves to the user."""
+        return {k: v for k, v in group.items() if k != "params" and (index, k) not in self.owned}
+
 
 class Retrace(Exception):
-    """A number that was taken for a constant is none, so all runs so far are void."""
+    """A number that was taken for a constant has changed, so all runs so far are void."""
 
 
 class Machine:
     """Runs the original without values, from any phases.
 
     Args:
-        like: a tensor in the shape and layout that each of the recipe's parameters is to have.
+        like: for each parameter, a tensor with the shape and the strides that it is to have.
     """
 
-    def __init__(self, recipe: ConstructorArgs, like: Sequence[Tensor], habits: Traits) -> None:
-        self.recipe, self.habits, self.graph = recipe, habits, Graph()
-        self.kinds = [_working_kind(it) for it in like]
-        self.variables: dict[Place, type] = {}
+    def __init__(self, ctor: ConstructorArgs, like: Sequence[Tensor], traits: Traits) -> None:
+        self.ctor, self.traits, self.graph = ctor, traits, Graph()
+        self.kinds = [_working_kind(param) for param in like]
+        self.variables: dict[Location, type] = {}
         self.layouts: dict[Owner, list[StateLayout]] = {}
         self.in_use = self.returns_value = False
         self._lines = 100_000 + 5_000 * len(like)
-        self._aliased: set[Place] = set()
-        self._overwritten: set[Place] = set()
+        self._aliased: set[Location] = set()
+        self._overwritten: set[Location] = set()
         self._counts: dict[tuple[Node, Node | None], bool] = {}
 
         self.errors: list[BaseException] = []  # by the number in the path of each one's flag
@@ -112,24 +100,24 @@ class Machine:
         self._handled: dict[Any, bool] = {}
         self._new_layouts: list[tuple[Owner, StateLayout]] = []
 
-        params = [Traced(self._leaf(n, WEIGHT), it.stride()) for n, it in enumerate(like)]
+        params = [Traced(self._leaf(n, WEIGHT), param.stride()) for n, param in enumerate(like)]
         for param in params:
             vars(param)["_is_param"] = True
         # A constructor runs once, so what it reads needs no guard afterwards.
-        first, self.outside = Outside(lenient=True), Outside(recipe.lenient)
+        first, self.outside = Outside(lenient=True), Outside(ctor.lenient)
         for outside in (first, self.outside):
-            outside.add_parameters(() if recipe.lenient else recipe.params)
-            outside.own.update(map(id, recipe.params))
-            outside.add("", recipe.kind)
-        first.add("an argument", recipe.given)
+            outside.add_parameters(() if ctor.lenient else ctor.params)
+            outside.own.update(map(id, ctor.params))
+            outside.add("", ctor.kind)
+        first.add("an argument", ctor.given)
         self.foreign = lambda: first.ids | self.outside.ids
-        self.instance = Instance(recipe, params, self.foreign)
-        self.instance.has_tables = habits.has_tables
+        self.instance = Instance(ctor, params, self.foreign)
+        self.instance.has_tables = traits.has_tables
         self.recorder = Recorder(first, True, self.graph, {}, _refuse_branch)  # the latest run's
-        watch = watching.Watch(self.graph, first, self._lines, recipe.lenient)
-        with torch.no_grad():
+        watch = watching.Watch(self.graph, first, self._lines, ctor.lenient)
+        with torch.no_grad(), blaming("__init__"):
             self.recorder.run(lambda: watch.call(self.instance.build))
-        if not recipe.lenient:
+        if not ctor.lenient:
             self._require_only_built()
         self.outside.own |= self.instance.own_ids
         groups = self.instance.original.param_groups
@@ -137,45 +125,44 @@ class Machine:
         for number, members in enumerate(self.instance.members):
             self.graph.group_of.update(dict.fromkeys(members, number))
             for name, value in self.first_groups[number].items():
-                held = (it for _, it in objects.walk(objects.take(value, set()), {}))
-                if name != "params" and any(is_followed(it) or type(it) is Traced for it in held):
-                    habits.owned.add((number, name))
-        trees = self.instance.take(habits.owned)
+                if name != "params" and any(map(is_traced, objects.flattened(value))):
+                    traits.owned.add((number, name))
+        trees = self.instance.take(traits.owned)
         for owner, layout in layouts_of(self.instance, trees).items():
             self.layouts[owner] = []
             self._phase_of(owner, layout)
         self._guard_leaves()
-        self._note_aliases({owner: layouts[0] for owner, layouts in self.layouts.items()})
+        self._track_aliases({owner: layouts[0] for owner, layouts in self.layouts.items()})
 
     def _require_only_built(self) -> None:
-        """Refuse a constructor that does what a port, which never really runs it, would not."""
+        """Refuse a constructor with effects that a port would lose, since it never really runs."""
         weights = enumerate(map(self.node_of, self.instance.params))
-        if any(node is not self._leaf(place, WEIGHT) for place, node in weights):
+        if any(node is not self._leaf(index, WEIGHT) for index, node in weights):
             raise Refusal("python-state", "changes the weights in its constructor.")
         hooks = vars(self.instance.original).items()
         if any(value for name, value in hooks if name.startswith("_optimizer_step_")):
             raise Refusal("python-state", "has hooks on its own step.")
 
-    # What it has learnt
+    # What has been learnt
 
     @property
     def version(self) -> tuple[int, ...]:
         """Changes whenever the slots do."""
-        habits, floats = self.habits, sum(it is float for it in self.variables.values())
-        sizes = map(len, (self.variables, habits.owned, habits.miscounting, habits.irregular))
+        traits, floats = self.traits, sum(cls is float for cls in self.variables.values())
+        sizes = map(len, (self.variables, traits.owned, traits.miscounting, traits.irregular))
         return sum(map(len, self.layouts.values())), floats, *sizes
 
     def unshared(self, options: ParamGroup) -> ParamGroup:
         """A copy that no run will change. A list that is the user's stays theirs."""
         foreign = self.foreign()
-        return {name: it if id(it) in foreign else copied(it) for name, it in options.items()}
+        return {k: v if id(v) in foreign else calls.copied(v) for k, v in options.items()}
 
-    def key(self, place: int, path: objects.Path) -> Key:
-        """That of a parameter's weight or gradient."""
-        return Key(Owner("param", place), path, self.kinds[place])
+    def key(self, index: int, path: objects.Path) -> Key:
+        """The key of a parameter's weight or gradient."""
+        return Key(Owner("param", index), path, self.kinds[index])
 
     def flag(self, param: int | None, group: int | None, site: Site, error: BaseException) -> Key:
-        """That of the flag which says that `error` is raised for a parameter, a group or all."""
+        """The key of the flag which says that `error` is raised for a parameter, a group or all."""
         number = self._error_numbers.setdefault((site, type(error)), len(self.errors))
         if number == len(self.errors):
             self.errors.append(error)
@@ -195,7 +182,7 @@ class Machine:
         if isinstance(value, Traced):
             return read(self.graph, value)
         if isinstance(value, Tensor):
-            reason = "keeps a tensor that was made outside it."
+            reason = "keeps a tensor that was made outside the optimizer."
             raise Refusal("host-tensor", reason, "Make it in `__init__`, or pass a number.")
         return value.node if is_followed(value) else self.graph.const(plain(value))
 
@@ -211,11 +198,11 @@ class Machine:
     ) -> tuple[dict[Key, Node], Recorder]:
         """The new value of all that `call` changes. Raises what the original does, or `Retrace`."""
         while True:
-            branching = self.graph, settings.values, choose, self._handled, self.habits.has_tables
+            branching = self.graph, settings.values, choose, self._handled, self.traits.has_tables
             has_gradients = call.method in ("step", "zero_grad")
             recorder = self.recorder = Recorder(self.outside, has_gradients, *branching)
             options, memories = self._set_up(call, settings, phases, recorder)
-            given = [{name: copied(it) for name, it in group.items()} for group in options]
+            given = [{k: calls.copied(v) for k, v in group.items()} for group in options]
             escaped = None
             try:
                 result = self._call(call, Closure(self.graph, memories) if with_closure else None)
@@ -226,14 +213,14 @@ class Machine:
             if recorder.probe is None:
                 break
             self._handled[recorder.probe[0]] = escaped is not recorder.probe[1]
-        if recorder.text_site is not None and not self.recipe.lenient:
+        if recorder.text_site is not None and not self.ctor.lenient:
             reason = "turns a value that changes from step to step into text."
             raise Refusal("host-read", reason, "Log it from the loop.", recorder.text_site)
         self.returns_value |= call.method == "step" and result is not None and not with_closure
         if call.method != "step" and result is not None and result is not self.instance.original:
-            reason = f"`{call.method}` returns a value, which is on the device in a port."
+            reason = "returns a value, which a port has only on the device."
             raise Refusal("host-read", reason, "Read `optimizer.state` or `state_dict()` instead.")
-        self._overwritten.update(place for place, memory in memories.items() if memory.written)
+        self._overwritten.update(at for at, memory in memories.items() if memory.written)
         outputs = self._outputs(call, settings, phases, given)
         for condition, failure in recorder.failures.items():
             key = self.flag(condition.param, condition.group, *failure)
@@ -243,22 +230,22 @@ class Machine:
 
     def _call(self, call: MethodCall, closure: Closure | None) -> Any:
         kwargs = dict(call.kwargs)
-        if closure and "closure" in inspect.signature(self.recipe.kind.step).parameters:
+        if closure and "closure" in inspect.signature(self.ctor.kind.step).parameters:
             kwargs["closure"] = closure
         self.outside.add_name(call.method)
         self.outside.add("an argument", (call.args, call.kwargs))
-        watch = watching.Watch(self.graph, self.outside, self._lines, self.recipe.lenient)
+        watch = watching.Watch(self.graph, self.outside, self._lines, self.ctor.lenient)
         method = functools.partial(self.instance.call, call.method, *call.args, **kwargs)
         try:
             with torch.no_grad():
                 return self.recorder.run(lambda: watch.call(method))
         finally:
-            self.habits.names |= self.outside.names
+            self.traits.names |= self.outside.names
 
     def _common_count(self, key: Key, call: MethodCall) -> Key:
         """In lockstep, the parameters of a step all have one count. `exploring` says whose."""
         is_count = key.path == COUNT and key.owner.level == "param"
-        shares = self.habits.in_lockstep and is_count and key.owner.number in call.present
+        shares = self.traits.in_lockstep and is_count and key.owner.number in call.present
         return Key(SELF, COMMON_COUNT, key.kind) if shares else key
 
     def _set_up(
@@ -267,9 +254,9 @@ class Machine:
         settings: GroupOptions,
         phases: Mapping[Owner, int],
         recorder: Recorder,
-    ) -> tuple[list[ParamGroup], dict[Place, TracedStorage]]:
+    ) -> tuple[list[ParamGroup], dict[Location, TracedStorage]]:
         graph = self.graph
-        memories: dict[Place, TracedStorage] = {}
+        memories: dict[Location, TracedStorage] = {}
         starts = {owner: layouts[phases[owner]] for owner, layouts in self.layouts.items()}
         slots = {owner: self.slots_in(owner, layout) for owner, layout in starts.items()}
 
@@ -288,30 +275,26 @@ class Machine:
         def follow(key: Key, value: Any) -> Number:
             return Number(graph.leaf(key, on_host=key not in settings.on_device), recorder)
 
-        options = [
-            followed_options(
-                n, {k: v for k, v in it.items() if (n, k) not in self.habits.owned}, follow
-            )
-            for n, it in enumerate(settings.options)
-        ]
+        unowned = [self.traits.unowned(*pair) for pair in enumerate(settings.options)]
+        options = [followed_options(n, group, follow) for n, group in enumerate(unowned)]
         for group in options:
             for name, value in group.items():
-                for item in flattened(value):  # a step is given copies of the lists
+                for item in calls.flattened(value):  # a step is given copies of the lists
                     self._reach(f'group["{name}"]', item)
         params: Any = self.instance.params
-        for place, param in enumerate(params):
-            is_outside = place not in graph.group_of
-            param.memory, param.views = TracedStorage(self._leaf(place, WEIGHT), is_outside), ()
-            memories[Owner("param", place), WEIGHT] = param.memory
-            param.requires_grad_(place in call.present or place not in settings.frozen)
-            present = place in call.present
-            param.grad = Traced(self._leaf(place, GRAD), param.stride()) if present else None
-        self.instance.put({owner: it.tree for owner, it in starts.items()}, leaf, options)
+        for index, param in enumerate(params):
+            is_outside = index not in graph.group_of
+            param.memory, param.views = TracedStorage(self._leaf(index, WEIGHT), is_outside), ()
+            memories[Owner("param", index), WEIGHT] = param.memory
+            param.requires_grad_(index in call.present or index not in settings.frozen)
+            present = index in call.present
+            param.grad = Traced(self._leaf(index, GRAD), param.stride()) if present else None
+        self.instance.put({owner: start.tree for owner, start in starts.items()}, leaf, options)
         return options, memories
 
     def _reach(self, label: str, value: Any, attribute: str | None = None) -> None:
         """Guard what an option or a leaf of a layout refers to."""
-        if not (is_followed(value) or type(value) is Traced):
+        if not is_traced(value):
             self.outside.add(label, value, attribute)
 
     def _outputs(
@@ -322,14 +305,14 @@ class Machine:
         given: list[ParamGroup],
     ) -> dict[Key, Node]:
         graph, variables = self.graph, dict(self.variables)
-        took_options = self._note_owned(settings, given)
-        trees = self.instance.take(self.habits.owned)
+        took_options = self._find_owned(settings, given)
+        trees = self.instance.take(self.traits.owned)
         ends = layouts_of(self.instance, trees)
         reached = {owner: self._phase_of(owner, end) for owner, end in ends.items()}
         self._guard_leaves()
         if took_options or variables != self.variables:
             raise Retrace
-        self._note_aliases(ends)
+        self._track_aliases(ends)
         outputs: dict[Key, Node] = {}
         for owner, end in ends.items():
             before = self.slots_in(owner, self.layouts[owner][phases[owner]])
@@ -340,41 +323,37 @@ class Machine:
             if reached[owner] != phases[owner]:
                 outputs[phase_key(owner)] = graph.const(reached[owner])
             if owner.level == "param":
-                place, stepped = (
-                    owner.number,
-                    call.method == "step" and owner.number in call.present,
-                )
-                outputs[self.key(place, WEIGHT)] = weight = self.node_of(
-                    self.instance.params[place]
-                )
-                if weight.kind != self.kinds[place]:
+                index, param = owner.number, self.instance.params[owner.number]
+                stepped = call.method == "step" and index in call.present
+                outputs[self.key(index, WEIGHT)] = weight = self.node_of(param)
+                if weight.kind != self.kinds[index]:
                     raise Refusal("dynamic-shape", "changes a parameter's shape or dtype.")
-                if stepped and (grad := self.instance.params[place].grad) is not None:
-                    outputs[self.key(place, GRAD)] = self.node_of(grad)
-                if call.method == "zero_grad" and place in call.present:
-                    self._require_cleared(self.instance.params[place].grad)
+                if stepped and param.grad is not None:
+                    outputs[self.key(index, GRAD)] = self.node_of(param.grad)
+                if call.method == "zero_grad" and index in call.present:
+                    self._require_cleared(param.grad)
                 if reached[owner] != (1 if stepped else phases[owner]):
-                    self.habits.irregular.add(place)
+                    self.traits.irregular.add(index)
                 count = outputs[after[COUNT]] if COUNT in after else None
                 constant = COUNT in end.forms and count is None  # so far
                 start = before.get(COUNT) and self._common_count(before[COUNT], call)
                 if not (constant or self._counts_steps(start, count, stepped)):
-                    self.habits.miscounting.add(place)
+                    self.traits.miscounting.add(index)
         return {key: node for key, node in outputs.items() if node is not graph.leaf(key)}
 
     def _require_cleared(self, grad: Any) -> None:
         node = None if grad is None else self.node_of(grad)
         if node is not None and node is not self.graph.fill(self.graph.const(0), node.kind):
-            raise Refusal("python-state", "has a `zero_grad` that keeps some of a gradient.")
+            raise Refusal("python-state", "keeps some of a gradient.")
 
-    def _leaf(self, place: int, path: objects.Path) -> Node:
-        return self.graph.leaf(self.key(place, path))
+    def _leaf(self, index: int, path: objects.Path) -> Node:
+        return self.graph.leaf(self.key(index, path))
 
     # Learning from a run
 
     def _phase_of(self, owner: Owner, layout: StateLayout) -> int:
         layouts = self.layouts[owner]
-        phase = next((n for n, it in enumerate(layouts) if it.matches(layout)), len(layouts))
+        phase = next((n for n, old in enumerate(layouts) if old.matches(layout)), len(layouts))
         if phase == len(layouts):
             require_bounded(layouts, layout)
             layouts.append(layout)
@@ -382,8 +361,8 @@ class Machine:
         for path, form in layout.forms.items():
             if form is NUMBER:
                 new, old = layout.leaves[path], layouts[phase].leaves[path]
-                awaited = self.habits.has_tables and type(new) is float and math.isnan(new)
-                if (owner, path) in self.variables or awaited or not _same_number(new, old):
+                is_unfilled = self.traits.has_tables and type(new) is float and math.isnan(new)
+                if (owner, path) in self.variables or is_unfilled or not _same_number(new, old):
                     self._widen(owner, path, new)
         return phase
 
@@ -391,66 +370,59 @@ class Machine:
         """Whatever a new layout refers to and does not own is outside."""
         layouts, self._new_layouts = self._new_layouts, []
         leaves = [(owner, *pair) for owner, layout in layouts for pair in layout.leaves.items()]
-        self.outside.own.update(id(it.holder) for *_, it in leaves if type(it) is objects.Branch)
+        branches = (leaf for *_, leaf in leaves if type(leaf) is objects.Branch)
+        self.outside.own.update(id(branch.holder) for branch in branches)
         for owner, path, leaf in leaves:
-            attribute = (
-                path[1] if owner == SELF and path[:1] == ("attributes",) and path[1:] else None
-            )
+            is_attribute = owner == SELF and len(path) > 1 and path[0] == "attributes"
             value = type(leaf.holder) if type(leaf) is objects.Branch else leaf
             if value is types.FunctionType:
                 self.outside.codes.add(leaf.holder.__code__)
             label = next((part for part in reversed(path) if isinstance(part, str)), "state")
-            self._reach(label, value, attribute)
+            self._reach(label, value, path[1] if is_attribute else None)
 
     def _widen(self, owner: Owner, path: objects.Path, new: Any) -> None:
+        """Make a number that has changed a slot: an `int` one, or a `float` one if need be."""
         if self.variables.get((owner, path)) is float:
             return
-        known = [it.leaves[path] for it in self.layouts[owner] if it.forms.get(path) is NUMBER]
+        known = [old.leaves[path] for old in self.layouts[owner] if old.forms.get(path) is NUMBER]
         if self.in_use and (owner, path) not in self.variables:
             first = self.layouts[owner][0].leaves.get(path, 0)
-            if not all(it is new or _same_number(it, first) for it in known):
-                reason = f"`{path[-1]}` begins to change in mid-run, and no slot has kept it."
+            if not all(value is new or _same_number(value, first) for value in known):
+                reason = f"begins to change `{path[-1]}` in mid-run, and no slot has kept it."
                 raise Refusal("python-counter", reason, "Build the port with these options.")
         fractional = any(
-            isinstance(it, float) or not (is_followed(it) or type(plain(it)) is int)
-            for it in (new, *known)
+            isinstance(value, float) or not (is_followed(value) or type(plain(value)) is int)
+            for value in (new, *known)
         )
         self.variables[owner, path] = float if fractional else int
 
-    def _note_owned(self, settings: GroupOptions, given: list[ParamGroup]) -> bool:
+    def _find_owned(self, settings: GroupOptions, given: list[ParamGroup]) -> bool:
         """Find the options that the run has set. Returns whether any was the user's till now."""
-        taken_over = False
-        for place, (group, before) in enumerate(
-            zip(self.instance.original.param_groups, given, strict=True)
-        ):
+        groups, taken_over = self.instance.original.param_groups, False
+        for index, (group, before) in enumerate(zip(groups, given, strict=True)):
+            options, both = settings.options[index], group.keys() & before.keys()
             for name in (group.keys() | before.keys()) - {"params"}:
-                kept = name in group and name in before and same_option(group[name], before[name])
-                if kept or (place, name) in self.habits.owned:
+                kept = name in both and calls.same_option(group[name], before[name])
+                if kept or (index, name) in self.traits.owned:
                     continue
-                if (
-                    id(settings.options[place].get(name)) in self.foreign()
-                    and type(group.get(name)) is list
-                ):
+                if id(options.get(name)) in self.foreign() and type(group.get(name)) is list:
                     raise changes_outside(f"the list that it was given as `{name}`")
-                self.habits.owned.add((place, name))
+                self.traits.owned.add((index, name))
                 if name in before:
-                    taken_over, layouts = True, self.layouts[Owner("group", place)]
-                    value = followed_options(
-                        place, settings.options[place], lambda key, _: settings.values[key]
-                    )[name]
+                    taken_over, layouts = True, self.layouts[Owner("group", index)]
+                    values = followed_options(index, options, lambda key, _: settings.values[key])
                     for phase, layout in enumerate(layouts):
-                        children = layout.tree.children | {name: objects.take(value, set())}
-                        layouts[phase] = StateLayout.of(
-                            self.instance, objects.Branch({}, children)
-                        )._replace(aliases=layout.aliases)
+                        children = layout.tree.children | {name: objects.take(values[name], set())}
+                        wider = StateLayout.of(self.instance, objects.Branch({}, children))
+                        layouts[phase] = wider._replace(aliases=layout.aliases)
         return taken_over
 
-    def _note_aliases(self, layouts: Mapping[Owner, StateLayout]) -> None:
-        """Slots are apart, which differs from sharing memory as soon as one is written in place."""
+    def _track_aliases(self, layouts: Mapping[Owner, StateLayout]) -> None:
+        """Slots share no memory, which matters as soon as an alias is written in place."""
         self._aliased |= overlapping(self.instance, layouts)
         if clash := self._aliased & self._overwritten:
             name = min(str(path[-1]) for _, path in clash)
-            reason = f"`{name}` shares its memory with other state, and is changed in place."
+            reason = f"changes `{name}` in place, which shares its memory with other state."
             raise Refusal("replaced-state", reason, "Give each its own tensor, with `clone()`.")
 
     def _counts_steps(self, before: Key | None, after: Node | None, stepped: bool) -> bool:
@@ -460,7 +432,7 @@ class Machine:
         if after is leaf or not after.is_scalar:
             return after is leaf and not stepped
         if leaf is None:
-            return after.level == CONSTANT and float(evaluate([after], {})[0]) == stepped
+            return is_constant(after, stepped)
         if (after, leaf) not in self._counts:
             self._counts[after, leaf] = adds_one(after, leaf)
         return stepped and self._counts[after, leaf]
@@ -478,7 +450,7 @@ def _working_kind(param: Tensor) -> TensorKind:
 
 
 def _refuse_branch(fork: Fork, owner: Any) -> bool:
-    raise Refusal("host-read", "has a constructor that branches on the values of the weights.")
+    raise Refusal("host-read", "branches on the values of the weights.")
 
 
 def _same_number(one: Any, other: Any) -> bool:

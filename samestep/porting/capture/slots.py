@@ -10,12 +10,12 @@ import torch
 
 from samestep.porting.capture.layouts import COUNT, PHASE, phase_key
 from samestep.porting.capture.machine import Machine, zero
-from samestep.porting.ir.graph import CONSTANT, SELF, Key, Node, Owner, TensorKind, evaluate
+from samestep.porting.ir.graph import SELF, Key, Node, Owner, TensorKind, constant_in
 from samestep.state.slots import MASK, REMAINDER, STEP
 
 
 def step_key(owner: Owner) -> Key:
-    """That of the engine's count of a parameter's steps."""
+    """The key of the engine's count of a parameter's steps."""
     return Key(owner, ("steps",), TensorKind((), STEP.dtype or torch.int32))
 
 
@@ -34,17 +34,17 @@ class SlotTable:
         self.initial: dict[Key, Node] = {}
         self.machine, graph = machine, machine.graph
         for owner, layouts in machine.layouts.items():
-            keys = {key: None for it in layouts for key in machine.slots_in(owner, it).values()}
+            slots = [machine.slots_in(owner, layout) for layout in layouts]
+            keys = {key: None for held in slots for key in held.values()}
             if len(layouts) > 1 or owner == SELF:  # which also marks a state dict as a port's
                 keys[phase_key(owner)] = None
-            first = machine.slots_in(owner, layouts[0])
             taken = {STEP.name, REMAINDER.name, MASK.name}
             self.names[owner] = {}
             for key in keys:
-                held = first.get(key.path) == key
-                self.initial[key] = (
-                    machine.node_of(layouts[0].leaves[key.path]) if held else zero(graph, key)
-                )
+                if slots[0].get(key.path) == key:
+                    self.initial[key] = machine.node_of(layouts[0].leaves[key.path])
+                else:
+                    self.initial[key] = zero(graph, key)
                 if self._follows_count(key):
                     self.derived[key] = self.from_count(key)
                     continue
@@ -55,7 +55,7 @@ class SlotTable:
                 self.names[owner][key] = name
 
     def from_count(self, key: Key) -> Node:
-        """A phase or a count, for as long as it is regular."""
+        """A phase or a count, computed from the engine's count of steps."""
         graph = self.machine.graph
         steps = graph.item(graph.leaf(step_key(key.owner)))
         if key.path == PHASE:
@@ -65,12 +65,12 @@ class SlotTable:
         return graph.number("float", steps) if key.kind is float else steps
 
     def _follows_count(self, key: Key) -> bool:
-        habits, (level, place) = self.machine.habits, key.owner
+        traits, (level, index) = self.machine.traits, key.owner
         if level != "param" or key.path not in (PHASE, COUNT):
             return False
         if key.path == PHASE:
-            return place not in habits.irregular
-        return place not in habits.miscounting and constant_in(self.initial[key]) == 0
+            return index not in traits.irregular
+        return index not in traits.miscounting and constant_in(self.initial[key]) == 0
 
     def values_of(self, owner: Owner, phase: int, leaves: Mapping[Any, Any]) -> dict[Key, Any]:
         """An owner's slots, derived ones too, from the original's `leaves` in `phase`."""
@@ -79,19 +79,9 @@ class SlotTable:
         return {key: leaves[path] for path, key in held.items()} | {phase_key(owner): phase}
 
 
-def constant_in(node: Node) -> Any:
-    """The one number that fills `node` whatever the weights are, or None."""
-    if node.op == "fill":
-        node = node.args[0]
-    if node.level != CONSTANT or not node.is_scalar:
-        return None
-    value = evaluate([node], {})[0]
-    return value if node.is_number else value.item()
-
-
 def _name(key: Key) -> str:
-    (level, place), path = key.owner, key.path
+    (level, index), path = key.owner, key.path
     parts = path[1:] if level != "group" and len(path) > 1 else path
-    prefix = {"param": [], "group": [f"group{place}"], "self": ["self"]}[level]
+    prefix = {"param": [], "group": [f"group{index}"], "self": ["self"]}[level]
     name = re.sub(r"\W+", "_", "_".join(map(str, (*prefix, *parts))))
     return name if name.isidentifier() else f"state_{name}"

@@ -1,1 +1,1 @@
-"""A step as a graph of pure expressions, and the running of such a graph on a device."""
+"""The graph of pure expressions that a step becomes, and the code that runs it on a device."""

@@ -1,4 +1,4 @@
-"""Rules out errors by the bounds of a number, as in a division by a norm plus an epsilon."""
+"""Interval analysis, which rules out errors such as a division by a norm plus an epsilon."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _WITHIN_INPUTS = ("item", "float", "fill", "reshape", "mean", "select")
 
 
 class Bounds:
-    """What it takes from the options goes among the `guards`.
+    """The range of each number. What this assumes of the options is added to `guards`.
 
     Args:
         outputs: each slot's next value.
@@ -47,16 +47,16 @@ class Bounds:
         least, _ = self._of(test.args[0], self._known)
         return node.args[2] if least > 0 or (least == 0 and test.op == "lt") else node
 
-    def _of(self, node: Node, known: dict[Node, Interval]) -> Interval:
-        for it in in_order([node], known):
-            if it.op == "input" and it not in known:
-                known[it] = self._of_slot(it, is_nested=known is not self._known)
-            elif it not in known:
-                known[it] = self._derived(it, [known[part] for part in it.inputs])
-        return known[node]
+    def _of(self, root: Node, known: dict[Node, Interval]) -> Interval:
+        for node in in_order([root], known):
+            if node.op == "input" and node not in known:
+                known[node] = self._of_slot(node, is_nested=known is not self._known)
+            elif node not in known:
+                known[node] = self._derived(node, [known[arg] for arg in node.inputs])
+        return known[root]
 
     def _of_slot(self, leaf: Node, is_nested: bool) -> Interval:
-        """A slot that begins as a fraction, and stays one if it is one, always is."""
+        """By induction: a slot that starts in [0, 1], and that a step keeps there, stays there."""
         if self._counts(leaf):
             return _NOT_NEGATIVE
         start, new = self._start(leaf.args[0]), self._outputs.get(leaf.args[0], leaf)
@@ -80,9 +80,8 @@ class Bounds:
             return a * c if a * c > 1e-37 else 0.0, b * d if b and d else 0.0
         if name == "pow" and min(a, c) >= 0 and b <= 1:
             return _FRACTION
-        is_square = (name == "pow" and c == d and c % 2 == 0) or (
-            name == "mul" and node.inputs[0] is node.inputs[1]
-        )
+        is_square = name == "pow" and c == d and c % 2 == 0
+        is_square |= name == "mul" and node.inputs[0] is node.inputs[1]
         if is_square or (name in ("div", "truediv", "pow", "sum") and min(a, c) >= 0):
             return _NOT_NEGATIVE
         if name == "sqrt" and a > 0:
@@ -93,7 +92,7 @@ class Bounds:
         value = evaluate([node], self._options)[0]
         if node.level == CONSTANT:
             return value, value
-        least, most = next((it for it in _OPTIONS if it[0] <= value <= it[1]), _ANY)
+        least, most = next((span for span in _OPTIONS if span[0] <= value <= span[1]), _ANY)
         if (least, most) != _ANY:
             tests = self._graph.number("ge", node, least), self._graph.number("le", node, most)
             self._guards |= dict.fromkeys(tests, True)

@@ -13,7 +13,7 @@ from samestep.utils.callers import NOWHERE, Site
 
 #: What a value depends on: nothing, only options that the host knows, or the device's values.
 CONSTANT, OPTION, VARYING = range(3)
-MANY = -1
+MANY = -1  # as a node's `param` or `group`: more than one
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs")
@@ -60,10 +60,10 @@ class Node:
     """One value.
 
     Attributes:
-        op: one of aten's operations or of `NUMBER_OPS`, or "const", "option" or "input" for a
+        op: one of ATen's operations or of `NUMBER_OPS`, or "const", "option" or "input" for a
             leaf, "select" for a merged branch, "fill" and "item" between numbers and tensors,
             "cast", "masked", or "pick" for one of an operation's several results.
-        param, group: the one whose values it depends on, None or `MANY`.
+        param, group: the index of the one whose values this depends on, or None, or `MANY`.
     """
 
     __slots__ = ("args", "group", "inputs", "kind", "kwargs", "level", "op", "param", "site")
@@ -83,6 +83,11 @@ class Node:
         return isinstance(self.kind, type)
 
     @property
+    def dtype(self) -> torch.dtype | None:
+        """None unless the value is one tensor."""
+        return self.kind.dtype if isinstance(self.kind, TensorKind) else None
+
+    @property
     def is_scalar(self) -> bool:
         return self.is_number or (isinstance(self.kind, TensorKind) and not self.kind.shape)
 
@@ -92,7 +97,7 @@ def joined(one: int | None, other: int | None) -> int | None:
 
 
 class Graph:
-    """Makes nodes. `site` is the line that new ones are put down to."""
+    """Makes nodes, each only once. New ones are attributed to the line in `site`."""
 
     def __init__(self) -> None:
         self.site = NOWHERE
@@ -121,10 +126,10 @@ class Graph:
         return node
 
     def number(self, op: str, *operands: Node | float) -> Node:
-        args = tuple(it if isinstance(it, Node) else self.const(it) for it in operands)
-        if all(it.op == "const" for it in args):
-            return self.const(_calculate(op, [it.args[0] for it in args]))
-        whole = op in _KEEP_INTEGERS and all(it.kind is not float for it in args)
+        args = tuple(arg if isinstance(arg, Node) else self.const(arg) for arg in operands)
+        if all(arg.op == "const" for arg in args):
+            return self.const(_calculate(op, [arg.args[0] for arg in args]))
+        whole = op in _KEEP_INTEGERS and all(arg.kind is not float for arg in args)
         whole = whole or op in ("floor", "ceil", "trunc", "round")
         return self.node(op, args, bool if op in COMPARISONS else int if whole else float)
 
@@ -158,7 +163,7 @@ class Graph:
         """`outputs`, with `rule` applied to every node from the leaves up."""
         new: dict[Node, Node] = {}
         for node in in_order(outputs.values()):
-            new[node] = rule(self.rebuilt(node, [new[it] for it in node.inputs]))
+            new[node] = rule(self.rebuilt(node, [new[arg] for arg in node.inputs]))
         return {key: new[node] for key, node in outputs.items()}
 
 
@@ -171,21 +176,18 @@ def _nodes_in(args: tuple[Any, ...]) -> Iterator[Node]:
 
 
 def substituted(args: tuple[Any, ...], value_of: Callable[[Node], Any]) -> tuple[Any, ...]:
-    """Nested arguments, with something else in the place of each node."""
-    return tuple(
-        [
-            value_of(it)
-            if type(it) is Node
-            else substituted(it, value_of)
-            if type(it) is tuple
-            else it
-            for it in args
-        ]
-    )
+    """Nested arguments, with each node replaced by its `value_of`."""
+
+    def replaced(arg: Any) -> Any:
+        if type(arg) is Node:
+            return value_of(arg)
+        return substituted(arg, value_of) if type(arg) is tuple else arg
+
+    return tuple(map(replaced, args))
 
 
 def in_order(outputs: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
-    """All that `outputs` need, inputs first, looking no further than what is `given`."""
+    """The nodes that `outputs` need, in topological order, stopping at those that are `given`."""
     done: dict[Node, None] = {}
     stack = [(node, False) for node in reversed(list(outputs))]
     while stack:
@@ -196,7 +198,7 @@ def in_order(outputs: Iterable[Node], given: Container[Node] = ()) -> list[Node]
             done[node] = None
         else:
             stack.append((node, True))
-            stack += [(it, False) for it in reversed(node.inputs)]
+            stack += [(arg, False) for arg in reversed(node.inputs)]
     return list(done)
 
 
@@ -212,7 +214,7 @@ def evaluate(outputs: Sequence[Node], leaves: Mapping[Key, Any]) -> list[Any]:
             needed = (yes if values[condition] else no,) if condition in values else (condition,)
         if node in values:
             stack.pop()
-        elif missing := [it for it in needed if it not in values]:
+        elif missing := [arg for arg in needed if arg not in values]:
             stack += missing
         elif node.op in ("option", "input"):
             values[node] = leaves[node.args[0]]
@@ -221,6 +223,21 @@ def evaluate(outputs: Sequence[Node], leaves: Mapping[Key, Any]) -> list[Any]:
         else:
             values[node] = _apply(node.op, *substituted((node.args, node.kwargs), values.get))
     return [values[node] for node in outputs]
+
+
+def is_constant(node: Node, value: float) -> bool:
+    """Whether a scalar always has this `value`."""
+    return node.level == CONSTANT and float(evaluate([node], {})[0]) == value
+
+
+def constant_in(node: Node) -> Any:
+    """The one number that fills `node` whatever the weights are, or None."""
+    if node.op == "fill":
+        node = node.args[0]
+    if node.level != CONSTANT or not node.is_scalar:
+        return None
+    value = evaluate([node], {})[0]
+    return value if node.is_number else value.item()
 
 
 _STRUCTURAL: dict[str, Callable[..., Any]] = {

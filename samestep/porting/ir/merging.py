@@ -2,7 +2,7 @@
 
 Each side is a run in which all parameters went the same way. The two are walked together, and
 a `select` goes in as deep as they differ, on the condition of the parameter that the difference
-belongs to. That assumes something of the original, which `agrees` then puts to the test.
+belongs to. That assumes something of the original, which `agrees` then tests.
 """
 
 from __future__ import annotations
@@ -10,10 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
-from samestep.porting.ir.graph import MANY, VARYING, Graph, Node, TensorKind, in_order, joined
-from samestep.porting.ir.graph import substituted as substitute
+from samestep.porting.ir.graph import MANY, VARYING, Graph, Node, in_order, joined, substituted
 
-#: By the parameter and the group that each was tested for.
+#: A branch's conditions, by the parameter and the group that each was tested for.
 Conditions = Mapping[tuple[int | None, int | None], Node]
 _Merging = Generator[tuple[Node, Node, Node | None], tuple[Node, bool], tuple[Node, bool]]
 
@@ -27,11 +26,11 @@ class Merger:
 
     def __init__(self, graph: Graph, conditions: Conditions) -> None:
         self._graph = graph
-        self._by_param = {param: it for (param, _), it in conditions.items() if param is not None}
+        self._by_param = {p: test for (p, _), test in conditions.items() if p is not None}
         by_group: dict[int | None, list[Node]] = {}
         for (_, group), condition in conditions.items():
             by_group.setdefault(group, []).append(condition)
-        self._by_group = {group: its[0] for group, its in by_group.items() if len(its) == 1}
+        self._by_group = {group: tests[0] for group, tests in by_group.items() if len(tests) == 1}
         self._only = next(iter(conditions.values())) if len(conditions) == 1 else None
         self._merged: dict[tuple[Any, ...], tuple[Node, bool]] = {}
 
@@ -54,7 +53,7 @@ class Merger:
         return self._only or own or (None if group in (None, MANY) else self._by_group.get(group))
 
     def _merge(self, yes: Node, no: Node, inherited: Node | None) -> _Merging:
-        """Gives the merged node, and whether that depends on the `inherited` condition."""
+        """Returns the merged node, and whether that depends on the `inherited` condition."""
         if yes is no:
             return yes, False
         if known := self._merged.get((yes, no)) or self._merged.get((yes, no, inherited)):
@@ -79,12 +78,12 @@ class Merger:
 
 
 def _alike(yes: Node, no: Node) -> bool:
-    """Whether they are one operation, on inputs that can be merged in their turn."""
+    """Whether both are the same operation, on inputs that can be merged in their turn."""
     if yes.op != no.op or not yes.inputs or not _can_select(yes, no, whole=True):
         return False
     if yes.is_number and VARYING not in (yes.level, no.level):  # the host computes these better
         return False
-    forms = [substitute((it.args, it.kwargs), lambda _: Node) for it in (yes, no)]
+    forms = [substituted((side.args, side.kwargs), lambda _: Node) for side in (yes, no)]
     if forms[0] != forms[1]:
         return False
     pairs = list(zip(yes.inputs, no.inputs, strict=True))
@@ -95,7 +94,7 @@ def _alike(yes: Node, no: Node) -> bool:
 def _can_select(yes: Node, no: Node, whole: bool = False) -> bool:
     if yes.is_number and no.is_number:
         return (yes.kind is bool) == (no.kind is bool)
-    return yes.kind == no.kind and (whole or isinstance(yes.kind, TensorKind))
+    return yes.kind == no.kind and (whole or type(yes.kind) is not tuple)
 
 
 def agrees(
@@ -107,7 +106,7 @@ def agrees(
     """Whether `merged` becomes the very graph of `run`, given the `outcome` of its conditions."""
     chosen: dict[Node, Node | None] = {}
     for node in in_order(merged.values()):
-        inputs: list[Any] = [chosen[it] for it in node.inputs]
+        inputs: list[Any] = [chosen[arg] for arg in node.inputs]
         if node.op == "select":
             taken = inputs[0] and outcome(inputs[0])
             same = inputs[1] if inputs[1] is inputs[2] else None

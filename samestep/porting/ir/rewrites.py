@@ -1,4 +1,4 @@
-"""Operations in terms that every vendor has, with any number free to be a tensor."""
+"""Rewrites operations into ones that every vendor has, and in which any number may be a tensor."""
 
 from __future__ import annotations
 
@@ -45,8 +45,8 @@ def _pow(base: Any, exponent: Any) -> Tensor:
 
 def _reduced(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def one_at_a_time(x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
-        for it in sorted((d % max(x.ndim, 1) for d in dim or range(x.ndim)), reverse=True):
-            x = reduce(x, it, keepdim)
+        for axis in sorted((d % max(x.ndim, 1) for d in dim or range(x.ndim)), reverse=True):
+            x = reduce(x, axis, keepdim)
         return x
 
     return one_at_a_time
@@ -82,24 +82,25 @@ def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 
 def _slice_scatter(
-    x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    x: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
     if step != 1:
-        return torch.slice_scatter(x, part, dim, start, end, step)
-    start, size = slice(start, end).indices(x.shape[dim])[0], part.shape[dim]
+        return torch.slice_scatter(x, src, dim, start, end, step)
+    start, size = slice(start, end).indices(x.shape[dim])[0], src.shape[dim]
     after = x.narrow(dim, start + size, x.shape[dim] - start - size)
-    return torch.cat([it for it in (x.narrow(dim, 0, start), part, after) if it.shape[dim]], dim)
+    pieces = x.narrow(dim, 0, start), src, after
+    return torch.cat([piece for piece in pieces if piece.shape[dim]], dim)
 
 
-def _select_scatter(x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
-    return _slice_scatter(x, part.unsqueeze(dim), dim, index % x.shape[dim])
+def _select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    return _slice_scatter(x, src.unsqueeze(dim), dim, index % x.shape[dim])
 
 
 def _diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     if (offset, dim1, dim2) != (0, -2, -1):
         return torch.diag_embed(x, offset, dim1, dim2)
-    places = torch.arange(x.shape[-1], device=x.device)
-    return torch.where(places.unsqueeze(-1) == places, x.unsqueeze(-1), _tensor(0, x))
+    indices = torch.arange(x.shape[-1], device=x.device)
+    return torch.where(indices.unsqueeze(-1) == indices, x.unsqueeze(-1), _tensor(0, x))
 
 
 def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
@@ -109,7 +110,7 @@ def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 
 def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    return [it.narrow(dim, k - 1, 1) if keepdim else it.select(dim, k - 1) for it in x.sort(dim)]
+    return [t.narrow(dim, k - 1, 1) if keepdim else t.select(dim, k - 1) for t in x.sort(dim)]
 
 
 def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
@@ -124,7 +125,7 @@ def _trunc(x: Tensor) -> Tensor:
 
 
 def _divisor(b: Any) -> Any:
-    """Whole numbers raise where they are divided by zero, even on a side that is not taken."""
+    """Integer division raises for a zero, even on the side of a branch that is not taken."""
     whole = isinstance(b, Tensor) and not b.is_floating_point()
     return torch.where(b == 0, torch.ones_like(b), b) if whole else b
 
@@ -162,7 +163,7 @@ REWRITES: dict[str, Callable[..., Any]] = TAKE_TENSORS | {
     "amax": _reduced(torch.amax),
     "amin": _reduced(torch.amin),
     "aminmax": lambda x, dim=None, keepdim=False: [
-        _reduced(it)(x, None if dim is None else [dim], keepdim) for it in (torch.amin, torch.amax)
+        _reduced(op)(x, None if dim is None else [dim], keepdim) for op in (torch.amin, torch.amax)
     ],
     "median": _median,
     "kthvalue": _kth,

@@ -1,22 +1,16 @@
-"""Part of a graph as straight-line code on a device, where every number is a 0-dim tensor."""
+"""Runs part of a graph as straight-line code on a device, where every number is a 0-dim tensor."""
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samestep.porting.ir.graph import (
-    COMPARISONS,
-    NUMBER_OPS,
-    Node,
-    TensorKind,
-    in_order,
-    substituted,
-)
+from samestep.porting.ir.graph import COMPARISONS, NUMBER_OPS, Node, in_order, substituted
 from samestep.porting.ir.rewrites import ON_NUMBERS, REWRITES
 from samestep.utils.ops import op_info
 
@@ -25,7 +19,7 @@ _PORTABLE = {torch.float64: torch.float32, torch.int8: torch.int32, torch.uint8:
 _STRUCTURAL: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x,  # every result is given its instruction's dtype
     "item": lambda x: x.reshape(()),
-    "pick": lambda results, place: results[place],
+    "pick": operator.getitem,
 }
 _ALIASING = ("given", "item", "fill", "cast", "float")
 
@@ -33,7 +27,7 @@ _ALIASING = ("given", "item", "fill", "cast", "float")
 class _Register(NamedTuple):
     """An earlier result, and the dtype in which an instruction wants it."""
 
-    place: int
+    position: int
     dtype: torch.dtype | None
 
 
@@ -45,9 +39,9 @@ class _Instruction(NamedTuple):
 
 
 def dtype_of(kind: Any, float64: bool) -> torch.dtype:
-    """What holds a value of `kind` on a device that has `float64` and bytes, or lacks them."""
+    """The dtype for a value of `kind`. A device without `float64` lacks 8-bit integers too."""
     numbers = {float: torch.float64, int: torch.int64, bool: torch.bool}
-    dtype = kind.dtype if isinstance(kind, TensorKind) else numbers[kind]
+    dtype = numbers[kind] if isinstance(kind, type) else kind.dtype
     return dtype if float64 else _PORTABLE.get(dtype, dtype)
 
 
@@ -56,7 +50,7 @@ def name_of(op: Any) -> str:
 
 
 def is_pointwise(node: Node) -> bool:
-    """Whether it works on numbers, or does the same to each element."""
+    """Whether a node works on numbers, or does the same to each element."""
     return isinstance(node.op, str) or torch.Tag.pointwise in node.op.tags
 
 
@@ -64,7 +58,7 @@ class Routine:
     """Computes `outputs` from the nodes that are `given`, and equals any that does the same.
 
     Args:
-        any_shape: all its tensors are in one shape, which it learns only as it runs.
+        any_shape: all its tensors have one shape, which it learns only when it is called.
 
     Attributes:
         inputs: those of the given nodes that it reads, in the order that it numbers them.
@@ -75,7 +69,7 @@ class Routine:
     ) -> None:
         self.inputs: list[Node] = []
         self._float64, self._any_shape = float64, any_shape
-        self._places: dict[Node, int] = {}
+        self._positions: dict[Node, int] = {}
         code: list[_Instruction] = []
         last_reads: dict[int, int] = {}
         for node in in_order(outputs, given):
@@ -86,15 +80,15 @@ class Routine:
                 self.inputs.append(node)
             else:
                 code.append(self._instruction(node))
-                last_reads |= {
-                    self._places[it]: len(code) - 1 for it in node.inputs if it in self._places
-                }
-            self._places[node] = len(code) - 1
-        self._code, self._results = tuple(code), tuple(self._places[it] for it in outputs)
+                read = (self._positions[arg] for arg in node.inputs if arg in self._positions)
+                last_reads |= dict.fromkeys(read, len(code) - 1)
+            self._positions[node] = len(code) - 1
+        self._code = tuple(code)
+        self._results = tuple(self._positions[node] for node in outputs)
         self._spent: list[list[int]] = [[] for _ in code]  # on XLA, a live tensor is an output
-        for place in last_reads.keys() - set(self._results):
-            self._spent[last_reads[place]].append(place)
-        self._places.clear()
+        for position in last_reads.keys() - set(self._results):
+            self._spent[last_reads[position]].append(position)
+        self._positions.clear()
 
     @property
     def form(self) -> Any:
@@ -113,22 +107,21 @@ class Routine:
         """The outputs, none of which shares memory with an input. `read` gives each input."""
         registers: list[Any] = [None] * len(self._code)
         fetch = functools.partial(_fetched, registers)
-        for place, (op, args, kwargs, dtype) in enumerate(self._code):
+        for position, (op, args, kwargs, dtype) in enumerate(self._code):
             if op == "given":
                 value = read(args[0])
             elif op == "fill":
-                value = _filled(
-                    fetch(args[0]), shape if args[1] is None else args[1], dtype, device
-                )
+                size = shape if args[1] is None else args[1]
+                value = _filled(fetch(args[0]), size, dtype, device)
             else:
                 value = _function(op, device)(*map(fetch, args), **{k: fetch(v) for k, v in kwargs})
-            registers[place] = value if dtype is None or value.dtype == dtype else value.to(dtype)
-            for spent in self._spent[place]:
+            registers[position] = (
+                value if dtype is None or value.dtype == dtype else value.to(dtype)
+            )
+            for spent in self._spent[position]:
                 registers[spent] = None
-        return [
-            registers[it].clone() if _may_alias(self._code[it].op) else registers[it]
-            for it in self._results
-        ]
+        outputs = ((registers[position], self._code[position].op) for position in self._results)
+        return [value.clone() if _may_alias(op) else value for value, op in outputs]
 
     def _instruction(self, node: Node) -> _Instruction:
         several = type(node.kind) is tuple
@@ -139,31 +132,26 @@ class Routine:
             shape = None if self._any_shape and node.kind.shape else node.kind.shape
             return _Instruction(op, (self._operand(node.args[0], None), shape), (), dtype)
         if op == "select":
-            sides = (self._operand(it, dtype) for it in node.args[1:])
+            sides = (self._operand(side, dtype) for side in node.args[1:])
             return _Instruction(op, (self._operand(node.args[0], None), *sides, dtype), (), dtype)
         if op in ("item", "cast"):
-            flat = op == "cast" or not node.args[0].kind.shape
-            return _Instruction(
-                "cast" if flat else op, (self._operand(node.args[0], None),), (), dtype
-            )
+            op = "cast" if op == "cast" or not node.args[0].kind.shape else op
+            return _Instruction(op, (self._operand(node.args[0], None),), (), dtype)
         if op in NUMBER_OPS:
-            kinds = {it.kind for it in (node, *node.inputs)}
+            kinds = {value.kind for value in (node, *node.inputs)}
             common = dtype_of(float if float in kinds else int, self._float64)
-            return _Instruction(
-                op, (common, *(self._operand(it, common) for it in node.args)), (), dtype
-            )
-        tensors = [it.kind.dtype for it in (node, *node.inputs) if isinstance(it.kind, TensorKind)]
-        floats = any(it.is_floating_point for it in tensors)
-        wide = torch.float64 if torch.float64 in tensors and self._float64 else torch.float32
+            operands = (self._operand(arg, common) for arg in node.args)
+            return _Instruction(op, (common, *operands), (), dtype)
+        dtypes = [value.dtype for value in (node, *node.inputs) if value.dtype is not None]
+        floats = any(used.is_floating_point for used in dtypes)
+        wide = torch.float64 if torch.float64 in dtypes and self._float64 else torch.float32
+        # The original rounds only once, where a rewrite has several operations.
+        widens = name_of(op) in REWRITES and name_of(op) not in COMPARISONS and not several
 
-        def operand(it: Node) -> Any:
-            if it.is_number:
-                return self._operand(it, wide if floats or it.kind is float else None)
-            # The original rounds only once, where a rewrite has several operations.
-            widen = name_of(op) in REWRITES and name_of(op) not in COMPARISONS and not several
-            return self._operand(
-                it, wide if widen and getattr(it.kind, "dtype", None) in _NARROW else None
-            )
+        def operand(arg: Node) -> Any:
+            if arg.is_number:
+                return self._operand(arg, wide if floats or arg.kind is float else None)
+            return self._operand(arg, wide if widens and arg.dtype in _NARROW else None)
 
         args, kwargs = substituted((node.args, node.kwargs), operand)
         kwargs = tuple(
@@ -172,14 +160,14 @@ class Routine:
         return _Instruction(op, args, kwargs, dtype)
 
     def _operand(self, node: Node, dtype: torch.dtype | None) -> Any:
-        return node.args[0] if node.op == "const" else _Register(self._places[node], dtype)
+        return node.args[0] if node.op == "const" else _Register(self._positions[node], dtype)
 
 
 def _fetched(registers: list[Any], arg: Any) -> Any:
     if type(arg) is _Register:
-        value = registers[arg.place]
+        value = registers[arg.position]
         return value if arg.dtype is None or arg.dtype == value.dtype else value.to(arg.dtype)
-    return [_fetched(registers, it) for it in arg] if type(arg) is tuple else arg
+    return [_fetched(registers, item) for item in arg] if type(arg) is tuple else arg
 
 
 def _may_alias(op: Any) -> bool:
@@ -189,9 +177,8 @@ def _may_alias(op: Any) -> bool:
 def _filled(value: Any, shape: Any, dtype: Any, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(dtype).expand(shape) if len(shape) else value.to(dtype)
-    return torch.full(
-        shape, float(value) if dtype.is_floating_point else value, dtype=dtype, device=device
-    )
+    value = float(value) if dtype.is_floating_point else value
+    return torch.full(shape, value, dtype=dtype, device=device)
 
 
 @functools.cache
@@ -220,11 +207,9 @@ def _on_finite(op: Any, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
     finite = matrix.isfinite().all()
     result = op(torch.where(finite, matrix, torch.zeros_like(matrix)), *args, **kwargs)
 
-    def marked(it: Tensor) -> Tensor:
-        return (
-            torch.where(finite, it, torch.full_like(it, torch.nan))
-            if it.is_floating_point()
-            else it
-        )
+    def marked(output: Tensor) -> Tensor:
+        if not output.is_floating_point():
+            return output
+        return torch.where(finite, output, torch.full_like(output, torch.nan))
 
     return marked(result) if isinstance(result, Tensor) else [*map(marked, result)]

@@ -13,7 +13,7 @@ from samestep.porting.tracing.refusal import Refusal, as_error
 
 
 class Check:
-    """Each of `flags` is 0, or the place in `errors`, from 1, of one that would be raised."""
+    """Computes `flags`. Each is 0, or one more than the index in `errors` of one to raise."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Check:
 
     def __call__(self, read: Callable[[Node], Tensor], device: torch.device) -> Tensor:
         """The largest flag. `read` gives what is `given`."""
-        flags = self._others(lambda place: read(self._others.inputs[place]), device)
+        flags = self._others(lambda index: read(self._others.inputs[index]), device)
         for routine, members in self._alike.items():
             inputs = [
                 read(nodes[0]) if len(set(nodes)) == 1 else torch.stack([*map(read, nodes)])

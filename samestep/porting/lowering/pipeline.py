@@ -1,8 +1,9 @@
-"""Takes an original through all the stages, once for each way in which it is called."""
+"""Takes an optimizer through capture, lowering and verification, and caches the programs."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import threading
 import warnings
 import weakref
@@ -19,10 +20,10 @@ from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting.capture import exploring
 from samestep.porting.capture.calls import GroupOptions, MethodCall
 from samestep.porting.capture.instances import ConstructorArgs, followed_options
-from samestep.porting.capture.layouts import RATE
+from samestep.porting.capture.layouts import LR
 from samestep.porting.capture.machine import Machine, Traits
-from samestep.porting.capture.slots import SlotTable, constant_in
-from samestep.porting.ir.graph import SELF, Key, Owner
+from samestep.porting.capture.slots import SlotTable
+from samestep.porting.ir.graph import SELF, Key, Node, Owner, constant_in
 from samestep.porting.lowering import verification
 from samestep.porting.lowering.program import Program
 from samestep.porting.tracing.branching import IndexesByCount
@@ -31,6 +32,7 @@ from samestep.porting.tracing.refusal import Refusal, reported
 from samestep.state.slots import working_dtype
 
 R = TypeVar("R")
+Programs = dict[MethodCall, Program]
 MODES = ("eval", "train")
 _KEPT_PROGRAMS = 32
 _PATTERNS_BEFORE_PROBING = 1  # of missing gradients. Frozen parameters make just one.
@@ -47,74 +49,66 @@ class Pipeline:
     """The programs of one optimizer, for as long as its groups have the same parameters.
 
     Attributes:
-        gap: the largest that verification has found.
+        gap: the largest error that verification has found, as a share of a step.
         only_clears: whether the original's `zero_grad` is known to do no more than torch's.
     """
 
-    def __init__(self, recipe: ConstructorArgs, habits: Traits) -> None:
+    def __init__(self, ctor: ConstructorArgs, traits: Traits) -> None:
         import torch._dynamo  # noqa: F401  # torch.optim would import it in mid-recording
 
-        self.recipe, self.gap = recipe, 0.0
-        self._guarded(lambda: self._start(habits))
+        self.ctor, self.gap = ctor, 0.0
+        self._guarded(lambda: self._start(traits))
         self._programs: dict[Hashable, list[Program]] = {}
         self._rules: dict[Hashable, Any] = {}
         self._separable: weakref.WeakKeyDictionary[Program, bool] = weakref.WeakKeyDictionary()
         self._patterns_met = 0
         self.only_clears = False
 
-    def _start(self, habits: Traits) -> None:
-        recipe = self.recipe
-        self.machine = Machine(recipe, recipe.params, habits)
+    def _start(self, traits: Traits) -> None:
+        ctor = self.ctor
+        self.machine = Machine(ctor, ctor.params, traits)
         self.table, self._version = SlotTable(self.machine), self.machine.version
         self._small: Machine | None = None
-        recipe.built = recipe.built or self.machine.instance.built
-        if recipe.built != self.machine.instance.built and not recipe.lenient:
+        ctor.built = ctor.built or self.machine.instance.built
+        if ctor.built != self.machine.instance.built and not ctor.lenient:
             reason = "must be captured again, but something that its constructor read has changed."
             raise Refusal("python-state", reason, "Leave the constructor's arguments as they are.")
 
     def settings(
         self, groups: Sequence[ParamGroup], scheduled: Iterable[Key] = ()
     ) -> tuple[GroupOptions, Hashable]:
-        """The groups' options as a capture takes them, and all among them that is no number."""
-        first, owned = self.machine.first_groups, self.machine.habits.owned
-        options = [
-            {k: v for k, v in (first[n] | group).items() if k != "params" and (n, k) not in owned}
-            for n, group in enumerate(groups)
-        ]
+        """The groups' options as a capture takes them, and a sketch of the non-numeric ones."""
+        first, unowned = self.machine.first_groups, self.machine.traits.unowned
+        options = [unowned(n, first[n] | group) for n, group in enumerate(groups)]
         values: dict[Key, Any] = {}
-        shaping = [followed_options(*it, values.__setitem__) for it in enumerate(options)]
-        # Schedulers change the rate in every step, which must not cost the host any work.
-        on_device = frozenset(
-            [*scheduled, *(k for k, v in values.items() if k.path == RATE or torch.is_tensor(v))]
-        )
-        frozen = frozenset(n for n, it in enumerate(self.recipe.params) if not it.requires_grad)
+        structure = [followed_options(*pair, values.__setitem__) for pair in enumerate(options)]
+        # Schedulers change `lr` in every step, which must not cost the host any work.
+        changing = (k for k, v in values.items() if k.path == LR or torch.is_tensor(v))
+        on_device = frozenset([*scheduled, *changing])
+        frozen = frozenset(n for n, param in enumerate(self.ctor.params) if not param.requires_grad)
         values = {key: _on_host(value) for key, value in values.items()}
-        return GroupOptions(options, values, on_device, frozen), sketch(shaping)
+        return GroupOptions(options, values, on_device, frozen), sketch(structure)
 
     def program(
-        self, call: MethodCall, settings: GroupOptions, shaping: Hashable, float64: bool
+        self, call: MethodCall, settings: GroupOptions, structure: Hashable, float64: bool
     ) -> Program:
-        """A verified program. `shaping` stands for all the options that are not numbers."""
-        key = shaping, settings.on_device, settings.frozen, float64
+        """A verified program. `structure` stands for all the options that are not numbers."""
+        key = structure, settings.on_device, settings.frozen, float64
         known = self._programs.get((call, key), ())
-        if found := run_in_clean_thread(
-            lambda: next((it for it in known if it.holds(settings.values)), None)
-        ):
+        valid = (program for program in known if program.holds(settings.values))
+        if found := run_in_clean_thread(lambda: next(valid, None)):
             return found
-        if (
-            call.method == "step"
-            and self._patterns_met >= _PATTERNS_BEFORE_PROBING
-            and self._spans_the_groups(call)
-        ):
-            whole = self.program(MethodCall("step", self.trainable), settings, shaping, float64)
+        should_probe = call.method == "step" and self._patterns_met >= _PATTERNS_BEFORE_PROBING
+        if should_probe and self._spans_the_groups(call):
+            whole = self.program(MethodCall("step", self.trainable), settings, structure, float64)
             if whole not in self._separable:
                 self._separable[whole] = self._guarded(lambda: self._is_separable(whole, settings))
             if self._separable[whole] and whole.table is self.table:
                 return whole
         self._patterns_met += call.method == "step" and frozenset() < call.present < self.trainable
         programs = self._guarded(lambda: self._verified(call, settings, float64))
-        for each, program in programs.items():
-            self._programs.setdefault((each, key), []).insert(0, program)
+        for captured_call, program in programs.items():
+            self._programs.setdefault((captured_call, key), []).insert(0, program)
         while len(self._programs) > _KEPT_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         return programs[call]
@@ -139,50 +133,40 @@ class Pipeline:
     def _spans_the_groups(self, call: MethodCall) -> bool:
         """Whether some gradients are missing, but no group is left without any."""
         group_of, trainable = self.machine.graph.group_of.get, self.trainable
-        return call.present != trainable and {*map(group_of, call.present)} == {
-            *map(group_of, trainable)
-        }
+        groups = {*map(group_of, call.present)}
+        return call.present != trainable and groups == {*map(group_of, trainable)}
 
     def _is_separable(self, whole: Program, settings: GroupOptions) -> bool:
         """Whether a missing gradient only leaves out its own parameter, so one program serves."""
         trainable, outputs = self.trainable, whole.capture.outputs
-        groups = [[n for n in it if n in trainable] for it in self.machine.instance.members]
-        halves = [frozenset(n for it in groups for n in it[start::2] or it) for start in (0, 1)]
-        probes = exploring.capture(
-            self.machine, [MethodCall("step", it) for it in halves], settings
-        )
+        groups = [[n for n in group if n in trainable] for group in self.machine.instance.members]
+        halves = [frozenset(n for group in groups for n in group[i::2] or group) for i in (0, 1)]
+        calls = [MethodCall("step", half) for half in halves]
+        probes = exploring.capture(self.machine, calls, settings).values()
+
+        def restricted(present: frozenset[int]) -> dict[Key, Node]:
+            kept = (k for k in outputs if k.owner.level != "param" or k.owner.number in present)
+            return {key: outputs[key] for key in kept}
+
         return (
-            not whole.grad_writes
-            and whole.check is None
-            and not whole.capture.dropped
+            not (whole.grad_writes or whole.check or whole.capture.dropped)
             and self.machine.version == self._version
-            and all(
-                probe.outputs
-                == {
-                    key: node
-                    for key, node in outputs.items()
-                    if key.owner.level != "param" or key.owner.number in probe.present
-                }
-                for probe in probes.values()
-            )
+            and all(probe.outputs == restricted(probe.present) for probe in probes)
         )
 
-    def is_for(self, recipe: ConstructorArgs) -> bool:
+    def is_for(self, ctor: ConstructorArgs) -> bool:
         """Whether the user has changed no more than options."""
-        params, members = recipe.params, recipe.members
-        machine = self.machine
+        before = [(kind.shape, working_dtype(kind.dtype)) for kind in self.machine.kinds]
         return (
-            members == machine.instance.members
-            and [tuple(param.shape) for param in params] == [it.shape for it in machine.kinds]
-            and [working_dtype(p.dtype) for p in params]
-            == [working_dtype(it.dtype) for it in machine.kinds]
-            and sketch(recipe.attributes) == sketch(self.recipe.attributes)
-            and recipe.strays == self.recipe.strays
+            ctor.members == self.machine.instance.members
+            and [(tuple(p.shape), working_dtype(p.dtype)) for p in ctor.params] == before
+            and sketch(ctor.attributes) == sketch(self.ctor.attributes)
+            and ctor.strays == self.ctor.strays
         )
 
     def restarted(self, old: Pipeline) -> list[tuple[Owner, str]]:
         """The slots that start from another value than in `old`, since the user has set one."""
-        edits = [sketch(it.recipe.attributes) for it in (old, self)]
+        edits = [sketch(pipeline.ctor.attributes) for pipeline in (old, self)]
         before, now = old.table.initial, self.table.initial
         return [
             (owner, name)
@@ -193,11 +177,8 @@ class Pipeline:
 
     def require_continues(self, old: Pipeline) -> None:
         """Raise a `PortabilityError` unless the slots of `old` mean the same here."""
-        changed = [
-            k
-            for k, v in self.recipe.attributes.items()
-            if old.recipe.attributes.get(k, self) is not v
-        ]
+        before = old.ctor.attributes
+        changed = [k for k, v in self.ctor.attributes.items() if before.get(k, self) is not v]
         variables = {path[1] for owner, path in old.machine.variables if owner == SELF}
         renumbered = any(
             [*old.machine.slots_in(owner, a)] != [*self.machine.slots_in(owner, b)]
@@ -206,34 +187,30 @@ class Pipeline:
             for a, b in zip(layouts, self.machine.layouts.get(owner, ()), strict=False)
         )
         if renumbered or variables.intersection(changed) or self.restarted(old):
-            reason = "This change gives its state another form or value in mid-run."
-            with reported(self.recipe.kind):
-                raise Refusal("python-state", reason, "Make it before the first step.")
+            reason = "has been changed in mid-run so that its state takes another form or value."
+            with reported(self.ctor.kind):
+                raise Refusal("python-state", reason, "Make that change before the first step.")
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """Those that the original's constructor left."""
+        """The attributes that the original's constructor left."""
         return self.machine.layouts[SELF][0].tree.children["attributes"].children
 
     def attribute(self, name: str, shared: Mapping[str, Tensor]) -> Any:
-        """One of the original's: its value if that never changes, or else its slot."""
-        path = ("attributes", name)
-        if slots := [it for key, it in self.table.names[SELF].items() if key.path == path]:
+        """An attribute of the original: its value if that never changes, or else its slot."""
+        path, cls = ("attributes", name), self.ctor.kind
+        if slots := [slot for key, slot in self.table.names[SELF].items() if key.path == path]:
             return shared[slots[0]]
-        values = [it.leaves.get(path, self) for it in self.machine.layouts[SELF]]
+        values = [layout.leaves.get(path, self) for layout in self.machine.layouts[SELF]]
         is_plain = isinstance(values[0], bool | int | float | str | None)
-        if (is_plain or id(values[0]) in self.machine.foreign()) and len(
-            {*map(sketch, values)}
-        ) == 1:
+        is_readable = is_plain or id(values[0]) in self.machine.foreign()
+        if is_readable and len({*map(sketch, values)}) == 1:
             return values[0]
-        if (
-            values[0] is self
-            and not hasattr(getattr(self.recipe.kind, name, len), "__get__")
-            and not callable(getattr(self.recipe.kind, name, len))
-        ):
-            return getattr(self.recipe.kind, name)
-        why = " Its slots are in `state_store.shared`, and an object that you pass stays yours."
-        absent = f"The port of {self.recipe.kind.__name__} has no attribute {name!r}."
+        member = getattr(cls, name, len)  # a function, if there is none
+        if values[0] is self and not (hasattr(member, "__get__") or callable(member)):
+            return member
+        why = " The port keeps it in `state_store.shared`, unless it is an object that you passed."
+        absent = f"The port of {cls.__name__} has no attribute {name!r}."
         raise AttributeError(absent + why * self.has_attribute(name))
 
     def slot_for(self, name: str, value: Any) -> str | None:
@@ -247,11 +224,11 @@ class Pipeline:
         return self.table.names[SELF][key] if fits else None
 
     def has_attribute(self, name: str) -> bool:
-        return any(("attributes", name) in it.leaves for it in self.machine.layouts[SELF])
+        return any(("attributes", name) in layout.leaves for layout in self.machine.layouts[SELF])
 
     def _guarded(self, work: Callable[[], R]) -> R:
         def run() -> R:
-            with _ONE_AT_A_TIME, collector_paused(), left_alone(), reported(self.recipe.kind):
+            with _ONE_AT_A_TIME, collector_paused(), left_alone(), reported(self.ctor.kind):
                 return work()
 
         return run_in_clean_thread(run)
@@ -260,66 +237,49 @@ class Pipeline:
         self, calls: Sequence[MethodCall], settings: GroupOptions
     ) -> dict[MethodCall, exploring.Capture]:
         """Capture `calls`, and with them whatever else leads to a phase."""
-        modes = [
-            MethodCall(name) for name in MODES if callable(getattr(self.recipe.kind, name, None))
-        ]
+        modes = (name for name in MODES[::-1] if callable(getattr(self.ctor.kind, name, None)))
+        calls = list(dict.fromkeys([*map(MethodCall, modes), *calls]))
         while True:
             try:
-                return exploring.capture(
-                    self.machine, [*dict.fromkeys([*modes[::-1], *calls])], settings
-                )
+                return exploring.capture(self.machine, calls, settings)
             except IndexesByCount as indexing:
-                habits = self.machine.habits
-                if self.machine.in_use or habits.in_lockstep:
+                traits = self.machine.traits
+                if self.machine.in_use or traits.in_lockstep:
                     reason = "uses a number that changes from step to step as an index."
                     raise Refusal("host-read", reason, site=self.machine.graph.site) from None
-                habits.has_tables, habits.in_lockstep = True, indexing.is_own
-                habits.miscounting.clear()
-                habits.irregular.clear()
-                self._start(habits)
+                traits.has_tables, traits.in_lockstep = True, indexing.is_own
+                traits.miscounting.clear()
+                traits.irregular.clear()
+                self._start(traits)
 
-    def _verified(
-        self, call: MethodCall, settings: GroupOptions, float64: bool
-    ) -> dict[MethodCall, Program]:
+    def _verified(self, call: MethodCall, settings: GroupOptions, float64: bool) -> Programs:
         step = call if call.method == "step" else MethodCall("step", self.trainable)
         captures, machine = self.captured([call, step], settings), self.machine
-        others = sorted(captures.keys() - {step}, key=lambda it: (it.method in MODES, it.method))
+        others = sorted(captures.keys() - {step}, key=lambda c: (c.method in MODES, c.method))
         if machine.version != self._version:
             self.table, self._version, self._programs = SlotTable(machine), machine.version, {}
-        programs = self._lowered(machine, self.table, captures, settings, float64)
 
-        tried = programs
-        if (shapes := verification.miniature(self.recipe.params)) is not None:
-            machine = self._small = self._small or Machine(
-                self.recipe, shapes, copy.deepcopy(machine.habits)
-            )
-            captures = exploring.capture(machine, list(captures), settings)
-            tried = self._lowered(machine, SlotTable(machine), captures, settings, float64)
+        def lowered(table: SlotTable, captures: Mapping[MethodCall, exploring.Capture]) -> Programs:
+            lower = functools.partial(Program, table, settings.values, float64, self._rules)
+            return {call: lower(capture) for call, capture in captures.items()}
+
+        programs = tried = lowered(self.table, captures)
+        if (shapes := verification.miniature(self.ctor.params)) is not None:
+            self._small = self._small or Machine(self.ctor, shapes, copy.deepcopy(machine.traits))
+            captures = exploring.capture(self._small, list(captures), settings)
+            tried = lowered(SlotTable(self._small), captures)
         with torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # its warnings would be about our random numbers
-            trial = verification.Verifier(machine, settings, tried)
-            trial.run(step, others)
-            self.gap = max(self.gap, trial.gap)
+            warnings.simplefilter("ignore")  # the original's would be about our random inputs
+            verifier = verification.Verifier(settings, tried)
+            verifier.run(step, others)
+            self.gap = max(self.gap, verifier.gap)
         return programs
 
     @property
     def trainable(self) -> frozenset[int]:
         """The parameters that the engine would update, if they had gradients."""
-        params, grouped = self.recipe.params, self.machine.graph.group_of
+        params, grouped = self.ctor.params, self.machine.graph.group_of
         return frozenset(n for n in grouped if params[n].is_floating_point() and params[n].numel())
-
-    def _lowered(
-        self,
-        machine: Machine,
-        table: SlotTable,
-        captures: dict[MethodCall, exploring.Capture],
-        settings: GroupOptions,
-        float64: bool,
-    ) -> dict[MethodCall, Program]:
-        return {
-            call: Program(machine, table, it, settings.values, float64, self._rules)
-            for call, it in captures.items()
-        }
 
 
 def _on_host(value: Any) -> float:

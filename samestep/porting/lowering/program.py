@@ -1,4 +1,4 @@
-"""Cuts a capture into what the host computes, what parameters share, and a rule for each."""
+"""Splits a captured graph into host values, values that parameters share, and their rules."""
 
 from __future__ import annotations
 
@@ -13,19 +13,17 @@ from samestep.engine.rules.rule import Options, Rule, State, Update
 from samestep.porting.capture.counting import Sweep
 from samestep.porting.capture.exploring import Capture
 from samestep.porting.capture.layouts import GRAD, PHASE, RAISES, WEIGHT, phase_key
-from samestep.porting.capture.machine import Machine
-from samestep.porting.capture.slots import SlotTable, constant_in, step_key
+from samestep.porting.capture.slots import SlotTable, step_key
 from samestep.porting.ir.bounds import Bounds
 from samestep.porting.ir.graph import (
     CONSTANT,
     MANY,
     OPTION,
     VARYING,
-    Graph,
     Key,
     Node,
     Owner,
-    TensorKind,
+    constant_in,
     evaluate,
     in_order,
     joined,
@@ -37,7 +35,7 @@ from samestep.quirks import operations
 from samestep.quirks.findings import Finding
 from samestep.state.slots import STEP
 
-_ENTRY_BY_ENTRY = ("where", "rsub", "masked_fill", "floor_divide")  # not tagged so in every torch
+_ELEMENTWISE = ("where", "rsub", "masked_fill", "floor_divide")  # not tagged so in every torch
 _REDUCTIONS = ("linalg_vector_norm", "sum", "mean", "max", "min", "std", "var", "any", "all")
 
 
@@ -46,7 +44,7 @@ class PortedRule:
 
     Args:
         reads, writes: `WEIGHT`, `GRAD` or a slot's name for each of the routine's inputs and
-            outputs. A number is a place among the shared values.
+            outputs. An integer is an index into the shared values.
     """
 
     def __init__(
@@ -56,15 +54,15 @@ class PortedRule:
         self.__qualname__ = name
 
     def __call__(self, weight: Tensor, grad: Tensor, state: State, options: Options) -> Update:
-        return self.given(lambda place: getattr(options, f"shared{place}"), weight, grad, state)
+        return self.given(lambda index: getattr(options, f"shared{index}"), weight, grad, state)
 
     def given(
         self, shared: Callable[[int], Tensor], weight: Tensor, grad: Any, state: State
     ) -> Update:
         own: dict[Any, Tensor] = {**state, WEIGHT: weight, GRAD: grad}
 
-        def read(place: int) -> Tensor:
-            source = self._reads[place]
+        def read(index: int) -> Tensor:
+            source = self._reads[index]
             return shared(source) if isinstance(source, int) else own[source]
 
         new = dict(zip(self._writes, self._routine(read, weight.device, weight.shape), strict=True))
@@ -82,27 +80,26 @@ class Program:
     """One call of the original, ready for a device.
 
     Attributes:
-        uploads: the numbers that the host works out from the options, in its own precision.
-        parts: by its place, what happens to each parameter.
-        written: the names of the slots that it changes.
+        uploads: the numbers that the host computes from the options, in float64.
+        param_rules: what happens to each parameter, by its index.
+        written: the names of the slots that the call changes.
         shared_writes: the new value of each shared slot that changes, by name.
-        grad_writes: what it leaves in gradients, as one that keeps its momentum there does.
-        check: what finds out whether the original would raise, unless it never does.
+        grad_writes: what the call leaves in gradients, as where momentum is kept in them.
+        check: finds out whether the original would raise. None if it never does.
     """
 
     def __init__(
         self,
-        machine: Machine,
         table: SlotTable,
-        capture: Capture,
         options: Mapping[Key, float],
         float64: bool,
         rules: dict[Any, Rule],
+        capture: Capture,
     ) -> None:
         self.capture, self.table, self.float64 = capture, table, float64
         self.guards = dict(capture.guards)
-        self._machine, self._options, self._rules = machine, options, rules
-        graph = machine.graph
+        self._machine, self._options, self._rules = table.machine, options, rules
+        graph = table.machine.graph
         sweep = Sweep(graph, capture.outputs, table.derived, options, self.guards)
         outputs = {key: node for key, node in capture.outputs.items() if key not in table.derived}
         flags = {key: outputs.pop(key) for key in list(outputs) if key.path[0] == RAISES}
@@ -114,16 +111,18 @@ class Program:
             outputs = graph.rewritten(outputs, sweep.without_ties)
         needed = in_order(node for key, node in outputs.items() if not _is_grad(key))
         used = {node for node in needed if node.level == VARYING}
-        # What it leaves in a gradient matters only if this step has no use for it.
-        outputs = {key: it for key, it in outputs.items() if not (_is_grad(key) and it in used)}
+        # What is left in a gradient matters only if this step has no use for it.
+        outputs = {k: node for k, node in outputs.items() if not (_is_grad(k) and node in used)}
         for stage in (self._without_first_zeros, self._with_derived, self._with_stable_powers):
             outputs, flags = graph.rewritten(outputs, stage), graph.rewritten(flags, stage)
         checks = [graph.number("mul", flag, key.path[1] + 1) for key, flag in flags.items()]
         outputs = {key: node for key, node in outputs.items() if node is not graph.leaf(key)}
         self.written = {table.names[key.owner].get(key, "") for key in outputs} - {""}
-        readers = _readers(in_order(outputs.values(), _OnHost()), outputs)
-        self._nodes = in_order([*outputs.values(), *checks], _OnHost())
-        self.uploads = [node for node in self._nodes if node in _OnHost()]
+        roots = [*outputs.values(), *checks]
+        on_host = {node for node in in_order(roots) if node.level == OPTION and node.is_number}
+        readers = _readers(in_order(outputs.values(), on_host), outputs)
+        self._nodes = in_order(roots, on_host)
+        self.uploads = [node for node in self._nodes if node in on_host]
 
         own: dict[int, dict[Key, Node]] = {}
         self.shared_writes: dict[str, Node] = {}
@@ -135,14 +134,13 @@ class Program:
                 own.setdefault(key.owner.number, {})[key] = node
             else:
                 self.shared_writes[table.names[key.owner][key]] = node
-        self.parts = {n: self._part(n, it, _Boundary(n, readers)) for n, it in own.items()}
-        taken = [node for part in self.parts.values() for node in part.takes]
-        self._shared = list(
-            dict.fromkeys([*taken, *self.shared_writes.values(), *self.grad_writes.values()])
-        )
+        self.param_rules = {n: self._param_rule(own[n], _Boundary(n, readers)) for n in own}
+        shared = [node for rule in self.param_rules.values() for node in rule.takes]
+        shared += [*self.shared_writes.values(), *self.grad_writes.values()]
+        self._shared = list(dict.fromkeys(shared))
         given = {*self.uploads, *(node for node in self._nodes if node.op == "input")}
         self._routine = Routine(self._shared, given, float64)
-        self.check = Check(checks, given, float64, machine.errors) if checks else None
+        self.check = Check(checks, given, float64, table.machine.errors) if checks else None
 
     def holds(self, options: Mapping[Key, float]) -> bool:
         """Whether the original would go the way that was captured, with these options."""
@@ -152,7 +150,7 @@ class Program:
         self, read: Callable[[Node], Tensor], device: torch.device
     ) -> dict[Node, Tensor]:
         """All that is computed before any parameter changes. `read` gives leaves and uploads."""
-        values = self._routine(lambda place: read(self._routine.inputs[place]), device)
+        values = self._routine(lambda index: read(self._routine.inputs[index]), device)
         return dict(zip(self._shared, values, strict=True))
 
     def name(self, key: Key) -> Any:
@@ -163,31 +161,28 @@ class Program:
 
     @property
     def rewrites(self) -> list[str]:
-        """The operations that some vendor lacks, and that it does without."""
+        """The operations that some vendor lacks, and that have been rewritten."""
         names = {name_of(node.op) for node in self._nodes if not isinstance(node.op, str)}
-        troubled = {
-            key.partition(":")[0] for key, row in operations.table().items() if row.troubled
-        }
-        return sorted(names & REWRITES.keys() & troubled)
+        troubled = (key for key, row in operations.table().items() if row.troubled)
+        return sorted(names & REWRITES.keys() & {key.partition(":")[0] for key in troubled})
 
     @property
     def rounds_narrowly(self) -> bool:
         """Whether the original computes anything in 16 bits."""
-        dtypes = {node.kind.dtype for node in self._nodes if isinstance(node.kind, TensorKind)}
-        return not dtypes.isdisjoint((torch.bfloat16, torch.float16))
+        return any(node.dtype in (torch.bfloat16, torch.float16) for node in self._nodes)
 
     def troubles(self) -> Iterator[tuple[operations.Row, Finding]]:
-        """What remains that some vendor lacks."""
+        """The operations that some vendor lacks, and that remain after the rewrites."""
         for node in self._nodes:
             for row in filter(None, map(operations.table().get, _rows_for(node))):
                 if row.troubled:
                     yield row, row.finding(node.site)
 
     def depends_on(self, owner: Owner, path: tuple[Any, ...]) -> bool:
-        """Whether a value that the original holds has a say in anything but itself."""
+        """Whether a value that the original holds affects anything but itself."""
         outputs = self.capture.outputs.items()
         others = in_order(node for key, node in outputs if key[:2] != (owner, path))
-        return any(it.op == "input" and it.args[0][:2] == (owner, path) for it in others)
+        return any(node.op == "input" and node.args[0][:2] == (owner, path) for node in others)
 
     # Rewriting the graph
 
@@ -215,7 +210,7 @@ class Program:
 
     def _with_stable_powers(self, node: Node) -> Node:
         """In float32, βᵗ drifts and 1 − βᵗ loses half its digits. The host takes log β instead."""
-        graph: Graph = self._machine.graph
+        graph = self._machine.graph
         if node.op == "pow" and node.level == VARYING and node.kind is float:
             base, exponent = node.args
             if base.level != VARYING and evaluate([base], self._options)[0] > 0:
@@ -227,32 +222,25 @@ class Program:
                 return graph.number("neg", graph.number("expm1", *power.args))
         return node
 
-    # Cutting it
+    # Splitting the graph
 
-    def _part(self, place: int, outputs: dict[Key, Node], boundary: _Boundary) -> ParamRule:
-        shape, nodes = self._machine.kinds[place].shape, in_order(outputs.values(), boundary)
-        others = [it for it in nodes if it in boundary and it.param != place]
-        own = [it for it in nodes if not (it in boundary and it.param != place)]
-        mixing = [it for it in own if not _keeps_entries_apart(it, shape)]
-        any_shape = bool(shape) and all(it.is_scalar for it in others)
-        any_shape = any_shape and all(_reduces_all(it, shape) for it in mixing)
-        kind = any_shape and not mixing, any_shape and bool(mixing)  # as a `Rule` takes them
+    def _param_rule(self, outputs: dict[Key, Node], boundary: _Boundary) -> ParamRule:
+        index, nodes = boundary.index, in_order(outputs.values(), boundary)
+        shape = self._machine.kinds[index].shape
+        others = {node for node in nodes if node in boundary and node.param != index}
+        mixing = [n for n in nodes if n not in others and not _is_elementwise(n, shape)]
+        any_shape = bool(shape) and all(node.is_scalar for node in others)
+        any_shape = any_shape and all(_reduces_all(node, shape) for node in mixing)
+        flags = any_shape and not mixing, any_shape and bool(mixing)  # as a `Rule` takes them
         routine = Routine(list(outputs.values()), boundary, self.float64, any_shape)
-        takes = [it for it in routine.inputs if it.op != "input" or it.param != place]
-        reads = tuple(
-            takes.index(it) if it in takes else self.name(it.args[0]) for it in routine.inputs
-        )
+        inputs = routine.inputs
+        takes = [node for node in inputs if node.op != "input" or node.param != index]
+        reads = tuple(takes.index(n) if n in takes else self.name(n.args[0]) for n in inputs)
         writes = tuple(map(self.name, outputs))
-        form = (
-            routine.form,
-            reads,
-            writes,
-            kind,
-            tuple(dtype_of(it.kind, True) for it in takes),
-        )
-        if form not in self._rules:
-            name = self._machine.recipe.kind.__name__
-            self._rules[form] = Rule(PortedRule(routine, reads, writes, name), *kind)
+        dtypes = tuple(dtype_of(node.kind, True) for node in takes)
+        if (form := (routine.form, reads, writes, flags, dtypes)) not in self._rules:
+            name = self._machine.ctor.kind.__name__
+            self._rules[form] = Rule(PortedRule(routine, reads, writes, name), *flags)
         return ParamRule(self._rules[form], tuple(takes))
 
 
@@ -273,24 +261,17 @@ def _rows_for(node: Node) -> Iterator[str]:
         yield f"dtype:{str(dtype).removeprefix('torch.')}"
 
 
-class _OnHost:
-    """The numbers that follow from the options alone."""
-
-    def __contains__(self, node: Any) -> bool:
-        return bool(node.level == OPTION and node.is_number)
-
-
 @dataclass
 class _Boundary:
     """The nodes that a parameter's rule is given: its own leaves, and what is not its alone."""
 
-    place: int
+    index: int
     readers: Mapping[Node, int | None]
 
     def __contains__(self, node: Any) -> bool:
         if node.op == "input":
             return True
-        if node.level == CONSTANT or node.param == self.place or type(node.kind) is tuple:
+        if node.level == CONSTANT or node.param == self.index or type(node.kind) is tuple:
             return False
         if node.param is None:
             return bool(node.is_scalar)
@@ -303,22 +284,22 @@ def _readers(nodes: Sequence[Node], outputs: Mapping[Key, Node]) -> dict[Node, i
     for (owner, _, _), node in outputs.items():
         readers[node] = joined(readers.get(node), owner.number if owner.level == "param" else MANY)
     for node in reversed(nodes):
-        for it in node.inputs:
-            readers[it] = joined(readers.get(it), readers[node])
+        for arg in node.inputs:
+            readers[arg] = joined(readers.get(arg), readers[node])
     return readers
 
 
-def _keeps_entries_apart(node: Node, shape: tuple[int, ...]) -> bool:
-    if not (node.is_scalar or (isinstance(node.kind, TensorKind) and node.kind.shape == shape)):
+def _is_elementwise(node: Node, shape: tuple[int, ...]) -> bool:
+    if not (node.is_scalar or (node.dtype is not None and node.kind.shape == shape)):
         return False
-    if node.is_scalar and not all(it.is_scalar for it in node.inputs):
+    if node.is_scalar and not all(arg.is_scalar for arg in node.inputs):
         return False
-    return is_pointwise(node) or name_of(node.op) in _ENTRY_BY_ENTRY
+    return is_pointwise(node) or name_of(node.op) in _ELEMENTWISE
 
 
 def _reduces_all(node: Node, shape: tuple[int, ...]) -> bool:
-    """Whether it makes one number of all entries, without naming their dimensions."""
+    """Whether a node reduces all elements to one number, without naming their dimensions."""
     if name_of(node.op) not in _REDUCTIONS or not node.is_scalar or len(node.inputs) != 1:
         return False
     arguments = (*node.args, *(value for _, value in node.kwargs))
-    return node.inputs[0].kind.shape == shape and not any(type(it) is tuple for it in arguments)
+    return node.inputs[0].kind.shape == shape and not any(type(arg) is tuple for arg in arguments)

@@ -1,4 +1,4 @@
-"""Answers what Python asks of a number that has no value: a branch, an index, text or an error."""
+"""Decides what Python does with a traced number: a branch, an index, a string or an error."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from samestep.porting.tracing import objects, watching
 from samestep.porting.tracing.refusal import Refusal
 from samestep.utils.callers import Site
 
-_MOST_TURNS = 24  # of one branch, for one parameter
-_MOST_PLACES = 16  # of a table that a count indexes
+_MOST_TURNS = 24  # how often one parameter may meet one branch
+_LONGEST_TABLE = 16  # the most items of a list that a count may index
 
 
 class Probed(BaseException):
@@ -22,7 +22,7 @@ class Probed(BaseException):
 
 
 class IndexesByCount(BaseException):
-    """A list is indexed by a count, which `is_own` if it is each parameter's."""
+    """A list is indexed by a step count. That count `is_own` if each parameter has its own."""
 
     def __init__(self, is_own: bool) -> None:
         self.is_own = is_own
@@ -43,17 +43,17 @@ class Decision(NamedTuple):
 
 
 class Branching:
-    """The way that one run of the original takes.
+    """The path that one run of the original takes.
 
     Args:
-        handled: says of each error that has been probed whether the original catches it.
+        handled: for each error that has been probed, whether the original catches it.
 
     Attributes:
-        decisions: the way that it went at each condition on the device's values.
-        guards: what it found of expressions of the options. The run holds while they do.
-        failures: each condition under which it would have raised an error, and that error.
-        probe: the error that it raised on trial, and where.
-        text_site: where it made text of a number on the device.
+        decisions: the side taken at each condition on the device's values.
+        guards: the values of expressions of the options. The run is valid while they hold.
+        failures: each condition under which the original would raise, with the error.
+        probe: the error that was raised on trial, and where.
+        text_site: where the original formatted a number that is on the device.
     """
 
     def __init__(
@@ -72,19 +72,19 @@ class Branching:
         self.probe: tuple[Any, BaseException] | None = None
         self.text_site: Site | None = None
         self._turns: Counter[Any] = Counter()
-        self._focus: int | None = None  # the parameter that it last worked on
+        self._focus: int | None = None  # the parameter that was read last
 
     def decide(self, condition: Node) -> bool:
         if condition.level != VARYING:
             return bool(self.value_of(condition, ""))
-        if self.probe is not None:  # it has gone on, so it handles that error
+        if self.probe is not None:  # the original has gone on, so it handles that error
             raise Probed
         if condition not in self.decisions:
             param, group = condition.param, condition.group
             if param == MANY and self._focus is not None:
                 param, group = self._focus, self.graph.group_of.get(self._focus)
-            elif param is None and group == MANY:  # as where one group's rate meets the largest
-                group = next((it.group for it in condition.inputs if it.group != MANY), None)
+            elif param is None and group == MANY:  # as in comparing one `lr` with the largest
+                group = next((arg.group for arg in condition.inputs if arg.group != MANY), None)
                 group = MANY if group is None else group
             fork = Fork(self.graph.site, self._turns[self.graph.site, param, group])
             self._turns[self.graph.site, param, group] += 1
@@ -104,14 +104,14 @@ class Branching:
         return self.guards[node]
 
     def index_of(self, number: Any) -> int:
-        """A count modulo a few is followed as a branch with as many sides."""
+        """A count modulo a small `n` is followed as a branch with `n` sides."""
         node = number.node.args[0] if number.node.op == "trunc" else number.node
         size = node.args[1].args[0] if node.op == "mod" and node.args[1].op == "const" else 0
-        if node.level != VARYING or not 0 < size <= _MOST_PLACES or node.param == MANY:
+        if node.level != VARYING or not 0 < size <= _LONGEST_TABLE or node.param == MANY:
             return operator.index(self.value_of(number.node, "is used as an index or a count"))
         if not self._has_tables or node.param is not None:
             raise IndexesByCount(is_own=node.param is not None)
-        return next((place for place in range(int(size) - 1) if number == place), int(size) - 1)
+        return next((index for index in range(int(size) - 1) if number == index), int(size) - 1)
 
     def text_of(self, node: Node, specification: str) -> str:
         if node.level != VARYING and node.is_number:
@@ -120,7 +120,7 @@ class Branching:
         return "<a number on the device>"
 
     def raise_if(self, condition: Node, error: BaseException, checked: bool = True) -> None:
-        """Branch if the original handles `error`. If not, the step is to be `checked` for it."""
+        """Branch if the original handles `error`. If not, and `checked`, each step tests for it."""
         handled: bool | None = condition.level != VARYING
         if not handled and self._handled is not None and isinstance(error, Exception):
             frames = watching.user_frames(sys._getframe())  # noqa: SLF001

@@ -24,16 +24,15 @@ import torch
 from torch import Tensor
 
 from samestep.porting.tracing import objects
-from samestep.porting.tracing.numbers import is_followed
 from samestep.porting.tracing.refusal import Refusal
-from samestep.porting.tracing.tensors import Traced
+from samestep.porting.tracing.tensors import Traced, is_traced
 from samestep.utils.callers import VENDOR_FOLDERS, is_user_code
 from samestep.utils.trees import attributes_of
 
-#: Among the names, this one stands for them all.
+#: Looking up this attribute counts as looking up all of them.
 EVERY_NAME = "__dict__"
 NO_RANDOM = "Turn off the option that draws them, or write it as an `ss.Optimizer`."
-#: By their id, what `watching` has put into namespaces for a while, and what each has replaced.
+#: The id of each shim that `watching` puts into a namespace, and what the shim replaces.
 REPLACED: dict[int, Any] = {}
 ABSENT = object()
 
@@ -84,7 +83,7 @@ def _is_within(module: str, packages: Iterable[str]) -> bool:
 
 
 class DrawsRandom(Refusal):
-    """Holds even for a constructor, which is run several times."""
+    """Applies even to a constructor, since that is run several times."""
 
 
 class _Guard:
@@ -103,17 +102,16 @@ class _Guard:
         if now.keys() == held.keys() and all(_same(now[key], held[key]) for key in held):
             return None if not self.is_ordered or all(map(_same, now, held)) else "an order"
         keys = (key for key in now | held if not _same(now.get(key, self), held.get(key, self)))
-        key = next(keys)
-        return (
-            f"{self.label}.{key}".lstrip(".") if isinstance(key, str) else self.label or "an item"
-        )
+        if isinstance(key := next(keys), str):
+            return f"{self.label}.{key}".lstrip(".")
+        return self.label or "an item"
 
     def restore(self) -> None:
         self._put(self.held)
 
 
 class _Attributes(_Guard):
-    """Those of an object, or the globals of a module, that have one of `names`."""
+    """Guards the attributes of an object, or the globals of a module, that are among `names`."""
 
     is_ordered = False
 
@@ -134,7 +132,7 @@ class _Attributes(_Guard):
         objects.put_attributes(self.holder, self._now(), held)
 
     def extend(self, name: str | None) -> list[tuple[str, Any]]:
-        """Take in the attribute of a new `name`, or all that have not been named."""
+        """Also guard the attribute `name`, or all the rest if that is None."""
         known, held = self.names, self._all()
         if known is None:
             return []
@@ -153,9 +151,9 @@ class Outside:
 
     Attributes:
         names: the attributes that the original has looked up, on any object.
-        ids: those of all that has been reached, but for tuples, which anyone may share.
-        own: the ids of the original's own parts, at which the search ends.
-        codes: those of the functions whose closures are guarded, or are the original's own.
+        ids: the ids of all objects reached, except tuples, which anyone may share.
+        own: the ids of the original's own objects, at which the search ends.
+        codes: the code of each function whose closure is guarded, or is the original's own.
         refusal: what cut a search short, after which the guards are incomplete for good.
     """
 
@@ -193,7 +191,7 @@ class Outside:
             self._waiting.setdefault(attribute, {})[id(value)] = value
 
     def add_parameters(self, params: Iterable[Tensor]) -> None:
-        """Guard their classes and attributes. Their values are the step's own business."""
+        """Guard their classes and attributes, but not their values, which the step changes."""
         for param in params:
             self.ids.add(id(param))
             self._reached[id(param)] = param
@@ -204,9 +202,8 @@ class Outside:
             return
         self.names.add(name)
         for attribute in list(self._waiting) if name == EVERY_NAME else [name]:
-            self._search(
-                [(attribute, value) for value in self._waiting.pop(attribute, {}).values()]
-            )
+            waiting = self._waiting.pop(attribute, {})
+            self._search([(attribute, value) for value in waiting.values()])
         for guard in list(self._objects.values()):
             everything = name == EVERY_NAME and not isinstance(guard.holder, types.ModuleType)
             if found := guard.extend(None if everything else name):
@@ -231,7 +228,7 @@ class Outside:
                     self.add_whole(item)
 
     def add_values(self, tensor: Tensor) -> None:
-        """An operation reads a small tensor, which a version counter would not fully guard."""
+        """Guard the values of a small tensor, since its version counter would miss some edits."""
         if id(tensor) not in self._values:
             guard = _Guard("a tensor", lambda: {0: repr(tensor.tolist())}, lambda held: None)
             self._guards.append(self._values.setdefault(id(tensor), guard))
@@ -265,9 +262,9 @@ class Outside:
         return [(f"{guard.label}.{key}", item) for key, item in (items | guard.held).items()]
 
     def _guard(self, label: str, value: Any) -> list[tuple[str, Any]]:
-        """Guard one object, and give those that it leads to."""
+        """Guard one object, and return the objects that it leads to."""
         cls = type(value)
-        if cls is Traced or is_followed(value):
+        if is_traced(value):
             reason = f"keeps state in `{label}`, where no slot can hold it."
             raise Refusal("late-state", reason, "Keep it in `self.state`.")
         if cls in _WRAPPERS:

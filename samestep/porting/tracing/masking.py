@@ -17,13 +17,14 @@ from samestep.porting.tracing.tensors import aten, converted
 
 def dynamic_shape(name: str) -> Refusal:
     fix = "Keep the shape fixed: mask with `torch.where`, or use `topk` with a fixed k."
-    return Refusal("dynamic-shape", f"`{name}` meets a shape that depends on values.", fix)
+    reason = f"calls `{name}` with a shape that depends on values."
+    return Refusal("dynamic-shape", reason, fix)
 
 
 def through_masks(graph: Graph, name: str, args: Any) -> Node | None:
     """The result of indexing by a mask, or of assigning under one. None for all else."""
     indices: Any = args[1] if name in ("index", "index_put") else ()
-    if not any(it is not None and it.kind.dtype == torch.bool for it in indices):
+    if not any(index is not None and index.kind.dtype == torch.bool for index in indices):
         return None
     whole, mask = args[0], indices[0]
     if name == "index":
@@ -47,11 +48,12 @@ def through_masks(graph: Graph, name: str, args: Any) -> Node | None:
 def applied(graph: Graph, op: Any, args: Any, kind: TensorKind, kwargs: Any) -> Node:
     """An operation's node, which is masked if any of its inputs is."""
     node = graph.node(op, args, kind, kwargs)
-    masks = {it.args[1] for it in node.inputs if it.op == "masked"}
+    masks = {arg.args[1] for arg in node.inputs if arg.op == "masked"}
     if not masks:
         return node
-    aligned = all(it.op == "masked" or it.is_scalar for it in node.inputs)
+    aligned = all(arg.op == "masked" or arg.is_scalar for arg in node.inputs)
     if len(masks) > 1 or not aligned or torch.Tag.pointwise not in op.tags:
         raise dynamic_shape(op.overloadpacket.__name__)
-    args, kwargs = substituted((args, kwargs), lambda it: it.args[0] if it.op == "masked" else it)
+    unmasked = {arg: arg.args[0] if arg.op == "masked" else arg for arg in node.inputs}
+    args, kwargs = substituted((args, kwargs), unmasked.get)
     return graph.node("masked", (graph.node(op, args, kind, kwargs), *masks), kind)

@@ -1,4 +1,4 @@
-"""Follows Python's numbers: counters, options, and whatever `.item()` returns."""
+"""Traces Python's numbers: counters, options, and whatever `.item()` returns."""
 
 from __future__ import annotations
 
@@ -95,8 +95,8 @@ class Number(torch.SymFloat):
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         name = _NUMPY.get(ufunc.__name__, ufunc.__name__)
         if method == "__call__" and name in NUMBER_OPS and not kwargs:
-            return calculate(name, *(it.item() if _is_numpy_scalar(it) else it for it in args))
-        return getattr(ufunc, method)(*(float(it) if is_followed(it) else it for it in args))
+            return calculate(name, *(arg.item() if _is_numpy_scalar(arg) else arg for arg in args))
+        return getattr(ufunc, method)(*(float(arg) if is_followed(arg) else arg for arg in args))
 
 
 _NUMPY = {
@@ -132,13 +132,16 @@ def _is_numpy_scalar(value: Any) -> bool:
 
 def calculate(op: str, *operands: Any) -> Any:
     """One of `NUMBER_OPS`. A comparison is a branch, and gives a real bool."""
-    follower = next((it.follower for it in operands if is_followed(it)), None)
+    follower = next((operand.follower for operand in operands if is_followed(operand)), None)
     if follower is None:
         return NUMBER_OPS[op](*operands)
-    if not all(is_followed(it) or isinstance(it, numbers.Real) for it in operands):
+    if not all(is_followed(operand) or isinstance(operand, numbers.Real) for operand in operands):
         return NotImplemented
     graph = follower.graph
-    nodes = [it.node if is_followed(it) else graph.const(plain(it)) for it in operands]
+    nodes = [
+        operand.node if is_followed(operand) else graph.const(plain(operand))
+        for operand in operands
+    ]
     if op in COMPARISONS and nodes[0] is nodes[1] and nodes[0].kind is int:
         return NUMBER_OPS[op](0, 0)
     _raise_as_python_would(follower, op, *nodes)
@@ -149,8 +152,8 @@ def calculate(op: str, *operands: Any) -> Any:
 def _raise_as_python_would(follower: Follower, op: str, *operands: Node) -> None:
     number, first, last = follower.graph.number, operands[0], operands[-1]
     if op in _FAILURES:
-        place, comparison, error = _FAILURES[op]
-        follower.raise_if(number(comparison, operands[place], 0), error(_MESSAGES[error]))
+        index, comparison, error = _FAILURES[op]
+        follower.raise_if(number(comparison, operands[index], 0), error(_MESSAGES[error]))
     elif op == "pow" and last.op == "const" and last.args[0] < 0:
         follower.raise_if(number("eq", first, 0), ZeroDivisionError(_MESSAGES[ZeroDivisionError]))
     if op in ("pow", "exp"):
@@ -167,11 +170,11 @@ def _raise_as_python_would(follower: Follower, op: str, *operands: Node) -> None
 
 def _can_outgrow(op: str, *operands: Node) -> bool:
     """Whether whole numbers may grow faster than by counting."""
-    return op == "mul" or (op in ("add", "sub") and all(it.level == VARYING for it in operands))
+    return op == "mul" or (op in ("add", "sub") and all(node.level == VARYING for node in operands))
 
 
 def plain(number: Any) -> Any:
-    """Python's own kind of number, for one of numpy's."""
+    """A Python `int` or `float`, for a number that may be numpy's."""
     return int(number) if isinstance(number, numbers.Integral) else float(number)
 
 
@@ -189,7 +192,7 @@ for _name in (*COMPARISONS, "neg", "abs", "floor", "ceil", "trunc"):
     _define(_name)
 
 
-# What takes the place of builtins and of `math` while the original runs
+# Shims that replace builtins and `math`'s functions while the original runs
 
 
 def _as_number(value: Any) -> Any:
@@ -212,7 +215,7 @@ def _is_traced_number(tensor: Tensor) -> bool:
 def _extreme(real: Any) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         items = list(args[0]) if len(args) == 1 else args
-        tensors = [it for it in items if isinstance(it, Tensor)]
+        tensors = [item for item in items if isinstance(item, Tensor)]
         if not kwargs and len(items) == 2 and len(tensors) == 1 and _is_traced_number(tensors[0]):
             first, second = items  # no branch, whose sides would differ in their types
             return torch.where(second > first if real is max else second < first, second, first)
@@ -248,9 +251,9 @@ def _standing_in(real: Any, call: Callable[..., Any]) -> type:
 def _type(*args: Any, **kwargs: Any) -> Any:
     if len(args) != 1:
         return type(*args, **kwargs)
-    kind = args[0].__class__ if is_followed(args[0]) else type(args[0])
-    kind = getattr(args[0], "stands_for", kind) if isinstance(args[0], Tensor) else kind
-    return BUILTINS[kind.__name__] if kind in (int, float) else kind
+    cls = args[0].__class__ if is_followed(args[0]) else type(args[0])
+    cls = getattr(args[0], "stands_for", cls) if isinstance(args[0], Tensor) else cls
+    return BUILTINS[cls.__name__] if cls in (int, float) else cls
 
 
 def _log(x: Any, base: Any = None) -> Any:
@@ -276,5 +279,5 @@ _MATH: dict[str, Callable[..., Any]] = {
 }
 #: By the id of each function of `math`, what replaces it.
 FUNCTIONS: dict[int, Any] = {
-    id(getattr(math, name)): _following(getattr(math, name), it) for name, it in _MATH.items()
+    id(getattr(math, name)): _following(getattr(math, name), shim) for name, shim in _MATH.items()
 }

@@ -1,4 +1,4 @@
-"""Takes stock of nested Python objects, and puts them back as they were, in place."""
+"""Snapshots nested Python objects, and restores them in place."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ import torch
 from torch import nn
 
 from samestep.utils.callers import is_user_code
-from samestep.utils.trees import attributes_of
+from samestep.utils.trees import Path, attributes_of
 
-Path = tuple[Any, ...]
+_CALLABLES = (types.FunctionType, staticmethod, classmethod, functools.partial)
 
 
-def is_users_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    built_in = kind.__module__ in sys.stdlib_module_names
+def is_users_class(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__)
+    built_in = cls.__module__ in sys.stdlib_module_names
     return not built_in and is_user_code(getattr(module, "__file__", None) or "<string>")
 
 
@@ -35,39 +35,39 @@ class Branch(NamedTuple):
 
 def contents(value: Any) -> dict[Any, Any] | None:
     """What a container or an object holds now, or None if it is neither."""
-    kind = type(value)
-    if issubclass(kind, dict):
+    cls = type(value)
+    if issubclass(cls, dict):
         return dict(value)
-    if issubclass(kind, list | tuple | deque) and kind is not torch.Size:
+    if issubclass(cls, list | tuple | deque) and cls is not torch.Size:
         return dict(enumerate(value))
-    if kind is set:
+    if cls is set:
         return dict.fromkeys(value, True)
-    if kind is types.CellType:
+    if cls is types.CellType:
         with contextlib.suppress(ValueError):  # it is empty
             return {"contents": value.cell_contents}
-    if kind is types.FunctionType:
+    if cls is types.FunctionType:
         if not is_user_code(value.__code__.co_filename):
             return {"wrapped": value.__wrapped__} if hasattr(value, "__wrapped__") else None
         defaults = value.__defaults__, value.__kwdefaults__
         return {"closure": value.__closure__, "defaults": defaults, "attributes": vars(value)}
-    if kind in (staticmethod, classmethod):
+    if cls in (staticmethod, classmethod):
         return {"function": value.__func__}
-    if kind is functools.partial:
+    if cls is functools.partial:
         return {"function": value.func, "args": value.args, "keywords": value.keywords}
-    if issubclass(kind, type):
+    if issubclass(cls, type):
         members = vars(value).items() if is_users_class(value) else ()
-        return {name: it for name, it in members if not name.startswith(("__", "_abc"))} or None
-    if issubclass(kind, torch.Tensor | nn.Module | int | float | str):
+        return {k: v for k, v in members if not k.startswith(("__", "_abc"))} or None
+    if issubclass(cls, torch.Tensor | nn.Module | int | float | str):
         return None
-    if kind is types.SimpleNamespace or is_users_class(kind):
+    if cls is types.SimpleNamespace or is_users_class(cls):
         held = attributes_of(value)  # slots go first, in an order that checkpoints depend on
-        slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+        slots = (name for base in cls.__mro__ for name in vars(base).get("__slots__", ()))
         return {name: held[name] for name in slots if name in held} | dict(held)
     return None
 
 
 def take(value: Any, seen: set[int]) -> Any:
-    """A tree of `Branch`. What has been `seen` is a leaf, so each container is in it once."""
+    """Snapshot `value` as a tree of `Branch`. An object that has been `seen` becomes a leaf."""
     if id(value) in seen or (children := contents(value)) is None:
         return value
     if not isinstance(value, tuple):
@@ -76,11 +76,16 @@ def take(value: Any, seen: set[int]) -> Any:
 
 
 def walk(tree: Any, names: Mapping[int, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each branch and leaf. Keys go by any name that `names` has for their id."""
+    """Each branch and leaf, with its path. A key whose id is in `names` goes by that name."""
     yield path, tree
     if type(tree) is Branch:
         for key, child in tree.children.items():
             yield from walk(child, names, (*path, _named(key, names)))
+
+
+def flattened(value: Any) -> list[Any]:
+    """Every branch and leaf in `value`."""
+    return [held for _, held in walk(take(value, set()), {})]
 
 
 def put(tree: Any, names: Mapping[int, Any], leaf: Callable[..., Any], path: Path = ()) -> Any:
@@ -88,7 +93,7 @@ def put(tree: Any, names: Mapping[int, Any], leaf: Callable[..., Any], path: Pat
     if type(tree) is not Branch:
         return leaf(path, tree)
     holder, old = tree
-    new = {key: put(it, names, leaf, (*path, _named(key, names))) for key, it in old.items()}
+    new = {key: put(child, names, leaf, (*path, _named(key, names))) for key, child in old.items()}
     if isinstance(holder, tuple):
         if all(a is b for a, b in zip(holder, new.values(), strict=True)):
             return holder
@@ -98,7 +103,7 @@ def put(tree: Any, names: Mapping[int, Any], leaf: Callable[..., Any], path: Pat
 
 
 def refill(holder: Any, new: dict[Any, Any]) -> None:
-    """Give a container or an object the `contents` that are `new`."""
+    """Replace the `contents` of a container or an object with `new`."""
     if isinstance(holder, dict | set):
         holder.clear()
         holder.update(new)
@@ -107,9 +112,7 @@ def refill(holder: Any, new: dict[Any, Any]) -> None:
         holder.extend(new.values())
     elif isinstance(holder, types.CellType):
         holder.cell_contents = new.get("contents")
-    elif not isinstance(
-        holder, types.FunctionType | staticmethod | classmethod | functools.partial
-    ):
+    elif not isinstance(holder, _CALLABLES):
         put_attributes(holder, contents(holder) or {}, new)
 
 
@@ -126,13 +129,13 @@ def put_attributes(holder: Any, now: Mapping[str, Any], new: Mapping[str, Any]) 
 
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
-    """Tensors are themselves in this block, whatever modes are in force."""
+    """Switch off the recording, and every other mode, for the operations in this block."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # noqa: SLF001
         yield
 
 
 def sketch(value: Any) -> Any:
-    """Plain data as it is, and any other object by its identity. Equal sketches have one repr."""
+    """A hashable summary: plain data by value, and any other object by its id."""
     if type(value) in (list, tuple):
         return tuple(map(sketch, value))
     if type(value) is dict:
@@ -145,13 +148,13 @@ def _named(key: Any, names: Mapping[int, Any]) -> Any:
 
 
 def is_plain_number(value: object) -> bool:
-    return issubclass(type(value), int | float | np.integer | np.floating) and (
-        type(value) is not bool and not hasattr(value, "_value_")  # an enum's member is a name
-    )
+    if not issubclass(type(value), int | float | np.integer | np.floating):
+        return False
+    return type(value) is not bool and not hasattr(value, "_value_")  # an enum's member is a name
 
 
 def identity(value: Any) -> Any:
-    """What tells a leaf that is no number from another, in any copy of the optimizer."""
+    """What identifies a leaf that is not a number, in any copy of the optimizer."""
     if type(value) is Branch:
         value = value.holder
         return value.__code__ if type(value) is types.FunctionType else type(value).__name__

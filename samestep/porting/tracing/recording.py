@@ -1,8 +1,8 @@
-"""Writes what the original does to its tensors into a graph.
+"""Records the original's tensor operations in a graph.
 
-It takes two of torch's modes. The dispatch mode sees each operation in aten's terms, but by
-then a followed number is gone. So the function mode swaps each for a marker, an odd value
-that the dispatch mode knows again.
+This takes two of torch's modes. The dispatch mode sees each ATen operation, but by then a traced
+number has lost its expression. So the function mode swaps each such number for a marker, an
+unlikely value that the dispatch mode recognizes.
 """
 
 from __future__ import annotations
@@ -20,24 +20,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.porting.ir.graph import MANY, SELF, Key, Node, TensorKind
 from samestep.porting.ir.rewrites import TAKE_TENSORS
-from samestep.porting.tracing import masking, schemas
+from samestep.porting.tracing import masking, schemas, tensors
 from samestep.porting.tracing.branching import Branching
 from samestep.porting.tracing.guards import Outside
 from samestep.porting.tracing.numbers import Number, is_followed
-from samestep.porting.tracing.refusal import Refusal
-from samestep.porting.tracing.tensors import (
-    Traced,
-    TracedStorage,
-    aten,
-    changes_outside,
-    converted,
-    read,
-    view_of,
-    write,
-)
+from samestep.porting.tracing.refusal import Refusal, changes_outside
+from samestep.porting.tracing.tensors import Traced, TracedStorage, aten, converted, view_of
 from samestep.utils.ops import op_info
 
-_MOST_ENTRIES = 256  # of a tensor that is made from numbers, or turned into them
+_MOST_ELEMENTS = 256  # of a tensor that is made from numbers, or turned into them
 # These raise for a matrix that they cannot decompose, and have no form that says so.
 _DECOMPOSITIONS = ("_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_pinv")
 _FILLS = {"zeros": 0, "empty": 0, "empty_strided": 0, "zero": 0, "ones": 1}
@@ -46,7 +37,9 @@ NO_CLOSURE = "Call `step()` without a closure."
 
 
 class NeedsNoClosure(Refusal):
-    """Holds only for steps that are given a closure."""
+    """Applies only to steps that are given a closure."""
+
+    method = "step"
 
 
 class Recorder(Branching):
@@ -77,7 +70,7 @@ class Recorder(Branching):
         if name in ("promote_types", "result_type", "can_cast"):
             return self._on_host(lambda: function(*args, **kwargs))
         if name in ("grad", "backward"):
-            self._differentiate()
+            raise Refusal("operation", "calls autograd, as for a Hessian.")
         if name.startswith("_foreach_"):
             return self._for_each(name.removeprefix("_foreach_"), args, kwargs)
         if name in _SPECIAL and args and isinstance(args[0], Tensor):
@@ -85,23 +78,24 @@ class Recorder(Branching):
         if name == "__set__" and function.__self__.__name__ == "data":
             return self.rebind(*args)
         if name in ("tensor", "as_tensor", "Tensor") and args and isinstance(args[0], list | tuple):
-            args = ([self.item(it) if isinstance(it, Tensor) else it for it in args[0]], *args[1:])
+            values = [self.item(v) if isinstance(v, Tensor) else v for v in args[0]]
+            args = (values, *args[1:])
         self._markers.clear()
         self._unseen.clear()
         result = function(*self._marked(args), **{k: self._marked(v) for k, v in kwargs.items()})
         if self._unseen:
-            reason = f"`{name}` uses a number that can change in a way that cannot be followed."
+            reason = f"gives `{name}` a changing number in a way that cannot be followed."
             raise Refusal("host-read", reason, "Write it with arithmetic on tensors.")
         return result
 
     def _require_own(self, name: str, member: Any, tensor: Any, value: Any = True, *_: Any) -> None:
-        """Only a weight, a gradient and the state are in the graph."""
+        """Refuse access to anything but a weight, a gradient or state: the graph has no more."""
         what = getattr(member, "__name__", name).removesuffix("_")
         is_outside = not isinstance(tensor, Traced) or tensor.memory.is_outside
         if is_outside and (name != "__get__" or what == "grad"):
             raise Refusal("late-state", f"uses `{what}` of a tensor that is not in its groups.")
         if what == "grad" and not self._has_gradients:
-            raise Refusal("python-state", "uses gradients in a method other than `step`.")
+            raise Refusal("python-state", "uses gradients, which only a captured `step` may do.")
         if name != "__get__" and vars(tensor).get("_is_param"):
             if name.startswith("register_"):
                 raise changes_outside("a parameter's hooks")
@@ -112,8 +106,10 @@ class Recorder(Branching):
         if type(value) in (list, tuple):
             return type(value)(map(self._marked, value))
         if type(value) is slice:
-            parts = (value.start, value.stop, value.step)
-            return slice(*(operator.index(it) if is_followed(it) else it for it in parts))
+            bounds = (value.start, value.stop, value.step)
+            return slice(
+                *(operator.index(bound) if is_followed(bound) else bound for bound in bounds)
+            )
         return self._marker(value.node) if is_followed(value) else value
 
     def _marker(self, node: Node) -> float:
@@ -129,11 +125,11 @@ class Recorder(Branching):
         if plain in ("addcmul", "addcdiv") and len(args) == 4:
             args, kwargs = args[:-1], {"value": args[-1]}
         names = {"scalars": "value", "ord": "p"}
-        count = len(next(it for it in args if isinstance(it, list | tuple)))
+        count = len(next(arg for arg in args if isinstance(arg, list | tuple)))
 
-        def one(place: int) -> Any:
+        def one(index: int) -> Any:
             given = (*args, *kwargs.values())
-            own = [it[place] if isinstance(it, list | tuple) else it for it in given]
+            own = [arg[index] if isinstance(arg, list | tuple) else arg for arg in given]
             if name == "mul_" and own[0].element_size() == 2 and not isinstance(own[1], Tensor):
                 own[1] = self._factor(own[1], own[0].dtype)
             keys = (names.get(key, key) for key in kwargs)
@@ -141,7 +137,7 @@ class Recorder(Branching):
             function = getattr(Tensor if suffix else torch, name)
             return self.on_call(function, tuple(own[: len(args)]), named)
 
-        return [one(place) for place in range(count)]
+        return [one(index) for index in range(count)]
 
     def _factor(self, number: Any, dtype: torch.dtype) -> Any:
         """Some versions of `_foreach_mul_` round their number to the tensors' dtype first."""
@@ -151,14 +147,14 @@ class Recorder(Branching):
 
     def item(self, tensor: Tensor) -> Any:
         if tensor.numel() != 1:
-            raise RuntimeError(f"A tensor with {tensor.numel()} entries is no number.")
+            raise RuntimeError(f"A tensor with {tensor.numel()} elements is not a number.")
         node = self._on_host(lambda: self.graph.item(self._read(tensor)))
         if node.op == "const":
             return node.args[0]
         return self.decide(node) if node.kind is bool else Number(node, self)
 
     def to_list(self, tensor: Any) -> Any:
-        if tensor.numel() > _MOST_ENTRIES:
+        if tensor.numel() > _MOST_ELEMENTS:
             self.leave(tensor)
         return [self.to_list(row) for row in tensor.unbind()] if tensor.ndim else self.item(tensor)
 
@@ -166,22 +162,18 @@ class Recorder(Branching):
         reason = "takes a tensor's values or memory out of torch, where they cannot be followed."
         raise Refusal("host-read", reason, "Use torch's operations on it.")
 
-    def _differentiate(self) -> None:
-        raise Refusal("operation", "differentiates inside its step, as for a Hessian.")
-
     def rebind(self, tensor: Traced, other: Traced) -> Traced:
-        if not all(isinstance(it, Traced) and not it.memory.is_outside for it in (tensor, other)):
-            raise Refusal("late-state", "assigns `.data` of a tensor that is not its own.")
-        if (tensor.shape, tensor.dtype, tensor.stride()) != (
-            other.shape,
-            other.dtype,
-            other.stride(),
+        if not all(
+            isinstance(side, Traced) and not side.memory.is_outside for side in (tensor, other)
         ):
+            raise Refusal("late-state", "assigns `.data` of a tensor that is not its own.")
+        is_alike = tensor.shape == other.shape and tensor.dtype == other.dtype
+        if not is_alike or tensor.stride() != other.stride():
             self._on_host(lambda: Tensor.data.__set__(tensor, other))  # type: ignore[attr-defined]
         tensor.memory, tensor.views = other.memory, other.views
         return tensor
 
-    # Operations, in aten's terms
+    # Operations, as ATen sees them
 
     def on_operation(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":
@@ -211,14 +203,14 @@ class Recorder(Branching):
             return self._view(op, name, args)
         if not (in_place or out_names):
             nodes = self._compute(op, name, args, kwargs)
-            tensors = [Traced(node, stride) for node, stride in nodes]
-            return tensors[0] if info.result_count == 1 else tuple(tensors)
+            outputs = [Traced(node, stride) for node, stride in nodes]
+            return outputs[0] if info.result_count == 1 else tuple(outputs)
         targets = [args[0]] if in_place else [kwargs.pop(key) for key in out_names]
         results = self._compute(schemas.functional(op), name, args, kwargs)
         for target, (node, stride) in zip(targets, results, strict=True):
             if out_names and target.shape != node.kind.shape:
                 self.rebind(target, Traced(node, stride))
-            write(self.graph, target, node)
+            tensors.write(self.graph, target, node)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _raise_unless(self, node: Node, op: Any, bound: float, error: Exception) -> None:
@@ -234,13 +226,13 @@ class Recorder(Branching):
         results = schemas.result_kinds(op, schemas.described((source, *rest)), ())
         if name in ("unbind", "split", "split_with_sizes"):
             dim = (*rest, 0)[name != "unbind"]
-            op, parts, start = aten.select.int if name == "unbind" else aten.slice.Tensor, [], 0
+            op, views, start = aten.select.int if name == "unbind" else aten.slice.Tensor, [], 0
             for kind, stride in results:
                 end = start + (1 if name == "unbind" else kind.shape[dim])
                 link = (op, (dim, start) if name == "unbind" else (dim, start, end), kind)
-                parts.append(Traced.of(source.memory, (*source.views, link), stride))
+                views.append(Traced.of(source.memory, (*source.views, link), stride))
                 start = end
-            return parts
+            return views
         kind, stride = results[0]
         return Traced.of(source.memory, source.views + view_of(op, source, rest, kind), stride)
 
@@ -252,11 +244,8 @@ class Recorder(Branching):
         named = tuple((key, self._frozen(value, follows)) for key, value in kwargs.items())
         if masked := masking.through_masks(graph, name, frozen):
             return [(masked, None)]
-        shapes = (
-            (args, tuple(kwargs.items()))
-            if follows
-            else self._unmarked((args, tuple(kwargs.items())))
-        )
+        given = args, tuple(kwargs.items())
+        shapes = given if follows else self._unmarked(given)
         results = schemas.result_kinds(op, *schemas.described(shapes))
         kind, stride = results[0]
         if name.endswith("_like") and frozen[0].op == "masked":
@@ -273,14 +262,15 @@ class Recorder(Branching):
         if op_info(op).result_count == 1:
             return [(masking.applied(graph, op, frozen, kind, named), stride)]
         whole = graph.node(op, frozen, tuple(kind for kind, _ in results), named)
-        return [(graph.node("pick", (whole, n), it), at) for n, (it, at) in enumerate(results)]
+        picks = (graph.node("pick", (whole, n), kind) for n, kind in enumerate(whole.kind))
+        return [(pick, stride) for pick, (_, stride) in zip(picks, results, strict=True)]
 
     def _frozen(self, value: Any, follows: bool) -> Any:
-        """An argument as a node has it. Numbers become nodes if the operation `follows` them."""
+        """An argument as a node stores it. Numbers become nodes if the operation `follows` them."""
         if isinstance(value, Tensor):
             return self._read(value)
         if isinstance(value, list | tuple):  # of tensors, or of sizes
-            return tuple(self._frozen(it, False) for it in value)
+            return tuple(self._frozen(item, False) for item in value)
         if type(value) not in (int, float, bool):
             return value
         if (node := self._markers.get(value)) is None:
@@ -294,8 +284,10 @@ class Recorder(Branching):
         return value if isinstance(value, Tensor) else self._frozen(value, False)
 
     def _read(self, tensor: Tensor) -> Node:
-        node = read(self.graph, tensor) if isinstance(tensor, Traced) else self._constant(tensor)
-        if not isinstance(tensor, Traced):
+        if isinstance(tensor, Traced):
+            node = tensors.read(self.graph, tensor)
+        else:
+            node = self._constant(tensor)
             self._on_host(lambda: self._outside.add_values(tensor))
         if node.op == "input" and node.args[0] == LOSS:
             raise NeedsNoClosure("host-read", "reads its closure's loss.", NO_CLOSURE)
@@ -305,7 +297,7 @@ class Recorder(Branching):
 
     def _constant(self, tensor: Tensor) -> Node:
         """A real tensor, from `torch.tensor` or from outside, as the numbers that it holds."""
-        if tensor.numel() > _MOST_ENTRIES or tensor.requires_grad or not tensor.is_cpu:
+        if tensor.numel() > _MOST_ELEMENTS or tensor.requires_grad or not tensor.is_cpu:
             reason = "reads a tensor that is neither a parameter, a gradient nor its own state."
             raise Refusal("host-tensor", reason, "Make the tensor in the optimizer's `__init__`.")
         graph, kind = self.graph, TensorKind(tuple(tensor.shape), tensor.dtype)
@@ -313,8 +305,8 @@ class Recorder(Branching):
         nodes = [self._frozen(value, True) for value in values]
         if len(set(nodes)) == 1:
             return graph.fill(nodes[0], kind)
-        entries = tuple(graph.fill(node, TensorKind((1,), kind.dtype)) for node in nodes)
-        flat = graph.node(aten.cat.default, (entries,), TensorKind((len(nodes),), kind.dtype))
+        elements = tuple(graph.fill(node, TensorKind((1,), kind.dtype)) for node in nodes)
+        flat = graph.node(aten.cat.default, (elements,), TensorKind((len(nodes),), kind.dtype))
         return graph.node(aten.reshape.default, (flat, kind.shape), kind)
 
 
@@ -322,8 +314,8 @@ def _in_place_view(name: str) -> Callable[..., Any]:
     return lambda self, x, *args, **kwargs: self.rebind(x, getattr(x, name)(*args, **kwargs))
 
 
-def _conversion(kind: Callable[[Any], Any]) -> Callable[..., Any]:
-    return lambda self, tensor: kind(self.item(tensor))
+def _conversion(convert: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda self, tensor: convert(self.item(tensor))
 
 
 _SPECIAL: dict[str, Callable[..., Any]] = {

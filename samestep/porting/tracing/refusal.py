@@ -1,4 +1,4 @@
-"""How any stage says that it cannot follow the original."""
+"""How any stage refuses an optimizer, and how that refusal becomes the user's error."""
 
 from __future__ import annotations
 
@@ -12,10 +12,13 @@ REWRITE = "Write it as an `ss.Optimizer`, or choose a backend that runs every st
 
 
 class Refusal(BaseException):
-    """Is no `Exception`, so that the original's handlers let it pass.
+    """Why the original cannot be captured. Not an `Exception`, so its handlers let this pass.
 
-    A `reason` that begins in lower case follows the name of the optimizer.
+    The `reason` continues a sentence that begins with the original's class, and with its `method`
+    where one is at fault: "RAdam.step()" and "draws random numbers."
     """
+
+    method = ""
 
     def __init__(self, kind: Kind, reason: str, fix: str = REWRITE, site: Site = NOWHERE) -> None:
         super().__init__(reason)
@@ -26,9 +29,23 @@ class CaptureError(PortabilityError):
     """The original's step cannot be captured. Where Python runs every step, it need not be."""
 
 
+def changes_outside(what: str) -> Refusal:
+    return Refusal("late-state", f"changes {what}.", "Do that in the training loop instead.")
+
+
+@contextlib.contextmanager
+def blaming(method: str) -> Iterator[None]:
+    """Put a `Refusal` in this block down to one of the original's methods."""
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.method = refusal.method or method
+        raise
+
+
 @contextlib.contextmanager
 def reported(original: type) -> Iterator[None]:
-    """Turns a `Refusal` into the error that users see."""
+    """Turn a `Refusal` into the error that users see."""
     try:
         yield
     except Refusal as refusal:
@@ -36,8 +53,9 @@ def reported(original: type) -> Iterator[None]:
 
 
 def as_error(refusal: Refusal, original: type) -> CaptureError:
-    site, reason = refusal.site, refusal.reason
+    site, subject = refusal.site, original.__name__
     if site == NOWHERE:
         site = definition_site(getattr(original, "step", None))
-    subject = original.__name__ if reason[0].islower() else f"In {original.__name__}:"
-    return CaptureError([Finding(refusal.kind, *site, f"{subject} {reason}", refusal.fix)])
+    if refusal.method:
+        subject += f".{refusal.method}()"
+    return CaptureError([Finding(refusal.kind, *site, f"{subject} {refusal.reason}", refusal.fix)])

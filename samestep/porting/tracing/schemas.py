@@ -1,4 +1,4 @@
-"""What can be told of one of aten's operations without running it on values."""
+"""Infers an ATen operation's result shapes and its functional form, without any values."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ def require_followable(op: Any, name: str) -> None:
     if torch.Tag.dynamic_output_shape in op.tags and name != "index":
         raise masking.dynamic_shape(name)
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags or name.startswith("_fused"):
-        raise Refusal("operation", f"`{op}` cannot be followed.", "Use plain tensor operations.")
+        reason = f"calls `{op}`, which cannot be followed."
+        raise Refusal("operation", reason, "Use plain tensor operations.")
 
 
 @functools.cache
@@ -39,7 +40,8 @@ def functional(op: Any) -> Any:
     for form in sorted(pure, key=lambda form: len(inputs(form))):
         if inputs(form)[: len(inputs(op))] == inputs(op):
             return form
-    raise Refusal("operation", f"`{op}` cannot be followed.", "Use a form that is not in place.")
+    fix = "Use a form that is not in place."
+    raise Refusal("operation", f"calls `{op}`, which cannot be followed.", fix)
 
 
 class _Shaped(NamedTuple):
@@ -49,6 +51,7 @@ class _Shaped(NamedTuple):
 
 
 def described(value: Any) -> Any:
+    """Arguments as `result_kinds` takes them: hashable, and without any tensor's values."""
     if isinstance(value, Tensor):
         return _Shaped(value.shape, value.stride(), value.dtype)
     if isinstance(value, list | tuple):
@@ -59,7 +62,7 @@ def described(value: Any) -> Any:
 class _Plain(NamedTuple):
     """Keeps 1.0 and True from being taken for 1 in a cache."""
 
-    kind: type
+    cls: type
     value: Any
 
 
@@ -81,7 +84,7 @@ def result_kinds(op: Any, args: Any, kwargs: Any) -> list[tuple[TensorKind, tupl
         named["device"] = torch.device("meta")
     result = op(*example(args), **named)
     results = result if isinstance(result, list | tuple) else [result]
-    return [(TensorKind(tuple(it.shape), it.dtype), it.stride()) for it in results]
+    return [(TensorKind(tuple(tensor.shape), tensor.dtype), tensor.stride()) for tensor in results]
 
 
 @functools.cache

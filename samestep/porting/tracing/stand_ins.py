@@ -1,4 +1,4 @@
-"""Lets the original meet the user's own parameters, while other tensors supply their values."""
+"""Shows the original the user's own parameters, while stand-in tensors supply their values."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from samestep.utils.callers import VENDOR_FOLDERS
 
-_GROUPING = "_group_tensors_by_device_and_dtype"  # takes tensors, and asks no mode about them
+_GROUPING = "_group_tensors_by_device_and_dtype"  # takes tensors, but bypasses the modes
 
 
 class StandIns(TorchFunctionMode):

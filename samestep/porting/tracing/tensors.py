@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from samestep.porting.ir.graph import Graph, Node, TensorKind
-from samestep.porting.tracing.refusal import Refusal
+from samestep.porting.tracing.numbers import is_followed
+from samestep.porting.tracing.refusal import Refusal, changes_outside
 
 aten = torch.ops.aten
 #: An operation that gives a view, its further arguments, and the view's kind.
@@ -64,6 +65,11 @@ class Traced(Tensor):
         return format(self, "") if torch.overrides.has_torch_function((self,)) else "<a tensor>"
 
 
+def is_traced(value: object) -> bool:
+    """Whether `value` is a tensor or a number that has no value."""
+    return type(value) is Traced or is_followed(value)
+
+
 def read(graph: Graph, tensor: Traced) -> Node:
     """What `tensor` holds now."""
     return _along(graph, tensor)[-1] if tensor.views else tensor.memory.node
@@ -88,10 +94,6 @@ def write(graph: Graph, tensor: Traced, value: Node) -> None:
     tensor.memory.node, tensor.memory.written = value, True
 
 
-def changes_outside(what: str) -> Refusal:
-    return Refusal("late-state", f"changes {what}.", "Do that in the training loop instead.")
-
-
 def converted(graph: Graph, node: Node, kind: TensorKind) -> Node:
     """`node`, cast and broadcast as `copy_` does."""
     if node.kind.dtype != kind.dtype:
@@ -113,7 +115,7 @@ def view_of(op: Any, source: Tensor, args: tuple[Any, ...], kind: TensorKind) ->
     if name == "permute":
         return ((op, (tuple(order[dim] for dim in args[0]),), kind),)
     if name == "as_strided" or kind.dtype != source.dtype:
-        reason = f"`{name}` depends on how a tensor lies in memory, which differs between devices."
+        reason = f"calls `{name}`, which depends on a memory layout that differs between devices."
         raise Refusal("operation", reason, "Use slices, `reshape` and `to`.")
     if kind.shape == source.shape and name != "unfold":
         return ()
@@ -123,6 +125,7 @@ def view_of(op: Any, source: Tensor, args: tuple[Any, ...], kind: TensorKind) ->
 
 
 def _along(graph: Graph, tensor: Traced) -> list[Node]:
+    """The nodes of `tensor`'s storage, and then of each view in its chain."""
     nodes = [tensor.memory.node]
     for op, args, kind in tensor.views:
         nodes.append(graph.node(op, (nodes[-1], *args), kind))

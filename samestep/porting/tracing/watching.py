@@ -1,4 +1,4 @@
-"""Watches the original's Python as it runs, and tells the guards what it is about to look up."""
+"""Watches the original's bytecode as it runs, and tells the guards each name that it looks up."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Watch:
     """Traces one call: keeps `graph.site` current, and rebinds builtins in each module entered.
 
     Args:
-        may_write: undo a change outside the optimizer, where it would be refused.
+        may_write: only undo a change outside the optimizer, instead of refusing it too.
     """
 
     def __init__(self, graph: Graph, outside: Outside, lines: int, may_write: bool) -> None:
@@ -52,7 +52,7 @@ class Watch:
         try:
             return function()
         except Refusal as refusal:
-            self._note(refusal)
+            self._record(refusal)
         finally:
             sys.settrace(None)
             _current.outside = None
@@ -72,7 +72,7 @@ class Watch:
             site = self._last_seen.get(label.rpartition(".")[2], NOWHERE)
             self._refusal = self._refusal or Refusal("python-state", reason, fix, site)
 
-    def _note(self, refusal: Refusal) -> None:
+    def _record(self, refusal: Refusal) -> None:
         refusal.site = self._graph.site if refusal.site == NOWHERE else refusal.site
         self._refusal = self._refusal or refusal
 
@@ -94,16 +94,16 @@ class Watch:
         module = frame.f_globals.get("__name__", "")
         by_the_original = caller is not None and caller.f_trace is not None
         if by_the_original and not module.startswith(__package__ or ""):
-            self._noting(self._on_library_call, frame, module)
+            self._recording_refusal(self._on_library_call, frame, module)
         return None
 
     def _enter(self, code: types.CodeType) -> None:
         outside, cells = self._outside, set(code.co_freevars) - {"__class__"}
         self._entered.add(id(code))
         if cells and code not in outside.codes and not outside.lenient:
-            reason = f"calls `{code.co_name}` by a way that hides `{min(cells)}` from the guards."
+            reason = f"calls `{code.co_name}` in a way that hides `{min(cells)}` from the guards."
             self._stop(reason, "Call it directly.")
-        outside.codes.update(it for it in code.co_consts if isinstance(it, types.CodeType))
+        outside.codes.update(const for const in code.co_consts if isinstance(const, types.CodeType))
 
     def _on_import(self, frame: types.FrameType, event: str, arg: object) -> Any:
         self._importing = event != "return"
@@ -118,12 +118,12 @@ class Watch:
         self._outside.add_whole(list(frame.f_locals.values()))
 
     def _on_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
-        if self._awaits_instruction and event == "line":  # without them, nothing is guarded
+        if self._awaits_instruction and event == "line":  # no opcode events, so no guards
             self._stop("cannot be watched, as this Python reports no instructions.", REWRITE)
         self._awaits_instruction = event == "line"
         if event == "opcode":
             if self._imported or (frame.f_code, frame.f_lasti) not in self._seen:
-                self._noting(self._on_instruction, frame)
+                self._recording_refusal(self._on_instruction, frame)
         elif event == "return":
             if (caller := next(user_frames(frame.f_back), None)) is not None:
                 self._graph.site = Site(caller.f_code.co_filename, caller.f_lineno)
@@ -131,7 +131,7 @@ class Watch:
             self._graph.site = Site(frame.f_code.co_filename, frame.f_lineno)
             self._lines_left -= 1
             if event == "exception" and isinstance(arg[1], Refusal):
-                self._note(arg[1])
+                self._record(arg[1])
             elif self._lines_left < 0:
                 self._stop("does not end.", "Give its loop a fixed length.")
         return self._on_event
@@ -153,14 +153,14 @@ class Watch:
             outside.add_name(EVERY_NAME)
 
     def _stop(self, reason: str, fix: str) -> NoReturn:
-        self._note(refusal := Refusal("python-state", reason, fix))
+        self._record(refusal := Refusal("python-state", reason, fix))
         raise refusal
 
-    def _noting(self, function: Callable[..., None], *args: Any) -> None:
+    def _recording_refusal(self, function: Callable[..., None], *args: Any) -> None:
         try:
             function(*args)
         except Refusal as refusal:  # which ends the tracing, so no event would show it
-            self._note(refusal)
+            self._record(refusal)
             raise
 
     def _rebind(self, namespace: dict[str, Any], shims: dict[str, Any]) -> None:
@@ -173,7 +173,7 @@ class Watch:
 
 
 def _modules_called(name: str, package: str) -> list[str]:
-    """Those that an import of `name` may give, from inside `package`."""
+    """The modules that an import of `name` may give, from inside `package`."""
     parts = package.split(".")
     relative = [".".join([*parts[:end], name]).strip(".") for end in range(len(parts) + 1)]
     return [name.partition(".")[0], *relative]
@@ -217,7 +217,7 @@ def _decoded(code: types.CodeType) -> dict[int, tuple[str, Any]]:
 
 
 def user_frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    """Those frames of a stack that run the original's code, the innermost first."""
+    """The frames of a stack that run the original's code, innermost first."""
     while frame is not None:
         if is_user_code(frame.f_code.co_filename):
             yield frame
