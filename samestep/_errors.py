@@ -30,11 +30,11 @@ class DamagedCheckpoint(CheckpointError):
 
 
 class SamestepWarning(UserWarning):
-    """The result is right, but slower or other than you may expect. All our warnings are these."""
+    """The result is right, but slower or other than you may expect. Our warnings' base class."""
 
 
 class NumericalWarning(SamestepWarning, RuntimeWarning):
-    """An algorithm has met numbers that it cannot use, and has gone on without them."""
+    """An algorithm met numbers that it cannot use, and went on without them."""
 
 
 def damaged(file: object, how: str) -> DamagedCheckpoint:
@@ -43,12 +43,10 @@ def damaged(file: object, how: str) -> DamagedCheckpoint:
 
 
 def every(names: Iterable[object]) -> str:
-    """All of `names`, for a report."""
     return ", ".join(map(str, names))
 
 
 def abbreviate(names: Iterable[object], limit: int = 6) -> str:
-    """The first few of `names`, for a message."""
     texts = [str(name)[:120] for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest

@@ -20,8 +20,6 @@ from samestep._errors import SamestepWarning
 
 
 class Site(NamedTuple):
-    """A line of source."""
-
     file: str
     line: int
 
@@ -33,13 +31,13 @@ _OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _TORCH, _NUMPY = (os.path.join(package.__path__[0], "") for package in (torch, np))
 OURS_AND_TORCHS = (_OURS, _TORCH)
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-# We have written these as a user would have.
+# These are written as a user would write them, so an error may point into them.
 _OUR_WORKLOADS = tuple(os.path.join(_OURS, name, "") for name in ("optimizers", "compat_tests"))
 
 
 @functools.cache
 def is_user_code(file: str) -> bool:
-    """Whether a file can be part of a model or an optimizer, and not of what that is built on."""
+    """Whether a file can belong to a model or an optimizer, and not to a library beneath them."""
     if file.startswith((_TORCH, _NUMPY, _OURS)) or file.endswith(f"{os.sep}typing_extensions.py"):
         return file.startswith(f"{_TORCH}optim{os.sep}") and not file.endswith("optimizer.py")
     if _is_vendors(file):
@@ -59,7 +57,7 @@ def _is_vendors(file: str) -> bool:
 
 
 def calling_site() -> Site:
-    """The caller's innermost caller that is part of a model or an optimizer."""
+    """The innermost line above the caller that belongs to a model or an optimizer."""
     for frame, line in traceback.walk_stack(sys._getframe(2)):  # noqa: SLF001
         if _can_be_at_fault(frame.f_code.co_filename):
             return Site(frame.f_code.co_filename, line or 0)
@@ -67,13 +65,13 @@ def calling_site() -> Site:
 
 
 def raising_site(error: BaseException, among: Callable[[str], bool] = _can_be_at_fault) -> Site:
-    """The innermost line of `error`'s traceback whose file is `among` those that count."""
+    """The innermost line of `error`'s traceback whose file `among` accepts."""
     frames = traceback.walk_tb(error.__traceback__)
-    sites = [Site(_in_full(frame.f_code.co_filename), line) for frame, line in frames]
+    sites = [Site(_absolute_path(frame.f_code.co_filename), line) for frame, line in frames]
     return next((site for site in reversed(sites) if among(site.file)), NOWHERE)
 
 
-def _in_full(file: str) -> str:
+def _absolute_path(file: str) -> str:
     # Cerebras rebuilds tracebacks from its IR, where files are named from an entry of sys.path.
     paths = (os.path.abspath(os.path.join(folder, file)) for folder in sys.path)
     return next(filter(os.path.exists, paths), file)

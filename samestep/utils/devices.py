@@ -1,4 +1,4 @@
-"""Asks torch about a device of any kind, and tries out what it can do."""
+"""Helpers for any type of torch device: its module, name and RNG, and probes of its features."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from samestep.utils.callers import warn
 
+RECORDING = ("xla", "lazy")  # the device types that record operations into a graph
+
 
 def accelerator_kind() -> str | None:
     """The type of the usable device that `torch.accelerator` reports, if there is one."""
@@ -22,27 +24,27 @@ def accelerator_kind() -> str | None:
 
 
 def has_outside_device() -> bool:
-    """Whether a plug-in has filled torch's one place for a device of its own."""
+    """Whether a plug-in has registered a device in PrivateUse1, of which torch has only one."""
     return torch._C._get_privateuse1_backend_name() != "privateuseone"  # noqa: SLF001
 
 
 def is_plugged_in(device: torch.device) -> bool:
-    """Whether it is that device."""
+    """Whether `device` is the PrivateUse1 device."""
     return device.type == torch._C._get_privateuse1_backend_name()  # noqa: SLF001
 
 
 def is_accelerator(device: torch.device) -> bool:
-    """Whether it is a device beside the CPU, on which operations run as they are called."""
+    """Whether `device` runs operations eagerly, and is not the CPU."""
     return device.type not in ("cpu", "meta", *RECORDING)
 
 
 def is_emulated(device: torch.device) -> bool:
-    """Whether its tensors are a Python class's, which stands in for hardware."""
+    """Whether `device` is implemented by a tensor subclass in Python, and not by hardware."""
     return type(torch.empty(1, device=device)) is not Tensor
 
 
 def module_of(device: torch.device) -> Any:
-    """The likes of `torch.cuda`, of which a vendor may leave out nearly everything."""
+    """The device's counterpart of `torch.cuda`, in which a vendor may omit nearly everything."""
     return getattr(torch, device.type, None) if is_accelerator(device) else None
 
 
@@ -53,7 +55,7 @@ def name_of(device: torch.device) -> str:
 
 
 def let_autograd_reach(device: torch.device) -> None:
-    """Autograd counts devices at its first use, and knows none that has come since."""
+    """Make `backward()` work on `device`. Autograd knows only the devices of its first use."""
     try:
         with torch.inference_mode(False), torch.enable_grad():
             torch.zeros(1).to(device).requires_grad_().sum().backward()
@@ -73,7 +75,7 @@ class DeviceGenerator:
 
     @classmethod
     def of(cls, device: torch.device) -> DeviceGenerator | None:
-        """None if the device shows no generator of its own."""
+        """None if the device's module has no `get_rng_state`."""
         return cls(device) if hasattr(module_of(device), "get_rng_state") else None
 
     def manual_seed(self, seed: int) -> None:
@@ -87,7 +89,7 @@ class DeviceGenerator:
 
 
 def passes(trial: Callable[[torch.device], object], device: torch.device) -> bool:
-    """Whether `trial` finds what it expects. A device may refuse it with any error."""
+    """Whether `trial` returns a true value. A device may refuse it with any error."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -106,7 +108,7 @@ def _numbers(values: object, dtype: torch.dtype = torch.float32) -> Tensor:
 
 @_probe
 def has_float64(device: torch.device) -> object:
-    """Some devices accept the type, and compute in float32."""
+    """Some devices accept float64, but compute in float32."""
     near_one = _numbers([1 + 2**-40], torch.float64).to(device)
     return (near_one - 1).cpu() == 2**-40
 
@@ -122,14 +124,12 @@ def has_decompositions(device: torch.device) -> object:
     """Whether it has both `eigh` and `inv_ex`."""
     matrix = _numbers([[2, 1], [1, 2]]).to(device)
     values, inverse = torch.linalg.eigh(matrix)[0].cpu(), torch.linalg.inv_ex(matrix)[0].cpu()
-    return values.allclose(_numbers([1, 3]), atol=0.01) and (3 * inverse).allclose(
-        _numbers([[2, -1], [-1, 2]]), atol=0.01
-    )
+    has_eigh = values.allclose(_numbers([1, 3]), atol=0.01)
+    return has_eigh and (3 * inverse).allclose(_numbers([[2, -1], [-1, 2]]), atol=0.01)
 
 
 @_probe
 def has_sparse_tensors(device: torch.device) -> object:
-    """Whether a gradient there can be sparse."""
     return _numbers([1]).to(device).to_sparse().is_sparse
 
 
@@ -141,7 +141,6 @@ def has_autocast(device: torch.device) -> object:
 
 @_probe
 def casts_to_bfloat16(device: torch.device) -> object:
-    """Whether autocast really gives that type."""
     return _product_under_autocast(device).dtype == torch.bfloat16
 
 
@@ -153,16 +152,13 @@ def _product_under_autocast(device: torch.device) -> Tensor:
 
 @functools.cache
 def uploads_from_pinned_memory(device: torch.device) -> bool:
-    """Whether the host can hand numbers over without waiting."""
-    # Only with streams does torch keep such memory from reuse until the copy is done.
+    """Whether the host can copy to `device` without blocking."""
+    # Only with streams does torch keep pinned memory from being reused before the copy is done.
     return hasattr(module_of(device), "Stream") and passes(
         lambda _: _numbers([1]).pin_memory().is_pinned(), device
     )
 
 
-RECORDING = ("xla", "lazy")
-
-
 def is_recorded(tensor: Tensor) -> bool:
-    """Whether it is on such a device, where it has no memory to point at."""
+    """Whether `tensor` is on a `RECORDING` device, where it has no data pointer."""
     return tensor.device.type in RECORDING

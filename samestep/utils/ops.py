@@ -1,4 +1,4 @@
-"""What the schema of an ATen operation says of it."""
+"""Reads the schemas of ATen operations: their arguments, writes, views and randomness."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ import torch
 
 
 class OpInfo(NamedTuple):
-    """One overload of an operation."""
-
-    name: str  # which its in-place form shares
+    name: str  # the same for `add` and `add_`
     arguments: dict[str, Any]  # torch's description of each, by name and in order
     written: tuple[str, ...]  # the arguments that it changes
     out: tuple[str, ...]  # those of them that only take its results

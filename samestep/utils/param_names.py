@@ -1,4 +1,4 @@
-"""Parameter names, as checkpoints hold them."""
+"""Parameter names without the prefixes that DDP, torch.compile and checkpointing add."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads and sets the states of torch's, Python's and numpy's random generators."""
+"""Reads and sets the RNG states of torch, Python and numpy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-#: torch's, Python's and numpy's. The last two modules have the methods of their generators.
+#: The global RNGs. The modules `random` and `np.random` have the methods of a generator.
 GLOBAL: tuple[Any, ...] = (torch.default_generator, random, np.random)
 Snapshot = list[list[Any]]  # the kind and the state of each of some generators
 
@@ -29,7 +29,6 @@ def state_of(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
-    """Undo `state_of`."""
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
     elif generator is random or isinstance(generator, random.Random):
@@ -42,19 +41,16 @@ def set_state(generator: Any, state: Any) -> None:
 
 def kind_of(generator: Any) -> str:
     """Equal for generators that can take each other's states."""
-    details = getattr(generator, "device", None), getattr(generator, "bit_generator", None)
-    return (
-        f"{type(generator).__name__} {getattr(details[0], 'type', '')} {type(details[1]).__name__}"
-    )
+    device, bits = getattr(generator, "device", None), getattr(generator, "bit_generator", None)
+    return f"{type(generator).__name__} {getattr(device, 'type', '')} {type(bits).__name__}"
 
 
 def snapshot(generators: Sequence[Any]) -> Snapshot:
-    """Their states."""
     return [[kind_of(generator), state_of(generator)] for generator in generators]
 
 
 def restore(generators: Sequence[Any], states: Snapshot | None) -> None:
-    """Undo `snapshot`, for those that are of the kind that was in their place."""
+    """Undo `snapshot`. A generator is skipped if the state at its index is of another kind."""
     for generator, (kind, state) in zip(generators, states or (), strict=False):
         if kind == kind_of(generator):
             set_state(generator, state)
@@ -62,7 +58,7 @@ def restore(generators: Sequence[Any], states: Snapshot | None) -> None:
 
 @contextlib.contextmanager
 def put_back(generators: Sequence[Any] = GLOBAL) -> Iterator[None]:
-    """The generators are afterwards as if the block had drawn nothing."""
+    """Restore the generators after the block, as if it had drawn nothing."""
     states = snapshot(generators)
     try:
         yield
@@ -71,13 +67,12 @@ def put_back(generators: Sequence[Any] = GLOBAL) -> Iterator[None]:
 
 
 def pack(states: Snapshot | None) -> torch.Tensor:
-    """Bytes, since a manifest should not hold thousands of numbers for each rank."""
+    """The states as compressed bytes. A manifest should not hold thousands of numbers a rank."""
     packed = zlib.compress(json.dumps(states).encode(), 1)
     return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
 
 
 def unpack(packed: torch.Tensor) -> Snapshot | None:
-    """Undo `pack`."""
     try:
         states: Snapshot | None = json.loads(zlib.decompress(packed.cpu().numpy().tobytes()))
     except (AttributeError, zlib.error) as error:

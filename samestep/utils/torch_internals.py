@@ -1,4 +1,4 @@
-"""What the engine needs from torch and can get only through its internals."""
+"""Wrappers for torch's private APIs: autograd, GradScaler, FSDP, dynamo and tensor subclasses."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def hidden_from_dynamo(function: F) -> F:
 
 
 def is_being_compiled() -> bool:
-    """Whether it is the compiler that looks at a tensor, and not yet the program."""
+    """Whether torch.compile is tracing the caller, and not yet running it."""
     return torch._guards.CompileContext.try_get() is not None
 
 
@@ -31,17 +31,17 @@ def version_of(tensor: Tensor) -> int:
 
 
 def implementation_of(tensor: Tensor) -> int:
-    """The address of its C++ object."""
+    """The address of the tensor's `TensorImpl`."""
     return tensor._cdata
 
 
 def gradient_hooks(param: Tensor) -> Iterable[Any]:
-    """What `register_post_accumulate_grad_hook` has been given."""
+    """The hooks from `register_post_accumulate_grad_hook`."""
     return (param._post_accumulate_grad_hooks or {}).values()
 
 
 def keep_last(param: Tensor, hook: object) -> bool:
-    """Whether `hook` is the last of those. If it is not, it will be in the next pass."""
+    """Whether `hook` is the last of `gradient_hooks`. If not, it will be in the next pass."""
     hooks: Any = param._post_accumulate_grad_hooks
     if next(reversed(hooks.values())) is hook:
         return True
@@ -61,7 +61,7 @@ def has_accumulator_hook(param: Tensor) -> bool:
 
 
 def restore_gradient_hooks(params: Iterable[Tensor]) -> None:
-    """If casts are set to swap tensors, one leaves a parameter's hooks listed but never called."""
+    """Register hooks again after a cast that swaps tensors, which leaves them listed but dead."""
     if torch.__future__.get_swap_module_params_on_conversion():
         for param in params:
             if hooks := param._post_accumulate_grad_hooks:
@@ -69,12 +69,11 @@ def restore_gradient_hooks(params: Iterable[Tensor]) -> None:
 
 
 def current_backward() -> int:
-    """Tells one running `backward()` from another, such as one that a checkpoint nests in it."""
+    """An id of the running `backward()`. Activation checkpointing may nest one in another."""
     return torch._C._current_graph_task_id()
 
 
 def in_backward() -> bool:
-    """Whether a `backward()` has called this, as through a hook."""
     return current_backward() != -1
 
 
@@ -124,17 +123,17 @@ def tell_scaler(found_inf: Tensor, proceed: Tensor) -> None:
 
 
 def has_unscaled(scaler: torch.amp.GradScaler) -> bool:
-    """Whether it has unscaled the gradients of an optimizer that has yet to step."""
+    """Whether `scaler` has unscaled the gradients of an optimizer that has yet to step."""
     return any(own["stage"].name == "UNSCALED" for own in scaler._per_optimizer_states.values())
 
 
 def is_flattened(param: Tensor) -> bool:
-    """Whether the first FSDP keeps it in a vector that it cuts among the ranks."""
+    """Whether FSDP1 keeps `param` in a flat parameter."""
     return hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened")
 
 
 def may_be_cut(flattened: Tensor) -> bool:
-    """False under the first FSDP's NO_SHARD, which keeps the shapes or else the whole vector."""
+    """Whether a flat parameter may be sharded. NO_SHARD keeps the shapes, or the whole vector."""
     whole = getattr(flattened, "_unpadded_unsharded_size", None)
     return flattened.ndim == 1 and flattened.shape != whole
 
@@ -146,7 +145,7 @@ def loads_state_as_it_is(optimizer: torch.optim.Optimizer) -> bool:
         or optimizer._optimizer_load_state_dict_post_hooks
     )
     methods = (optimizer.load_state_dict, optimizer.__setstate__)
-    return not hooked and all(it.__module__.startswith("torch.optim.") for it in methods)
+    return not hooked and all(method.__module__.startswith("torch.optim.") for method in methods)
 
 
 def in_process_group() -> bool:
@@ -155,19 +154,18 @@ def in_process_group() -> bool:
 
 
 def is_under_fsdp(module: torch.nn.Module) -> bool:
-    """Whether either FSDP shards its parameters. In a pass they look like any others."""
+    """Whether FSDP1 or FSDP2 shards its parameters, which look ordinary during a pass."""
     return "_is_fsdp_managed_module" in vars(module)
 
 
 def without_subclasses() -> AbstractContextManager[object]:
-    """Turns off the `__torch_function__` of tensor subclasses."""
     return cast(Any, torch._C.DisableTorchFunctionSubclass())
 
 
-def wrapper_tensor(kind: type[T], shape: Sequence[int], like: Tensor) -> T:
-    """A tensor without memory, whose every operation goes to `kind.__torch_dispatch__`."""
+def wrapper_tensor(cls: type[T], shape: Sequence[int], like: Tensor) -> T:
+    """A tensor without memory, whose every operation goes to `cls.__torch_dispatch__`."""
     make: Any = Tensor._make_wrapper_subclass
-    return cast(T, make(kind, tuple(shape), dtype=like.dtype, device=like.device))
+    return cast(T, make(cls, tuple(shape), dtype=like.dtype, device=like.device))
 
 
 def functionalization(enabled: bool) -> AbstractContextManager[object]:

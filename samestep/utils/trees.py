@@ -16,7 +16,7 @@ Path = tuple[Any, ...]
 
 
 def items_of(value: object) -> dict[Any, Any] | None:
-    """What a container holds, by key or by index. None if it is no container."""
+    """What a container holds, by key or by index. None if it is not a container."""
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return dict(value.items()) if isinstance(value, Mapping) else None
@@ -52,7 +52,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def leaves(value: object, depth: float = float("inf")) -> Iterator[tuple[Path, Any]]:
-    """All that lies at most `depth` containers deep, with the keys that lead to it."""
+    """Every leaf at most `depth` containers deep, with the path of keys that leads to it."""
     items = items_of(list(value) if isinstance(value, deque) else value)
     if items is None:
         yield (), value
@@ -72,7 +72,7 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def attributes_of(value: Any) -> Mapping[str, Any]:
-    """Those in an object's `__dict__` and then its `__slots__`. No code of its class runs."""
+    """The attributes in `__dict__` and then `__slots__`. No code of the object's class runs."""
     held: Mapping[str, Any] = {}
     with contextlib.suppress(AttributeError):
         is_class = issubclass(type(value), type)
