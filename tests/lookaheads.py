@@ -42,7 +42,7 @@ class Listed(Base):
         return self.steps
 
     def slow_of(self, param):
-        return self.slow[[id(it) for it in self.params()].index(id(param))]
+        return self.slow[[id(other) for other in self.params()].index(id(param))]
 
     def state_dict(self):
         return {"inner": self.optimizer.state_dict(), "slow": self.slow, "steps": self.steps}

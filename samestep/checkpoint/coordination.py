@@ -1,4 +1,4 @@
-"""How the ranks talk during a save or a load."""
+"""How the ranks communicate during a save or a load: by collectives, or through the store."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from samestep.distributed import store_barrier
 from samestep.distributed.deadline import resolve_timeout
 from samestep.distributed.objects import all_gather_json
 from samestep.engine.lifecycle import ManagedOptimizer
-from samestep.utils.torch_internals import in_process_group, is_flattened, may_be_cut
+from samestep.utils.torch_internals import in_process_group, is_flattened, may_be_sharded
 
-REMEDY = (
+_REMEDY = (
     "Have the handler or thread set a flag, agree on it between steps with "
     '`backend.all_reduce(flag, "max")`, and make the call there on every rank.'
 )
@@ -39,18 +39,18 @@ def process_group(device_type: str) -> Backend:
         return known
     transport = TorchTransport(None, device, resolve_timeout(None))
     backend = _by_process_group[dist.group.WORLD] = Backend(device, transport)
-    # FSDP's collectives are not heard. Presume the main thread's, so that no other starts any.
-    board = store_barrier.boards[backend] = store_barrier.Board(transport, backend.rank)
-    board.expect(threading.main_thread())
+    # FSDP's collectives are not recorded. Assume the main thread runs them, so no other starts any.
+    barrier = store_barrier.boards[backend] = store_barrier.StoreBarrier(transport, backend.rank)
+    barrier.expect(threading.main_thread())
     return backend
 
 
 def require_own_paths(path: Path, objects: Iterable[Checkpointable]) -> None:
-    """The first FSDP does not say which entries an optimizer's flat shards are."""
-    optimizers = (it for each in objects for it in each.optimizers)
-    groups = (group for it in optimizers for group in getattr(it, "param_groups", ()))
+    """Refuse to save FSDP1's flat shards to one path: it does not say which elements they are."""
+    optimizers = (optimizer for obj in objects for optimizer in obj.optimizers)
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
     flat = [param for group in groups for param in group["params"] if is_flattened(param)]
-    if flat and all(map(may_be_cut, flat)) and in_process_group():
+    if flat and all(map(may_be_sharded, flat)) and in_process_group():
         config = dist.get_backend_config()  # such as "cpu:gloo,cuda:nccl"
         device = "cpu" if "gloo" in config else config.partition(":")[0]
         paths = all_gather_json(process_group(device), str(path.resolve()), "samestep.save")
@@ -63,40 +63,41 @@ def require_own_paths(path: Path, objects: Iterable[Checkpointable]) -> None:
 
 
 @contextlib.contextmanager
-def team(
+def participants(
     backend: Backend, call: str, path: object, objects: Iterable[Checkpointable]
 ) -> Iterator[Participants]:
-    """All ranks: by collectives in the training loop, and by notices where those might not pair."""
+    """All ranks, talking by collectives, or through the store where collectives might mismatch."""
     if backend.world_size == 1:
         yield Participants()
         return
-    objects, board = list(objects), store_barrier.boards.get(backend)
+    objects, barrier = list(objects), store_barrier.boards.get(backend)
     in_handler = bool(interrupts.interrupted_by_signal())
-    in_thread = board is not None and not board.knows_this_thread()
+    in_thread = barrier is not None and not barrier.knows_this_thread()
     out_of_turn = in_handler or in_thread or bool(interrupts.abandoned_by_exit())
-    obstacle = _obstacle(backend, objects, in_thread) if out_of_turn else None
+    obstacle = _why_not_the_store(backend, objects, in_thread) if out_of_turn else None
     if obstacle and (in_handler or in_thread):
         raise _refusal(call, path, in_handler, in_thread, obstacle)
-    if board is None or obstacle or not out_of_turn:
+    if barrier is None or obstacle or not out_of_turn:
         name = f"{call}, which every rank must call"
         collect = partial(all_gather_json, backend, name=name)
         yield Participants(backend.rank, backend.world_size, collect)
         return
-    optimizers = (it for each in objects for it in each.optimizers)
-    updates = [it.state_store.updates for it in optimizers if isinstance(it, ManagedOptimizer)]
+    optimizers = (opt for obj in objects for opt in obj.optimizers)
+    updates = [opt.state_store.updates for opt in optimizers if isinstance(opt, ManagedOptimizer)]
     subject, ranks = f"{call} {path}", backend.world_size
     try:
-        with board.meeting(subject, ranks, backend.timeout, urgent=in_handler) as gather:
+        with barrier.meet(subject, ranks, backend.timeout, urgent=in_handler) as gather:
             if any(theirs != updates for theirs in gather(updates)):
-                raise store_barrier.NoMeeting("the ranks are at different steps")
+                raise store_barrier.BarrierError("the ranks are at different steps")
             yield Participants(backend.rank, ranks, gather)
-    except store_barrier.NoMeeting as reason:
+    except store_barrier.BarrierError as reason:
         raise _refusal(call, path, in_handler, in_thread, str(reason)) from None
 
 
-def _obstacle(backend: Backend, objects: list[Checkpointable], in_thread: bool) -> str | None:
-    """Why notices will not do, if so."""
-    if collective := [it.name for it in objects if it.runs_collectives]:
+def _why_not_the_store(
+    backend: Backend, objects: list[Checkpointable], in_thread: bool
+) -> str | None:
+    if collective := [obj.name for obj in objects if obj.runs_collectives]:
         return f"the {collective[0]} needs collectives"
     if in_thread and not backend.capabilities.eager:
         return "this backend's graphs belong to the thread that records them"
@@ -106,7 +107,5 @@ def _obstacle(backend: Backend, objects: list[Checkpointable], in_thread: bool) 
 
 
 def _refusal(call: str, path: object, in_handler: bool, in_thread: bool, why: str) -> Exception:
-    where = (
-        "in a signal handler" if in_handler else "in a second thread" if in_thread else "on exit"
-    )
-    return CheckpointError(f"{call} of {path} was called {where}, and {why}. {REMEDY}")
+    when = "in a signal handler" if in_handler else "in a second thread" if in_thread else "on exit"
+    return CheckpointError(f"{call} of {path} was called {when}, and {why}. {_REMEDY}")

@@ -1,4 +1,4 @@
-"""Tells a save between steps from one that would catch the state half changed.
+"""Refuses a save from a signal handler, a thread or an exit that finds the state half changed.
 
 Whatever changes state is marked until it is done. Steps that cannot be marked are found on the
 stack, as are signal handlers. That can refuse a save, but never changes what is saved.
@@ -35,9 +35,7 @@ _HANDLERS_PARAMETER = re.compile(r"^_|frame$|^stack$|^sig(nal|num|no)?$")
 
 def mark_steps(optimizer: Any) -> None:
     """Mark another library's steps from now on, unless it has hooks: those may be saving it."""
-    if [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")] == [
-        {}
-    ] * 2:
+    if all(vars(optimizer).get(f"_optimizer_step_{when}_hooks") == {} for when in ("pre", "post")):
         optimizer.register_step_post_hook(_after_step)
         optimizer.register_step_pre_hook(_before_step)
 
@@ -63,29 +61,29 @@ def half_changed(path: object, cause: str) -> CheckpointError:
 
 
 def require_no_open_window(path: object, objects: Collection[Checkpointable]) -> None:
-    """A checkpoint has no gradients, so its data position would pass over the window's batches.
+    """A checkpoint has no gradients, so its data position would skip the window's batches.
 
     A run that is being stopped keeps at least its last step.
     """
-    has_position = any(isinstance(each.target, Batches) for each in objects)
-    for each in objects:
-        if any(isinstance(o, Optimizer) and o._is_in_window() for o in each.optimizers):  # noqa: SLF001
-            cause = f"{each.name} is within a window of accumulation, whose gradients are not saved"
+    has_position = any(isinstance(obj.target, Batches) for obj in objects)
+    for obj in objects:
+        if any(isinstance(o, Optimizer) and o._is_in_window() for o in obj.optimizers):  # noqa: SLF001
+            cause = f"{obj.name} is within a window of accumulation, whose gradients are not saved"
             if has_position and not (interrupted_by_signal() or abandoned_by_exit()):
                 raise CheckpointError(
                     f"{cause}, so {path} was left alone. Save after `step()`, or drop them with "
                     "`zero_grad()`."
                 )
-            each.warnings.append(f"{cause}. {path} has the state after its last step.")
+            obj.warnings.append(f"{cause}. {path} has the state after its last step.")
 
 
 def interrupted_by_signal() -> list[FrameType]:
     """In a signal handler, the frames that it has interrupted. Elsewhere none."""
-    handlers = [it for it in map(signal.getsignal, signal.valid_signals()) if callable(it)]
+    handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
     codes = set(map(_code_of, handlers))
     frames = _stack(inspect.currentframe())[1:]
-    places = (place for place, frame in enumerate(frames) if _is_handler(frame, codes))
-    return frames[next(places, len(frames)) + 1 :]
+    depths = (depth for depth, frame in enumerate(frames) if _is_handler(frame, codes))
+    return frames[next(depths, len(frames)) + 1 :]
 
 
 def abandoned_by_exit() -> list[FrameType]:
@@ -112,14 +110,13 @@ class ChangeWatch:
 
     def __init__(self, path: object, objects: Iterable[Checkpointable]) -> None:
         self._path, self._objects = path, list(objects)
-        self._optimizers = [optimizer for each in self._objects for optimizer in each.optimizers]
+        self._optimizers = [optimizer for obj in self._objects for optimizer in obj.optimizers]
         self._versions: list[tuple[Tensor, int]] = []
         # Fused kernels write through other tensors than the slots, but every step counts.
         stores = (vars(optimizer).get("state_store") for optimizer in self._optimizers)
         self._watch(store.counter for store in stores if store is not None)
 
     def add(self, part: SavedObject) -> SavedObject:
-        """Watch a part's tensors from now on."""
         with contextlib.suppress(RecursionError):  # the writer says where the state has a loop
             self._watch(tensors_in(part.state))
         return part
@@ -130,12 +127,10 @@ class ChangeWatch:
         marked, threads = self._marked(), sys._current_frames()  # noqa: SLF001
         del threads[threading.get_ident()]
         if marked or _is_updating(interrupted, optimizers, no_grad=not torch.is_grad_enabled()):
-            doing = "samestep.load" if isinstance(marked, Checkpointable) else "a step"
-            cause = (
-                f"A signal interrupted {doing}"
-                if interrupted
-                else f"The save met {doing} unfinished"
-            )
+            work = "samestep.load" if isinstance(marked, Checkpointable) else "a step"
+            cause = f"The save met {work} unfinished"
+            if interrupted:
+                cause = f"A signal interrupted {work}"
         elif _is_updating(abandoned_by_exit(), optimizers):
             cause = "The save met a step unfinished"
         elif any(tensor._version != seen for tensor, seen in self._versions) or any(  # noqa: SLF001
@@ -155,14 +150,14 @@ class ChangeWatch:
             groups = () if self._optimizers else getattr(subject, "param_groups", ())
             changed = {id(subject.target if isinstance(subject, Checkpointable) else subject)}
             changed.update(id(param) for group in groups for param in group["params"])
-            saved = (x for each in self._objects for x in (each.target, *each.weights()))
+            saved = (value for obj in self._objects for value in (obj.target, *obj.weights()))
             if not changed.isdisjoint(map(id, saved)):
                 return subject
         return None
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:
-    return [] if frame is None else [it for it, _ in traceback.walk_stack(frame)]
+    return [] if frame is None else [caller for caller, _ in traceback.walk_stack(frame)]
 
 
 def _code_of(handler: Any) -> object:

@@ -22,10 +22,9 @@ from samestep.checkpoint.format.participants import Participants
 from samestep.checkpoint.format.reading import Checkpoint
 from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.checkpoint.objects.base import Checkpointable, Loading
-from samestep.checkpoint.objects.generic import DictState, OwnState, adapter_for, address
+from samestep.checkpoint.objects.generic import DictState, OwnState, RandomState, adapter_for
 from samestep.checkpoint.objects.modules import ModuleState, reshard
 from samestep.checkpoint.objects.optimizers import OptimizerState, WrappedOptimizerState
-from samestep.checkpoint.objects.rng import RandomState
 from samestep.checkpoint.objects.wrappers import unwrap
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.precision import collector_paused
@@ -53,20 +52,20 @@ def save(
 ) -> None:
     """Write a checkpoint to the folder `path`, replacing any that is there in one atomic step.
 
-    Every rank calls it, and writes its own part of any sharded state. Inside a `@backend.step`
+    Every rank calls it, and writes its own shards of any sharded state. Inside a `@backend.step`
     function, it waits until that step has run.
 
     Args:
-        backend: by default the objects' own. After `backend.seed`, its random state is saved too.
+        backend: by default the objects' own. After `backend.seed`, the RNG states are saved too.
         more: anything with a `state_dict`, a dict or a `torch.Generator`. None is left out.
 
     Raises:
         CheckpointError: on every rank. What was at `path` is still there.
     """
-    path, objects = local_path(path), _given(model=model, optimizer=optimizer, **more)
+    path, objects = local_path(path), _adapters(model=model, optimizer=optimizer, **more)
     if (random_state := _random_state(objects, backend)) is not None and random_state.exists:
         objects[random_state.name] = random_state
-    _require_some(objects)
+    _require_objects(objects)
     backend = backend or _backend_of(objects)
     if not backend.capabilities.numbers:
         warn(f"{backend.name} computes nothing, so {path} was not saved.")
@@ -91,12 +90,12 @@ def _write(path: Path, objects: Objects, backend: Backend) -> None:
         watch.require_whole()
         interrupts.require_no_open_window(path, objects.values())
         with left_in_parts():
-            parts = {name: each.capture() for name, each in objects.items()}
+            parts = {name: obj.capture() for name, obj in objects.items()}
         _put_own_weights(parts, objects)
         return {name: watch.add(part) for name, part in parts.items()}
 
     coordination.require_own_paths(path, objects.values())
-    with coordination.team(backend, "samestep.save", path, objects.values()) as ranks:
+    with coordination.participants(backend, "samestep.save", path, objects.values()) as ranks:
         parts = ranks.attempt(f"Saving {path}", capture)
         writing.write(path, parts, origin, backend.to_host, ranks, watch.require_whole)
     _warn(path, objects, [])
@@ -105,10 +104,10 @@ def _write(path: Path, objects: Objects, backend: Backend) -> None:
 def _put_own_weights(parts: Mapping[str, SavedObject], objects: Objects) -> None:
     """Inside `ema.applied()`, a run needs its own weights. A model alone is an export."""
     own = changes.own_weights()
-    if not own or not _is_a_run(objects):
+    if not own or not _is_training_run(objects):
         return
     held = {id(tensor) for part in parts.values() for tensor in tensors_in(part.state)}
-    if (own.keys() - held) & {id(weight) for each in objects.values() for weight in each.weights()}:
+    if (own.keys() - held) & {id(weight) for obj in objects.values() for weight in obj.weights()}:
         raise CheckpointError(
             "Inside ema.applied(), these objects do not show which of their tensors are the "
             "averages. Save after the block."
@@ -140,18 +139,18 @@ def load(
     """
     if not isinstance(strict, int):  # a part may have any name
         more["strict"], strict = strict, True
-    path, objects = local_path(path), _given(model=model, optimizer=optimizer, **more)
+    path, objects = local_path(path), _adapters(model=model, optimizer=optimizer, **more)
     # Last, since loading the others may move a device's generator on.
     if (random_state := _random_state(objects, backend)) is not None:
         objects[random_state.name] = random_state
-    _require_some(objects)
+    _require_objects(objects)
     backend = backend or _backend_of(objects)
     require_no_running_trace(backend, "A checkpoint")
     unmatched: dict[str, str] | None = None if strict else {}
-    for each in objects.values():
-        each.unmatched = unmatched
-    team = coordination.team(backend, "samestep.load", path, objects.values())
-    with collector_paused(), left_in_parts(), team as ranks:
+    for obj in objects.values():
+        obj.unmatched = unmatched
+    participants = coordination.participants(backend, "samestep.load", path, objects.values())
+    with collector_paused(), left_in_parts(), participants as ranks:
         check = partial(_check, path, objects, backend)
         loadings, manifest = ranks.attempt(f"Loading {path}", check)
         identity = [entry.name for entry in manifest.files[:1]]
@@ -159,8 +158,8 @@ def load(
             raise CheckpointError(
                 f"The ranks see different checkpoints at {path}. Give all the same."
             )
-        shared_out = loadings if ranks.size > 1 and manifest.ranks != ranks.size else ()
-        generators = [generator for name in shared_out for generator in objects[name].generators]
+        resharded = loadings if ranks.size > 1 and manifest.ranks != ranks.size else ()
+        generators = [generator for name in resharded for generator in objects[name].generators]
         before = [ranks.gather(seeding.fingerprint(generator)) for generator in generators]
         _fill(path, objects, loadings, ranks)
         for generator, earlier in zip(generators, before, strict=True):
@@ -172,43 +171,39 @@ def load(
 def _check(path: Path, objects: Objects, backend: Backend) -> tuple[dict[str, Loading], Manifest]:
     """How to load each object, and from what."""
     own = changes.own_weights()
-    if own and any(id(weight) in own for each in objects.values() for weight in each.weights()):
+    if own and any(id(weight) in own for obj in objects.values() for weight in obj.weights()):
         raise CheckpointError(
             "The end of ema.applied() would overwrite what is loaded in it. Load outside the block."
         )
     checkpoint = Checkpoint(path)
-    loadings = checkpoint.of_the_latest(lambda: _loadings(checkpoint, objects, backend))
+    loadings = checkpoint.retry_if_replaced(lambda: _loadings(checkpoint, objects, backend))
     _warn(path, objects, checkpoint.manifest.caveats())
     return loadings, checkpoint.manifest
 
 
 def _loadings(checkpoint: Checkpoint, objects: Objects, backend: Backend) -> dict[str, Loading]:
     path, saved_ranks, loadings = checkpoint.path, checkpoint.manifest.ranks, {}
-    if dicts := [each for each in objects.values() if isinstance(each, DictState)]:
-        others = (each for each in objects.values() if each not in dicts)
-        owners: Any = {address(weight): each for each in others for weight in each.weights()}
-        for filled in dicts:
-            filled.owners = owners
+    DictState.find_owners(objects.values())
     wanted = _wanted(checkpoint, objects)
     parts = checkpoint.read(wanted, backend.rank, backend.world_size, lazily=True)
     for name, part in parts.items():
-        each = objects[name]
-        with _fitting(path, each, (ValueError, TypeError, KeyError, OverflowError)):
-            if not each.takes(part):
+        obj = objects[name]
+        with _checking(path, obj, (ValueError, TypeError, KeyError, OverflowError)):
+            if not obj.takes(part):
                 raise ValueError(f"The checkpoint has a {part.class_name or part.kind} there.")
             if part.per_rank and saved_ranks != backend.world_size:
                 remark = (
                     f"{name} differs between {saved_ranks} ranks, and on {backend.world_size} "
                     "each would get rank 0's."
                 )
-                if each.generators:
+                if obj.generators:
                     source = backend.rank % saved_ranks
                     part = checkpoint.read([name], source, saved_ranks)[name]
-                elif isinstance(each, DictState):
-                    each.warnings.append(f"In {path}, {remark}")
-                elif not each.fits_any_ranks:
-                    each.mismatch(remark)
-            loadings[name] = each.check(part, backend)
+                elif isinstance(obj, DictState):
+                    obj.warnings.append(f"In {path}, {remark}")
+                elif not obj.fits_any_ranks:
+                    obj.mismatch(remark)
+            loadings[name] = obj.check(part, backend)
     checkpoint.verify_reserved()
     return loadings
 
@@ -216,44 +211,47 @@ def _loadings(checkpoint: Checkpoint, objects: Objects, backend: Backend) -> dic
 def _wanted(checkpoint: Checkpoint, objects: Objects) -> list[str]:
     """All names, but for those that this checkpoint lacks and need not have."""
     wanted = []
-    for name, each in objects.items():
+    for name, obj in objects.items():
         entry = checkpoint.manifest.parts.get(name)
-        # A converted file may have anything under the random state's name.
-        if isinstance(each, RandomState) and (entry is None or entry.class_name != each.CLASS_NAME):
+        # A converted file may have anything under the name of the RNG states.
+        if isinstance(obj, RandomState) and (entry is None or entry.class_name != obj.CLASS_NAME):
             if len(objects) == 1:
-                _require_some({})
-            if each.exists:
-                each.warnings.append(f"{checkpoint.path} has no random state. The seed's goes on.")
-        elif entry is None and each.unmatched is not None:
-            each.mismatch("The checkpoint has no such part.")
+                _require_objects({})
+            if obj.exists:
+                obj.warnings.append(f"{checkpoint.path} has no random state. The seed's goes on.")
+        elif entry is None and obj.unmatched is not None:
+            obj.mismatch("The checkpoint has no such part.")
         else:
             wanted.append(name)
     return wanted
 
 
 @contextlib.contextmanager
-def _fitting(path: Path, each: Checkpointable, errors: Any) -> Iterator[None]:
-    """These `errors` say that an object does not fit."""
+def _checking(path: Path, obj: Checkpointable, errors: Any) -> Iterator[None]:
+    """Report these `errors` as an object that does not fit the checkpoint."""
     try:
         yield
     except DamagedCheckpoint:
         raise
     except errors as error:
         reason = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
-        if each.unmatched is None:
+        if obj.unmatched is None:
             raise CheckpointError(
-                f"The {each.name} in {path} does not fit, so nothing was loaded. {reason}"
+                f"The {obj.name} in {path} does not fit, so nothing was loaded. {reason}"
             ) from error
-        each.mismatch(reason)
+        obj.mismatch(reason)
 
 
 def _fill(path: Path, objects: Objects, loadings: dict[str, Loading], ranks: Participants) -> None:
-    """Only trying tells whether a stranger's object takes its state, so those go first."""
+    """Only loading shows whether a third-party object accepts its state, so those go first."""
 
     def load_with_rollback() -> None:
         for name, loading in list(loadings.items()):
             if loading.undo is not None:
-                with _fitting(path, objects[name], Exception), contextlib.ExitStack() as attempt:
+                with (
+                    _checking(path, objects[name], Exception),
+                    contextlib.ExitStack() as attempt,
+                ):
                     attempt.callback(loading.undo)
                     del loadings[name]
                     loading.apply()
@@ -268,9 +266,9 @@ def _fill(path: Path, objects: Objects, loadings: dict[str, Loading], ranks: Par
             changes.end(objects[name].target)
 
     with contextlib.ExitStack() as marks:
-        for each in objects.values():
-            changes.begin(each)
-            marks.callback(changes.end, each)
+        for obj in objects.values():
+            changes.begin(obj)
+            marks.callback(changes.end, obj)
         with contextlib.ExitStack() as undos:
             ranks.attempt(f"Loading {path}", load_with_rollback)
             undos.pop_all()
@@ -282,19 +280,19 @@ def _fill(path: Path, objects: Objects, loadings: dict[str, Loading], ranks: Par
 
 
 def _warn(path: Path, objects: Objects, caveats: list[str]) -> None:
-    texts = [text for it in objects.values() for text in it.warnings]
+    texts = [text for obj in objects.values() for text in obj.warnings]
     for text in [*texts, *(f"{path}: {caveat}" for caveat in caveats)]:
         warn(text)
 
 
-def _require_some(objects: Objects) -> None:
+def _require_objects(objects: Objects) -> None:
     if not objects:
         raise CheckpointError("Pass a model, an optimizer, or something else with a state_dict.")
 
 
-def _given(**objects: Any) -> dict[str, Checkpointable]:
+def _adapters(**objects: Any) -> dict[str, Checkpointable]:
     given = {name: value for name, value in objects.items() if value is not None}
-    modules = {name: it for name, it in given.items() if isinstance(it, nn.Module)}
+    modules = {name: value for name, value in given.items() if isinstance(value, nn.Module)}
     for module in modules.values():
         reshard(module)
 
@@ -313,24 +311,24 @@ def _given(**objects: Any) -> dict[str, Checkpointable]:
     return {name: checkpointable(name, target) for name, target in given.items()}
 
 
-def _is_a_run(objects: Objects) -> bool:
-    """Whether training is to go on from them, as an optimizer, an EMA or a position shows."""
-    return any(each.optimizers or isinstance(each, OwnState) for each in objects.values())
+def _is_training_run(objects: Objects) -> bool:
+    """Whether training will resume from these objects, as an optimizer, EMA or position shows."""
+    return any(obj.optimizers or isinstance(obj, OwnState) for obj in objects.values())
 
 
 def _backends(objects: Objects) -> list[Backend]:
-    """Those that the objects were built with. A model's counts only in a run."""
-    backends = [each.backend for each in objects.values()]
-    if _is_a_run(objects):
-        models = (each.target for each in objects.values() if isinstance(each, ModuleState))
+    """The backends that the objects were built with. A model's counts only in a training run."""
+    backends = [obj.backend for obj in objects.values()]
+    if _is_training_run(objects):
+        models = (obj.target for obj in objects.values() if isinstance(obj, ModuleState))
         backends += map(preparer_of, models)
     # A plain `Backend` stands in for an optimizer that was given none.
     return sorted(filter(None, backends), key=lambda backend: type(backend) is Backend)
 
 
 def _random_state(objects: Objects, backend: Backend | None) -> RandomState | None:
-    """That of the backend which is given, or else of a run's. Weights alone have none."""
-    if backend is None and _is_a_run(objects):
+    """The RNG states of `backend`, or else of a training run's. Weights alone have none."""
+    if backend is None and _is_training_run(objects):
         # `get_backend` may have made one for each caller.
         real = [backend for backend in _backends(objects) if type(backend) is not Backend]
         backend = max(reversed(real), key=lambda backend: loop_state(backend).seeded, default=None)
@@ -340,11 +338,11 @@ def _random_state(objects: Objects, backend: Backend | None) -> RandomState | No
 def _backend_of(objects: Objects) -> Backend:
     backend = next(iter(_backends(objects)), None)
     if (backend is None or backend.world_size == 1) and in_process_group():
-        weights = (tensor for it in objects.values() for tensor in it.weights())
+        weights = (tensor for obj in objects.values() for tensor in obj.weights())
         if (sharded := next(filter(is_dtensor, weights), None)) is not None:
             return coordination.process_group(cast(Any, sharded).device_mesh.device_type)
     if backend is not None:
         return backend
-    modules = (it.target for it in objects.values() if isinstance(it.target, nn.Module))
+    modules = (obj.target for obj in objects.values() if isinstance(obj.target, nn.Module))
     devices = (param.device for module in modules for param in module.parameters())
     return next(map(local_backend, devices), Backend())

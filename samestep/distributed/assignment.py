@@ -1,4 +1,4 @@
-"""Says which rank does each item of some work, and hands each rank's results to the others."""
+"""Divides items of work among the ranks, and shares each rank's results with the others."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ class Assignment:
     mine: list[int]
 
     def take(self, items: Sequence[Tensor]) -> list[Tensor]:
-        """Of a tensor for every item, those for `mine`."""
+        """Select, from one tensor for each item, those of `mine`."""
         raise NotImplementedError
 
     def share(self, results: Sequence[Tensor], shapes: Shapes, name: str) -> list[Tensor]:
-        """From this rank's results for `mine`, the result for every item, of these shapes."""
+        """Every item's result, in `shapes`, given this rank's results for `mine`."""
         raise NotImplementedError
 
 
@@ -56,11 +56,11 @@ class ByOwner(Assignment):
 
 
 class InLockstep(Assignment):
-    """For ranks that must all run one graph, so that a rank can enter it only as data.
+    """For ranks that must all run one graph, into which the rank can enter only as a tensor.
 
     Items of one shape are dealt in rounds: each rank selects its own, all do the same
     arithmetic, and the results are gathered. An item that is alone in its round is every
-    rank's, and never travels.
+    rank's, and is never sent.
     """
 
     def __init__(
@@ -82,13 +82,13 @@ class InLockstep(Assignment):
     def share(self, results: Sequence[Tensor], shapes: Shapes, name: str) -> list[Tensor]:
         pairs = list(zip(self._rounds, results, strict=True))
         known = {items[0]: result for items, result in pairs if len(items) == 1}
-        travelling = [(items, result) for items, result in pairs if len(items) > 1]
+        to_send = [(items, result) for items, result in pairs if len(items) > 1]
         gathered = send(
-            [result for _, result in travelling],
+            [result for _, result in to_send],
             lambda flat, _, label: self._group.all_gather_async(flat, name=label),
             name,
         )
-        for (items, _), by_rank in zip(travelling, gathered, strict=True):
+        for (items, _), by_rank in zip(to_send, gathered, strict=True):
             known |= {item: by_rank[rank] for rank, item in enumerate(items)}
         return [known[item].reshape(shape) for item, shape in enumerate(shapes)]
 

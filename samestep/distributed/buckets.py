@@ -13,7 +13,7 @@ from samestep.distributed.collectives import Pending
 T = TypeVar("T")
 
 BUCKET_BYTES = 25 << 20
-#: Begins a collective, given a flat tensor, its kind and a name.
+#: Begins a collective, given a flat tensor, its entry of `kinds` and a name.
 Start = Callable[[Tensor, Any, str], Pending]
 
 
@@ -40,7 +40,7 @@ def into_buckets(
 
 
 def join(tensors: Sequence[Tensor]) -> Tensor:
-    """The entries of `tensors` in one vector, each in row-major order."""
+    """The elements of `tensors` in one vector, each in row-major order."""
     flat = [tensor.reshape(-1) for tensor in tensors]
     return flat[0] if len(flat) == 1 else torch.cat(flat)
 
@@ -60,13 +60,13 @@ def send(
     ranks stays in front of each result.
     """
     results = dict(_finish(tensors, list(_start(tensors, start, name, kinds))))
-    return [results[place] for place in range(len(tensors))]
+    return [results[index] for index in range(len(tensors))]
 
 
 def send_in_turn(
     tensors: Sequence[Tensor], start: Start, name: str
 ) -> Iterator[tuple[int, Tensor]]:
-    """The same, by each tensor's place, with only one bucket in memory at a time."""
+    """`send`, as pairs of index and result, with only one bucket in memory at a time."""
     return _finish(tensors, _start(tensors, start, name, None))
 
 
@@ -76,18 +76,18 @@ def _start(
     kinds = kinds or [None] * len(tensors)
     buckets = into_buckets(
         range(len(tensors)),
-        size=lambda place: tensors[place].numel() * tensors[place].element_size(),
-        kind=lambda place: (tensors[place].dtype, kinds[place]),
+        size=lambda index: tensors[index].numel() * tensors[index].element_size(),
+        kind=lambda index: (tensors[index].dtype, kinds[index]),
     )
-    for index, places in enumerate(buckets):
-        flat = join([tensors[place] for place in places])
-        yield places, start(flat, kinds[places[0]], f"{name}, bucket {index}")
+    for number, indices in enumerate(buckets):
+        flat = join([tensors[index] for index in indices])
+        yield indices, start(flat, kinds[indices[0]], f"{name}, bucket {number}")
 
 
 def _finish(
     tensors: Sequence[Tensor], started: Iterable[tuple[list[int], Pending]]
 ) -> Iterator[tuple[int, Tensor]]:
-    for places, pending in started:
-        parts = pending.wait().split([tensors[place].numel() for place in places], dim=-1)
-        for place, part in zip(places, parts, strict=True):
-            yield place, part.view((*part.shape[:-1], *tensors[place].shape))
+    for indices, pending in started:
+        parts = pending.wait().split([tensors[index].numel() for index in indices], dim=-1)
+        for index, part in zip(indices, parts, strict=True):
+            yield index, part.view((*part.shape[:-1], *tensors[index].shape))

@@ -1,4 +1,4 @@
-"""Collectives that mean the same on every vendor."""
+"""`Group`: all-reduce, all-gather, broadcast and reduce-scatter, alike on every vendor."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Group:
     Each has an `_async` twin, which returns a `Pending`.
 
     Attributes:
-        rank: this rank's place in the group.
+        rank: this rank's index in the group.
         world_size: the number of ranks in the group.
         device: where this rank's tensors live.
     """
@@ -91,7 +91,7 @@ class Group:
         self._timeout = resolve_timeout(seconds)
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum", *, name: str = "") -> Tensor:
-        """Combine the ranks' tensors entry by entry. Half precision is added in float32."""
+        """Combine the ranks' tensors element by element. Half precision is added in float32."""
         return self.all_reduce_async(tensor, op, name=name).wait()
 
     def all_gather(self, tensor: Tensor, *, name: str = "") -> Tensor:
@@ -207,7 +207,7 @@ class Group:
         assert transport is not None
         call = CollectiveCall(label, self._calls, self._members, world.rank)
         self._calls += 1
-        store_barrier.hear(world, transport, call)
+        store_barrier.record(world, transport, call)
         self.bytes_sent += sent
         with world.around_collective():
             transfer = primitive()
@@ -225,7 +225,7 @@ class Group:
         return contextlib.nullcontext()
 
 
-# These are for the library alone, and so are no members of `Group`.
+# These are for the library alone, and so are not methods of `Group`.
 
 
 def sum_scatter(group: Group, flat: Tensor, name: str) -> Pending:
@@ -238,24 +238,24 @@ def sum_scatter(group: Group, flat: Tensor, name: str) -> Pending:
 
 
 def gather_in_place(group: Group, flat: Tensor, length: int, name: str) -> Pending:
-    """Fill `flat`, of which each rank in turn has the next `length` entries, or the last few.
+    """Fill `flat`, of which each rank in turn has the next `length` elements, or the last few.
 
-    It is a broadcast from each, since on a CPU vendors' all-gathers copy the result once more.
+    Each rank broadcasts, since on a CPU the vendors' all-gathers copy the result once more.
     """
-    label, transport, parts = _label("all_gather", name), _transport_of(group), flat.split(length)
+    label, transport, shards = _label("all_gather", name), _transport_of(group), flat.split(length)
     assert transport is not None
 
     def start() -> Transfer:
         moving = [
-            (part, transport.broadcast(part, rank, f"{label}, part {rank}"))
-            for rank, part in enumerate(parts)
+            (shard, transport.broadcast(shard, rank, f"{label}, part {rank}"))
+            for rank, shard in enumerate(shards)
         ]
 
         def wait(seconds: float) -> bool:
             while moving and moving[-1][1].wait(seconds):
-                part, transfer = moving.pop()
-                if transfer.output is not part:
-                    part.copy_(transfer.output)
+                shard, transfer = moving.pop()
+                if transfer.output is not shard:
+                    shard.copy_(transfer.output)
             return not moving
 
         return Transfer(flat, wait)
@@ -265,11 +265,9 @@ def gather_in_place(group: Group, flat: Tensor, length: int, name: str) -> Pendi
 
 
 def has_all_to_all(group: Group) -> bool:
-    """Whether the vendor of a group of several ranks has it."""
-    return getattr(type(_transport_of(group)), "all_to_all", None) not in (
-        None,
-        Transport.all_to_all,
-    )
+    """Whether the group has several ranks, and a transport that implements `all_to_all`."""
+    method = getattr(type(_transport_of(group)), "all_to_all", None)
+    return method not in (None, Transport.all_to_all)
 
 
 def all_to_all(
@@ -284,7 +282,7 @@ def all_to_all(
 
 
 def calls_of_this_thread(group: Group) -> int:
-    """How many collectives it has run. To a thread that prefetches, they come at no fixed time."""
+    """The group's count of collectives. 0 in a prefetching thread, where it would be a race."""
     return group._calls if makers.get(group) == threading.get_ident() else 0  # noqa: SLF001
 
 

@@ -1,4 +1,4 @@
-"""Waits for a transfer, and works out who is missing when it does not finish."""
+"""Deadlines for collectives. When one passes, the error says which rank is missing."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from samestep._errors import CollectiveError, UsageError
 from samestep.distributed.transport import Transfer, Transport
 
 DEFAULT_TIMEOUT = 600.0
-# A rank that has waited this long says so on the notice board. Faster collectives cost nothing.
-_PATIENCE = 0.5
+# A rank that has waited this long says so in the key-value store, so fast collectives pay nothing.
+_ANNOUNCE_AFTER = 0.5
 
 
 def resolve_timeout(timeout: float | None) -> float:
@@ -41,28 +41,28 @@ def wait_for(
     """Return once `transfer` is over, or raise a `CollectiveError`."""
     cause = None
     try:
-        if transfer.wait(min(_PATIENCE, timeout / 2)):
+        if transfer.wait(min(_ANNOUNCE_AFTER, timeout / 2)):
             return
         _announce(call, transport)
-        if transfer.wait(max(timeout - _PATIENCE, timeout / 2)):
+        if transfer.wait(max(timeout - _ANNOUNCE_AFTER, timeout / 2)):
             return
         problem = f"did not finish within {timeout:g} s"
     except (RuntimeError, OSError) as error:
         cause, problem = error, "failed"
         _announce(call, transport)
-        time.sleep(2 * _PATIENCE)  # lets the other survivors announce themselves
+        time.sleep(2 * _ANNOUNCE_AFTER)  # lets the other survivors announce themselves
     raise CollectiveError(
-        f"{call.label} {problem} on rank {call.caller}: {_roll_call(call, transport)}. "
+        f"{call.label} {problem} on rank {call.caller}: {_who_is_missing(call, transport)}. "
         "Every rank must run the same collectives, so give each the same number of batches. "
         "If a rank is only slow, raise `timeout=` or SAMESTEP_TIMEOUT."
     ) from cause
 
 
 def _announce(call: CollectiveCall, transport: Transport) -> None:
-    # The board may have gone down with the rank that hosted it.
+    # The store may have gone down with the rank that hosted it.
     with contextlib.suppress(RuntimeError, OSError):
-        note = json.dumps([call.members, call.number, call.label])
-        transport.post_note(f"waiting-{call.caller}", note)
+        value = json.dumps([call.members, call.number, call.label])
+        transport.post_note(f"waiting-{call.caller}", value)
 
 
 def waiting_in(transport: Transport, rank: int) -> tuple[tuple[int, ...], int]:
@@ -73,18 +73,18 @@ def waiting_in(transport: Transport, rank: int) -> tuple[tuple[int, ...], int]:
     return (), -1
 
 
-def _roll_call(call: CollectiveCall, transport: Transport) -> str:
+def _who_is_missing(call: CollectiveCall, transport: Transport) -> str:
     others = [rank for rank in call.members if rank != call.caller]
     try:
-        notes = {rank: transport.read_note(f"waiting-{rank}") for rank in call.members}
+        waiting = {rank: transport.read_note(f"waiting-{rank}") for rank in call.members}
     except (RuntimeError, OSError):
-        notes = {}
-    if notes.get(call.caller) is None and len(others) > 1:
+        waiting = {}
+    if waiting.get(call.caller) is None and len(others) > 1:
         return f"one of ranks {others} is missing"
 
     absences = []
     for rank in others:
-        members, number, label = json.loads(notes.get(rank) or "[[], -1, null]")
+        members, number, label = json.loads(waiting.get(rank) or "[[], -1, null]")
         if tuple(members) != call.members or number < call.number:
             absences.append(f"rank {rank} never arrived (it died, froze, is late or has finished)")
         elif number == call.number and label != call.label:

@@ -1,4 +1,4 @@
-"""Finds the tensors that differ between ranks, for a few bytes on the network."""
+"""Checksums that find the tensors which differ between ranks, for a few bytes on the network."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from torch import Tensor
 from samestep.distributed.collectives import Group
 
 _ROW = 1024
-_SMALL = 16 * _ROW  # entries that are quicker to bring to the host than to reduce
+_SMALL = 16 * _ROW  # elements that are quicker to bring to the host than to reduce
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def checksum(tensor: Tensor, eager: bool) -> int:
-    """A number that depends on every entry and its place, but not on the layout or the threads.
+    """A number that depends on every element and its index, but not on strides or threads.
 
-    It reads the host. On a device that is not `eager` and so cannot show a tensor's bits, a
-    large tensor's checksum is only as fine as a float32 sum of 1024 entries.
+    It is a host read. On a device that is not `eager` and so cannot show a tensor's bits, a
+    large tensor's checksum is only as fine as a float32 sum of 1024 elements.
     """
     flat = tensor.detach()
     if flat.numel() > _SMALL:
@@ -35,15 +35,15 @@ def checksum(tensor: Tensor, eager: bool) -> int:
 
 
 def differing(group: Group, checksums: Sequence[int], name: str) -> dict[int, int]:
-    """For each place where the ranks' `checksums` differ, the first rank that is unlike rank 0.
+    """For each index at which the ranks' `checksums` differ, the first rank that is unlike rank 0.
 
     Every rank gives as many, and gets the same answer.
     """
     with uncounted(group):
         everyone = group.all_gather(torch.tensor(checksums).to(group.device), name=name).cpu()
     unlike = everyone != everyone[0]
-    places = unlike.any(dim=0).nonzero().flatten().tolist()
-    return {place: int(unlike[:, place].nonzero()[0]) for place in places}
+    indices = unlike.any(dim=0).nonzero().flatten().tolist()
+    return {index: int(unlike[:, index].nonzero()[0]) for index in indices}
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""This process's place in a launcher's job, as its environment variables give it."""
+"""Reads this process's rank from the variables of torchrun, horovodrun, mpirun or srun."""
 
 from __future__ import annotations
 
@@ -139,8 +139,8 @@ def _ranks_as_tasks() -> LauncherJob | None:
 def _cluster_job() -> LauncherJob | None:
     if os.environ.get(IGNORE_LAUNCHER, "0") not in ("", "0"):
         return None
-    launcher = next((it for it in _CLUSTER_LAUNCHERS if it.marker in os.environ), None)
-    return None if launcher is None else _job_of(launcher)
+    found = (_job_of(launcher) for launcher in _CLUSTER_LAUNCHERS if launcher.marker in os.environ)
+    return next(found, None)
 
 
 def _job_of(launcher: Launcher) -> LauncherJob | None:

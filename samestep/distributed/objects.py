@@ -1,4 +1,4 @@
-"""Sends JSON between ranks in blocks of one size, so that XLA compiles nothing for a later pass."""
+"""Sends JSON between ranks, in blocks of one size so that XLA never compiles for a new one."""
 
 from __future__ import annotations
 
@@ -15,13 +15,11 @@ from samestep.distributed.fingerprints import uncounted
 
 
 def broadcast_json(group: Group, value: Any, name: str) -> Any:
-    """Rank 0's `value`."""
     mine = value if group.rank == 0 else None
     return _send(group, mine, 1 << 14, lambda block: group.broadcast(block, name=name))[0]
 
 
 def all_gather_json(group: Group, value: Any, name: str) -> list[Any]:
-    """Every rank's `value`."""
     return _send(group, value, 1 << 11, lambda block: group.all_gather(block, name=name))
 
 

@@ -1,4 +1,4 @@
-"""Where the ranks of mpirun and srun meet, since neither tells them."""
+"""The rendezvous for ranks of mpirun and srun, which provide no address for one."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from samestep._errors import SetupError
 from samestep.distributed.launchers import IGNORE_LAUNCHER, OPEN_MPI, SRUN, LauncherJob
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # What tells a launcher's jobs apart, and is the same for all of a job's ranks on one machine.
 _JOB_IDS = {
     OPEN_MPI: ("PMIX_NAMESPACE", "PMIX_SERVER_URI2"),
@@ -25,7 +26,7 @@ _JOB_IDS = {
 _SLURM_PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing connections
 
 
-def open_store(job: LauncherJob, patience: timedelta) -> dist.Store:
+def open_store(job: LauncherJob, timeout: timedelta) -> dist.Store:
     """The store in which torch.distributed finds the job's ranks. Rank 0 serves it."""
     listening = None
     if job.on_one_machine:
@@ -35,7 +36,7 @@ def open_store(job: LauncherJob, patience: timedelta) -> dist.Store:
         if job.rank == 0:  # left to itself, torch would listen on every interface
             server = socket.create_server((host, 0), backlog=job.size)
             port, listening = server.getsockname()[1], server.detach()
-        port = int(from_rank0(job, str(port), patience.total_seconds()))
+        port = int(from_rank0(job, str(port), timeout.total_seconds()))
     else:
         host, port = first_machine(job)
     try:
@@ -44,7 +45,7 @@ def open_store(job: LauncherJob, patience: timedelta) -> dist.Store:
             port,
             job.size,
             job.rank == 0,
-            patience,
+            timeout,
             master_listen_fd=listening,
             use_libuv=listening is None,  # in torch 2.4, that server takes no socket of ours
         )
@@ -72,11 +73,11 @@ def first_machine(job: LauncherJob) -> tuple[str, int]:
 
 
 def _first_host(hosts: str) -> str:
-    """Of a list in Slurm's form, such as "gpu[07-09,12],login"."""
+    """The first of a node list in Slurm's form, such as "gpu[07-09,12],login"."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
-def from_rank0(job: LauncherJob, message: str, patience: float) -> str:
+def from_rank0(job: LauncherJob, message: str, timeout: float) -> str:
     """Rank 0's `message`, in a job on one machine.
 
     It passes through a Unix socket, which unlike a file is dead once its job has crashed.
@@ -85,25 +86,25 @@ def from_rank0(job: LauncherJob, message: str, patience: float) -> str:
     path = Path(f"/tmp/samestep-{os.getuid()}-{_job_key(job)}")
     try:
         if job.rank == 0:
-            _tell(path, message, job.size - 1, patience)
+            _serve(path, message, job.size - 1, timeout)
             return message
-        return _hear(path, patience)
+        return _receive(path, timeout)
     except OSError as error:
         raise SetupError(
             f"The {job.size} ranks of {job.launcher.name} did not all meet at {path} within "
-            f"{patience:g} s ({error}). Each must select the backend, and see the same /tmp. "
+            f"{timeout:g} s ({error}). Each must select the backend, and see the same /tmp. "
             f"If this task is a run of its own, set {IGNORE_LAUNCHER}=1."
         ) from error
 
 
-def _tell(path: Path, message: str, listeners: int, patience: float) -> None:
+def _serve(path: Path, message: str, listeners: int, timeout: float) -> None:
     path.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(path))
         try:
             path.chmod(0o600)
             server.listen(listeners)
-            server.settimeout(patience)
+            server.settimeout(timeout)
             for _ in range(listeners):
                 with server.accept()[0] as link:
                     link.sendall(message.encode())
@@ -111,14 +112,14 @@ def _tell(path: Path, message: str, listeners: int, patience: float) -> None:
             path.unlink()
 
 
-def _hear(path: Path, patience: float) -> str:
-    deadline = time.monotonic() + patience
+def _receive(path: Path, timeout: float) -> str:
+    deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         not_yet = contextlib.suppress(FileNotFoundError, ConnectionError, BlockingIOError)
         with not_yet, socket.socket(socket.AF_UNIX) as link:
             if path.lstat().st_uid != os.getuid():
                 raise PermissionError("it belongs to another user")
-            link.settimeout(patience)
+            link.settimeout(timeout)
             link.connect(str(path))
             with link.makefile() as lines:
                 return lines.read()
@@ -141,6 +142,3 @@ def _launcher_process(job: LauncherJob) -> int:
             status = Path(f"/proc/{process}/stat").read_bytes()
             process = int(status.rpartition(b")")[2].split()[1])
     return process
-
-
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep.distributed.buckets import send_in_turn
 from samestep.distributed.collectives import Group
-from samestep.distributed.fingerprints import uncounted
 from samestep.distributed.objects import all_gather_json
 from samestep.state.slots import is_dtensor
 
@@ -39,7 +38,7 @@ def difference(group: Group, subject: str, facts: Mapping[str, str]) -> str | No
             for key in first | theirs
             if first.get(key) != theirs.get(key)
         ]
-        return "; ".join(differences[:5]) or f"rank {rank} has its parts in another order"
+        return "; ".join(differences[:5]) or f"rank {rank} has them in another order"
     return None
 
 
@@ -51,35 +50,34 @@ def describe(tensor: Tensor) -> str:
 
 @torch.no_grad()
 def copy_from_rank0(group: Group, tensors: Sequence[Tensor], name: str) -> None:
-    """Overwrite `tensors` with rank 0's."""
     copies = send_in_turn(
         tensors, lambda flat, _, label: group.broadcast_async(flat, name=label), name
     )
-    for place, copy in copies:
-        tensors[place].copy_(copy)
+    for index, copy in copies:
+        tensors[index].copy_(copy)
 
 
 class SharedBuffers:
-    """Copies rank 0's buffers to the others, again and again.
+    """Broadcasts rank 0's buffers to the other ranks, each time that `share` is called.
 
-    A rank may regrow a cache by itself. So the ranks agree now and then on the buffers that have
-    one shape, and where one has lost that shape, its last tensor that had it stands in.
+    A rank may resize a cache by itself. So the ranks agree now and then on which buffers have the
+    same shape on all. A rank whose buffer has changed shape since then uses its old tensor.
     """
 
     def __init__(self, group: Group, can_read: bool) -> None:
         self._group, self._can_read, self._count = group, can_read, 0
-        self._places: list[tuple[dict[str, Any], str]] = []
+        self._locations: list[tuple[dict[str, Any], str]] = []
         self._tensors: list[Tensor] = []
 
     def share(self, modules: Callable[[], Sequence[nn.Module]], anew: bool) -> None:
-        """Copy those of `modules`, which it asks for `anew` or when it is time to agree."""
+        """Broadcast the buffers. `modules` is called if `anew`, or when it is time to agree."""
         if anew or self._count % _SHARES_BETWEEN_AGREEMENTS == 0:
             self._agree([module._buffers for module in modules()])  # noqa: SLF001
         self._count += 1
-        for place, (buffers, name) in enumerate(self._places):
+        for index, (buffers, name) in enumerate(self._locations):
             now: Any = buffers[name] if name in buffers else None  # noqa: SIM401 (scripts have no `get`)
-            if self._can_send(now) and now.shape == self._tensors[place].shape:
-                self._tensors[place] = now.detach()
+            if self._can_send(now) and now.shape == self._tensors[index].shape:
+                self._tensors[index] = now.detach()
         with contextlib.ExitStack() as stack:
             for tensor in self._tensors:  # a graph that has saved one may still be needed
                 stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))  # noqa: SLF001
@@ -94,10 +92,9 @@ class SharedBuffers:
         }
         everyone = [list(found)]
         if self._can_read:  # else all ranks run one graph
-            with uncounted(self._group):
-                everyone = all_gather_json(self._group, everyone[0], "buffers")
-        self._places = [found[key] for key in sorted(set(found).intersection(*everyone))]
-        self._tensors = [buffers[name].detach() for buffers, name in self._places]
+            everyone = all_gather_json(self._group, everyone[0], "buffers")
+        self._locations = [found[key] for key in sorted(set(found).intersection(*everyone))]
+        self._tensors = [buffers[name].detach() for buffers, name in self._locations]
 
     def _can_send(self, tensor: Any) -> bool:
         if tensor is None or is_dtensor(tensor) or nn.parameter.is_lazy(tensor):

@@ -1,7 +1,7 @@
-"""Lets ranks talk through the notice board, from places where a collective would be out of turn.
+"""A barrier and an all-gather through the key-value store, for where a collective is unsafe.
 
-Collectives pair up by their order. One that a signal handler or a second thread starts would meet
-whatever the other ranks happen to be in.
+Collectives pair up by their order. One that a signal handler or a second thread starts would be
+paired with whatever the other ranks happen to be in.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ from samestep.distributed.transport import Transport
 PATIENCE = 5.0  # seconds, for a rank that may well never come
 
 
-class NoMeeting(CollectiveError):
-    """The ranks did not all come. The message says who is missing."""
+class BarrierError(CollectiveError):
+    """Not all ranks reached the barrier. The message says which is missing."""
 
 
-class Board:
-    """One rank's view of the notice board, and of the collectives that it has started."""
+class StoreBarrier:
+    """One rank's end of the barrier, with a record of the collectives that the rank has started."""
 
     def __init__(self, transport: Transport, rank: int) -> None:
         self._transport, self._rank = transport, rank
@@ -38,28 +38,27 @@ class Board:
         self._started: dict[tuple[int, ...], int] = {}
         self._turns: dict[str, threading.Lock] = {}
 
-    def hear(self, call: CollectiveCall) -> None:
-        """This thread has started a collective."""
+    def record(self, call: CollectiveCall) -> None:
         self._threads.add(threading.get_ident())
         self._started[call.members] = call.number
 
     def expect(self, thread: threading.Thread) -> None:
-        """That thread runs collectives which this board does not hear of."""
+        """Record that `thread` runs collectives outside samestep, as FSDP's are."""
         self._threads.add(thread.ident or 0)
 
     def knows_this_thread(self) -> bool:
-        """Whether it is one that runs the collectives."""
+        """Whether the calling thread is one that runs the collectives."""
         return threading.get_ident() in self._threads
 
     def exists(self) -> bool:
-        """Whether the vendor has a board, and it can still be reached."""
+        """Whether the transport has a key-value store, and it can still be reached."""
         with contextlib.suppress(RuntimeError, OSError):
             self._transport.post_note("board", "1")
             return self._transport.read_note("board") is not None
         return False
 
     @contextlib.contextmanager
-    def meeting(
+    def meet(
         self, subject: str, ranks: int, timeout: float, *, urgent: bool
     ) -> Iterator[Callable[[Any], list[Any]]]:
         """Wait for all ranks to name this `subject`, and give a function that gathers JSON values.
@@ -69,17 +68,17 @@ class Board:
         topic = f"{zlib.crc32(os.fsencode(subject)):08x}"
         turn = self._turns.setdefault(topic, threading.Lock())
         if not turn.acquire(timeout=min(PATIENCE, timeout) if urgent else timeout):
-            raise NoMeeting("this rank is still in an earlier such call")
+            raise BarrierError("this rank is still in an earlier such call")
         meeting, started = _Meeting(self._transport, topic, self._rank, ranks), dict(self._started)
 
-        def is_hopeless(waited: float) -> bool:
+        def give_up(waited: float) -> bool:
             return waited > timeout or (waited > PATIENCE and (urgent or self._ran(started, ranks)))
 
         try:
-            meeting.join(is_hopeless)
+            meeting.join(give_up)
             yield partial(meeting.gather, timeout)
         finally:
-            with contextlib.suppress(NoMeeting):
+            with contextlib.suppress(BarrierError):
                 meeting.leave()
             turn.release()
 
@@ -92,14 +91,14 @@ class Board:
 
 
 class _Meeting:
-    """Notes outlive a meeting, so each rank signs its own with a ticket that rank 0 has seen."""
+    """One use of the barrier. Keys outlive it, so values carry a ticket that rank 0 has seen."""
 
     def __init__(self, transport: Transport, topic: str, rank: int, ranks: int) -> None:
         self._transport, self._topic, self._rank, self._ranks = transport, topic, rank, ranks
         self._ticket, self._rounds = os.urandom(8).hex(), count()
         self._tickets: list[str] = []
 
-    def join(self, is_hopeless: Callable[[float], bool]) -> None:
+    def join(self, give_up: Callable[[float], bool]) -> None:
         def every_ticket() -> list[str] | None:
             if self._rank == 0:
                 tickets = self._read_all("here")
@@ -109,32 +108,33 @@ class _Meeting:
 
         self._post("here", self._ticket)
         try:
-            if (tickets := _poll(every_ticket, is_hopeless)) is None:
-                absent = [rank for rank, it in enumerate(self._read_all("here")) if not it]
-                raise NoMeeting(f"rank {min(absent, default=0)} did not make the same call")
+            if (tickets := _poll(every_ticket, give_up)) is None:
+                absent = [rank for rank, ticket in enumerate(self._read_all("here")) if not ticket]
+                raise BarrierError(f"rank {min(absent, default=0)} did not make the same call")
         finally:
             self._post("here", None)
         self._tickets = tickets
         self._post("tickets", tickets)
 
     def gather(self, timeout: float, value: Any) -> list[Any]:
-        # Two notes suffice, since no rank gets two rounds ahead of another.
+        # Two keys suffice, since no rank gets two rounds ahead of another.
         key = f"round{(number := next(self._rounds)) % 2}"
         self._post(key, [self._ticket, number, value])
 
-        def note_of(rank: int) -> Any:
-            left, note = self._read("left", rank), self._read(key, rank)
-            if note is not None and note[:2] == [self._tickets[rank], number]:
-                return note
+        def posted_by(rank: int) -> Any:
+            left, posted = self._read("left", rank), self._read(key, rank)
+            if posted is not None and posted[:2] == [self._tickets[rank], number]:
+                return posted
             if left == self._tickets[rank]:
-                raise NoMeeting(f"rank {rank} gave up")
+                raise BarrierError(f"rank {rank} gave up")
             return None
 
         values = []
         for rank in range(self._ranks):
-            if (note := _poll(partial(note_of, rank), lambda waited: waited > timeout)) is None:
-                raise NoMeeting(f"rank {rank} stopped answering")
-            values.append(note[2])
+            posted = _poll(partial(posted_by, rank), lambda waited: waited > timeout)
+            if posted is None:
+                raise BarrierError(f"rank {rank} stopped answering")
+            values.append(posted[2])
         return values
 
     def leave(self) -> None:
@@ -142,15 +142,15 @@ class _Meeting:
             return self._read_all("left") == self._tickets or None
 
         self._post("left", self._ticket)
-        if self._rank == 0 and self._tickets:  # the board may end with its process
+        if self._rank == 0 and self._tickets:  # the store may end with rank 0's process
             _poll(all_have_left, lambda waited: waited > PATIENCE)
 
     def _post(self, key: str, value: Any) -> None:
-        with _reaching_the_board():
+        with _store_errors():
             self._transport.post_note(f"{self._topic}-{key}-{self._rank}", json.dumps(value))
 
     def _read(self, key: str, rank: int) -> Any:
-        with _reaching_the_board():
+        with _store_errors():
             return json.loads(self._transport.read_note(f"{self._topic}-{key}-{rank}") or "null")
 
     def _read_all(self, key: str) -> list[Any]:
@@ -158,37 +158,36 @@ class _Meeting:
 
 
 @contextlib.contextmanager
-def _reaching_the_board() -> Iterator[None]:
+def _store_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError) as error:
-        raise NoMeeting(f"the other ranks cannot be reached ({error})") from error
+        raise BarrierError(f"the other ranks cannot be reached ({error})") from error
 
 
-def _poll(look: Callable[[], Any], is_hopeless: Callable[[float], bool]) -> Any:
+def _poll(read: Callable[[], Any], give_up: Callable[[float], bool]) -> Any:
     start = time.monotonic()
-    while (found := look()) is None and not is_hopeless(waited := time.monotonic() - start):
+    while (found := read()) is None and not give_up(waited := time.monotonic() - start):
         time.sleep(min(0.002 + waited / 10, 0.2))
     return found
 
 
 #: By the group of all ranks, from its first collective on.
-boards: weakref.WeakKeyDictionary[object, Board] = weakref.WeakKeyDictionary()
+boards: weakref.WeakKeyDictionary[object, StoreBarrier] = weakref.WeakKeyDictionary()
 
 
-def hear(world: object, transport: Transport, call: CollectiveCall) -> None:
-    """Tell `world`'s board of a collective that is starting."""
+def record(world: object, transport: Transport, call: CollectiveCall) -> None:
     if world not in boards:
-        boards[world] = Board(transport, call.caller)
-    boards[world].hear(call)
+        boards[world] = StoreBarrier(transport, call.caller)
+    boards[world].record(call)
 
 
 def require_every_rank(world: Any, subject: str, remedy: str) -> None:
-    """Raise a `CollectiveError` unless all ranks come here, before collectives that would cross."""
-    if (board := boards.get(world)) is None or not board.exists():
+    """Raise a `CollectiveError` unless all ranks come here, so that no collectives mismatch."""
+    if (barrier := boards.get(world)) is None or not barrier.exists():
         return
     try:
-        with board.meeting(subject, world.world_size, world.timeout, urgent=False):
+        with barrier.meet(subject, world.world_size, world.timeout, urgent=False):
             pass
-    except NoMeeting as reason:
+    except BarrierError as reason:
         raise CollectiveError(f"{subject}, but {reason}. {remedy}") from None

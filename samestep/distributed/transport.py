@@ -10,10 +10,6 @@ import torch
 from torch import Tensor
 
 
-def _already_done(seconds: float) -> bool:
-    return True
-
-
 @dataclass(frozen=True)
 class Transfer:
     """A primitive that has been started.
@@ -24,7 +20,7 @@ class Transfer:
     """
 
     output: Tensor
-    wait: Callable[[float], bool] = _already_done
+    wait: Callable[[float], bool] = lambda seconds: True
 
 
 class Transport(ABC):
@@ -55,7 +51,7 @@ class Transport(ABC):
 
     @abstractmethod
     def subgroup(self, partition: Sequence[Sequence[int]]) -> Transport:
-        """The transport of this rank's part. Every rank calls it with the same partition."""
+        """The transport of this rank's subgroup. Every rank calls it with the same partition."""
 
     def sum_scatter(self, tensor: Tensor, name: str) -> Transfer:
         """`sum`, keeping this rank's equal share. Override it if the vendor has one."""
@@ -76,7 +72,7 @@ class Transport(ABC):
         """A transfer whose output can be read only after all ranks have started it."""
         return self.sum(torch.zeros(1).to(device), name)
 
-    # A notice board that works when collectives do not lets an error name the missing rank.
+    # An optional key-value store. It works when collectives do not, so errors can name a lost rank.
 
     def post_note(self, key: str, note: str) -> None:  # noqa: B027 (optional)
         """Leave `note` where other ranks can read it."""

@@ -1,4 +1,4 @@
-"""What is being done to live state, as far as a save, a load or a new mask must know."""
+"""Tracks unfinished steps and loads, and swapped-in averages, for saves, loads and new masks."""
 
 from __future__ import annotations
 
@@ -20,12 +20,11 @@ _averages: set[weakref.WeakMethod[Any]] = set()
 
 
 def begin(subject: object) -> None:
-    """`subject` is half changed until `end`, which never comes if an exception cuts in."""
+    """Mark `subject` as half changed until `end`, which an exception may keep from being called."""
     _changing[id(subject)] = subject
 
 
 def end(subject: object) -> None:
-    """`subject` is whole again."""
     _changing.pop(id(subject), None)
 
 
@@ -35,12 +34,12 @@ def unfinished() -> list[Any]:
 
 
 def own_weights() -> dict[int, Tensor]:
-    """By the id of each weight that holds an average for now, its own value."""
+    """The trained value of each weight that `ema.applied()` has replaced, by the weight's id."""
     return {key: own for block in reversed([*set_aside.values()]) for key, own in block.items()}
 
 
 def add_averages(pairs: Callable[[], list[tuple[Tensor, Tensor]]]) -> None:
-    """Hear of a method that gives weights and their averages, for as long as its object lives."""
+    """Register a method that returns (weight, average) pairs, for as long as its object lives."""
     _averages.add(weakref.WeakMethod(pairs, _averages.discard))
 
 

@@ -1,4 +1,4 @@
-"""Which entries of a DTensor are on this rank. Finding out takes no collective."""
+"""Which elements of a DTensor are on this rank. Finding out takes no collective."""
 
 from __future__ import annotations
 
@@ -12,32 +12,31 @@ from torch import Tensor
 
 from samestep.state.regions import Region, Run
 
-#: A mesh dimension that shards: its size, this rank's place, and a strided shard's split factor.
+#: A mesh dimension that shards: its size, this rank's index, and a strided shard's split factor.
 Cut = tuple[int, int, int]
 
 
 def local_of(dtensor: Any) -> Tensor:
-    """The tensor that holds this rank's entries."""
     with torch.no_grad():
         local: Tensor = dtensor.to_local()
     return local
 
 
 def region_of(dtensor: Any) -> Region:
-    """Raises a `ValueError` unless its local tensor is a known part of the whole."""
+    """This rank's region of `dtensor`. Raises a `ValueError` if its placements do not give one."""
     mesh, shape = dtensor.device_mesh, tuple(dtensor.shape) or (1,)
     cuts: list[list[Cut]] = [[] for _ in shape]
-    if (places := mesh.get_coordinate()) is None:
+    if (coordinates := mesh.get_coordinate()) is None:
         return Region.flat(0, 0)
-    for placement, count, place in zip(dtensor.placements, mesh.shape, places, strict=True):
+    for placement, count, index in zip(dtensor.placements, mesh.shape, coordinates, strict=True):
         if hasattr(placement, "dim"):
-            cuts[placement.dim].append((count, place, getattr(placement, "split_factor", 1)))
+            cuts[placement.dim].append((count, index, getattr(placement, "split_factor", 1)))
         elif not placement.is_replicate():
             raise ValueError(
                 f"it is placed as {placement!r}, so that no rank holds its values. "
                 "Call its `redistribute` first, to Shard or Replicate"
             )
-    region = Region(tuple(_runs(size, tuple(it)) for size, it in zip(shape, cuts, strict=True)))
+    region = Region(tuple(map(_runs, shape, map(tuple, cuts))))
     local = local_of(dtensor)
     if (tuple(local.shape) or (1,)) != region.shape and (local.numel() or region.size):
         raise ValueError(
@@ -55,7 +54,8 @@ def spans_the_job(dtensor: Any) -> bool:
 def is_whole(dtensor: Any) -> bool:
     """Whether every rank of the job has all of it."""
     pairs = zip(dtensor.placements, dtensor.device_mesh.shape, strict=True)
-    return spans_the_job(dtensor) and all(it.is_replicate() or count == 1 for it, count in pairs)
+    replicated = (placement.is_replicate() or count == 1 for placement, count in pairs)
+    return spans_the_job(dtensor) and all(replicated)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,13 +68,13 @@ def _runs(size: int, cuts: tuple[Cut, ...]) -> tuple[Run, ...]:
 def _kept(indices: np.ndarray, cuts: tuple[Cut, ...]) -> np.ndarray:
     if not cuts:
         return indices
-    (count, place, factor), later = cuts[0], cuts[1:]
-    if factor > 1 and factor == math.prod(it[0] for it in later):
-        return _chunk(_kept(indices, later), count, place)  # FSDP cuts what TP has already cut
-    stripes = [_chunk(_chunk(indices, factor, stripe), count, place) for stripe in range(factor)]
+    (count, index, factor), later = cuts[0], cuts[1:]
+    if factor > 1 and factor == math.prod(cut[0] for cut in later):
+        return _chunk(_kept(indices, later), count, index)  # FSDP cuts what TP has already cut
+    stripes = [_chunk(_chunk(indices, factor, stripe), count, index) for stripe in range(factor)]
     return _kept(np.concatenate(stripes), later)
 
 
-def _chunk(indices: np.ndarray, count: int, place: int) -> np.ndarray:
+def _chunk(indices: np.ndarray, count: int, index: int) -> np.ndarray:
     length = -(-len(indices) // count)  # as in `torch.chunk`, the last may be short or empty
-    return indices[place * length : (place + 1) * length]
+    return indices[index * length : (index + 1) * length]

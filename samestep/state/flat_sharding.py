@@ -1,4 +1,4 @@
-"""How `shard_state` cuts a tensor: its entries in row-major order, in one equal part a rank."""
+"""How `shard_state` cuts a tensor: flattened in row-major order, one equal shard for each rank."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ShardRange:
-    """A rank's part holds the entries from `start` to `stop` of a whole, and then padding."""
+    """A shard holds the elements `start` to `stop` of a flattened tensor, and then padding."""
 
     shape: tuple[int, ...]
     start: int
@@ -22,7 +22,7 @@ class ShardRange:
 
 @dataclass(frozen=True)
 class FlatSharding:
-    """One rank's place in that cut.
+    """Cuts tensors into `ranks` equal shards, of which this process holds number `rank`.
 
     Attributes:
         index: the rank as a tensor of shape (1,), on a device whose ranks must all run one graph.
@@ -37,23 +37,22 @@ class FlatSharding:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "With shard_state, a pickle would hold only this rank's part of the optimizer. Use "
+            "With shard_state, a pickle would hold only this rank's shard of the optimizer. Use "
             "`samestep.save`, or call `optimizer.state_dict()` on every rank and save that."
         )
 
-    def length(self, entries: int) -> int:
-        """The length of each rank's part."""
-        return -(-entries // self.ranks)
+    def length(self, numel: int) -> int:
+        """The length of each rank's shard of a tensor with `numel` elements."""
+        return -(-numel // self.ranks)
 
     def shard(self, shape: Sequence[int]) -> ShardRange:
-        """Which entries this rank holds."""
-        entries = math.prod(shape)
-        length = self.length(entries)
-        start = min(self.rank * length, entries)
-        return ShardRange(tuple(shape), start, min(start + length, entries))
+        numel = math.prod(shape)
+        length = self.length(numel)
+        start = min(self.rank * length, numel)
+        return ShardRange(tuple(shape), start, min(start + length, numel))
 
     def rows(self, whole: Tensor) -> Tensor:
-        """Every rank's part, padded with zeros. It may share memory with `whole`."""
+        """Every rank's shard, padded with zeros. It may share memory with `whole`."""
         length = self.length(whole.numel())
         return _padded(whole.reshape(-1), self.ranks * length).view(self.ranks, length)
 
@@ -64,20 +63,20 @@ class FlatSharding:
         shard = self.shard(whole.shape)
         return _padded(whole.reshape(-1)[shard.start : shard.stop], self.length(whole.numel()))
 
-    def with_padding(self, part: Tensor, entries: int, value: float) -> Tensor:
-        """A part of so many entries in all, with `value` in place of whatever its padding holds."""
-        if entries % self.ranks == 0:
-            return part
+    def with_padding(self, shard: Tensor, numel: int, value: float) -> Tensor:
+        """A shard of a tensor of `numel` elements, with its padding set to `value`."""
+        if numel % self.ranks == 0:
+            return shard
         if self.index is not None:
-            places = torch.arange(len(part), device=part.device) + self.index * len(part)
-            return torch.where(places < entries, part, torch.full_like(part, value))
-        shard = self.shard((entries,))
-        return _padded(part[: shard.stop - shard.start], len(part), value)
+            positions = torch.arange(len(shard), device=shard.device) + self.index * len(shard)
+            return torch.where(positions < numel, shard, torch.full_like(shard, value))
+        held = self.shard((numel,))
+        return _padded(shard[: held.stop - held.start], len(shard), value)
 
 
-def joined(parts: Tensor, shape: Sequence[int]) -> Tensor:
+def joined(shards: Tensor, shape: Sequence[int]) -> Tensor:
     """Undo `FlatSharding.rows`."""
-    return parts.reshape(-1)[: math.prod(shape)].view(tuple(shape))
+    return shards.reshape(-1)[: math.prod(shape)].view(tuple(shape))
 
 
 def _padded(flat: Tensor, length: int, value: float = 0) -> Tensor:

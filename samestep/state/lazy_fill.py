@@ -1,4 +1,4 @@
-"""State that is one number throughout, and takes no memory until something writes to it."""
+"""Lazily allocated state, for frozen parameters: one repeated value until the first write."""
 
 from __future__ import annotations
 
@@ -16,23 +16,24 @@ from torch import Tensor, nn
 from samestep.state.slots import Slot, is_dtensor
 from samestep.utils.devices import is_recorded
 from samestep.utils.ops import named_arguments, op_info
+from samestep.utils.torch_internals import functionalization
 from samestep.utils.trees import map_tensors, tensors_in
 
 _aten = torch.ops.aten
-_LOCAL = "_local_tensor"  # the attribute in which a DTensor has this rank's part
+_LOCAL = "_local_tensor"  # the attribute in which a DTensor has this rank's shard
 _WORTH_MAPPING = 1 << 17  # bytes
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _on_real_memory(name: str) -> Callable[..., Any]:
-    """A method that goes round torch's dispatcher, to memory that its caller may write to."""
-    return lambda self, *args, **kwargs: getattr(self.wake(), name)(*args, **kwargs)
+    """A method that bypasses torch's dispatcher, and exposes memory that may be written to."""
+    return lambda self, *args, **kwargs: getattr(self.materialize(), name)(*args, **kwargs)
 
 
 class LazyFill(Tensor):
-    """Stands in for a tensor whose entries are all alike, or for a view of such a tensor.
+    """Stands in for a tensor whose elements all equal `entry`, or for a view of such a tensor.
 
-    A read gets a passing copy. The first write allocates the real tensor, to which this and all
+    A read gets a temporary copy. The first write allocates the real tensor, to which this and all
     its views refer from then on. Pickles name this class and its arguments.
 
     Where a device records its operations, `entry` stays on the host and tensors are uploaded, so
@@ -43,8 +44,8 @@ class LazyFill(Tensor):
 
     entry: Tensor
     root: LazyFill | None  # of a view
-    memory: Any  # of a root, once it is awake
-    find: Callable[[], Tensor] | None  # a view's part of that
+    memory: Any  # of a root, once it is materialized
+    find: Callable[[], Tensor] | None  # of a view: takes the same view of the root's memory
 
     def __new__(
         cls, entry: Tensor, shape: Any, strides: Any, offset: int = 0, device: Any = None
@@ -57,24 +58,24 @@ class LazyFill(Tensor):
         return self
 
     @property
-    def asleep(self) -> bool:
+    def lazy(self) -> bool:
         return (self if self.root is None else self.root).memory is None
 
     def read(self) -> Tensor:
-        """An ordinary tensor with its values, which is a copy while it sleeps."""
-        return self._copy_beside(self.entry).to(self.device) if self.asleep else self.wake()
+        """An ordinary tensor with its values, which is a copy while it is lazy."""
+        return self._temporary_copy(self.entry).to(self.device) if self.lazy else self.materialize()
 
-    def _copy_beside(self, entry: Tensor) -> Tensor:
-        if not entry.is_cpu or self.nbytes < _WORTH_MAPPING:
-            return self._filled(entry)
+    def _temporary_copy(self, fill: Tensor) -> Tensor:
+        if not fill.is_cpu or self.nbytes < _WORTH_MAPPING:
+            return self._filled(fill)
         # malloc would keep what many such copies took. Fresh pages go back, and zeros take none.
         extent = 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True))
         pages = mmap.mmap(-1, extent * self.element_size(), access=mmap.ACCESS_COPY)
         flat = torch.frombuffer(pages, dtype=self.dtype)
-        return (flat.fill_(entry) if _bits(entry) else flat).as_strided(self.shape, self.stride())
+        return (flat.fill_(fill) if _bits(fill) else flat).as_strided(self.shape, self.stride())
 
-    def wake(self) -> Tensor:
-        """The real tensor."""
+    def materialize(self) -> Tensor:
+        """The real tensor, which is allocated on the first call."""
         with torch.inference_mode(self.is_inference()):
             if self.find is None and self.memory is None:
                 self.memory = self._filled(self.entry).to(self.device)
@@ -85,55 +86,52 @@ class LazyFill(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # torch turns off for this call the layer in which XLA's tensors have views and writes.
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):  # noqa: SLF001
+        # torch turns functionalization off for this call, but XLA's views and writes need it.
+        with functionalization(True):
             return cls._run(func, args, kwargs or {})
 
     @staticmethod
     def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         first = args[0] if args else None
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result  # only its parts say whether `to` or `reshape` gives a view
-        if isinstance(first, LazyFill) and first.asleep:
+            return result  # only its decomposition says whether `to` or `reshape` gives a view
+        if isinstance(first, LazyFill) and first.lazy:
             if func.is_view and func is not _aten.view.dtype:
                 return first._view(lambda tensor: func(tensor, *args[1:], **kwargs))  # noqa: SLF001
             if func is _aten.copy_.default and first._already_holds(args[1]):  # noqa: SLF001
                 return first
-        written = [
-            it for it in tensors_in(_written(func, args, kwargs)) if isinstance(it, LazyFill)
-        ]
+        written = _written(func, args, kwargs)
         for tensor in written:
-            tensor.wake()
+            tensor.materialize()
         args, kwargs = map_tensors(readable, (args, kwargs))
         result = func(*args, **kwargs)
         for tensor in written:
-            tensor.wake()  # it may have another shape now
+            tensor.materialize()  # it may have another shape now
         return result
 
-    def _filled(self, entry: Tensor) -> Tensor:
-        return entry.new_empty_strided(self.shape, self.stride()).fill_(entry)
+    def _filled(self, fill: Tensor) -> Tensor:
+        return fill.new_empty_strided(self.shape, self.stride()).fill_(fill)
 
     def _view(self, take: Callable[[Tensor], Any]) -> Any:
-        outline = torch.empty(0, dtype=self.dtype, device="meta")
-        taken = take(outline.as_strided(self.shape, self.stride(), self.storage_offset()))
+        meta = torch.empty(0, dtype=self.dtype, device="meta")
+        taken = take(meta.as_strided(self.shape, self.stride(), self.storage_offset()))
 
         def view(part: Tensor, pick: Callable[[Any], Tensor]) -> LazyFill:
-            made = LazyFill(
-                self.entry, part.shape, part.stride(), int(part.storage_offset()), self.device
-            )
+            offset = int(part.storage_offset())
+            made = LazyFill(self.entry, part.shape, part.stride(), offset, self.device)
             made.root = self if self.root is None else self.root
-            made.find = lambda: pick(take(self.wake()))
+            made.find = lambda: pick(take(self.materialize()))
             return made
 
         if isinstance(taken, Tensor):
-            return view(taken, lambda it: it)
-        return [view(part, itemgetter(place)) for place, part in enumerate(taken)]
+            return view(taken, lambda tensor: tensor)
+        return [view(part, itemgetter(index)) for index, part in enumerate(taken)]
 
     def _already_holds(self, value: Any) -> bool:
         if not isinstance(value, Tensor) or value.shape not in ((), self.shape):
             return False
-        entry = value.entry if is_asleep(value) else _only_entry(value)  # type: ignore[attr-defined]
-        return entry is not None and torch.equal(_bits(entry.to(self.entry)), _bits(self.entry))
+        fill = value.entry if is_asleep(value) else _only_value(value)  # type: ignore[attr-defined]
+        return fill is not None and torch.equal(_bits(fill.to(self.entry)), _bits(self.entry))
 
     @property
     def data(self) -> Tensor:
@@ -141,13 +139,13 @@ class LazyFill(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        real = value.wake() if isinstance(value, LazyFill) else value
+        real = value.materialize() if isinstance(value, LazyFill) else value
         if self.root is None:
-            self.wake().data = real
+            self.materialize().data = real
         else:
-            self.root.wake()
+            self.root.materialize()
             self.find = real.detach
-        self.wake()
+        self.materialize()
 
     # Code that is about to hand a tensor to a kernel of its own asks whether it is contiguous.
     is_contiguous = _on_real_memory("is_contiguous")
@@ -158,7 +156,7 @@ class LazyFill(Tensor):
     __dlpack__ = _on_real_memory("__dlpack__")
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return (self.entry if self.asleep else self.wake()).untyped_storage()
+        return (self.entry if self.lazy else self.materialize()).untyped_storage()
 
     def tolist(self) -> Any:
         return self.read().tolist()
@@ -167,69 +165,67 @@ class LazyFill(Tensor):
         return repr(self.read())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if self.asleep and self.root is None:
+        if self.lazy and self.root is None:
             return LazyFill(self.entry.clone(), self.shape, self.stride(), 0, self.device)
         return copy.deepcopy(self.read(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # `torch.save` uses protocol 2, and its files must open with `weights_only`. It keeps all
         # its tensors until the end, for which a device may have no room.
-        if self.asleep and self.root is None and protocol > 2:
+        if self.lazy and self.root is None and protocol > 2:
             return LazyFill, (self.entry, tuple(self.shape), self.stride(), 0, self.device)
-        tensor = self._copy_beside(self.entry.cpu()) if self.asleep else self.wake()
+        tensor = self._temporary_copy(self.entry.cpu()) if self.lazy else self.materialize()
         return tensor.__reduce_ex__(protocol)
 
 
 def first_value(slot: Slot, param: Tensor) -> LazyFill | None:
-    """A stand-in for a new tensor of `slot`, if it starts as a number and is large enough."""
+    """A `LazyFill` for a new tensor of `slot`, if it starts as a number and is large enough."""
     shape, dtype = param.shape if slot.shape is None else slot.shape, slot.dtype_beside(param)
     if isinstance(slot.initial, Tensor | str) or math.prod(shape) < 2 or dtype.is_complex:
         return None
     if type(param) not in (Tensor, nn.Parameter) or param.is_meta:
         return None
-    outline = torch.empty(shape, device="meta")
+    meta = torch.empty(shape, device="meta")
     if slot.shape is None:  # it has the parameter's layout
-        outline = torch.empty_permuted(
-            shape, sorted(range(param.ndim), key=param.stride, reverse=True), device="meta"
-        )
-    entry = torch.full(
-        (), slot.initial, dtype=dtype, device="cpu" if is_recorded(param) else param.device
-    )
-    return LazyFill(entry, shape, outline.stride(), 0, param.device)
+        dims = sorted(range(param.ndim), key=param.stride, reverse=True)
+        meta = torch.empty_permuted(shape, dims, device="meta")
+    device = "cpu" if is_recorded(param) else param.device
+    fill = torch.full((), slot.initial, dtype=dtype, device=device)
+    return LazyFill(fill, shape, meta.stride(), 0, param.device)
 
 
 def is_dormant(value: object) -> bool:
-    """Whether it is a stand-in, asleep or not, or a DTensor whose part here is one."""
+    """Whether `value` is a `LazyFill`, materialized or not, or a DTensor whose local tensor is."""
     return isinstance(_local(value), LazyFill)
 
 
 def is_asleep(value: object) -> bool:
-    """Whether it is a stand-in that has no memory behind it."""
-    return isinstance(value, LazyFill) and value.asleep
+    """Whether `value` is a `LazyFill` that has no memory behind it."""
+    return isinstance(value, LazyFill) and value.lazy
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """`tensor`, or an ordinary one with a stand-in's values. Reading that wakes nothing."""
+    """`tensor`, or an ordinary one with a `LazyFill`'s values. This materializes nothing."""
     return tensor.read() if isinstance(tensor, LazyFill) else tensor
 
 
-def wake(state: MutableMapping[str, Any], name: str) -> None:
-    """Put the real tensor in the place of any stand-in at `state[name]`."""
+def materialize(state: MutableMapping[str, Any], name: str) -> None:
+    """Put the real tensor in the place of any `LazyFill` at `state[name]`."""
     if is_dormant(state[name]):
-        _replace(state, name, _local(state[name]).wake())
+        _replace(state, name, _local(state[name]).materialize())
 
 
-def put_to_sleep(state: MutableMapping[str, Any], name: str) -> None:
-    """Free `state[name]`, if its entries are all alike and nothing else refers to it."""
+def make_lazy(state: MutableMapping[str, Any], name: str) -> None:
+    """Free `state[name]`, if its elements are all equal and nothing else refers to it."""
     if is_asleep(_local(state[name])):
         return
-    wake(state, name)
+    materialize(state, name)
     tensor = _local(state[name])
     if tensor.numel() < 2 or tensor.requires_grad or vars(tensor) or is_recorded(tensor):
         return
-    if (entry := _only_entry(tensor)) is None or _has_views(tensor):
+    if (fill := _only_value(tensor)) is None or _has_views(tensor):
         return
-    _replace(state, name, LazyFill(entry, tensor.shape, tensor.stride()))
+    _replace(state, name, LazyFill(fill, tensor.shape, tensor.stride()))
     old = weakref.ref(tensor)
     del tensor
     if (kept := old()) is not None:  # whoever has it expects it to be the state
@@ -252,8 +248,8 @@ def _has_views(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # noqa: SLF001
 
 
-def _only_entry(tensor: Tensor) -> Tensor | None:
-    """The value of every entry, to the bit, if they have the same."""
+def _only_value(tensor: Tensor) -> Tensor | None:
+    """The value of every element, if all have the same bits."""
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
     if not plain or not tensor.numel() or tensor.element_size() not in _BITS:
         return None
@@ -265,9 +261,10 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.detach().view(_BITS[tensor.element_size()])
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operation changes, or gives a view of."""
-    if func.namespace == "c10d":  # collectives do not declare it
-        return [args, kwargs]
-    given, declared = named_arguments(func, args, kwargs), op_info(func).arguments
-    return [given.get(name) for name, arg in declared.items() if arg.alias_info is not None]
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[LazyFill]:
+    """The `LazyFill` arguments that an operation changes, or gives a view of."""
+    aliased = [args, kwargs]
+    if func.namespace != "c10d":  # collectives do not declare what they write
+        given, declared = named_arguments(func, args, kwargs), op_info(func).arguments
+        aliased = [given.get(name) for name, arg in declared.items() if arg.alias_info is not None]
+    return [tensor for tensor in tensors_in(aliased) if isinstance(tensor, LazyFill)]

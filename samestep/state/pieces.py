@@ -1,6 +1,7 @@
-"""Tensors that no rank has whole: one's live `LocalShard`, and a checkpoint's `LazyTensor` pieces.
+"""Tensors that no rank holds whole: a live `LocalShard`, and a checkpoint's `LazyTensor`.
 
-Both have the whole's shape, so that state is checked in the same way however it is cut.
+Both have the full shape, so that state is checked in the same way however it is sharded.
+A piece is a shard as a checkpoint stores it.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from samestep.utils.trees import items_of, map_tensors, with_items
 _HOST = torch.device("cpu")
 
 
-class _Hollow(Tensor):
-    """A shape and a dtype, with no memory behind them."""
+class ShapeOnly(Tensor):
+    """A tensor with a shape and a dtype, but no memory."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
@@ -33,8 +34,8 @@ class _Hollow(Tensor):
         return f"<{type(self).__name__} tensor of shape {tuple(self.shape)}>"
 
 
-class LocalShard(_Hollow):
-    """This rank's `region` of a tensor. `local` holds those entries, and then any padding."""
+class LocalShard(ShapeOnly):
+    """This rank's `region` of a tensor. `local` holds those elements, and then any padding."""
 
     def __new__(cls, shape: Shape, region: Region, local: Tensor) -> Any:
         return super().__new__(cls, shape, local.dtype)
@@ -42,8 +43,8 @@ class LocalShard(_Hollow):
     def __init__(self, shape: Shape, region: Region, local: Tensor) -> None:
         self.region, self.local = region, local
 
-    def entries(self, fetch: Callable[[Tensor], Tensor]) -> Tensor:
-        """Them alone, on the host. Cutting on the device would give each replica its own graph."""
+    def elements(self, fetch: Callable[[Tensor], Tensor]) -> Tensor:
+        """The region, on the host. Slicing on the device would give each rank its own graph."""
         return fetch(self.local).reshape(-1)[: self.region.size].view(self.region.shape)
 
     def __deepcopy__(self, memo: object) -> Tensor:
@@ -51,13 +52,13 @@ class LocalShard(_Hollow):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        aten, piece = torch.ops.aten, args[0]
+        aten, shard = torch.ops.aten, args[0]
         if func not in (aten.detach.default, aten.clone.default, aten._to_copy.default):  # noqa: SLF001
             raise CheckpointError(
                 f"A hook or a wrapper called {func} on sharded state, of which each rank has only "
-                "a piece. Pass the optimizer without it."
+                "a shard. Pass the optimizer without it."
             )
-        return LocalShard(piece.shape, piece.region, func(piece.local, **(kwargs or {})))
+        return LocalShard(shard.shape, shard.region, func(shard.local, **(kwargs or {})))
 
 
 class Source(Protocol):
@@ -68,7 +69,7 @@ class Source(Protocol):
     def verify_opened(self) -> None: ...
 
 
-class LazyTensor(_Hollow):
+class LazyTensor(ShapeOnly):
     """A saved tensor whose pieces are read as they are needed. Any operation on it reads all.
 
     Attributes:
@@ -88,8 +89,7 @@ class LazyTensor(_Hollow):
         ranks = regions if region is None else self._tiling.ranks_for(region)
         return [(regions[rank], self._source.piece(rank, self._key)) for rank in ranks]
 
-    def pieces(self, region: Region) -> list[tuple[Region, Tensor]]:
-        """The same pieces, verified."""
+    def verified_pieces(self, region: Region) -> list[tuple[Region, Tensor]]:
         pieces = self.reserve(region)
         self._source.verify_opened()
         return pieces
@@ -100,11 +100,11 @@ class LazyTensor(_Hollow):
 
 
 def is_sharded(value: object) -> bool:
-    """Whether it is a live tensor of which this rank may have only some."""
+    """Whether `value` is a live tensor of which this rank may hold only a shard."""
     return isinstance(value, Tensor) and (isinstance(value, LocalShard) or is_dtensor(value))
 
 
-def piece_of(tensor: Tensor) -> LocalShard:
+def local_shard(tensor: Tensor) -> LocalShard:
     """What this rank has of a tensor that `is_sharded`. Raises a `ValueError` if it is unclear."""
     if isinstance(tensor, LocalShard):
         return tensor
@@ -112,26 +112,26 @@ def piece_of(tensor: Tensor) -> LocalShard:
 
 
 def whole(value: Tensor) -> Tensor:
-    """An ordinary tensor for one that is `LazyTensor`, and any other as it is."""
+    """A `LazyTensor` read into an ordinary tensor, and any other tensor as it is."""
     if not isinstance(value, LazyTensor):
         return value
-    return _entries(value, Region.flat(0, value.numel()), value.numel()).view(value.shape)
+    return _read_region(value, Region.flat(0, value.numel()), value.numel()).view(value.shape)
 
 
 def reserve(value: object, target: object) -> None:
-    """Say that `value` is due to `fill` `target`, so that only what that reads is verified."""
+    """Announce `fill(target, value)`, so that only the pieces that it will read are verified."""
     if isinstance(target, Tensor) and is_sharded(target):
-        region = piece_of(target).region
+        region = local_shard(target).region
         if isinstance(value, LazyTensor) and value.shape == target.shape:
             value.reserve(region)
 
 
 def fill(allocator: Allocator, target: Tensor, value: Tensor) -> None:
-    """Assign `value` to `target`, of which either may be in pieces. No other rank takes part."""
+    """Assign `value` to `target`, of which either may be sharded. No other rank takes part."""
     if not is_sharded(target) or is_dtensor(value):
         allocator.assign(target, whole(value))
-    elif (piece := piece_of(target)).local.numel():
-        allocator.assign(piece.local, _local_for(piece, value))
+    elif (shard := local_shard(target)).local.numel():
+        allocator.assign(shard.local, _local_for(shard, value))
 
 
 def copy_of(value: Tensor, like: object = None) -> Tensor:
@@ -143,18 +143,18 @@ def copy_of(value: Tensor, like: object = None) -> Tensor:
     if isinstance(like, LocalShard):
         return LocalShard(tuple(like.shape), like.region, _local_for(like, value))
     copy = torch.empty_like(like.detach(), dtype=value.dtype)
-    (piece := piece_of(copy)).local.copy_(_local_for(piece, value))
+    (shard := local_shard(copy)).local.copy_(_local_for(shard, value))
     return copy
 
 
 def copies_like(saved: Any, live: Any) -> Any:
-    """A copy of nested state, with each tensor sharded like the one in its place in `live`."""
+    """A copy of nested state, with each tensor sharded like the one at its path in `live`."""
     if isinstance(saved, Tensor):
         return copy_of(saved, live)
     if (items := items_of(saved)) is None:
         return saved
-    twins = items_of(live) or {}
-    return with_items(saved, {key: copies_like(it, twins.get(key)) for key, it in items.items()})
+    held = items_of(live) or {}
+    return with_items(saved, {key: copies_like(item, held.get(key)) for key, item in items.items()})
 
 
 def copies_beside(state: Any, param: Tensor) -> Any:
@@ -170,13 +170,13 @@ def copies_beside(state: Any, param: Tensor) -> Any:
     return map_tensors(copy, state)
 
 
-def _local_for(piece: LocalShard, value: Tensor) -> Tensor:
-    if isinstance(value, LocalShard) and value.region == piece.region:
+def _local_for(shard: LocalShard, value: Tensor) -> Tensor:
+    if isinstance(value, LocalShard) and value.region == shard.region:
         return value.local
-    return _entries(value, piece.region, piece.local.numel()).view(piece.local.shape)
+    return _read_region(value, shard.region, shard.local.numel()).view(shard.local.shape)
 
 
-def _entries(value: Tensor, region: Region, length: int) -> Tensor:
+def _read_region(value: Tensor, region: Region, length: int) -> Tensor:
     """A new vector on the host, with that region of `value` and then zeros."""
     vector = torch.empty(length, dtype=value.dtype, device=_HOST)
     vector[region.size :].zero_()
@@ -184,7 +184,7 @@ def _entries(value: Tensor, region: Region, length: int) -> Tensor:
         return vector
     shape, target = tuple(value.shape), vector[: region.size].view(region.shape)
     if isinstance(value, LazyTensor):
-        sources = value.pieces(region)
+        sources = value.verified_pieces(region)
     else:
         everything = Region(tuple(((0, size),) for size in shape or (1,)))
         sources = [(everything, value.detach().cpu().reshape(everything.shape))]

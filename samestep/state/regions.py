@@ -1,4 +1,4 @@
-"""Which entries of a tensor a rank holds, and how one way of cutting it maps onto another."""
+"""Which elements of a tensor a rank holds, and how one way of cutting it maps onto another."""
 
 from __future__ import annotations
 
@@ -24,32 +24,31 @@ class Region:
 
     @classmethod
     def flat(cls, start: int, stop: int) -> Region:
-        """A range of entries, in row-major order."""
+        """A range of elements, in row-major order."""
         return cls((((start, stop),),))
 
     @classmethod
     def from_json(cls, axes: Sequence[Sequence[Sequence[int]]]) -> Region:
-        """From `axes`, in which JSON has made lists of the tuples."""
+        """Read `axes` back from JSON, which has turned its tuples into lists."""
         return cls(tuple(tuple((start, stop) for start, stop in runs) for runs in axes))
 
     @property
     def shape(self) -> Shape:
-        """That of a tensor which holds just these entries."""
+        """The shape of a tensor that holds just these elements."""
         return tuple(sum(_lengths(runs)) for runs in self.axes)
 
     @property
     def size(self) -> int:
-        """The number of entries."""
         return math.prod(self.shape)
 
     def boxes(self, whole: Shape) -> list[Box]:
-        """The same entries, as boxes in a tensor of shape `whole`."""
+        """The same elements, as boxes in a tensor of shape `whole`."""
         if len(self.axes) == 1:
             return [box for run in self.axes[0] for box in _boxes_between(*run, whole)]
         return list(itertools.product(*self.axes))
 
     def views(self, whole: Shape, held: Tensor) -> list[tuple[Box, Tensor]]:
-        """Each of `boxes`, and its place in `held`, which has this region's `shape`."""
+        """Each of `boxes`, and its view in `held`, which has this region's `shape`."""
         boxes, views = self.boxes(whole), [held]
         if len(self.axes) == 1:
             shapes = list(map(_lengths, boxes))
@@ -71,7 +70,6 @@ class Tiling:
     _touching: dict[Region, list[int]] = field(default_factory=dict, repr=False)
 
     def ranks_for(self, region: Region) -> list[int]:
-        """Those that stored any of `region`."""
         if region not in self._touching:
             wanted = region.boxes(self.shape)
             self._touching[region] = [
@@ -82,7 +80,7 @@ class Tiling:
         return self._touching[region]
 
     def is_exact(self) -> bool:
-        """Whether each entry lies in exactly one region."""
+        """Whether each element lies in exactly one region."""
         regions = self.regions.values()
         flat = all(len(region.axes) == 1 for region in regions)
         whole = tuple((0, size) for size in ((math.prod(self.shape),) if flat else self.shape))
@@ -102,7 +100,7 @@ class Tiling:
 def copy_overlap(
     whole: Shape, into: Region, target: Tensor, out_of: Region, source: Tensor
 ) -> None:
-    """Copy the entries that two regions share, between tensors that hold those regions."""
+    """Copy the elements that two regions share, between tensors that hold those regions."""
     pairs = itertools.product(into.views(whole, target), out_of.views(whole, source))
     for (box, view), (other_box, other_view) in pairs:
         if (shared := _overlap(box, other_box)) is not None:

@@ -43,7 +43,6 @@ class Slot:
             object.__setattr__(self, "sparse", False)
 
     def dtype_beside(self, param: torch.Tensor) -> torch.dtype:
-        """The dtype of this slot's tensor for `param`."""
         return self.dtype or working_dtype(param.dtype)
 
 
@@ -64,10 +63,10 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    """Whether it is one of FSDP's DTensors, whose class is slow to import."""
+    """Whether `tensor` is a DTensor, without importing that class, which is slow."""
     return hasattr(tensor, "placements")
 
 
 def torch_counter(step: int) -> Tensor:
-    """torch counts in floats on the CPU, and float32 is exact only so far."""
+    """`step` as torch's optimizers keep it: a float on the CPU. float32 is exact only to 2**24."""
     return torch.tensor(step, dtype=torch.float32 if step < 2**24 else torch.float64, device="cpu")

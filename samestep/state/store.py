@@ -1,4 +1,4 @@
-"""Owns every tensor of an optimizer that outlives a step."""
+"""`StateStore` allocates an optimizer's declared state, and keeps it in step with its slots."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class StateStore:
         return self.shared[self.counter_name]
 
     def shard_of(self, param: Tensor, name: str) -> ShardRange | None:
-        """Which part of a slot this rank holds, unless it holds all of it."""
+        """Which elements of a slot this rank holds, unless it holds all of it."""
         slot = self.slots.get(param, {}).get(name)
         if self.division is None or slot is None or slot.shape == ():
             return None
@@ -70,7 +70,6 @@ class StateStore:
         return self.division.part(whole)
 
     def held_shape(self, param: Tensor, name: str, whole: Sequence[int]) -> tuple[int, ...]:
-        """The shape of that."""
         if self.division is None or self.shard_of(param, name) is None:
             return tuple(whole)
         return (self.division.length(math.prod(whole)),)
@@ -81,13 +80,13 @@ class StateStore:
         declared: Declarations,
         allocator: Allocator,
         readable: bool,
-        may_sleep: bool = False,
+        allow_lazy: bool = False,
     ) -> None:
         """Make these parameters' state what is declared, keeping all that it holds already.
 
         State that is no longer declared stays as it is, as in torch, if a step has used it.
-        To find that out, the step is read from a `readable` device. If it `may_sleep`, a
-        frozen parameter's state takes no memory while its entries are all alike.
+        To find that out, the step is read from a `readable` device. With `allow_lazy`, a
+        frozen parameter's state takes no memory while its elements are all equal.
         """
         for param, slots in declared.items():
             state = states.setdefault(param, {}) if slots else states.get(param, {})
@@ -97,7 +96,7 @@ class StateStore:
                     state.pop(name, None)
             if STEP.name in slots:
                 self._settle_step(state, slots)
-            sleeps = may_sleep and is_frozen(param)
+            lazy = allow_lazy and is_frozen(param)
             for name, slot in slots.items():
                 value, held = state.get(name), self._as_held(slot, param)
                 shape = value.shape if isinstance(value, Tensor) else param.shape
@@ -105,30 +104,30 @@ class StateStore:
                     self._require_disposable(state, slot, param, readable)
                     value = None
                 if held is not slot:
-                    value = self._cut(value, slot, param, allocator)
-                if sleeps and value is None:
+                    value = self._sharded(value, slot, param, allocator)
+                if lazy and value is None:
                     value = lazy_fill.first_value(held, param)
                 state[name] = _fitted(value, held, param, allocator)
-                del value  # state stays awake while anything else refers to it
-                if sleeps:
-                    lazy_fill.put_to_sleep(state, name)
+                del value  # state stays allocated while anything else refers to it
+                if lazy:
+                    lazy_fill.make_lazy(state, name)
                 else:
-                    lazy_fill.wake(state, name)
+                    lazy_fill.materialize(state, name)
             self.slots[param] = {name: _without_tensor(slot) for name, slot in slots.items()}
 
     def lay_out_shared(self, slots: Iterable[Slot], anchor: Tensor, allocator: Allocator) -> None:
-        """The same for the slots of no parameter, which live beside `anchor`."""
+        """`lay_out` for the slots of no parameter, which live on the device of `anchor`."""
         for slot in (replace(STEP, name=self.counter_name), *slots):
             if slot.shape is None:
                 slot = replace(slot, shape=getattr(slot.initial, "shape", ()))
             self.shared[slot.name] = _fitted(self.shared.get(slot.name), slot, anchor, allocator)
 
     def keep_only(self, states: States, params: Iterable[Tensor], readable: bool) -> None:
-        """Let other parameters go. Their state waits for their return, unless it is still new."""
+        """Forget all other parameters. Their state is kept for their return, unless unused."""
         staying = {param: self.slots[param] for param in params}
         for param in self.slots.keys() - staying.keys():
             state = states.get(param, {})
-            edited = readable and any(_is_edited(state, it) for it in self.slots[param].values())
+            edited = readable and any(_is_edited(state, s) for s in self.slots[param].values())
             if self._is_unused(state, readable) and not edited:
                 states.pop(param, None)
                 self.masked.discard(param)
@@ -147,15 +146,15 @@ class StateStore:
         return _fits(value, held, param) and (held is slot or value.shape == held.shape)
 
     def _as_held(self, slot: Slot, param: Tensor) -> Slot:
-        """`slot` itself, or one for this rank's part of it."""
+        """`slot` itself, or one for this rank's shard of it."""
         if self.division is None or slot.shape == ():
             return slot
         length = self.division.length(math.prod(slot.shape or param.shape))
         initial = 0 if isinstance(slot.initial, Tensor | str) else slot.initial
         return replace(slot, shape=(length,), initial=initial)
 
-    def _cut(self, value: Any, slot: Slot, param: Tensor, allocator: Allocator) -> Any:
-        """This rank's part of a whole tensor that a user has put there, or that it starts as."""
+    def _sharded(self, value: Any, slot: Slot, param: Tensor, allocator: Allocator) -> Any:
+        """This rank's shard of a whole tensor that the user has set, or of the initial value."""
         assert self.division is not None
         held = self._as_held(slot, param)
         if value is None and isinstance(slot.initial, Tensor | str):
@@ -163,8 +162,8 @@ class StateStore:
             value = first.expand(slot.shape or param.shape)
         elif not isinstance(value, Tensor) or value.shape == held.shape:
             return value
-        part = self.division.part(value.detach())
-        return first_value(replace(held, initial=part), param, allocator)
+        shard = self.division.part(value.detach())
+        return first_value(replace(held, initial=shard), param, allocator)
 
     def _settle_step(self, state: dict[str, Any], slots: Mapping[str, Slot]) -> None:
         held = {name for name in slots if state.get(name) is not None}
@@ -198,7 +197,6 @@ def is_frozen(param: Tensor) -> bool:
 
 
 def first_value(slot: Slot, param: Tensor, allocator: Allocator) -> Tensor:
-    """A new tensor for `slot`."""
     if not isinstance(slot.initial, Tensor):
         return allocator.allocate(slot, param)
     tensor = allocator.allocate(_without_tensor(slot), param)  # allocators know only numbers
@@ -227,7 +225,7 @@ def _fits(value: object, slot: Slot, param: Tensor) -> bool:
 
 
 def _fitted(value: Any, slot: Slot, param: Tensor, allocator: Allocator) -> Tensor:
-    """`value`, which a user may have left as a number or in another dtype, as `slot` has it."""
+    """`value` in the dtype and on the device of `slot`. A user may have set a mere number."""
     if value is None:
         return first_value(slot, param, allocator)
     if _fits(value, slot, param):

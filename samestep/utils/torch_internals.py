@@ -132,7 +132,7 @@ def is_flattened(param: Tensor) -> bool:
     return hasattr(param, "_is_flat_param") or hasattr(param, "_fsdp_flattened")
 
 
-def may_be_cut(flattened: Tensor) -> bool:
+def may_be_sharded(flattened: Tensor) -> bool:
     """Whether a flat parameter may be sharded. NO_SHARD keeps the shapes, or the whole vector."""
     whole = getattr(flattened, "_unpadded_unsharded_size", None)
     return flattened.ndim == 1 and flattened.shape != whole

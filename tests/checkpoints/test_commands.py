@@ -26,7 +26,7 @@ def test_inspect_says_what_where_and_whether_intact(command):
     optimizer = report["parts"]["optimizer"]
     assert (optimizer["class"], optimizer["updates"], optimizer["pruned"]) == ("DGCSGD", 3, 5)
     text = command("inspect", FIXTURE)
-    assert all(it in text for it in ("format 1", "2 ranks", "MultiStepLR", "velocity", "yes"))
+    assert all(word in text for word in ("format 1", "2 ranks", "MultiStepLR", "velocity", "yes"))
 
 
 def test_inspect_finds_damage_in_any_ranks_file(command, tmp_path):

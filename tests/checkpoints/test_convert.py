@@ -224,7 +224,7 @@ def assert_accounted_for(folder, report):
 
 def parts_of(path):
     checkpoint = Checkpoint(path)
-    return {name: it.state for name, it in checkpoint.read(checkpoint.manifest.parts).items()}
+    return {name: part.state for name, part in checkpoint.read(checkpoint.manifest.parts).items()}
 
 
 class Tally:
@@ -499,7 +499,7 @@ def test_bad_paths_lose_nothing(tmp_path, convert):
     (tmp_path / "mine.pt").write_text("notes")
     assert "left alone" in convert(net().state_dict(), "mine.pt", status=2)["error"]
     assert "left alone" in convert(net().state_dict(), ".", status=2)["error"]
-    assert "is no checkpoint of torch" in convert(tmp_path / "mine.pt", status=2)["error"]
+    assert "is not a checkpoint of torch" in convert(tmp_path / "mine.pt", status=2)["error"]
     assert "does not exist" in convert(tmp_path / "absent", status=2)["error"]
     assert "Name the checkpoint's file" in convert(tmp_path, status=2)["error"]
     assert (tmp_path / "mine.pt").read_text() == "notes"

@@ -39,7 +39,9 @@ def mesh(*shape):
 
 
 def gathered(state):
-    return map_tensors(lambda it: (getattr(it, "full_tensor", it.clone)()).detach(), state)
+    return map_tensors(
+        lambda tensor: (getattr(tensor, "full_tensor", tensor.clone)()).detach(), state
+    )
 
 
 def hybrid(model):
@@ -226,7 +228,9 @@ PLACEMENTS = [
 
 def between_all_placements(backend, path):
     whole = torch.arange(7 * 16 * 3.0).view(7, 16, 3)
-    placed = [distribute_tensor(whole, mesh(*shape), it) for shape, it in PLACEMENTS]
+    placed = [
+        distribute_tensor(whole, mesh(*shape), placements) for shape, placements in PLACEMENTS
+    ]
     ss.save(path, tensors=dict(enumerate(placed)))
     for shift in range(len(placed)):
         expected = dict(enumerate(placed[shift:] + placed[:shift]))
@@ -240,7 +244,9 @@ def test_any_placement_loads_as_any_other_and_each_entry_is_stored_once(four, tm
     whole = four.run(between_all_placements, tmp_path)[0]
     ss.load(tmp_path, tensors=(loaded := {}))
     assert_identical(list(loaded.values()), [whole] * len(PLACEMENTS))
-    stored = [it for file in tmp_path.glob("*.safetensors") for it in load_file(file).values()]
+    stored = [
+        tensor for file in tmp_path.glob("*.safetensors") for tensor in load_file(file).values()
+    ]
     assert sum(map(torch.numel, stored)) == len(PLACEMENTS) * whole.numel()
 
 
@@ -338,7 +344,7 @@ def test_unlike_copies_on_separate_meshes_are_refused(four, tmp_path):
 
 def from_a_thread(backend, path):
     run = build("fsdp", OPTIMIZERS["ours"])
-    weights = {name: it.clone() for name, it in run["model"].state_dict().items()}
+    weights = {name: weight.clone() for name, weight in run["model"].state_dict().items()}
     (thread := threading.Thread(target=partial(ss.save, path, model=weights))).start()
     train(run, 0, 6)
     thread.join()
@@ -356,7 +362,10 @@ def killed_while_writing(backend, path, report):
     model = fully_shard(workload.make_model(), mesh=mesh(2))
     if backend.rank == 1:
         write_at = tensor_files.write_at
-        tensor_files.write_at = lambda *it: (write_at(*it), os.kill(os.getpid(), signal.SIGKILL))
+        tensor_files.write_at = lambda *args: (
+            write_at(*args),
+            os.kill(os.getpid(), signal.SIGKILL),
+        )
     try:
         ss.save(path, model)
     except ss.CollectiveError as error:

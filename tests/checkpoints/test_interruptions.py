@@ -83,7 +83,7 @@ def save_tracing(path, kill_at=None):
 
 @pytest.mark.parametrize("old", [1, None], ids=["over a checkpoint", "the first"])
 def test_a_save_killed_at_50_points(tmp_path, monkeypatch, old):
-    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 8000)
+    monkeypatch.setattr(tensor_files, "FILE_BYTES", 8000)
     path = tmp_path / "run"
 
     def reset():

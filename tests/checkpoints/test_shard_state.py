@@ -26,7 +26,9 @@ def test_state_goes_from_parts_to_whole_and_back(backend, tmp_path, kind):
 
     def whole_state(optimizer):
         state = getattr(optimizer, "optimizer", optimizer).state_dict()["state"]
-        return [{name: backend.to_host(it) for name, it in state[key].items()} for key in state]
+        return [
+            {name: backend.to_host(value) for name, value in state[key].items()} for key in state
+        ]
 
     run = build(sharded=True)
     take_steps(run[1], [0, 1])

@@ -43,7 +43,7 @@ def fabric(optimizer):
 
 
 @both
-@pytest.mark.parametrize("wrap", [lookahead, trac, lambda it: accelerated(lookahead(it))])
+@pytest.mark.parametrize("wrap", [lookahead, trac, lambda inner: accelerated(lookahead(inner))])
 def test_pytorch_optimizers_wrappers(tmp_path, wrap, kind):
     assert_resumes(tmp_path, wrap, kind)
 
@@ -52,11 +52,11 @@ def test_pytorch_optimizers_wrappers(tmp_path, wrap, kind):
 @pytest.mark.filterwarnings("error::UserWarning:tests")
 @pytest.mark.parametrize("wrap", [accelerated, lightning, fabric])
 def test_a_frameworks_wrapper_leaves_no_mark(tmp_path, wrap, kind):
-    model, optimizer = build(lambda it: it, kind)
+    model, optimizer = build(lambda inner: inner, kind)
     take_steps(optimizer, [0])
     ss.save(tmp_path, model, wrap(optimizer))
     assert "wrappers" not in (tmp_path / "manifest.json").read_text()
-    other, resumed = build(lambda it: it, kind, seed=1)
+    other, resumed = build(lambda inner: inner, kind, seed=1)
     ss.load(tmp_path, other, wrap(resumed))
     for each in (optimizer, resumed):
         take_steps(each, [1])

@@ -237,7 +237,7 @@ def replace_a_weight(objects):
 EDITS = {
     "momentum": (ss.SGD, switch_on_momentum),
     "all state cleared": (ss.AdamW, lambda objects: objects["optimizer"].state.clear()),
-    "one cleared": (ss.AdamW, lambda it: it["optimizer"].state[it["model"][0].bias].clear()),
+    "one cleared": (ss.AdamW, lambda run: run["optimizer"].state[run["model"][0].bias].clear()),
     "a new weight": (ss.AdamW, replace_a_weight),
 }
 
@@ -283,11 +283,11 @@ def test_all_of_a_foreign_optimizers_state_comes_back(tmp_path):
     source["optimizer"].state[source["model"][0].bias] = {"step": 3, "mask": torch.ones(4)}
     ss.save(tmp_path, **source)
     ss.load(tmp_path, **target)
-    assert_identical(*(it["optimizer"].state_dict()["state"] for it in (target, source)))
+    assert_identical(*(run["optimizer"].state_dict()["state"] for run in (target, source)))
 
 
 def test_large_state_is_split_between_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 100)
+    monkeypatch.setattr(tensor_files, "FILE_BYTES", 100)
     source, target = run(0), run(1)
     take_steps(source["optimizer"], [0])
     ss.save(tmp_path, **source)

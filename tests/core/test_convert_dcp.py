@@ -24,7 +24,7 @@ def build(kind=torch.optim.AdamW, seed=0):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 4))
     model[3].weight = model[2].weight
-    groups = [{"params": [it for it in model.parameters() if it.ndim == n]} for n in (2, 1)]
+    groups = [{"params": [p for p in model.parameters() if p.ndim == n]} for n in (2, 1)]
     groups[1]["weight_decay"] = 0.3
     return model, kind(groups, lr=0.01)
 

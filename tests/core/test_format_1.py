@@ -122,5 +122,5 @@ def test_what_is_written_today_is_still_format_1(tmp_path):
     old, new = map(check_as_the_specification_says, (FIXTURE, tmp_path))
     assert (new["version"], list(new)) == (1, list(old))
     assert new["parts"]["model"] == old["parts"]["model"]
-    (old_state,), (new_state,) = (it["parts"]["optimizer"]["states"] for it in (old, new))
+    (old_state,), (new_state,) = (content["parts"]["optimizer"]["states"] for content in (old, new))
     assert {**new_state, "groups": None} == {**old_state, "groups": None}

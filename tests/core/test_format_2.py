@@ -51,12 +51,14 @@ def test_the_sample_opens_whole_on_one_rank():
 
 
 EDITS = {
-    "a gap": lambda it: it["tilings"][0]["pieces"].pop(),
-    "an overlap": lambda it: it["tilings"][0]["pieces"][1].update(axes=[[[0, 2]], [[0, 5]]]),
-    "a rank without it": lambda it: it["tilings"][0]["pieces"][1].update(rank=2),
-    "another dtype": lambda it: it["tilings"][0].update(dtype="F16"),
-    "no axes": lambda it: it["tilings"][0]["pieces"][0].update(axes=[1]),
-    "no tiling": lambda it: it["sharded"].pop("model/weight"),
+    "a gap": lambda content: content["tilings"][0]["pieces"].pop(),
+    "an overlap": lambda content: content["tilings"][0]["pieces"][1].update(
+        axes=[[[0, 2]], [[0, 5]]]
+    ),
+    "a rank without it": lambda content: content["tilings"][0]["pieces"][1].update(rank=2),
+    "another dtype": lambda content: content["tilings"][0].update(dtype="F16"),
+    "no axes": lambda content: content["tilings"][0]["pieces"][0].update(axes=[1]),
+    "no tiling": lambda content: content["sharded"].pop("model/weight"),
 }
 
 
@@ -77,7 +79,7 @@ def random_cut(whole, draw):
     def stripes(size):
         edges = [0, *sorted(draw.sample(range(1, size), min(3, size - 1))), size]
         runs = list(itertools.pairwise(edges))
-        return [tuple(it) for it in (runs[::2], runs[1::2]) if it]
+        return [tuple(half) for half in (runs[::2], runs[1::2]) if half]
 
     source = whole.reshape(-1) if draw.random() < 0.5 or not whole.ndim else whole
     for axes in itertools.product(*map(stripes, source.shape)):

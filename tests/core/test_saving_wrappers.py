@@ -51,7 +51,7 @@ def test_slow_weights_in_our_state_survive_the_state_dict_too():
 
 @both
 def test_one_inside_another(tmp_path, kind):
-    assert_resumes(tmp_path, lambda it: lookaheads.Nesting(lookaheads.Forgetful(it)), kind)
+    assert_resumes(tmp_path, lambda inner: lookaheads.Nesting(lookaheads.Forgetful(inner)), kind)
 
 
 def test_a_wrapper_on_one_side_only_is_refused_unless_asked_for(tmp_path):

@@ -21,7 +21,7 @@ def train(backend, build, *, wrapped=True, with_backend=False, bucket_views=Fals
         optimizer = build(model.named_parameters(), backend=backend if with_backend else None)
         sent = backend.bytes_sent
         workload.take_steps(model, optimizer, workload.make_batches(backend.rank, 2))
-    said = [str(it.message) for it in caught if issubclass(it.category, UserWarning)]
+    said = [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
     return workload.weights_of(model), backend.bytes_sent - sent, said
 
 

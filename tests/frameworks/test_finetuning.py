@@ -59,7 +59,9 @@ def test_a_relay_of_backends_follows_an_unbroken_run(job, tmp_path):
 
 
 def test_mixed_precision_changes_only_the_last_digits(job):
-    (narrow,), (wide,) = (in_this_process(*job, "--steps", 1, *it)[0] for it in (["--bf16"], []))
+    (narrow,), (wide,) = (
+        in_this_process(*job, "--steps", 1, *flags)[0] for flags in (["--bf16"], [])
+    )
     assert 0 < abs(narrow - wide) < 0.05
 
 

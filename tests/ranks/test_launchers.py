@@ -47,7 +47,7 @@ def as_text(variables):
 def under(monkeypatch):
     """`under(variables)` puts this process into a job, where it has joined nothing yet."""
     monkeypatch.setattr(registry, "_shared", {})
-    return lambda variables: [monkeypatch.setenv(*it) for it in as_text(variables).items()]
+    return lambda variables: [monkeypatch.setenv(*pair) for pair in as_text(variables).items()]
 
 
 @pytest.mark.parametrize(

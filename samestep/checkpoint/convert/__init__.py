@@ -1,1 +1,1 @@
-"""Other people's checkpoints: torch's, Trainer's, Lightning's and Cerebras's."""
+"""Converts others' checkpoints: torch's, DCP's, Trainer's, Lightning's and Cerebras's."""

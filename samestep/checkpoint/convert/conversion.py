@@ -1,4 +1,4 @@
-"""Any checkpoint in, any checkpoint out. Whatever is guessed, changed or lost gets a note."""
+"""`convert`: reads any checkpoint and writes any format. What is guessed or lost gets a note."""
 
 from __future__ import annotations
 
@@ -13,10 +13,8 @@ import torch
 
 from samestep._errors import CheckpointError, every
 from samestep.checkpoint.convert import folders, hdf5_files, torch_files, vendor_state
-from samestep.checkpoint.convert.dcp_files import is_dcp
-from samestep.checkpoint.convert.dcp_state import read_dcp
-from samestep.checkpoint.convert.layouts import unused
-from samestep.checkpoint.convert.sorting import sort
+from samestep.checkpoint.convert.dcp_files import is_dcp, read_dcp
+from samestep.checkpoint.convert.layouts import sort, unused
 from samestep.checkpoint.format import manifest, writing
 from samestep.checkpoint.format.folder import is_our_file, local_path
 from samestep.checkpoint.format.reading import Checkpoint, is_checkpoint
@@ -42,31 +40,30 @@ class Contents:
 
 
 def read(path: Path) -> Contents:
-    """Open a checkpoint of any of `FORMATS`."""
     if not local_path(path).exists() or is_checkpoint(path):
         return _read_ours(path)
     notes: list[str] = []
     if is_dcp(path):
-        kind, content = "torch", read_dcp(path, notes)
+        source_format, content = "torch", read_dcp(path, notes)
     elif path.is_dir():
-        kind, content = "torch", folders.read_folder(path, notes)
+        source_format, content = "torch", folders.read_folder(path, notes)
     elif not path.is_file():
         raise CheckpointError(f"{path} is neither a file nor a folder.")
     elif folders.is_index(path):
-        kind, content = "torch", folders.read_shards(path, notes)[0]
+        source_format, content = "torch", folders.read_shards(path, notes)[0]
     elif hdf5_files.is_hdf5(path):
-        kind, content = "cerebras", hdf5_files.read(path)
+        source_format, content = "cerebras", hdf5_files.read(path)
     else:
-        kind, content = "torch", torch_files.read_file(path)
+        source_format, content = "torch", torch_files.read_file(path)
     try:
-        parts = sort(content, notes, from_vendor=kind == "cerebras")
+        parts = sort(content, notes, from_vendor=source_format == "cerebras")
     except CheckpointError as error:
         raise CheckpointError(f"{path} cannot be converted. {error}") from None
     except (LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise CheckpointError(
             f"{path} holds malformed state ({type(error).__name__}: {error})."
         ) from error
-    return Contents(kind, parts, list(dict.fromkeys(notes)))
+    return Contents(source_format, parts, list(dict.fromkeys(notes)))
 
 
 def _read_ours(path: Path) -> Contents:
@@ -76,14 +73,14 @@ def _read_ours(path: Path) -> Contents:
     contents, notes = checkpoint.manifest, checkpoint.manifest.caveats()
     if contents.ranks > 1 and any(entry.rank is not None for entry in contents.files):
         notes.append(
-            f"It has state for each of {contents.ranks} ranks. Residuals became their mean, "
-            "and anything else is rank 0's."
+            f"The source has state for each of {contents.ranks} ranks. Residuals became their "
+            "mean, and anything else is rank 0's."
         )
     elif differing := [name for name, part in contents.parts.items() if len(part.states) > 1]:
         notes.append(f"{every(differing)} differed between ranks, and only rank 0's was kept.")
     names = sorted(os.listdir(path))
     if others := [name for name in names if name != manifest.NAME and not is_our_file(name)]:
-        notes.append(f"Left out, as no part of the checkpoint: {every(others)}.")
+        notes.append(f"Left out, as not part of the checkpoint: {every(others)}.")
     return Contents("samestep", parts, notes)
 
 
@@ -113,9 +110,8 @@ def _set_wrappers_apart(contents: Contents) -> None:
     for name, part in list(contents.parts.items()):
         if part.kind == "optimizer" and "wrappers" in part.state:
             key = unused(f"{name}_wrappers", contents.parts)
-            contents.parts[key] = SavedObject(
-                "object", None, {"wrappers": part.state.pop("wrappers")}
-            )
+            state = {"wrappers": part.state.pop("wrappers")}
+            contents.parts[key] = SavedObject("object", None, state)
             contents.notes.append(f"The state of what wrapped the {name} is under {key}.")
 
 
@@ -130,13 +126,13 @@ def _for_torch(contents: Contents) -> dict[str, Any]:
     nested = {}
     for name, part in contents.parts.items():
         nested[name] = _packed(part) if part.kind == "optimizer" else part.state
-        if part.kind == "module":  # no class of ours, which `torch.load` would refuse
+        if part.kind == "module":  # not a class of ours, which `torch.load` would refuse
             nested[name] = dict(part.state)
-        if part.kind == "optimizer" and any(MASK.name in it for it in part.state["slots"].values()):
+        if part.kind == "optimizer" and any(MASK.name in s for s in part.state["slots"].values()):
             contents.notes.append(f"The {name}'s masks were kept, but only ours will apply them.")
     # torch saves a view's whole storage, which here would be a whole file.
     copies: dict[int, torch.Tensor] = {}
-    return dict(map_tensors(lambda it: copies.setdefault(id(it), it.detach().clone()), nested))
+    return dict(map_tensors(lambda t: copies.setdefault(id(t), t.detach().clone()), nested))
 
 
 def _for_vendor(contents: Contents) -> dict[str, Any]:
@@ -154,7 +150,7 @@ def _for_vendor(contents: Contents) -> dict[str, Any]:
             if nested[name] is None:
                 nested[name] = _packed(part)
                 contents.notes.append(
-                    f"The {name} is no Adam, AdamW or SGD, so it was copied untranslated: "
+                    f"The {name} is not Adam, AdamW or SGD, so it was copied untranslated: "
                     "samestep's optimizer can load it, but not one of Cerebras's."
                 )
             elif part.state["names"] == "given":  # for the way back

@@ -1,10 +1,10 @@
-"""Reads the files of `torch.distributed.checkpoint`, with no process group and no pickled code."""
+"""Reads `torch.distributed.checkpoint` (DCP) folders, with no process group and no pickled code."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import pickle
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep._errors import CheckpointError, damaged
+from samestep._errors import CheckpointError, DamagedCheckpoint, abbreviate, damaged
 from samestep.checkpoint.convert.torch_files import read_bytes
+from samestep.state.pieces import ShapeOnly
 from samestep.utils.trees import map_tensors
 
-# What its metadata is made of. Each is rebuilt as a `_Record`, and none is imported.
-_RECORDS = (
-    "torch.distributed.checkpoint.",
-    "torch.serialization._get_layout",
-    "pathlib.",
-)
+# What its metadata is made of. Each is rebuilt as an `_Unpickled`, and none is imported.
+_RECORDS = ("torch.distributed.checkpoint.", "torch.serialization._get_layout", "pathlib.")
+_GROUPS, _STATE = "param_groups", "state"
 
 
 @dataclass(frozen=True)
@@ -38,23 +36,19 @@ class ByteRange:
             return read_bytes(file.read(self.length), f"{key} in {self.file}")
 
 
-#: The shape and the place in a file of each of a tensor's chunks, by the index of its first entry.
+#: The shape and the bytes of each of a tensor's chunks, by the index of its first element.
 Chunks = dict[tuple[int, ...], tuple[tuple[int, ...], ByteRange]]
 
 
-class Unread(Tensor):
-    """A saved tensor that any operation puts together from its chunks, and that keeps none."""
+class Unread(ShapeOnly):
+    """A saved tensor that any operation assembles from its chunks, and that caches nothing.
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
+    Unlike a `LazyTensor`, whose pieces are mapped, it loads chunks, and so only one at a time.
+    """
 
-    key: str
-    chunks: Chunks
-
-    def __new__(cls, key: str, shape: Sequence[int], dtype: torch.dtype) -> Unread:
-        host = torch.device("cpu")
-        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=host)  # noqa: SLF001
-        self.key, self.chunks = key, {}
-        return self
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, key: str) -> None:
+        self.key = key
+        self.chunks: Chunks = {}
 
     def read(self) -> Tensor:
         whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -62,8 +56,8 @@ class Unread(Tensor):
             chunk = span.load(self.key)
             if not isinstance(chunk, Tensor) or (chunk.shape, chunk.dtype) != (shape, self.dtype):
                 raise damaged(span.file, f"does not hold {self.key} as the metadata describes it")
-            place = tuple(slice(at, at + size) for at, size in zip(corner, shape, strict=True))
-            whole[place] = chunk.detach()
+            slices = tuple(slice(at, at + size) for at, size in zip(corner, shape, strict=True))
+            whole[slices] = chunk.detach()
         return whole
 
     @classmethod
@@ -96,9 +90,9 @@ def read_items(folder: Path) -> dict[tuple[Any, ...], Unread | ByteRange]:
             raise damaged(file, f"is truncated or altered ({type(error).__name__})") from error
     for item in items.values():
         if isinstance(item, Unread):
-            held = sum(math.prod(shape) for shape, _ in item.chunks.values())
-            if held != item.numel():
-                raise damaged(folder, f"has {held:,} of the {item.numel():,} entries of {item.key}")
+            held, total = sum(math.prod(shape) for shape, _ in item.chunks.values()), item.numel()
+            if held != total:
+                raise damaged(folder, f"has {held:,} of the {total:,} elements of {item.key}")
     return items
 
 
@@ -114,7 +108,7 @@ def _add_items(items: dict[tuple[Any, ...], Any], metadata: Any, folder: Path) -
         if not hasattr(entry, "chunks"):
             items.setdefault(path, spans[key, ()])
             continue
-        tensor = items.setdefault(path, Unread(key, entry.size, entry.properties.values[0]))
+        tensor = items.setdefault(path, Unread(entry.size, entry.properties.values[0], key))
         for chunk in entry.chunks:
             corner, shape = tuple(chunk.offsets), tuple(chunk.sizes)
             bounds = zip(corner, shape, tensor.shape, strict=True)
@@ -170,3 +164,90 @@ class _Unpickler(pickle.Unpickler):
             f"{self._name} holds a pickled {full}, and unpickling could run code. If you trust it, "
             "make one file of the folder with torch's `dcp_to_torch_save`, and convert that."
         )
+
+
+def read_dcp(folder: Path, notes: list[str]) -> dict[str, Any]:
+    """The saved state, nested as it was before DCP flattened it. Large tensors stay `Unread`."""
+    content: dict[Any, Any] = {}
+    try:
+        for path, item in read_items(folder).items():
+            key = ".".join(map(str, path))
+            if isinstance(item, Unread):
+                value = item if item.ndim else item.read()
+            else:
+                try:
+                    value = item.load(key)
+                except CheckpointError as error:
+                    if isinstance(error, DamagedCheckpoint) or _GROUPS in key:
+                        raise
+                    notes.append(f"{key} was left out: {error}")
+                    continue
+            holder = content
+            for name in path[:-1]:
+                holder = holder.setdefault(name, {})
+            holder[path[-1]] = value
+        return dict(_restored(content, "", notes))
+    except CheckpointError:
+        raise
+    except (LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(folder, f"holds malformed state ({type(error).__name__}: {error})") from error
+
+
+def _restored(node: Any, where: str, notes: list[str]) -> Any:
+    if type(node) is not dict or not node:
+        return node
+    if all(type(key) is int for key in node) and max(node) < 2 * len(node) + 64:
+        indices = range(max(node) + 1)  # a list, whose empty dicts were not saved
+        return [_restored(node.get(index, {}), f"{where}{index}.", notes) for index in indices]
+    if any(str(key).startswith(f"{_GROUPS}.") for key in node):
+        return _unflattened(node, where, notes)
+    groups = node.get(_GROUPS)
+    if type(groups) is dict and all(type(g) is dict and "params" in g for g in groups.values()):
+        return _optimizer(node, where, notes)
+    node = {key: _restored(item, f"{where}{key}.", notes) for key, item in node.items()}
+    numbered = all(
+        isinstance(key, str) and key.isdecimal() and str(int(key)) == key for key in node
+    )
+    if numbered and all(isinstance(item, int | float) for item in node.values()):
+        notes.append(f"The keys of {where[:-1]} were saved as text, and became numbers again.")
+        return {int(key): item for key, item in node.items()}  # as in MultiStepLR's milestones
+    return node
+
+
+def _optimizer(node: dict[Any, Any], where: str, notes: list[str]) -> dict[str, Any]:
+    rest = {k: _restored(v, f"{where}{k}.", notes) for k, v in node.items() if k != _STATE}
+    keys: dict[str, Any] = {}
+    for group in rest[_GROUPS]:
+        keys |= {str(key): key for key in group["params"]}  # positions were saved as text
+        if all(isinstance(key, str) for key in group["params"]):
+            group.pop("param_names", None)  # the keys are the model's names, without any wrapper's
+    state = {
+        keys.get(key, key): _restored(slots, f"{where}{_STATE}.{key}.", notes)
+        for key, slots in node.get(_STATE, {}).items()
+    }
+    return rest | {_STATE: state}
+
+
+def _unflattened(node: dict[str, Any], where: str, notes: list[str]) -> dict[str, Any]:
+    """An optimizer from `flatten_optimizer_state_dict`, which has options for each parameter."""
+    options: dict[str, dict[str, Any]] = {}
+    for key in [key for key in node if key.startswith(f"{_GROUPS}.")]:
+        name, _, option = key.removeprefix(f"{_GROUPS}.").rpartition(".")
+        options.setdefault(name, {})[option] = _restored(node.pop(key), f"{where}{key}.", notes)
+    state: dict[str, dict[str, Any]] = {}
+    for key in [key for key in node if key.startswith(f"{_STATE}.")]:
+        name, _, slot = key.removeprefix(f"{_STATE}.").rpartition(".")
+        if name not in options:
+            raise CheckpointError(
+                f"{where}{key} is nested state, which flattening made ambiguous. Save it without "
+                "`flatten_optimizer_state_dict`."
+            )
+        state.setdefault(name, {})[slot] = node.pop(key)
+    runs = itertools.groupby(options, lambda name: map_tensors(Tensor.tolist, options[name]))
+    groups = [options[names[0]] | {"params": names} for names in (list(run) for _, run in runs)]
+    sizes = abbreviate(len(group["params"]) for group in groups)
+    notes.append(
+        f"{where[:-1] or 'The optimizer'} was saved flattened, without its groups. Neighbouring "
+        f"parameters with equal options now form groups, of sizes {sizes}."
+    )
+    return _optimizer(node | {_STATE: state, _GROUPS: groups}, where, notes)

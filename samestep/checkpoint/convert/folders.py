@@ -1,4 +1,4 @@
-"""Reads a folder from Trainer, Accelerate or `save_pretrained`. Each file is kept or named."""
+"""Reads a folder from Trainer, Accelerate or `save_pretrained`. A skipped file gets a note."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep._errors import CheckpointError, abbreviate, every
-from samestep.checkpoint.convert.dcp_files import is_dcp
-from samestep.checkpoint.convert.dcp_state import read_dcp
+from samestep.checkpoint.convert.dcp_files import is_dcp, read_dcp
 from samestep.checkpoint.convert.layouts import unused
 from samestep.checkpoint.convert.torch_files import Unordered, read_file
 
@@ -20,7 +19,7 @@ _MODEL = re.compile(r"^(diffusion_)?pytorch_model")
 _VARIANT = re.compile(r"(?<=model)\.\w+$")
 # Of two files that differ only in these, the earlier is read.
 _ENDINGS = [".safetensors", ".pt", ".bin", ".pth", ".ckpt", ".pkl"]
-# Without one of these the result would be no use, so its failure is the conversion's.
+# Without one of these the result would be useless, so failing to read it fails the conversion.
 _ESSENTIAL = ("model", "adapter_model", "optimizer", "scheduler", "scaler")
 _SHARD = re.compile(r".*-\d+-of-\d+(\.\w+)?")
 # The subfolders in which Accelerate and Trainer keep an FSDP run, and the one key in each.
@@ -29,12 +28,12 @@ _PROGRESS = "trainer_state.json"
 
 
 def is_index(path: Path) -> bool:
-    """Whether it lists the shards of some weights."""
+    """Whether `path` is the JSON index of weights that are split over several files."""
     return bool(_INDEX.search(path.name))
 
 
 def read_folder(path: Path, notes: list[str]) -> dict[str, Any]:
-    """Its files of state as one nested dict, each under its name without the ending."""
+    """A folder's files as one nested dict, each under its name without the extension."""
     names = sorted(file.name for file in path.iterdir())
     files = [
         (_VARIANT.sub("", _MODEL.sub("model", stem.removesuffix(ending))), path / name)
@@ -50,7 +49,7 @@ def read_folder(path: Path, notes: list[str]) -> dict[str, Any]:
             f"or optimizer.pt, only: {abbreviate(names) or 'nothing'}. Name the checkpoint's file."
         )
     indexed = {key for key, file in files if is_index(file)}  # before their shards
-    files.sort(key=lambda it: (it[0] not in indexed, it[0] not in _ESSENTIAL))
+    files.sort(key=lambda entry: (entry[0] not in indexed, entry[0] not in _ESSENTIAL))
     content: dict[str, Any] = {}
     accounted: set[str] = set()
     for key, file in files:
@@ -89,10 +88,10 @@ def read_folder(path: Path, notes: list[str]) -> dict[str, Any]:
 
 def read_shards(index: Path, notes: list[str]) -> tuple[Unordered, list[str]]:
     """The weights that an index lists, and the names of their files."""
-    places = _read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(it, str) for it in places.values()):
+    file_of = _read_json(index).get("weight_map")
+    if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
         raise CheckpointError(f"{index} has no weight_map.")
-    tensors, names = Unordered(), list(dict.fromkeys(places.values()))
+    tensors, names = Unordered(), list(dict.fromkeys(file_of.values()))
     for name in names:
         if Path(name).name != name or name == "..":
             raise CheckpointError(f"{index} points outside its folder, to {name!r}.")
@@ -102,9 +101,9 @@ def read_shards(index: Path, notes: list[str]) -> tuple[Unordered, list[str]]:
         for key, value in shard.items():
             if key in tensors:
                 notes.append(f"Several shards hold {key}. The one that the index names was kept.")
-            if key not in tensors or places.get(key) == name:
+            if key not in tensors or file_of.get(key) == name:
                 tensors[key] = value
-    if missing := [key for key in places if key not in tensors]:
+    if missing := [key for key in file_of if key not in tensors]:
         notes.append(f"{index.name} lists weights that its shards lack: {every(missing)}.")
     return tensors, names
 
@@ -113,4 +112,4 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{path} is no JSON object ({error}).") from None
+        raise CheckpointError(f"{path} is not a JSON object ({error}).") from None

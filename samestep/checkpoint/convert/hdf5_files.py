@@ -45,7 +45,6 @@ class Unreadable:
 
 
 def is_hdf5(path: Path) -> bool:
-    """Whether the file starts as HDF5 does."""
     with path.open("rb") as file:
         return file.read(len(_SIGNATURE)) == _SIGNATURE
 
@@ -60,7 +59,7 @@ def read(path: Path) -> Any:
         raise
     except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise CheckpointError(
-            f"{path} is truncated, or is no Cerebras checkpoint ({type(error).__name__}: {error})."
+            f"{path} is truncated, or not a Cerebras checkpoint ({type(error).__name__}: {error})."
         ) from error
 
 
@@ -72,13 +71,14 @@ class _Hdf5Reader:
     def read(self) -> Any:
         attributes = self._file.attrs
         if (version := attributes["__version__"]) != _VERSION:
-            remedy = "Load it and save it again with cerebras-pytorch 2.10"
             raise CheckpointError(
-                f"{self._path} is in Cerebras's format {version}, not {_VERSION}. {remedy}."
+                f"{self._path} is in Cerebras's format {version}, not {_VERSION}. "
+                "Load it and save it again with cerebras-pytorch 2.10."
             )
         if not attributes.get("__SUCCESS__"):
             raise CheckpointError(f"{self._path} was only partly written. Use an earlier one.")
-        return self._build(_spec_of(json.loads(attributes["__spec__"])), [])
+        _protocol, spec = json.loads(json.loads(attributes["__spec__"])[1])
+        return self._build(dict(spec), [])
 
     def _build(self, spec: dict[str, Any], scope: list[str]) -> Any:
         if spec["type"] is None:
@@ -100,9 +100,9 @@ class _Hdf5Reader:
     def _value(self, record: dict[str, Any]) -> Any:
         # A tensor that was loaded and saved again is one object inside further records.
         facts = [value for key, value in record.items() if key.endswith(".__metadata__")]
-        kinds = [about["__TYPE__"] for about in facts]
-        if len(record["__objects__"]) != 1 or "DeferredGraphTensor" in kinds:
-            return Unreadable(kinds[-1])
+        type_names = [about["__TYPE__"] for about in facts]
+        if len(record["__objects__"]) != 1 or "DeferredGraphTensor" in type_names:
+            return Unreadable(type_names[-1])
         (name,) = record["__objects__"]
         about = record[f"{name}.__metadata__"]
         match about["__TYPE__"]:
@@ -134,17 +134,11 @@ class _Hdf5Reader:
         return np.asarray(holder[...])
 
 
-def _spec_of(pair: list[Any]) -> dict[str, Any]:
-    _protocol, spec = json.loads(pair[1])
-    return dict(spec)
-
-
 def _dtype(name: str) -> torch.dtype:
     return {str(dtype): dtype for dtype in _DTYPE_CODES}[name]
 
 
 def write(path: Path, state: Mapping[str, Any]) -> None:
-    """Write nested state, all of which `flatten` accepts."""
     spec, leaves = flatten(state)
     first_keys: dict[int, str] = {}
     # Only the newer layout has room for many attributes.
@@ -176,15 +170,12 @@ def flatten(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         where = ".".join(scope)
         if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
             children = [visit(item, [*scope, str(key)]) for key, item in value.items()]
-            return {
-                "type": _MAPPINGS[0],
-                "context": json.dumps([*value]),
-                "children_spec": children,
-            }
+            context = json.dumps([*value])
+            return {"type": _MAPPINGS[0], "context": context, "children_spec": children}
         if isinstance(value, list | tuple):
             children = [visit(item, [*scope, str(i)]) for i, item in enumerate(value)]
-            kind = "builtins.list" if isinstance(value, list) else "builtins.tuple"
-            return {"type": kind, "context": "null", "children_spec": children}
+            type_name = "builtins.list" if isinstance(value, list) else "builtins.tuple"
+            return {"type": type_name, "context": "null", "children_spec": children}
         plain = value is None or isinstance(value, int | float | str)
         if not (plain or (isinstance(value, Tensor) and value.dtype in _DTYPE_CODES)):
             what = value.dtype if isinstance(value, Tensor) else type(value).__name__

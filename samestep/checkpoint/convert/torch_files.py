@@ -23,7 +23,7 @@ from samestep._migrations import UNORDERED
 from samestep.utils.trees import items_of
 
 _SAVE_AGAIN = "If you trust the file, load it yourself and `torch.save` only its state_dicts."
-_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens its format before zip
+_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # starts its pre-zip format
 
 
 class Unordered(dict[str, Any]):
@@ -43,7 +43,7 @@ class Pickled:
 
 
 def read_file(path: Path) -> Any:
-    """Whatever is in one file, with its tensors on the CPU. Its name decides nothing."""
+    """A file's content, with tensors on the CPU. The format is told by its bytes, not its name."""
     from safetensors.torch import load_file
 
     try:
@@ -57,7 +57,7 @@ def read_file(path: Path) -> Any:
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error}.") from error
     except Exception as error:  # a parser that meets another kind of file can raise anything
-        raise _no_checkpoint(path, type(error).__name__) from error
+        raise _not_a_checkpoint(path, type(error).__name__) from error
 
 
 def read_bytes(data: bytes, label: str) -> Any:
@@ -141,7 +141,7 @@ def _protocol(path: Path, start: bytes) -> int:
     elif tarfile.is_tarfile(path):  # older torch would unpickle its members without any check
         raise CheckpointError(f"{path} is a tar archive. Unpack it, and name what it holds.")
     elif not start.startswith(b"\x80"):
-        raise _no_checkpoint(path, "it starts as none of them does")
+        raise _not_a_checkpoint(path, "it starts as none of them does")
     elif len(start) > 16 and _TORCH_MAGIC not in start:
         raise CheckpointError(
             f"{path} is a plain pickle, not from `torch.save`, and unpickling could run code. "
@@ -150,9 +150,9 @@ def _protocol(path: Path, start: bytes) -> int:
     return start[1] if start.startswith(b"\x80") else 1
 
 
-def _no_checkpoint(path: Path, sign: str) -> CheckpointError:
+def _not_a_checkpoint(path: Path, sign: str) -> CheckpointError:
     return CheckpointError(
-        f"{path} is truncated, or is no checkpoint of torch, safetensors or Cerebras ({sign})."
+        f"{path} is truncated, or is not a checkpoint of torch, safetensors or Cerebras ({sign})."
     )
 
 
@@ -160,12 +160,12 @@ def _allowing_plain_data(names: Iterable[str]) -> contextlib.AbstractContextMana
     """Lets through the inert classes that training scripts often save beside their tensors."""
     if not hasattr(torch.serialization, "safe_globals"):  # torch 2.4
         return contextlib.nullcontext()
-    kinds = (np.float16, np.float32, np.float64, np.int32, np.int64, np.uint8, np.uint32, np.bool_)
+    dtypes = (np.float16, np.float32, np.float64, np.int32, np.int64, np.uint8, np.uint32, np.bool_)
     numpy = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0], np.ndarray, np.dtype]
     allowed: list[Any] = [argparse.Namespace, PosixPath, defaultdict, dict, *numpy]
-    allowed += [type(np.dtype(kind)) for kind in kinds]
-    unknown = set(names) - {f"{kind.__module__}.{kind.__qualname__}" for kind in allowed}
+    allowed += [type(np.dtype(dtype)) for dtype in dtypes]
+    unknown = set(names) - {f"{cls.__module__}.{cls.__qualname__}" for cls in allowed}
     ours = {UNORDERED: dict}
     allowed += [(ours.get(name) or type(name, (Pickled,), {}), name) for name in unknown]
     already = torch.serialization.get_safe_globals()  # the block would remove these as it ends
-    return torch.serialization.safe_globals([it for it in allowed if it not in already])
+    return torch.serialization.safe_globals([cls for cls in allowed if cls not in already])

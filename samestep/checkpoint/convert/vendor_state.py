@@ -34,7 +34,7 @@ def from_vendor(packed: dict[str, Any], steps: int | None, notes: list[str]) -> 
     decoupled = any(group["weight_decay"] for group in groups)
     if coupled and decoupled:
         raise CheckpointError(
-            "Its optimizer has both L2 and decoupled decay, which no Adam here has."
+            "The optimizer has both L2 and decoupled decay, which no Adam here has."
         )
     notes += [_EPSILON, _DEFAULTS]
     for group in groups:
@@ -49,22 +49,22 @@ def from_vendor(packed: dict[str, Any], steps: int | None, notes: list[str]) -> 
             state["step"] = torch.tensor(count, dtype=torch.int32)
         if not corrected:
             notes.append(
-                "It was trained with correct_bias=False. Its parameters' step counts were set to "
+                "The optimizer had correct_bias=False. Its parameters' step counts were set to "
                 "2^30, where the correction is 1."
             )
     return "Adam" if coupled else "AdamW" if decoupled else None
 
 
 def _count(powers: list[Any], betas: Any, steps: int | None, notes: list[str]) -> int:
-    """n, from β^(n+1) as float32 multiplied it up."""
+    """The step count n, from the β^(n+1) that the vendor keeps as a running product in float32."""
     beta, power = max(zip((float(np.float32(b)) for b in betas), map(float, powers), strict=True))
     if power > _SMALLEST_POWER:
         return max(0, round(math.log(power) / math.log(beta)) - 1)
     if steps is not None:
         return steps
     notes.append(
-        "Its powers of beta have underflowed and it has no global_step, so the step count is only "
-        "a lower bound. Updates are not affected, but a schedule of the step would be."
+        "Adam's powers of beta have underflowed and there is no global_step, so the step count is "
+        "only a lower bound. Updates are not affected, but a schedule of the step would be."
     )
     return math.ceil(math.log(_SMALLEST_POWER) / math.log(beta)) if beta else 1
 
@@ -82,8 +82,8 @@ def to_vendor(
     part: SavedObject, weights: Mapping[str, Any], notes: list[str]
 ) -> dict[str, Any] | None:
     """Packed state for the vendor's optimizer of the same name, if the translation is known."""
-    options = [group["options"] for group in part.state["groups"]]
-    is_adam = part.class_name in ("Adam", "AdamW", None) and all("amsgrad" in it for it in options)
+    has_amsgrad = all("amsgrad" in group["options"] for group in part.state["groups"])
+    is_adam = part.class_name in ("Adam", "AdamW", None) and has_amsgrad
     if not is_adam and part.class_name != "SGD":
         return None
     packed = to_packed(part.state)
@@ -93,15 +93,17 @@ def to_vendor(
         )
     for group, saved in zip(packed["param_groups"], part.state["groups"], strict=True):
         states = [packed["state"].setdefault(key, {}) for key in group["params"]]
-        names = _adam_slots(group) if is_adam else ["momentum_buffer"] * bool(group["momentum"])
+        if is_adam:
+            slots = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
+        else:
+            slots = ["momentum_buffer"] * bool(group["momentum"])
         for name, state in zip(saved["params"], states, strict=True):
-            _fill(state, names, name, weights)
-        (_to_adam if is_adam else _to_sgd)(group, states, part.class_name, notes)
+            _fill(state, slots, name, weights)
+        if is_adam:
+            _to_adam(group, states, part.class_name, notes)
+        else:
+            _to_sgd(group, states, notes)
     return packed
-
-
-def _adam_slots(group: dict[str, Any]) -> list[str]:
-    return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
 
 
 def _fill(state: dict[str, Any], slots: list[str], name: str, weights: Mapping[str, Any]) -> None:
@@ -117,15 +119,16 @@ def _fill(state: dict[str, Any], slots: list[str], name: str, weights: Mapping[s
 
 
 def _to_adam(
-    group: dict[str, Any], states: list[dict[str, Any]], kind: str | None, notes: list[str]
+    group: dict[str, Any], states: list[dict[str, Any]], class_name: str | None, notes: list[str]
 ) -> None:
-    decoupled, decay = kind == "AdamW" or group.get("decoupled_weight_decay"), group["weight_decay"]
+    decoupled = class_name == "AdamW" or group.get("decoupled_weight_decay")
+    decay = group["weight_decay"]
     if group.get("maximize"):
         raise CheckpointError("Cerebras's Adam and AdamW have no `maximize`.")
-    if decay and kind is None and decoupled is None:
+    if decay and class_name is None and decoupled is None:
         raise CheckpointError(
-            "Its state could be Adam's or AdamW's, which Cerebras stores differently. Load it "
-            "into samestep.Adam or samestep.AdamW, save that, and convert the result."
+            "The saved state could be Adam's or AdamW's, which Cerebras stores differently. Load "
+            "it into samestep.Adam or samestep.AdamW, save that, and convert the result."
         )
     _keep(group, notes, "betas", "eps", "amsgrad")
     group["weight_decay"] = decay if decoupled else 0.0
@@ -139,9 +142,7 @@ def _to_adam(
     notes.append(_EPSILON)
 
 
-def _to_sgd(
-    group: dict[str, Any], states: list[dict[str, Any]], kind: str | None, notes: list[str]
-) -> None:
+def _to_sgd(group: dict[str, Any], states: list[dict[str, Any]], notes: list[str]) -> None:
     counts = [int(state.pop("step", 1)) for state in states]
     if 0 in counts and group["dampening"] and not group.get("dampen_first_step"):
         notes.append("Cerebras's SGD dampens the first step too, and that step is still to come.")

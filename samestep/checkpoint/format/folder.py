@@ -3,8 +3,8 @@
 New files get new names beside the old ones, and renaming the manifest switches over.
 A first save is made in a hidden folder, so that its path never holds half a checkpoint.
 
-Saves take turns through a lock, but no checkpoint depends on it. A save makes its manifest's file
-first, and whoever clears its files away removes that one first. So it cannot commit without them.
+Saves take turns through a lock, but no checkpoint depends on it. A save creates its partial
+manifest first, and any cleanup removes that file first. So a save cannot commit without its files.
 """
 
 from __future__ import annotations
@@ -36,11 +36,11 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 def is_our_file(name: str) -> bool:
     """Whether a save makes files of this name, and so may remove them."""
-    return bool(manifest.SHARD_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name))
+    return bool(manifest.FILE_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name))
 
 
 def is_under_way(folder: Path, token: str) -> bool:
-    """Whether this rank sees the draft that rank 0 has opened, and no mere folder of its name."""
+    """Whether this rank sees the draft that rank 0 has opened, not just a folder of its name."""
     return _partial_manifest(folder, token).exists()
 
 
@@ -52,7 +52,7 @@ def check_replaceable(path: Path) -> None:
     """Raise unless `path` is free, an empty folder, or one of our checkpoints."""
     if not path.exists():
         return
-    refusal = f"{path} exists and is no samestep checkpoint, so it was left alone."
+    refusal = f"{path} exists and is not a samestep checkpoint, so it was left alone."
     if not path.is_dir():
         raise CheckpointError(f"{refusal} A checkpoint is a folder: choose another path.")
     names = set(os.listdir(path)) - {"lost+found"}
@@ -89,12 +89,11 @@ class Draft:
         _drafts[self.token] = self
         self._lock()
         self._remove_unlisted()  # what a killed save left may be what fills the disk
-        self._partial(self.token).touch(exist_ok=False)
+        _partial_manifest(self.folder, self.token).touch(exist_ok=False)
         self._begun = True
 
     def commit(self, contents: manifest.Manifest) -> None:
-        """Make the new files the checkpoint."""
-        partial = self._partial(self.token)
+        partial = _partial_manifest(self.folder, self.token)
         with partial.open("r+b", buffering=0) as file:
             write_at(file.fileno(), contents.to_bytes(), 0)
             os.fsync(file.fileno())
@@ -113,7 +112,7 @@ class Draft:
             return False
         if self.folder != self._path and not self.folder.exists():
             return True
-        return self._begun and not self._committed and not self._partial(self.token).exists()
+        return self._begun and not self._committed and not is_under_way(self.folder, self.token)
 
     def close(self) -> None:
         """Remove the old files after a commit, and the new ones without. It may be repeated."""
@@ -138,9 +137,6 @@ class Draft:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
-
-    def _partial(self, token: str) -> Path:
-        return _partial_manifest(self.folder, token)
 
     def _lock(self) -> None:
         import fcntl
@@ -176,10 +172,11 @@ class Draft:
                 fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
     def _remove_unlisted(self, prefix: str = "") -> None:
-        names = [it for it in os.listdir(self.folder) if is_our_file(it) and it.startswith(prefix)]
+        ours = filter(is_our_file, os.listdir(self.folder))
+        names = [name for name in ours if name.startswith(prefix)]
         for token in {name.partition("-")[0] for name in names}:
-            self._partial(token).unlink(missing_ok=True)
-        # Now none of these can join the manifest, so what it does not list is dead for good.
+            _partial_manifest(self.folder, token).unlink(missing_ok=True)
+        # Now none of these can join the manifest, so what it does not list is safe to remove.
         listed = set()
         if (self.folder / manifest.NAME).exists():
             try:

@@ -27,7 +27,7 @@ MAX_DEPTH = 64
 MAX_RANKS = 1 << 16
 
 KINDS = ("module", "optimizer", "object")
-SHARD_NAME = re.compile(r"[0-9a-f]{8}-(?:shared|rank[0-9]{1,5})-[0-9]{1,6}\.safetensors")
+FILE_NAME = re.compile(r"[0-9a-f]{8}-(?:shared|rank[0-9]{1,5})-[0-9]{1,6}\.safetensors")
 
 _CHECKSUM = re.compile(rb'"crc32"\s*:\s*"([0-9a-f]{8})"')
 
@@ -57,12 +57,11 @@ class Manifest:
         return 2 if self.sharded else 1
 
     def caveats(self) -> list[str]:
-        """What its writer said that a reader should know."""
+        """The writer's warnings for whoever loads the checkpoint."""
         caveat = self.written.get("caveat")
         return [caveat[:1000]] if isinstance(caveat, str) else []
 
     def to_bytes(self) -> bytes:
-        """The file's contents."""
         content = {
             "format": FORMAT,
             "version": self.version,
@@ -76,9 +75,9 @@ class Manifest:
             },
         }
         if self.sharded:
-            places = {it: place for place, it in enumerate(dict.fromkeys(self.sharded.values()))}
-            content["tilings"] = list(map(_tiling_as_json, places))
-            content["sharded"] = {key: places[tiling] for key, tiling in self.sharded.items()}
+            indices = {tiling: i for i, tiling in enumerate(dict.fromkeys(self.sharded.values()))}
+            content["tilings"] = list(map(_tiling_as_json, indices))
+            content["sharded"] = {key: indices[tiling] for key, tiling in self.sharded.items()}
         data = sign(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
         _check_limits("The manifest", data)
         return data
@@ -115,7 +114,7 @@ def read_unverified(path: Path) -> tuple[bytes, dict[str, Any]]:
     try:
         content = json.loads(data.decode())
     except ValueError as error:
-        raise damaged(path, f"is truncated or altered: it is no JSON ({error})") from None
+        raise damaged(path, f"is truncated or altered: it is not JSON ({error})") from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise CheckpointError(f"{path} is not the manifest of a samestep checkpoint.")
     version = content.get("version")
@@ -159,19 +158,18 @@ def _parse(content: dict[str, Any]) -> Manifest:
     files = [_parse_file(entry, ranks) for entry in field(content, "files", list)]
     if len({entry.name for entry in files}) < len(files):
         raise ValueError("it lists a file twice")
-    parts = {
-        name: _parse_part(name, part, ranks) for name, part in field(content, "parts", dict).items()
-    }
+    listed = field(content, "parts", dict)
+    parts = {name: _parse_part(name, part, ranks) for name, part in listed.items()}
     sharded = _parse_sharded(content, ranks) if content["version"] > 1 else {}
     return Manifest(ranks, field(content, "written", dict), files, parts, sharded)
 
 
 def _parse_sharded(content: dict[str, Any], ranks: int) -> dict[str, Tiling]:
     tilings = [_parse_tiling(entry, ranks) for entry in field(content, "tilings", list)]
-    places = field(content, "sharded", dict)
-    if strays := [key for key in places if not 0 <= field(places, key, int) < len(tilings)]:
+    indices = field(content, "sharded", dict)
+    if strays := [key for key in indices if not 0 <= field(indices, key, int) < len(tilings)]:
         raise ValueError(f"{strays[0][:200]} has no tiling")
-    return {key: tilings[place] for key, place in places.items()}
+    return {key: tilings[index] for key, index in indices.items()}
 
 
 def _tiling_as_json(tiling: Tiling) -> dict[str, Any]:
@@ -180,12 +178,11 @@ def _tiling_as_json(tiling: Tiling) -> dict[str, Any]:
 
 
 def _parse_tiling(entry: Any, ranks: int) -> Tiling:
-    dtypes, shape = {name: it for it, name in DTYPES.items()}, tuple(field(entry, "shape", list))
-    pieces = {
-        field(it, "rank", int): field(it, "axes", list) for it in field(entry, "pieces", list)
-    }
+    dtypes = {name: dtype for dtype, name in DTYPES.items()}
+    shape, listed = tuple(field(entry, "shape", list)), field(entry, "pieces", list)
+    pieces = {field(piece, "rank", int): field(piece, "axes", list) for piece in listed}
     numbers = [*shape, *pieces, *(number for _, number in leaves(pieces))]
-    if all(type(it) is int and it >= 0 for it in numbers) and max(pieces, default=0) < ranks:
+    if all(type(n) is int and n >= 0 for n in numbers) and max(pieces, default=0) < ranks:
         with contextlib.suppress(KeyError, TypeError):
             regions = {rank: Region.from_json(axes) for rank, axes in pieces.items()}
             if (tiling := Tiling(dtypes[field(entry, "dtype", str)], shape, regions)).is_exact():
@@ -195,7 +192,7 @@ def _parse_tiling(entry: Any, ranks: int) -> Tiling:
 
 def _parse_file(entry: Any, ranks: int) -> FileEntry:
     name, rank = field(entry, "name", str), field(entry, "rank", int, type(None))
-    if not SHARD_NAME.fullmatch(name):
+    if not FILE_NAME.fullmatch(name):
         raise ValueError(f"{name[:200]!r} is not the name of a file inside the checkpoint")
     if rank is not None and not 0 <= rank < ranks:
         raise ValueError(f"{name} belongs to rank {rank} of {ranks}")

@@ -20,7 +20,7 @@ class Participants:
     gather: Callable[[Any], list[Any]] = lambda value: [value]
 
     def attempt(self, doing: str, work: Callable[[], T]) -> T:
-        """This rank's result of `work`, unless it raised on any rank."""
+        """This rank's result of `work`. If it raised on any rank, every rank raises."""
         try:
             try:
                 result = work()

@@ -31,18 +31,14 @@ def is_checkpoint(path: Path) -> bool:
 
 
 class Checkpoint:
-    """A folder with an intact manifest. If a save replaces it meanwhile, the new one is read.
-
-    Attributes:
-        manifest: what it should hold.
-    """
+    """A folder with an intact manifest. If a save replaces it meanwhile, the new one is read."""
 
     def __init__(self, path: Path) -> None:
         if not path.exists():
             raise CheckpointError(f"There is no checkpoint at {path}: the path does not exist.")
         if not is_checkpoint(path):
             raise CheckpointError(
-                f"{path} is no samestep checkpoint, which is a folder with a {manifest.NAME}. "
+                f"{path} is not a samestep checkpoint, which is a folder with a {manifest.NAME}. "
                 "`samestep convert` makes one from a torch or Cerebras checkpoint."
             )
         self.path = path
@@ -53,17 +49,17 @@ class Checkpoint:
     ) -> dict[str, SavedObject]:
         """These parts for one of `ranks` ranks, verified. Tensors are mostly views of the files.
 
-        Those that were sharded are put together, or `lazily` left as an unverified `LazyTensor`.
+        Sharded tensors are put together, or `lazily` left as an unverified `LazyTensor`.
         """
         wanted = list(names)
-        return self.of_the_latest(lambda: self._read(wanted, rank, ranks, lazily))
+        return self.retry_if_replaced(lambda: self._read(wanted, rank, ranks, lazily))
 
     def verify(self) -> None:
         """Raise unless every byte of every file is as it was written."""
-        self.of_the_latest(self._verify)
+        self.retry_if_replaced(self._verify)
 
     def verify_reserved(self) -> None:
-        """Verify the reserved pieces of each `LazyTensor` tensor, and all of any other."""
+        """Verify the reserved pieces of each `LazyTensor`, or all if it has none reserved."""
         for tensor in self._sharded.values():
             if isinstance(tensor, LazyTensor) and not tensor.is_reserved:
                 tensor.reserve()
@@ -86,7 +82,7 @@ class Checkpoint:
         how = f"is malformed: rank {rank} stored no such piece of {key[:200]} as it lists"
         raise damaged(self.path / manifest.NAME, how)
 
-    def of_the_latest(self, work: Callable[[], T]) -> T:
+    def retry_if_replaced(self, work: Callable[[], T]) -> T:
         """Do `work`, and again if it failed because a save replaced the checkpoint."""
         # A save removes the old files, which stay readable only once they are mapped.
         while True:
@@ -99,7 +95,7 @@ class Checkpoint:
 
     def _start(self, contents: manifest.Manifest) -> None:
         self.manifest = contents
-        self._shards: dict[int | None, dict[str, TensorFile]] = {}
+        self._files: dict[int | None, dict[str, TensorFile]] = {}
         self._unverified: dict[tuple[TensorFile, str], None] = {}
         self._intact: set[tuple[TensorFile, str]] = set()
         self._sharded: dict[str, Tensor] = {}
@@ -122,9 +118,7 @@ class Checkpoint:
     def _verify(self) -> None:
         self._check_presence()
         owners = dict.fromkeys(entry.rank for entry in self.manifest.files)
-        tensor_files.verify(
-            (shard, key) for rank in owners for key, shard in self._open(rank).items()
-        )
+        tensor_files.verify((f, key) for rank in owners for key, f in self._open(rank).items())
         self._verified = True
 
     def _check_presence(self) -> None:
@@ -140,7 +134,7 @@ class Checkpoint:
                 entry.states[0 if shared else source],
                 tensor=partial(self._tensor, None if shared else source),
                 residual=partial(self._tensor, rank) if same_ranks else self._mean,
-                sharded=partial(self._in_pieces, lazily),
+                sharded=partial(self._sharded_tensor, lazily),
             )
             part = SavedObject(entry.kind, entry.class_name, state, per_rank=not shared)
             part.check()
@@ -151,14 +145,14 @@ class Checkpoint:
         return part
 
     def _tensor(self, rank: int | None, key: str) -> Tensor:
-        shard = self._open(rank).get(key)
-        if shard is None:
+        file = self._open(rank).get(key)
+        if file is None:
             raise ValueError(f"no file holds {key[:200]}")
-        if (shard, key) not in self._intact:
-            self._unverified[shard, key] = None
-        return shard.tensor(key)
+        if (file, key) not in self._intact:
+            self._unverified[file, key] = None
+        return file.tensor(key)
 
-    def _in_pieces(self, lazily: bool, key: str) -> Tensor:
+    def _sharded_tensor(self, lazily: bool, key: str) -> Tensor:
         if key not in self.manifest.sharded:
             raise ValueError(f"{key[:200]} has no tiling")
         if key not in self._sharded:  # tied weights are one object
@@ -179,9 +173,8 @@ class Checkpoint:
 
     def _open(self, rank: int | None) -> dict[str, TensorFile]:
         """The file that holds each of a rank's keys, or of the shared ones."""
-        if rank not in self._shards:
-            files = [
-                TensorFile(self.path, entry) for entry in self.manifest.files if entry.rank == rank
-            ]
-            self._shards[rank] = {key: shard for shard in files for key in shard.checksums}
-        return self._shards[rank]
+        if rank not in self._files:
+            entries = (entry for entry in self.manifest.files if entry.rank == rank)
+            files = [TensorFile(self.path, entry) for entry in entries]
+            self._files[rank] = {key: file for file in files for key in file.checksums}
+        return self._files[rank]

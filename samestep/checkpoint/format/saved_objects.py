@@ -1,4 +1,7 @@
-"""The objects in a checkpoint, and the form that each kind of state takes."""
+"""The parts of a checkpoint, one for each saved object, and the form of each kind's state.
+
+An optimizer's state is "packed" when it has the form of torch's `state_dict()`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ MAX_COUNT = 2**31 - 1  # counters are int32 on the device
 
 @dataclass
 class SavedObject:
-    """One saved object.
+    """One part of a checkpoint: the state of one keyword of `save`.
 
     Attributes:
         kind: "module", "optimizer", or "object" for anything else.
@@ -27,7 +30,7 @@ class SavedObject:
             "updates", the steps that it has taken;
             "extra", any further entries of its `state_dict()`, with under "state" those
             of its state that belong to no parameter;
-            "wrappers", if any that stood around it had state: theirs, the outermost first.
+            "wrappers", if any of its wrappers had state: theirs, the outermost first.
         per_rank: whether a module's or an optimizer's ordinary tensors may be each rank's own.
     """
 
@@ -58,7 +61,8 @@ def from_packed(packed: dict[str, Any], names: list[str] | None, naming: str) ->
     if "samestep" in packed:
         updates = packed["samestep"]["updates"]
     else:
-        updates = max((int(it[STEP.name]) for it in slots.values() if STEP.name in it), default=0)
+        steps = (state[STEP.name] for state in slots.values() if STEP.name in state)
+        updates = max(map(int, steps), default=0)
     groups = [
         {
             "options": {k: v for k, v in group.items() if k not in ("params", "param_names")},
@@ -69,13 +73,7 @@ def from_packed(packed: dict[str, Any], names: list[str] | None, naming: str) ->
     extra = {k: v for k, v in packed.items() if k not in ("state", "param_groups", "samestep")}
     loose = {k: v for k, v in packed["state"].items() if k not in name_of and type(k) is not int}
     extra |= {"state": loose} if loose else {}
-    return {
-        "updates": updates,
-        "names": naming,
-        "groups": groups,
-        "slots": slots,
-        "extra": extra,
-    }
+    return {"updates": updates, "names": naming, "groups": groups, "slots": slots, "extra": extra}
 
 
 def to_packed(state: dict[str, Any]) -> dict[str, Any]:
@@ -93,10 +91,10 @@ def to_packed(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def drop_our_slots(packed: dict[str, Any]) -> list[str]:
-    """Remove the slots that no other library's optimizer keeps up. Returns those it found."""
+    """Remove the slots that no other library's optimizer maintains. Returns the names found."""
     states = [state for key, state in packed["state"].items() if type(key) is int]
     names = (MASK.name, REMAINDER.name)
-    return sorted({name for it in states for name in names if it.pop(name, None) is not None})
+    return sorted({key for state in states for key in names if state.pop(key, None) is not None})
 
 
 def for_torch(packed: dict[str, Any]) -> None:

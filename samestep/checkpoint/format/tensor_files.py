@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from samestep._errors import CheckpointError, abbreviate, damaged
-from samestep.checkpoint.format.threads import map_in_threads
 from samestep.state.lazy_fill import readable
 
-SHARD_BYTES = 2 << 30
+T = TypeVar("T")
+
+FILE_BYTES = 2 << 30
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _READ_BYTES = 128 << 10  # stays in a core's cache
 
@@ -60,11 +64,11 @@ def crc32(data: Any) -> str:
 
 
 def bytes_of(tensor: Tensor, key: str = "A tensor") -> memoryview:
-    """A host tensor's entries in row-major order, without a copy if they lie that way."""
+    """A host tensor's elements in row-major order, without a copy if they lie that way."""
     if tensor.numel() == 0:
         return memoryview(b"")
     try:
-        # A tensor of one entry counts as contiguous whatever its stride, which `view` refuses.
+        # A tensor of one element counts as contiguous whatever its stride, which `view` refuses.
         flat = readable(tensor).detach().contiguous().as_strided((tensor.numel(),), (1,))
         return flat.view(torch.uint8).numpy().data
     except Exception as error:
@@ -74,7 +78,7 @@ def bytes_of(tensor: Tensor, key: str = "A tensor") -> memoryview:
 
 
 def opaque(key: str, tensor: Tensor) -> CheckpointError:
-    """The error for a tensor subclass that keeps its values in a form of its own."""
+    """The error for a tensor subclass whose values cannot be read as plain bytes."""
     return CheckpointError(
         f"{key} is a {type(tensor).__name__}, a tensor subclass that only pickle could store. "
         "Leave its owner out, and `torch.save` that object's state_dict."
@@ -82,16 +86,15 @@ def opaque(key: str, tensor: Tensor) -> CheckpointError:
 
 
 def size_of(tensor: Tensor) -> int:
-    """The bytes that a tensor takes in a file."""
     return tensor.numel() * tensor.element_size()
 
 
 def split(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Runs of tensors, each of which fits in a file of `SHARD_BYTES` or is one tensor."""
+    """Runs of tensors, each of which fits in a file of `FILE_BYTES` or is one tensor."""
     run: dict[str, Tensor] = {}
     used = 0
     for key, tensor in tensors.items():
-        if run and used + size_of(tensor) > SHARD_BYTES:
+        if run and used + size_of(tensor) > FILE_BYTES:
             yield run
             run, used = {}, 0
         run[key] = tensor
@@ -132,7 +135,7 @@ def write(path: Path, rank: int | None, tensors: Mapping[str, Tensor], fetch: Fe
 
     with path.open("x+b", buffering=0) as file:
         descriptor = file.fileno()
-        checksums = map_in_threads(partial(_crc32_at, descriptor), written_spans(descriptor), 1)
+        checksums = _in_threads(partial(_crc32_at, descriptor), written_spans(descriptor), 1)
         header = _header(layout | {"__metadata__": dict(zip(keys, checksums, strict=True))})
         write_at(descriptor, header, 0)
         os.fsync(descriptor)
@@ -149,10 +152,10 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 def _crc32_at(descriptor: int, span: range) -> str:
     checksum, offset = 0, span.start
     while offset < span.stop:
-        piece = os.pread(descriptor, min(_READ_BYTES, span.stop - offset), offset)
-        if not piece:
+        block = os.pread(descriptor, min(_READ_BYTES, span.stop - offset), offset)
+        if not block:
             raise OSError("a file was truncated as it was being written")
-        checksum, offset = zlib.crc32(piece, checksum), offset + len(piece)
+        checksum, offset = zlib.crc32(block, checksum), offset + len(block)
     return f"{checksum:08x}"
 
 
@@ -193,7 +196,7 @@ class TensorFile:
         try:
             self._file: Any = safe_open(self.path, framework="pt")
         except SafetensorError as error:
-            raise damaged(self.path, f"is no safetensors file ({error})") from error
+            raise damaged(self.path, f"is not a safetensors file ({error})") from error
         stated = self._file.metadata() or {}
         self.checksums = {key: stated.get(key) for key in self._file.keys()}  # noqa: SIM118
         self._tensors: dict[str, Tensor] = {}
@@ -206,14 +209,50 @@ class TensorFile:
 
 
 def verify(wanted: Iterable[tuple[TensorFile, str]]) -> None:
-    """Raise unless these tensors match their checksums."""
-    jobs = [(shard, key, bytes_of(shard.tensor(key))) for shard, key in wanted]
+    jobs = [(file, key, bytes_of(file.tensor(key))) for file, key in wanted]
     jobs.sort(key=lambda job: -len(job[2]))
-    found = map_in_threads(crc32, (data for _, _, data in jobs), min(8, os.cpu_count() or 1) - 1)
+    found = _in_threads(crc32, (data for _, _, data in jobs), min(8, os.cpu_count() or 1) - 1)
     altered: dict[Path, list[str]] = {}
-    for (shard, key, _), checksum in zip(jobs, found, strict=True):
-        if checksum != shard.checksums[key]:
-            altered.setdefault(shard.path, []).append(key)
+    for (file, key, _), checksum in zip(jobs, found, strict=True):
+        if checksum != file.checksums[key]:
+            altered.setdefault(file.path, []).append(key)
     if altered:
         keys = abbreviate(key for keys in altered.values() for key in keys)
         raise damaged(abbreviate(altered), f"has been altered: the checksum fails for {keys}")
+
+
+def _in_threads(checksum: Callable[[T], str], items: Iterable[T], helpers: int) -> list[str]:
+    """The `checksum` of each item. Helper threads start while this one produces `items`.
+
+    `ThreadPoolExecutor` will not do for a save. It refuses work once the main thread has ended, as
+    in `atexit`, and a signal handler that interrupts it deadlocks on its locks.
+    """
+    waiting: SimpleQueue[tuple[int, T] | None] = SimpleQueue()
+    results: dict[int, str] = {}
+    failures: list[BaseException] = []
+
+    def work() -> None:
+        while (job := waiting.get()) is not None and not failures:
+            try:
+                results[job[0]] = checksum(job[1])
+            except Exception as error:
+                failures.append(error)
+        waiting.put(None)  # for the next thread
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(helpers)]
+    try:
+        with contextlib.suppress(RuntimeError):  # Python starts no thread as it shuts down
+            for thread in threads:
+                thread.start()
+        for job in enumerate(items):
+            waiting.put(job)
+        waiting.put(None)
+        work()
+    except BaseException as error:
+        failures.append(error)
+        waiting.put(None)
+    for thread in filter(threading.Thread.is_alive, threads):
+        thread.join()
+    if failures:
+        raise failures[0]
+    return [results[index] for index in range(len(results))]

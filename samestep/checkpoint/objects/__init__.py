@@ -1,1 +1,1 @@
-"""Captures each kind of live object for a checkpoint, and fills it again."""
+"""Adapters that capture each kind of live object for a checkpoint, and load it again."""

@@ -1,11 +1,10 @@
-"""What `save` and `load` ask of a live object."""
+"""`Checkpointable`, the interface through which `save` and `load` reach a live object."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -28,20 +27,15 @@ class Loading:
     undo: Callable[[], object] | None = None
     finish: Callable[[], object] = lambda: None
 
-    @classmethod
-    def attempted(cls, load: Callable[[Any], object], state: Any, current: Any) -> Loading:
-        """For an object that can only be tried. Undoing loads a copy of its `current` state."""
-        return cls(partial(load, state), partial(load, owned(current)))
-
 
 class Checkpointable(ABC):
-    """One keyword of `save` or `load`, as a part of a checkpoint.
+    """Adapts `target`, which was passed to `save` or `load` under the keyword `name`.
 
     Attributes:
         backend: the one that its object was built with, if any.
         optimizers: those whose `step()` changes its state.
-        warnings: what the user should hear of its `capture` or `check`.
-        generators: the random generators that loading it sets.
+        warnings: those from `capture` or `check`, which are issued afterwards.
+        generators: the RNGs that loading it sets.
         unmatched: with `strict=False`, why each key was not loaded. Otherwise None.
     """
 
@@ -59,18 +53,18 @@ class Checkpointable(ABC):
 
     @abstractmethod
     def capture(self) -> SavedObject:
-        """Its state. Tensors stay where they are, and are not copied."""
+        """The target's state. Tensors stay where they are, and are not copied."""
 
     @abstractmethod
     def check(self, part: SavedObject, backend: Backend) -> Loading:
-        """Raise a `ValueError` if `part` does not fit. Changes nothing."""
+        """How to load `part`, or a `ValueError` if it does not fit. Changes nothing."""
 
     def weights(self) -> Iterable[Tensor]:
-        """Tensors that show whether torch has sharded it, as far as looking costs nothing."""
+        """The target's main tensors, if cheap to find. They show whether it is sharded."""
         return ()
 
     def mismatch(self, reason: str, *keys: str) -> None:
-        """Raise a `ValueError`, or with `strict=False` note that these keys, or it, do not fit."""
+        """Raise a `ValueError`, or with `strict=False` record that `keys`, or all, do not fit."""
         if self.unmatched is None:
             raise ValueError(f"{reason} Pass strict=False to load what does fit.")
         for label in [f"{self.name}/{key}" for key in keys] or [self.name]:
@@ -84,7 +78,7 @@ class Checkpointable(ABC):
             self.mismatch(f"Only the {holder if key in live else 'checkpoint'} has it.", key)
 
     def takes(self, part: SavedObject) -> bool:
-        """Whether `part` is of its kind. `convert` can tell a module only by its looks."""
+        """Whether `part` is of the right kind. `convert` can only guess what is a module."""
         converted = part.class_name is None and "optimizer" not in (part.kind, *self.kinds)
         return converted or part.kind in self.kinds
 
@@ -98,7 +92,7 @@ def differences(live: Collection[str], saved: Collection[str], holder: str) -> s
 
 def require_class(saved: str | None, classes: Iterable[type]) -> None:
     """Raise a `ValueError` if the state is known to be of none of these."""
-    names = [kind.__name__ for kind in classes]
+    names = [cls.__name__ for cls in classes]
     if saved is not None and saved not in names:
         raise ValueError(f"The checkpoint has the state of {saved}, not of {names[0]}.")
 

@@ -1,10 +1,9 @@
-"""The part of anything that is no module or optimizer."""
+"""Saves and loads all but modules and optimizers: state dicts, dicts, `Batches` and RNG states."""
 
 from __future__ import annotations
 
 import functools
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,10 @@ from samestep._errors import CheckpointError
 from samestep.backends.base import Backend
 from samestep.checkpoint.format.saved_objects import SavedObject
 from samestep.checkpoint.objects.base import Checkpointable, Loading, owned, require_class
+from samestep.data import Batches
 from samestep.engine.preconditioner import Preconditioner
+from samestep.loop import seeding
+from samestep.loop.loop_state import loop_state
 from samestep.state import dtensors, pieces
 from samestep.state.pieces import copies_like
 from samestep.state.slots import is_dtensor
@@ -31,18 +33,18 @@ def adapter_for(target: Any, name: str) -> Checkpointable:
     return Saveable(name, target)
 
 
-def adapts(kind: type) -> Callable[[type[Checkpointable]], type[Checkpointable]]:
-    """Marks the `Checkpointable` for `kind` and its subclasses."""
+def adapts(cls: type) -> Callable[[type[Checkpointable]], type[Checkpointable]]:
+    """Registers the decorated `Checkpointable` for `cls` and its subclasses."""
 
     def register(adapter: type[Checkpointable]) -> type[Checkpointable]:
-        adapter_for.register(kind, lambda target, name: adapter(name, target))
+        adapter_for.register(cls, lambda target, name: adapter(name, target))
         return adapter
 
     return register
 
 
 class Saveable(Checkpointable):
-    """A foreign object with a state dict, or a generator. Only trying tells what fits."""
+    """A third-party object with a state dict, or a generator. Only loading shows what fits."""
 
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name, target)
@@ -66,18 +68,28 @@ class Saveable(Checkpointable):
         if not isinstance(self.target, Mapping):
             require_class(part.class_name, type(self.target).__mro__)
         current = self._get()
-        return Loading.attempted(self._set, copies_like(part.state, current), current)
+        state = copies_like(part.state, current)
+        return Loading(partial(self._set, state), partial(self._set, owned(current)))
 
 
 class DictState(Checkpointable):
-    """A dict, which takes any object's state. Others may hold its values, so those are filled.
+    """A dict, which takes any object's state. Others may hold its values, so it loads in place.
 
     Attributes:
-        owners: who fills the memory at each `address`. A dict may hold mere views of a model's
+        owners: who fills the memory at each `_address`. A dict may hold mere views of a model's
             weights, or one placeholder for several values.
     """
 
     owners: dict[object, object]
+
+    @classmethod
+    def find_owners(cls, objects: Collection[Checkpointable]) -> None:
+        """Give the dicts among `objects` one `owners`, in which the others' weights are taken."""
+        if dicts := [obj for obj in objects if isinstance(obj, cls)]:
+            others = (obj for obj in objects if obj not in dicts)
+            owners: Any = {_address(weight): obj for obj in others for weight in obj.weights()}
+            for obj in dicts:
+                obj.owners = owners
 
     def weights(self) -> Iterable[Tensor]:
         return (leaf for _, leaf in leaves(self.target, 8) if isinstance(leaf, Tensor))
@@ -90,23 +102,23 @@ class DictState(Checkpointable):
 
         def refilled(live: Any, saved: Any, path: tuple[Any, ...]) -> Any:
             """What belongs in the place of `live`: itself, wherever it can take `saved`."""
-            items, twins, where = items_of(saved), items_of(live), "/".join(map(str, path[1:]))
-            free = _is_parameter(live) or self.owners.setdefault(address(live), path) == path
+            items, held, where = items_of(saved), items_of(live), "/".join(map(str, path[1:]))
+            free = _is_parameter(live) or self.owners.setdefault(_address(live), path) == path
             if free and _can_hold(live, saved):
                 pieces.reserve(saved, live)
                 fill = np.copyto if isinstance(live, np.ndarray) else partial(pieces.fill, backend)
                 writes.append(partial(fill, live, saved))
             elif _is_parameter(live):
                 self.mismatch(f"{where} was not saved with shape {tuple(live.shape)}.", where)
-            elif items is None or twins is None:
+            elif items is None or held is None:
                 return copies_like(saved, live)
             else:  # a parameter that the checkpoint lacks must not just vanish
-                for key in twins.keys() - items.keys():
-                    if any(map(_is_parameter, tensors_in(twins[key]))):
-                        items[key] = [] if isinstance(twins[key], list | tuple) else {}
-                items = {key: refilled(twins.get(key), v, (*path, key)) for key, v in items.items()}
-                kind = MutableMapping if isinstance(saved, Mapping) else list
-                if not isinstance(live, kind) or (not free and len(path) > 1):
+                for key in held.keys() - items.keys():
+                    if any(map(_is_parameter, tensors_in(held[key]))):
+                        items[key] = [] if isinstance(held[key], list | tuple) else {}
+                items = {key: refilled(held.get(key), v, (*path, key)) for key, v in items.items()}
+                container = MutableMapping if isinstance(saved, Mapping) else list
+                if not isinstance(live, container) or (not free and len(path) > 1):
                     return with_items(saved, items)
                 writes.append(partial(_refill, live, items))
             return live
@@ -123,9 +135,9 @@ class DictState(Checkpointable):
 class OwnState(Checkpointable):
     """One of our objects, whose state dict can be checked without being loaded."""
 
-    @abstractmethod
     def check_state(self, state: Any) -> None:
         """Raise a `ValueError` if loading `state` would."""
+        self.target.check_state_dict(state)
 
     def capture(self) -> SavedObject:
         return SavedObject("object", type(self.target).__name__, self.target.state_dict())
@@ -144,11 +156,8 @@ class _PreconditionerState(OwnState):
         super().__init__(name, target)
         self.backend, self.optimizers = target.step_config.backend, [target]
 
-    def check_state(self, state: Any) -> None:
-        self.target.check_state_dict(state)
 
-
-def address(value: object) -> object:
+def _address(value: object) -> object:
     """Equal for tensors that begin at the same memory, and otherwise only for one object."""
     local = dtensors.local_of(value) if isinstance(value, Tensor) and is_dtensor(value) else value
     if isinstance(local, Tensor) and torch._C._has_storage(local):  # noqa: SLF001
@@ -178,3 +187,29 @@ def _refill(container: Any, items: dict[Any, Any]) -> None:
         container.extend(items.values())
     else:
         container.update(items)
+
+
+@adapts(Batches)
+class _BatchesState(OwnState):
+    fits_any_ranks = True  # as far as its own check allows
+
+    def __init__(self, name: str, target: Batches) -> None:
+        super().__init__(name, target)
+        self.backend = target.backend
+
+
+class RandomState(Checkpointable):
+    """The current state of the RNGs that `backend.seed` sets. Its part is called `backend`."""
+
+    CLASS_NAME = "RandomState"
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__("backend", backend)
+        self.exists = loop_state(backend).seeded
+        self.generators = seeding.generators_of(backend)
+
+    def capture(self) -> SavedObject:
+        return SavedObject("object", self.CLASS_NAME, seeding.capture(self.target))
+
+    def check(self, part: SavedObject, backend: Backend) -> Loading:
+        return Loading(seeding.restorer(self.target, part.state))

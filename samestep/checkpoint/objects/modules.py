@@ -1,4 +1,4 @@
-"""A module's part of a checkpoint."""
+"""Saves and loads an `nn.Module`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _HARMLESS_HOOKS = (
 
 
 class ModuleState(Checkpointable):
-    """Its `state_dict()`, under names that no wrapper has marked."""
+    """A module's `state_dict()`, with keys stripped of wrappers' prefixes."""
 
     kinds = ("module",)
 
@@ -37,18 +37,18 @@ class ModuleState(Checkpointable):
         return itertools.chain(self.target.parameters(), self.target.buffers())
 
     def capture(self) -> SavedObject:
-        return SavedObject("module", type(self.target).__name__, self._entries()[1])
+        return SavedObject("module", type(self.target).__name__, self._live_state()[1])
 
     def check(self, part: SavedObject, backend: Backend) -> Loading:
-        (keys, live), module = self._entries(), self.target
+        (keys, live), module = self._live_state(), self.target
         tensors = {name: value for name, value in live.items() if isinstance(value, Tensor)}
-        saved = self._as_declared(dict(part.state), live)
+        saved = self._without_obsolete(dict(part.state), live)
         # Trainer, for one, saves a tied weight under only one of its names.
         values = {tensor: saved[name] for name, tensor in tensors.items() if name in saved}
-        saved = {name: values[it] for name, it in tensors.items() if it in values} | saved
+        saved = {name: values[t] for name, t in tensors.items() if t in values} | saved
         reshaped = self._check_tensors(tensors, saved)
         own = set(map(id, self.weights()))
-        plain = not any(map(_loads_in_its_own_way, module.modules()))
+        plain = not any(map(_has_custom_loading, module.modules()))
         lacks = any(isinstance(live[name], nn.Parameter) for name in live.keys() - saved.keys())
         if plain and lacks and self.unmatched is None:  # torch's own layers make up only buffers
             self.mismatch(differences(live, saved, "model"))
@@ -57,10 +57,10 @@ class ModuleState(Checkpointable):
             with backend.initializing():
                 current, state = owned(module.state_dict()), OrderedDict()
                 known = dict(zip(live, keys, strict=True))
-                marks = {plain: marked for plain, marked, _ in _submodules(module)}
+                prefixes = {plain: wrapped for plain, wrapped, _ in _submodules(module)}
                 for name, value in saved.items():
-                    held, prefix = live.get(name), max(filter(name.startswith, marks), key=len)
-                    key = known.get(name) or marks[prefix] + name.removeprefix(prefix)
+                    held, prefix = live.get(name), max(filter(name.startswith, prefixes), key=len)
+                    key = known.get(name) or prefixes[prefix] + name.removeprefix(prefix)
                     as_is = id(held) in own and not pieces.is_sharded(held)
                     state[key] = pieces.whole(value) if as_is else pieces.copies_like(value, held)
             # No versions are saved. Only a module whose keys are not all there may migrate.
@@ -85,7 +85,7 @@ class ModuleState(Checkpointable):
 
         return Loading(apply)
 
-    def _entries(self) -> tuple[list[str], dict[str, Any]]:
+    def _live_state(self) -> tuple[list[str], dict[str, Any]]:
         # With `keep_vars`, tied weights are one object, and so are stored once.
         state = self.target.state_dict(keep_vars=True)
         if lazy := [key for key, value in state.items() if nn.parameter.is_lazy(value)]:
@@ -114,7 +114,7 @@ class ModuleState(Checkpointable):
             missing, unused = map(plain_names, left) if left else (live, names)
             self.match_names(missing, unused, "model")
 
-    def _as_declared(self, saved: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    def _without_obsolete(self, saved: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
         """The saved entries, without those that the model says it no longer saves."""
         modules = {plain: module for plain, _, module in _submodules(self.target)}
         # transformers declares where a head keeps its base model, and what old files may hold.
@@ -126,13 +126,13 @@ class ModuleState(Checkpointable):
             for prefix in filter(name.startswith, modules):
                 module, rest = modules[prefix], name.removeprefix(prefix)
                 patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-                buffer = rest in module._buffers and not _loads_in_its_own_way(module)  # noqa: SLF001
+                buffer = rest in module._buffers and not _has_custom_loading(module)  # noqa: SLF001
                 if buffer or any(re.search(pattern, rest) for pattern in patterns):
                     saved.pop(name, None)
         return saved
 
     def _check_tensors(self, live: Mapping[str, Tensor], saved: dict[str, Any]) -> dict[str, str]:
-        """Take out what no module could load. Returns those of another shape, which one may."""
+        """Remove what no module could load. Returns shape mismatches, which a module may accept."""
         first_names: dict[Tensor, str] = {}
         reshaped, converted = {}, []
         for name, tensor in ((name, tensor) for name, tensor in live.items() if name in saved):
@@ -140,7 +140,7 @@ class ModuleState(Checkpointable):
             if tensor.is_meta:
                 raise ValueError(f"{name} is on the meta device. Call `to_empty` first.")
             if not isinstance(value, Tensor):
-                self.mismatch(f"{name} was saved as no tensor.", name)
+                self.mismatch(f"{name} was not saved as a tensor.", name)
             elif value.shape != tensor.shape:
                 shapes = f"{tuple(value.shape)}, not {tuple(tensor.shape)}"
                 reshaped[name] = f"{name} has shape {shapes}."
@@ -158,27 +158,27 @@ class ModuleState(Checkpointable):
 def reshard(model: nn.Module) -> None:
     """After a forward with no backward, FSDP2 may still show gathered copies of its parameters."""
     for module in model.modules():
-        if any(kind.__name__ == "FSDPModule" for kind in type(module).__bases__):
+        if any(base.__name__ == "FSDPModule" for base in type(module).__bases__):
             cast(Any, module).reshard()
 
 
 def _submodules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    """Each one's prefix in a checkpoint, and with its wrappers' marks. Wrappers come first."""
+    """Each submodule, with its prefix in a checkpoint and in the model. Wrappers come first."""
     for name, module in model.named_modules(remove_duplicate=False):
-        marked = f"{name}.".lstrip(".").replace(RECOMPUTED, "")
-        yield plain_name(marked), marked, module
+        wrapped = f"{name}.".lstrip(".").replace(RECOMPUTED, "")
+        yield plain_name(wrapped), wrapped, module
 
 
-def _loads_in_its_own_way(module: nn.Module) -> bool:
+def _has_custom_loading(module: nn.Module) -> bool:
     hooks = module._load_state_dict_pre_hooks | module._load_state_dict_post_hooks  # noqa: SLF001
-    if not all(_home_of(it).startswith(_HARMLESS_HOOKS) for it in hooks.values()):
+    if not all(_module_name(hook).startswith(_HARMLESS_HOOKS) for hook in hooks.values()):
         return True
     # The overrides in torch's own layers, such as the norms, only migrate older state.
     methods = (getattr(module, name) for name in ("_load_from_state_dict", "load_state_dict"))
-    return not all(_home_of(it).startswith("torch.nn.modules.") for it in methods)
+    return not all(_module_name(method).startswith("torch.nn.modules.") for method in methods)
 
 
-def _home_of(function: object) -> str:
+def _module_name(function: object) -> str:
     return getattr(function, "__module__", None) or ""
 
 

@@ -1,4 +1,4 @@
-"""An optimizer's part of a checkpoint, in which its state goes by the names of the parameters."""
+"""Saves and loads optimizers, wrapped or not. State is keyed by the names of the parameters."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class OptimizerState(Checkpointable):
         return self._params
 
     def capture(self) -> SavedObject:
-        return self._part(self.target.state_dict())
+        return self._saved_object(self.target.state_dict())
 
     def check(self, part: SavedObject, backend: Backend) -> Loading:
         self._require_no_wrappers(part.state.get("wrappers", []))
@@ -88,7 +88,7 @@ class OptimizerState(Checkpointable):
             )
 
     def _what_fits(self, part: SavedObject) -> SavedObject:
-        """With `strict=False`, the state in our groups. Parameters that differ begin anew."""
+        """With `strict=False`, the state in our groups. Parameters that differ start afresh."""
         state, known = part.state, parameter_names(part.state)
         if self.unmatched is None or state["names"] == "positions" or not self._best_names():
             return part
@@ -98,10 +98,8 @@ class OptimizerState(Checkpointable):
             live, saved = self.target.state.get(param, {}), state["slots"].get(label, {})
             # One slot in the parameter's shape, or in the shape that it has here, shows a fit.
             shapes = {name: v.shape for name, v in saved.items() if getattr(v, "ndim", 0)}
-            fits = (
-                s in (param.shape, getattr(live.get(n), "shape", None)) for n, s in shapes.items()
-            )
-            if shapes and not any(fits):
+            held = {name: getattr(live.get(name), "shape", None) for name in shapes}
+            if shapes and not any(shapes[name] in (param.shape, held[name]) for name in shapes):
                 self.mismatch(f"The state of {label} has another shape.", label)
             elif saved:
                 slots[label] = saved
@@ -111,7 +109,7 @@ class OptimizerState(Checkpointable):
             groups.append(group | {"options": next(found, group["options"])})
         return replace(part, state=state | {"groups": groups, "slots": slots, "names": "given"})
 
-    def _part(self, packed: dict[str, Any]) -> SavedObject:
+    def _saved_object(self, packed: dict[str, Any]) -> SavedObject:
         optimizer, names = self.target, self._best_names()
         if names is None:
             self.warnings.append(
@@ -119,7 +117,7 @@ class OptimizerState(Checkpointable):
                 "only by position. Pass the model too, or build it from named_parameters()."
             )
         state = from_packed(packed, names, "positions" if names is None else "given")
-        state["extra"] = _rekeyed(state["extra"], self._keys(parameter_names(state)))
+        state["extra"] = _with_keys(state["extra"], self._keys(parameter_names(state)))
         if isinstance(optimizer, ManagedOptimizer):
             for label, param in zip(parameter_names(state), self._params, strict=True):
                 saved = state["slots"].get(label, {})
@@ -153,13 +151,13 @@ class OptimizerState(Checkpointable):
                     held, store = optimizer.state.get(param, {}).get(name), optimizer.state_store
                     pieces.reserve(value, state_dicts.as_piece(store, param, name, held))
             return Loading(lambda: receiver.load_state_dict(packed))
-        late = self._fill_in_place(packed)
+        deferred = self._fill_in_place(packed)
         packed = self._for_torch(part, packed, labels)
-        for key, name in late:
+        for key, name in deferred:
             packed["state"][key][name] = optimizer.state[self._params[key]][name]
 
         def finish() -> None:
-            for (key, name), value in late.items():
+            for (key, name), value in deferred.items():
                 pieces.fill(Backend(), optimizer.state[self._params[key]][name], value)
 
         # torch replaces its state and its groups, so the old ones need no copy.
@@ -170,7 +168,7 @@ class OptimizerState(Checkpointable):
 
     def _fill_in_place(self, packed: dict[str, Any]) -> dict[tuple[int, str], Tensor]:
         """Take out the values for torch's sharded state that exists, so it is never held twice."""
-        optimizer, late = self.target, {}
+        optimizer, deferred = self.target, {}
         if len(self.optimizers) > 1 or not torch_internals.loads_state_as_it_is(optimizer):
             return {}
         for key, param in enumerate(self._params):
@@ -179,8 +177,8 @@ class OptimizerState(Checkpointable):
                 shape = getattr(saved.get(name), "shape", None)
                 if name in _TORCH_SLOTS and pieces.is_sharded(live) and shape == live.shape:
                     pieces.reserve(saved[name], live)
-                    late[key, name], saved[name] = saved[name], None
-        return late
+                    deferred[key, name], saved[name] = saved[name], None
+        return deferred
 
     def _for_torch(
         self, part: SavedObject, packed: dict[str, Any], labels: list[str]
@@ -191,15 +189,12 @@ class OptimizerState(Checkpointable):
         for group in packed["param_groups"] if part.class_name is None else ():
             if missing := optimizer.defaults.keys() - group.keys() - _NEWER_TORCH_OPTIONS:
                 raise ValueError(
-                    f"It is another optimizer's state: it lacks {abbreviate(missing)}."
+                    f"The checkpoint has another optimizer's state: it lacks {abbreviate(missing)}."
                 )
         for key, param in enumerate(self._params):
             for name, value in packed["state"].get(key, {}).items():
-                if (
-                    name in _TORCH_SLOTS
-                    and isinstance(value, Tensor)
-                    and value.shape != param.shape
-                ):
+                known = name in _TORCH_SLOTS and isinstance(value, Tensor)
+                if known and value.shape != param.shape:
                     raise ValueError(f"{name} of {labels[key]} has shape {tuple(value.shape)}.")
 
         def placed(name: str, value: Any, param: Tensor) -> Any:
@@ -207,7 +202,7 @@ class OptimizerState(Checkpointable):
             return owned(value) if local else pieces.copies_beside(value, param)
 
         on_meshes = {
-            key: {name: placed(name, it, param) for name, it in packed["state"].pop(key).items()}
+            key: {name: placed(name, v, param) for name, v in packed["state"].pop(key).items()}
             for key, param in enumerate(self._params)
             if is_dtensor(param) and key in packed["state"]
         }
@@ -242,12 +237,12 @@ class OptimizerState(Checkpointable):
         saved, naming, nameless = parameter_names(state), state["names"], not self._best_names()
         if naming == "positions" or (nameless and (naming == "inferred" or names_are_optional)):
             if len(saved) != len(self._params):
-                raise ValueError(f"It has {len(saved)} parameters, not {len(self._params)}.")
+                raise ValueError(f"{len(saved)} parameters were saved, not {len(self._params)}.")
             return saved
         if nameless and self._params:
             raise ValueError(
-                "Its state is keyed by name, but this optimizer's parameters have no distinct "
-                "names. Pass the model too, or build the optimizer from named_parameters()."
+                "The saved state is keyed by name, but this optimizer's parameters have no "
+                "distinct names. Pass the model too, or build it from named_parameters()."
             )
         labels = self._labels(set(saved))
         if set(labels) != set(saved):
@@ -257,7 +252,7 @@ class OptimizerState(Checkpointable):
         by_position = [shapes.get(name) for name in saved] == list(shapes.values())
         if naming == "inferred" and labels != saved and by_position:
             raise ValueError(
-                "The names in it were inferred from the model's order, but its state fits this "
+                "The saved names were inferred from the model's order, but the state fits this "
                 "optimizer's order too. To match by position, as torch does, build the optimizer "
                 "without names and load it without the model. Or else use the model's order."
             )
@@ -273,18 +268,18 @@ class OptimizerState(Checkpointable):
         groups, remaining = [], iter(labels)
         for index, group in enumerate(self.target.param_groups):
             names = list(itertools.islice(remaining, len(group["params"])))
-            # Empty groups are told apart only by their places.
+            # Empty groups are told apart only by their index.
             candidates = [*state["groups"][index : index + 1], by_names.get(frozenset(names))]
-            saved = next((it for it in candidates if it and set(it["params"]) == set(names)), None)
+            saved = next((g for g in candidates if g and set(g["params"]) == set(names)), None)
             if saved is None:
                 raise ValueError(f"{abbreviate(names)} form a group here, but did not when saved.")
             groups.append({"options": owned(saved["options"]), "params": names})
-        extra = _rekeyed(state["extra"], {key: it for it, key in self._keys(labels).items()})
+        extra = _with_keys(state["extra"], {key: p for p, key in self._keys(labels).items()})
         return to_packed(state | {"groups": groups, "names": "positions", "extra": extra})
 
     def _keys(self, labels: list[str]) -> dict[Any, Any]:
-        """What stands for each parameter as a key, deeper in the state than torch looks."""
-        return {param: ("parameter", it) for param, it in zip(self._params, labels, strict=True)}
+        """A saveable key for each parameter, for nested state that is keyed by parameters."""
+        return {p: ("parameter", label) for p, label in zip(self._params, labels, strict=True)}
 
 
 class WrappedOptimizerState(OptimizerState):
@@ -297,22 +292,22 @@ class WrappedOptimizerState(OptimizerState):
     ) -> None:
         super().__init__(name, target, modules)
         self.optimizers = [*wrappers, target]
-        self._wrappers, self._modules = [Wrapper(it, target) for it in wrappers], modules
+        self._wrappers, self._modules = [Wrapper(outer, target) for outer in wrappers], modules
 
     def capture(self) -> SavedObject:
         packed = self.target.state_dict()
         added = list(_with_state(self._added_to(packed)).values())
-        part = self._part(packed)
+        part = self._saved_object(packed)
         if added:  # a wrapper's state dict holds the optimizer's tensors, which are stored once
-            slots = (it for slots in part.state["slots"].values() for it in slots.values())
-            residuals = {id(it.tensor): it for it in slots if isinstance(it, Residual)}
-            part.state["wrappers"] = map_tensors(lambda it: residuals.get(id(it), it), added)
+            values = (value for slots in part.state["slots"].values() for value in slots.values())
+            residuals = {id(value.tensor): value for value in values if isinstance(value, Residual)}
+            part.state["wrappers"] = map_tensors(lambda t: residuals.get(id(t), t), added)
         return part
 
     def check(self, part: SavedObject, backend: Backend) -> Loading:
         outermost, before = self.optimizers[0], self._added_to(self.target.state_dict())
         current = _with_state(before)
-        if part.kind == "object":  # as 0.1.0 saved a wrapper that is no torch optimizer
+        if part.kind == "object":  # as 0.1.0 saved a wrapper that is not a torch optimizer
             return Saveable(self.name, outermost).check(part, backend)
         if self._was_saved_as_the_optimizer(part) and current:
             return OptimizerState(self.name, outermost, self._modules).check(part, backend)
@@ -324,12 +319,12 @@ class WrappedOptimizerState(OptimizerState):
                 f"{type(next(iter(saved)).target).__name__} keeps its state by position. Build the "
                 "optimizer with its parameters in the order that they had when it was saved."
             )
-        # A wrapper whose state dict is the optimizer's may want to hear of the load.
+        # A wrapper whose state dict is the optimizer's may still need its load_state_dict called.
         inside = itertools.takewhile(
-            lambda it: "state_dict" not in current.get(it, {}) | saved.get(it, {}),
+            lambda wrapper: "state_dict" not in current.get(wrapper, {}) | saved.get(wrapper, {}),
             reversed(self._wrappers),
         )
-        receivers = [self.target, *(it.target for it in inside if it.has_methods)]
+        receivers = [self.target, *(wrapper.target for wrapper in inside if wrapper.has_methods)]
         inner = self._loading(part, labels, receivers[-1])
 
         def load(states: Mapping[Wrapper, Any], load_inner: Any) -> None:
@@ -341,7 +336,7 @@ class WrappedOptimizerState(OptimizerState):
 
         if inner.undo is None and not saved:
             return Loading(lambda: load({}, inner.apply))
-        before = {it: owned(before[it]) for it in saved}
+        before = {wrapper: owned(before[wrapper]) for wrapper in saved}
         packed = None if inner.undo else owned(self.target.state_dict())
         undo = inner.undo or (lambda: self.target.load_state_dict(packed))
         return Loading(lambda: load(saved, inner.apply), lambda: load(before, undo))
@@ -365,17 +360,17 @@ class WrappedOptimizerState(OptimizerState):
             if remaining and wrapper.is_a(remaining[0]["class"]):
                 paired[wrapper] = remaining.pop(0)
             elif wrapper in current:
-                kind = type(wrapper.target).__name__
-                self.mismatch(f"The checkpoint has no state for the {kind} around it.", kind)
+                name = type(wrapper.target).__name__
+                self.mismatch(f"The checkpoint has no state for the {name} around it.", name)
         self._require_no_wrappers(remaining)
         return paired
 
 
-def _rekeyed(value: Any, keys: Mapping[Any, Any]) -> Any:
+def _with_keys(value: Any, keys: Mapping[Any, Any]) -> Any:
     if type(value) not in (dict, defaultdict):
         return value
-    return {keys.get(key, key): _rekeyed(item, keys) for key, item in value.items()}
+    return {keys.get(key, key): _with_keys(item, keys) for key, item in value.items()}
 
 
 def _with_state(captured: dict[Wrapper, dict[str, Any]]) -> dict[Wrapper, dict[str, Any]]:
-    return {wrapper: it for wrapper, it in captured.items() if not wrapper.is_stateless(it)}
+    return {wrapper: own for wrapper, own in captured.items() if not wrapper.is_stateless(own)}
