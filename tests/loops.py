@@ -115,7 +115,7 @@ def check_evaluation(backend, count=37):
     assert results["id"].tolist() == list(range(count))
     assert results["more"][1].tolist() == [n > 4 for n in range(count)]
     assert_agree(results["more"][0], plain[0](next(iter(numbered(count, count)))["x"]))
-    assert [it.training for it in model.modules()] == [True, True, True, False]
+    assert [module.training for module in model.modules()] == [True, True, True, False]
 
 
 def check_ema(backend):

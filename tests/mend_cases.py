@@ -37,8 +37,8 @@ class Masked(nn.TransformerEncoder):
         super().__init__(layer, 1)
 
     def forward(self, x):
-        places = torch.arange(5, device=x.device)
-        return super().forward(x[0], places > places[:, None])
+        indices = torch.arange(5, device=x.device)
+        return super().forward(x[0], indices > indices[:, None])
 
 
 class On(nn.Module):

@@ -16,11 +16,7 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep._migrations import upgraded
 from samestep.backends.inspector import Inspector
-from samestep.data import (
-    Batches,
-    LoaderSource,
-    Split,
-)
+from samestep.data import Batches, LoaderSource, Split
 from samestep.distributed import replicas
 from samestep.distributed.rendezvous import LOOPBACK
 from samestep.distributed.transport import Transport
@@ -28,7 +24,6 @@ from samestep.loop import batching, evaluation, means, runner, seeding
 from samestep.loop.interface import Runner
 from samestep.state.slots import Slot, is_dtensor
 from samestep.utils import devices
-from samestep.utils.devices import RECORDING
 from samestep.utils.trees import map_tensors
 
 P = ParamSpec("P")
@@ -189,7 +184,7 @@ class Backend(Runner):
             make_loader: a picklable function that returns an iterable of batches, or
                 such an iterable. Ranks shuffle it alike. Of a `DataLoader` over an indexed
                 dataset each loads only its own examples, and any other batch is cut.
-            steps: how many batches to give, starting over as needed. None means one pass.
+            steps: how many batches to give, starting over as needed. None means one epoch.
                 After a load, those that the saved run had given count too.
             sharded: the loader already gives this rank only its own data.
             split: `split(batch, rank, world_size)` gives a rank's share of a whole batch.
@@ -274,10 +269,9 @@ class Backend(Runner):
         with torch.no_grad():
             tensor.copy_(value)
 
-    @contextlib.contextmanager
-    def initializing(self) -> Iterator[None]:
+    def initializing(self) -> contextlib.AbstractContextManager[object]:
         """Wraps calls of `allocate` and `assign`. State is on the device when it ends."""
-        yield
+        return contextlib.nullcontext()
 
     def check_shared_loader(self, make_loader: LoaderSource) -> None:
         """Raise a `SetupError` if the ranks cannot shuffle this loader alike."""
@@ -320,7 +314,7 @@ class Backend(Runner):
         """
 
     def adopt(self, optimizer: Any) -> None:
-        """Hear of an optimizer built with this backend, whenever its state has been laid out.
+        """Register an optimizer built with this backend, whenever its state has been laid out.
 
         Its tensors are in `optimizer.state` and `optimizer.state_store.shared`. An override
         calls this one, and keeps only weak references.
@@ -334,7 +328,7 @@ class Backend(Runner):
     def after_step(self, callback: Callable[[], None]) -> None:
         """Have the host call `callback` after this step, and after every replay of it.
 
-        Optimizers keep their host's records with it, which is no part of any graph.
+        Optimizers use it to update their records on the host, which are in no graph.
         """
         callback()
 
@@ -355,7 +349,7 @@ class Backend(Runner):
     def check_ranks(cls, ranks: int) -> None:
         """Raise a `SetupError` if this machine cannot run so many ranks."""
         if ranks > 1 and not cls.capabilities.ranks:
-            raise SetupError(f"This backend runs as one rank, not {ranks}. Ask for one.")
+            raise SetupError(f"{cls.__name__} runs as one rank, not {ranks}. Ask for one.")
 
     @classmethod
     @contextlib.contextmanager
@@ -398,7 +392,7 @@ runner.serve(Backend)
 def local_backend(device: torch.device) -> Backend:
     """The backend of an optimizer that was given none: one device, and no communication."""
     backend = Backend(device)
-    if device.type in RECORDING:
+    if device.type in devices.RECORDING:
         backend.capabilities = Capabilities(eager=False)
     return backend
 

@@ -89,15 +89,15 @@ class HorovodTransport(Transport):
         return _ask_rendezvous_server(key)
 
     def _start(
-        self, collective: Callable[..., int], tensor: Tensor, output: Tensor, name: str, **more: Any
+        self, collective: Callable[..., int], tensor: Tensor, output: Tensor, name: str, **kw: Any
     ) -> Transfer:
         # Horovod pairs calls by name, and a name may be in flight only once.
         names = (f"{name}#{copy}" for copy in itertools.count())
         name = next(name for name in names if name not in self._in_flight)
         try:
-            handle = collective(tensor, name=name, process_set=self._set, **more)
+            handle = collective(tensor, name=name, process_set=self._set, **kw)
         except (hvd.HorovodInternalError, ValueError) as error:  # a rank has left already
-            return Transfer(output, _failing_with(error))
+            return Transfer(output, functools.partial(_fail, error))
         self._in_flight.add(name)
 
         def wait(seconds: float) -> bool:
@@ -122,11 +122,8 @@ def _process_set(ranks: tuple[int, ...]) -> Any:
     return hvd.add_process_set(list(ranks))
 
 
-def _failing_with(error: Exception) -> Callable[[float], bool]:
-    def wait(seconds: float) -> bool:
-        raise RuntimeError(str(error)) from error
-
-    return wait
+def _fail(error: Exception, seconds: float) -> bool:
+    raise RuntimeError(str(error)) from error
 
 
 def _ask_rendezvous_server(key: str, value: bytes | None = None) -> str | None:
@@ -189,10 +186,10 @@ _until_exit = contextlib.ExitStack()
 atexit.register(_until_exit.close)
 
 
-def _as_under_horovodrun(job: LauncherJob, patience: float) -> dict[str, str]:
+def _as_under_horovodrun(job: LauncherJob, timeout: float) -> dict[str, str]:
     """The variables with which a task of mpirun or srun finds the server that rank 0 starts."""
-    everyones = _until_exit.enter_context(_local_server(job.size)) if job.rank == 0 else None
-    return dict(json.loads(from_rank0(job, json.dumps(everyones), patience))[job.rank])
+    environments = _until_exit.enter_context(_local_server(job.size)) if job.rank == 0 else None
+    return dict(json.loads(from_rank0(job, json.dumps(environments), timeout))[job.rank])
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """What a device's compiler must be told, so that it computes what an optimizer says.
 
-These go by the device, since an optimizer without `backend=` needs them too.
+These dispatch on the device, since an optimizer without `backend=` needs them too.
 """
 
 from __future__ import annotations

@@ -15,7 +15,6 @@ from samestep.backends.base import Backend
 from samestep.distributed.launchers import current_job
 from samestep.utils import devices
 from samestep.utils.callers import warn
-from samestep.utils.devices import RECORDING
 
 _ENTRY_POINTS = "samestep.backends"
 _BUILT_IN = {
@@ -40,7 +39,7 @@ _FIXES = {
 }
 
 _shared: dict[str, tuple[Backend, dict[str, Any]]] = {}
-_passed_over: set[str | None] = set()  # the accelerators that have had their warning
+_warned_about: set[str | None] = set()  # accelerators that the default left unused
 _this_thread = threading.local()  # XLA's replicas are threads, each with a backend of its own
 
 
@@ -66,12 +65,12 @@ def resolve_name(name: str | None) -> str:
 def _default_name() -> str:
     if torch.cuda.is_available():
         return "cuda"
-    kind = devices.accelerator_kind()
-    if kind not in (None, *RECORDING, *_passed_over):
-        _passed_over.add(kind)
+    device_type = devices.accelerator_kind()
+    if device_type not in (None, *devices.RECORDING, *_warned_about):
+        _warned_about.add(device_type)
         warn(
-            f"No backend was named, so this runs on the CPU, although torch has a device of the "
-            f"kind {kind}. Select the accelerator backend to use it, or cpu to silence this."
+            "No backend was named, so samestep runs on the CPU, although torch has a device of "
+            f"type {device_type}. Select the accelerator backend to use it, or cpu to silence this."
         )
     return "cpu"
 
@@ -89,12 +88,11 @@ def backend_class(name: str) -> type[Backend]:
         loaded = entry.load()
     except Exception as error:  # a broken install can raise anything
         cause = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
-        raise SetupError(
-            f"The {name} backend cannot be loaded ({cause}). {fix_for(name)}"
-        ) from error
+        message = f"The {name} backend cannot be loaded ({cause}). {fix_for(name)}"
+        raise SetupError(message) from error
     if not (isinstance(loaded, type) and issubclass(loaded, Backend)):
         raise SetupError(
-            f"The {name} backend's entry point, {entry.value}, is no samestep.Backend."
+            f"The {name} backend's entry point, {entry.value}, is not a samestep.Backend."
         )
     return loaded
 
@@ -133,10 +131,10 @@ def get_backend(
 
 def create_backend(name: str, **options: Any) -> Backend:
     """A new backend, whatever is already running."""
-    kind, job = backend_class(name), None if _has_joined() else current_job()
-    if job is not None and not kind.capabilities.ranks:
-        raise job.refusal(f"the {name} backend", "It runs as one rank, so start it once.")
-    backend = kind(**options)
+    cls, job = backend_class(name), None if _has_joined() else current_job()
+    if job is not None and not cls.capabilities.ranks:
+        raise job.refusal(f"the {name} backend", "That backend runs as one rank, so start it once.")
+    backend = cls(**options)
     if job is not None and backend.world_size == 1:
         raise job.refusal(f"the {name} backend", "Start them with samestep.launch.")
     backend.name = name
@@ -144,7 +142,7 @@ def create_backend(name: str, **options: Any) -> Backend:
 
 
 def _has_joined() -> bool:
-    """Whether the ranks have met already, so that a further backend is alone on purpose."""
+    """Whether the ranks are connected already, so that a further backend is alone on purpose."""
     in_torch = torch.distributed.is_available() and torch.distributed.is_initialized()
     return in_torch or any(backend.world_size > 1 for backend, _ in list(_shared.values()))
 

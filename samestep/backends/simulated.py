@@ -10,8 +10,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import Counter, OrderedDict
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,6 +22,7 @@ from samestep._errors import SetupError
 from samestep.backends.inspector import Inspector
 from samestep.utils import devices
 from samestep.utils.ops import op_info
+from samestep.utils.trees import map_tensors
 
 KIND = "simulated"
 VARIABLE = "SAMESTEP_SIMULATED_DEVICE"
@@ -33,6 +33,7 @@ _COPIES = (aten.copy_, aten._to_copy)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 _CHECKED = (aten._linalg_check_errors, aten._linalg_eigh)  # the host reads a status
+_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # These have no argument on the device, so they need kernels. Other factories are made of them.
 _FACTORIES = (
     *("empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step"),
@@ -54,16 +55,15 @@ _libraries: list[torch.library.Library] = []  # their kernels last only as long 
 class SimulatedTensor(Tensor):
     """Says that it is on the device, and keeps its values in a CPU tensor."""
 
-    held: Tensor
+    host: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, held: Tensor) -> SimulatedTensor:
-        if held.layout is not torch.strided:
-            raise NotImplementedError(f"The {KIND} device has no {held.layout} tensors.")
-        self = Tensor._make_wrapper_subclass(
-            cls, held.shape, held.stride(), held.storage_offset(), dtype=held.dtype, device=_first()
-        )
-        self.held = held
+    def __new__(cls, host: Tensor) -> SimulatedTensor:
+        if host.layout is not torch.strided:
+            raise NotImplementedError(f"The {KIND} device has no {host.layout} tensors.")
+        geometry = host.shape, host.stride(), host.storage_offset()
+        self = Tensor._make_wrapper_subclass(cls, *geometry, dtype=host.dtype, device=_device())
+        self.host = host
         return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -75,11 +75,8 @@ class SimulatedTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # As other devices' tensors are stored, so that `weights_only` and `map_location` work.
         if isinstance(self, torch.nn.Parameter):
-            return torch._utils._rebuild_parameter, (
-                self.detach(),
-                self.requires_grad,
-                OrderedDict(),
-            )
+            arguments: Any = self.detach(), self.requires_grad, OrderedDict()
+            return torch._utils._rebuild_parameter, arguments
         parts = self.detach().cpu(), self.dtype, str(self.device), self.requires_grad
         return torch._utils._rebuild_device_tensor_from_cpu_tensor, parts
 
@@ -95,71 +92,57 @@ class SimulatedTensor(Tensor):
         if not isinstance(value, SimulatedTensor):
             raise RuntimeError(f"The data of a tensor on {self.device} must stay there.")
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        self.held = value.held
+        self.host = value.host
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if not all(issubclass(kind, SimulatedTensor) for kind in types):
+        if not all(issubclass(other, SimulatedTensor) for other in types):
             return NotImplemented  # as on a real device, a wrapper such as sharded state goes first
         return _run(func, args, kwargs or {})
 
 
 @functools.cache
-def _first() -> torch.device:
+def _device() -> torch.device:
     return torch.device(KIND, 0)
 
 
-class _Effects(NamedTuple):
-    aliases: bool  # it returns a view, or changes a shape in place
-    waits: bool  # the host needs its values, or the shape that they give
-
-
 @functools.cache
-def _effects(func: Any) -> _Effects:
-    tags = set(func.tags)
-    waits = tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    return _Effects(func.is_view or torch.Tag.inplace_view in tags, bool(waits))
-
-
-def _each(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, list | tuple):
-        return type(value)([_each(change, item) for item in value])
-    return value
+def _aliases(func: Any) -> bool:
+    """Whether it returns a view, or changes a shape in place."""
+    return func.is_view or torch.Tag.inplace_view in func.tags
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Do an operation on the CPU tensors behind its arguments."""
     owners: dict[int, Tensor] = {}
-    strays: list[Tensor] = []
+    cpu_args: list[Tensor] = []
 
     def unwrap(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, SimulatedTensor):
-            strays.append(tensor)
+            cpu_args.append(tensor)
             return tensor
-        owners[id(tensor.held)] = tensor
-        return tensor.held
+        owners[id(tensor.host)] = tensor
+        return tensor.host
 
-    effects, target = _effects(func), kwargs.get("device")
-    plain, options = _each(unwrap, args), {k: _each(unwrap, v) for k, v in kwargs.items()}
-    if strays:
-        _refuse_mixing(func, args, kwargs, strays)
-    leaves = target is not None and target.type != KIND
-    if target is not None and not leaves:
+    aliases, target = _aliases(func), kwargs.get("device")
+    plain, options = map_tensors(unwrap, args), map_tensors(unwrap, kwargs)
+    if cpu_args:
+        _refuse_mixing(func, args, kwargs, cpu_args)
+    to_host = target is not None and target.type != KIND
+    if target is not None and not to_host:
         options["device"] = _CPU
-    _counts["operations"] += not effects.aliases
-    _counts["host reads"] += _reads(func, args, leaves)
+    _counts["operations"] += not aliases
+    _counts["host reads"] += _reads(func, args, to_host)
     if func.overloadpacket in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
         plain = (*plain[:-2], *map(_as_tf32, plain[-2:]))
     result = func(*plain, **options)
-    if leaves:
+    if to_host:
         return result
-    if effects.aliases:
-        return return_and_correct_aliasing(func, args, kwargs, _each(SimulatedTensor, result))
+    if aliases:
+        return return_and_correct_aliasing(func, args, kwargs, map_tensors(SimulatedTensor, result))
     if not op_info(func).written:
-        return _each(SimulatedTensor, result)
-    return _each(lambda held: _filled(held, owners, strays), result)
+        return map_tensors(SimulatedTensor, result)
+    return map_tensors(lambda host: _filled(host, owners, cpu_args), result)
 
 
 def _as_tf32(tensor: Tensor) -> Tensor:
@@ -170,39 +153,39 @@ def _as_tf32(tensor: Tensor) -> Tensor:
     return torch.where(tensor.isfinite(), rounded, tensor)
 
 
-def _filled(held: Tensor, owners: dict[int, Tensor], strays: list[Tensor]) -> Tensor:
+def _filled(host: Tensor, owners: dict[int, Tensor], cpu_args: list[Tensor]) -> Tensor:
     """The argument that an operation wrote to, which as `out=` it may have resized."""
-    owner = owners.get(id(held))
+    owner = owners.get(id(host))
     if owner is None:
-        return held if any(held is it for it in strays) else SimulatedTensor(held)
-    if owner.shape != held.shape:
-        owner.data = SimulatedTensor(held)
+        return host if any(host is arg for arg in cpu_args) else SimulatedTensor(host)
+    if owner.shape != host.shape:
+        owner.data = SimulatedTensor(host)
     return owner
 
 
-def _refuse_mixing(func: Any, args: Any, kwargs: dict[str, Any], strays: list[Tensor]) -> None:
+def _refuse_mixing(func: Any, args: Any, kwargs: dict[str, Any], cpu_args: list[Tensor]) -> None:
     """A real device takes from the CPU only copies, indices, and numbers that it just reads."""
     if func.overloadpacket in _COPIES:
         return
     indices = args[1] if func.overloadpacket in _INDEXING else ()
     written = [kwargs.get(name, args[0]) for name in op_info(func).written]
     numbers = func.overloadpacket not in (aten.cat, aten.stack)
-    for stray in strays:
-        is_number = numbers and stray.ndim == 0 and not any(stray is it for it in written)
-        if not (is_number or any(stray is index for index in indices)):
+    for cpu_arg in cpu_args:
+        is_number = numbers and cpu_arg.ndim == 0 and not any(cpu_arg is arg for arg in written)
+        if not (is_number or any(cpu_arg is index for index in indices)):
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {func} found at least two "
-                f"devices, {_first()} and {stray.device}!"
+                f"devices, {_device()} and {cpu_arg.device}!"
             )
 
 
-def _reads(func: Any, args: Any, leaves: bool) -> bool:
+def _reads(func: Any, args: Any, to_host: bool) -> bool:
     """Whether a real device would make the host wait for this operation."""
     if func.overloadpacket in _COPIES:
-        return leaves or not isinstance(args[0], SimulatedTensor)
+        return to_host or not isinstance(args[0], SimulatedTensor)
     if func.overloadpacket is aten.index:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return _effects(func).waits or func.overloadpacket in _CHECKED
+    return not _WAITING_TAGS.isdisjoint(func.tags) or func.overloadpacket in _CHECKED
 
 
 def _make(func: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -221,7 +204,7 @@ def _cast(func: Any, dtype: torch.dtype | None, *args: Any, **kwargs: Any) -> An
         return tensor.to(dtype or torch.get_autocast_dtype(KIND)) if eligible else tensor
 
     with torch.autocast(KIND, enabled=False):
-        return func(*_each(cast, args), **{k: _each(cast, v) for k, v in kwargs.items()})
+        return func(*map_tensors(cast, args), **map_tensors(cast, kwargs))
 
 
 def _operation(name: str) -> Any:
@@ -291,7 +274,7 @@ def install_if_selected() -> None:
         )
     if devices.has_outside_device():
         raise SetupError(
-            f"{VARIABLE} is set, but torch has room for one outside device, and a plug-in "
+            f"{VARIABLE} is set, but torch has room for one third-party device, and a plug-in "
             "has taken it. Unset the variable."
         )
     module: Any = _make_module()

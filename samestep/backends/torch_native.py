@@ -28,7 +28,6 @@ from samestep.distributed.transport import Transfer, Transport, as_bytes, sum_sc
 from samestep.quirks import rnn_cells
 from samestep.utils import devices
 from samestep.utils.callers import warn
-from samestep.utils.devices import RECORDING
 
 _HOST_LIBRARIES = ("gloo", "mpi", "ucc")
 _SCRIPT = ("<module>", "__main__")
@@ -41,7 +40,7 @@ class TorchTransport(Transport):
         self, group: dist.ProcessGroup | None, device: torch.device, timeout: float
     ) -> None:
         self._group, self._device, self._timeout = group, device, timeout
-        # A device's own library, such as XCCL or HCCL, is made after NCCL and works on streams.
+        # A device's own library, such as XCCL or HCCL, is modelled on NCCL and works on streams.
         self._nccl = device.type != "cpu" and _library_in(group, device) not in _HOST_LIBRARIES
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
 
@@ -115,16 +114,17 @@ def _library_in(group: dist.ProcessGroup | None, device: torch.device) -> str:
     return library or ""
 
 
-def _library_for(kind: str) -> str:
-    """The torch.distributed backend that a kind of device has for its own."""
+def _library_for(device_type: str) -> str:
+    """The torch.distributed backend that serves a type of device."""
     if dist.is_available():
-        able = [name for name, kinds in dist.Backend.backend_capability.items() if kind in kinds]
-        for name in (dist.Backend.default_device_backend_map.get(kind), *able):
-            if name in able and name != "fake":  # which pretends, and moves nothing
+        libraries = dist.Backend.backend_capability.items()
+        capable = [name for name, types in libraries if device_type in types]
+        for name in (dist.Backend.default_device_backend_map.get(device_type), *capable):
+            if name in capable and name != "fake":  # which pretends, and moves nothing
                 return name
     raise SetupError(
-        f"torch.distributed has no backend for {kind} devices here, so they run as one rank. "
-        "Import the vendor's package that registers one, or start one rank."
+        f"torch.distributed has no backend for {device_type} devices here, so they run as one "
+        "rank. Import the vendor's package that registers one, or start one rank."
     )
 
 
@@ -150,13 +150,13 @@ def join_process_group(device: torch.device, timeout: float | None) -> Transport
             timeout=_vendor_timeout(timeout),
             # NCCL would choose by LOCAL_RANK, which srun and mpirun do not set.
             device_id=device if library == "nccl" else None,
-            **_meeting_place(job, timeout),
+            **_rendezvous_options(job, timeout),
         )
         atexit.register(_leave_process_group, library, _script_frame())
     return TorchTransport(None, device, timeout)
 
 
-def _meeting_place(job: LauncherJob, timeout: float) -> dict[str, Any]:
+def _rendezvous_options(job: LauncherJob, timeout: float) -> dict[str, Any]:
     if not job.has_rendezvous:
         return {"store": open_store(job, _vendor_timeout(timeout))}
     address = os.environ.get("SAMESTEP_RENDEZVOUS", "env://")
@@ -171,9 +171,8 @@ def _meeting_place(job: LauncherJob, timeout: float) -> dict[str, Any]:
 
 def _script_frame() -> FrameType | None:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next(
-        (f for f in frames if (f.f_code.co_name, f.f_globals.get("__name__")) == _SCRIPT), None
-    )
+    scripts = (f for f in frames if (f.f_code.co_name, f.f_globals.get("__name__")) == _SCRIPT)
+    return next(scripts, None)
 
 
 def _leave_process_group(library: str, script: FrameType | None) -> None:
@@ -242,10 +241,10 @@ class AcceleratorBackend(Backend):
     def check_ranks(cls, ranks: int) -> None:
         if simulated.is_selected():  # each rank will simulate its own, and a launcher needs none
             return
-        kind = _require_accelerator()
+        device_type = _require_accelerator()
         if ranks > 1:
-            _library_for(kind)
-        _require_devices(kind, ranks)
+            _library_for(device_type)
+        _require_devices(device_type, ranks)
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         if not self._casts:
@@ -257,14 +256,14 @@ class AcceleratorBackend(Backend):
 
     def _take_device(self) -> torch.device:
         """Make the local rank's device this process's default, and return it."""
-        kind = _require_accelerator()
+        device_type = _require_accelerator()
         local_rank = device_index(torch.accelerator.device_count())
         if current_job() and not dist.is_initialized():
-            _library_for(kind)  # more devices would not help without one
-        _require_devices(kind, local_rank + 1)
+            _library_for(device_type)  # more devices would not help without one
+        _require_devices(device_type, local_rank + 1)
         if torch.accelerator.device_count() > 1:
             torch.accelerator.set_device_index(local_rank)
-        return torch.empty(1, device=kind).device
+        return torch.empty(1, device=device_type).device
 
 
 def _require_accelerator() -> str:
@@ -274,24 +273,24 @@ def _require_accelerator() -> str:
             f"The accelerator backend needs torch.accelerator, which torch {torch.__version__} "
             "lacks. Upgrade torch, or select the cuda or cpu backend."
         )
-    kind = devices.accelerator_kind()
-    if kind is None:
+    device_type = devices.accelerator_kind()
+    if device_type is None:
         raise SetupError(
             f"torch {torch.__version__} reports no accelerator. Install the build of torch or "
             "the plug-in for your device, and import a plug-in first. Otherwise select the cpu "
             f"backend, or set {simulated.VARIABLE}=1 for a simulated device."
         )
-    if kind in RECORDING:
-        raise SetupError(f"The accelerator here is {kind}, which is not eager. Select its backend.")
-    return kind
+    if device_type in devices.RECORDING:
+        raise SetupError(f"The accelerator is {device_type}, which is not eager. Use its backend.")
+    return device_type
 
 
-def _require_devices(kind: str, count: int) -> None:
+def _require_devices(device_type: str, count: int) -> None:
     found = torch.accelerator.device_count()
     if found < count and not simulated.is_installed():  # each process simulates its own
         raise SetupError(
-            f"Each local rank needs a device, {count} in all, but torch sees {found} of the kind "
-            f"{kind}. Start fewer ranks, or select the cpu backend."
+            f"Each local rank needs a device, {count} in all, but torch sees {found} of type "
+            f"{device_type}. Start fewer ranks, or select the cpu backend."
         )
 
 

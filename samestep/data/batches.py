@@ -1,4 +1,4 @@
-"""What `backend.batches` returns."""
+"""`Batches`, the resumable iterator that `backend.batches` returns."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from samestep._errors import UsageError
-from samestep.data.epochs import Epochs
+from samestep.data.epochs import EpochReader
 from samestep.data.loaders import LoaderSource
 from samestep.data.position import Position
 from samestep.data.read_plan import ReadPlan
@@ -23,23 +23,23 @@ class Batches(Iterator[Any]):
     def __init__(
         self, backend: Any, position: Position, batches: Iterator[Any], steps: int | None = None
     ) -> None:
-        """`batches` must move `position` on, and not look at it before its first batch."""
+        """`batches` must advance `position`, and not read it before its first batch."""
         self.backend, self._position, self._batches = backend, position, batches
         self._steps = steps
-        self._before: int | None = None  # what a load had given, from the first batch on
+        self._resumed_at: int | None = None  # the batches given before a load, once begun
 
     def __next__(self) -> Any:
-        if self._before is None:
-            self._before = self._position.given(self._steps)
+        if self._resumed_at is None:
+            self._resumed_at = self._position.given(self._steps)
         return next(self._batches)
 
     def __len__(self) -> int:
         """How many batches it gives in all, without those that were given before a load."""
-        before = self._position.given(self._steps) if self._before is None else self._before
+        done = self._position.given(self._steps) if self._resumed_at is None else self._resumed_at
         total = self._position.length() if self._steps is None else self._steps
         if total is None:
             raise TypeError("The loader has no length, so its batches have none. Pass steps=.")
-        return max(total - before, 0)
+        return max(total - done, 0)
 
     def __bool__(self) -> bool:
         return True
@@ -59,15 +59,13 @@ class Batches(Iterator[Any]):
         self._position.cursor.release()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position: the batches given so far, and the random states that ordered them."""
+        """The position: the batches given so far, and the RNG states that ordered them."""
         return self._position.state()
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise a `ValueError` if `load_state_dict` would."""
-        if self._before is not None:
-            raise ValueError(
-                "These batches have begun. Load into new ones, from backend.batches()."
-            )
+        if self._resumed_at is not None:
+            raise ValueError("The batches have begun. Load into new ones, from backend.batches().")
         self._position.parse(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -83,14 +81,15 @@ def stream(
     position: Position | None = None,
     upload: Callable[[Any], Any] | None = None,
 ) -> Iterator[Any]:
-    """One pass over the loader, or `steps` batches from as many passes as that takes.
+    """One epoch over the loader, or `steps` batches from as many epochs as that takes.
 
     Batches that can be read early are given to `upload` then.
     """
-    return (position or Position(source)).through(Epochs(source, plan or ReadPlan()), steps, upload)
+    reader = EpochReader(source, plan or ReadPlan())
+    return (position or Position(source)).iterate(reader, steps, upload)
 
 
 def check_steps(steps: int | None) -> None:
     """Refuse a number of steps that no backend could run."""
     if steps is not None and (not isinstance(steps, int) or steps < 0):
-        raise UsageError(f"steps must be a whole number, or None for one pass, not {steps!r}.")
+        raise UsageError(f"steps must be a whole number, or None for one epoch, not {steps!r}.")

@@ -1,4 +1,4 @@
-"""Audits that the ranks have the same data, of which each is to take only its share."""
+"""Checks that all ranks load the same data, since each takes only its share of it."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ from samestep.utils.trees import tensors_in
 
 _END = object()
 _MAX_BYTES = 1 << 18  # beyond which reading an example costs less than pickling the dataset
-_audited = WeakIdKeyDictionary()  # datasets, with their pickles' checksums as a pass ended
+_audited = WeakIdKeyDictionary()  # each dataset's `_pickle_checksum` as its last epoch ended
 
 
-def audited(group: Group, batches: Iterator[Any], may_meet: Callable[[], bool]) -> Iterator[Any]:
-    """`batches`, of which the ranks compare the first, and the 2nd, 4th, 8th... if `may_meet()`."""
+def audited(group: Group, batches: Iterator[Any], can_sync: Callable[[], bool]) -> Iterator[Any]:
+    """`batches`. The ranks compare the first, and the 2nd, 4th, 8th... if `can_sync()`."""
     for number, batch in enumerate(itertools.chain(batches, [_END]), start=1):
-        due = number == 1 or (number.bit_count() == 1 and may_meet())
+        due = number == 1 or (number.bit_count() == 1 and can_sync())
         if due and not _agree(group, checksum(batch)):
             raise _refusal(f"The loader's batch {number} differs between the ranks")
         if batch is not _END:
@@ -39,40 +39,39 @@ def audited(group: Group, batches: Iterator[Any], may_meet: Callable[[], bool]) 
 
 
 def shared_indices(
-    group: Group, loader: Any, batches: Iterator[Any], may_meet: Callable[[], bool]
+    group: Group, loader: Any, batches: Iterator[Any], can_sync: Callable[[], bool]
 ) -> Iterator[Any]:
     """A batch sampler's `batches`, in rank 0's order."""
     order = [list(batch) for batch in itertools.islice(batches, 1)]
-    if not _agree(group, checksum(order)):  # its generator is out of reach
+    if not _agree(group, checksum(order)):  # the sampler has an RNG that we did not find
         size = length_of(loader.dataset) or 0
         order += map(list, itertools.islice(batches, size))
-        order = _first_ranks_order(group, order, size)
+        order = _rank0_order(group, order, size)
     key = loader.dataset if type(loader.dataset).__weakrefoffset__ else loader
     _require_same_dataset(group, loader, key, order[0][:8] if order else [])
-    yield from audited(group, itertools.chain(order, batches), may_meet)
-    _audited[key] = _pickled(loader.dataset)
+    yield from audited(group, itertools.chain(order, batches), can_sync)
+    _audited[key] = _pickle_checksum(loader.dataset)
 
 
-def draw_alike(group: Group, generators: list[Any]) -> bool:
-    """Whether these are in the same states on all ranks."""
+def same_rng_states(group: Group, generators: list[Any]) -> bool:
     return _agree(group, zlib.crc32(repr(snapshot(generators)).encode()))
 
 
-def require_indices_heeded(group: Group, loader: Any, share: Any, indices: list[Any]) -> None:
+def require_indices_used(group: Group, loader: Any, share: Any, indices: list[Any]) -> None:
     """Refuse a dataset that has given all ranks one `share`, because it ignores their indices."""
     pairs = [x[:2] for x in tensors_in(share) if x.layout is strided and not x.is_nested and x.ndim]
-    # Dummy data is all the same, and is spared the reading.
+    # In dummy data all rows are equal, so equal shares prove nothing.
     is_uniform = pairs and all(len(x) == 2 and checksum(x[0]) == checksum(x[1]) for x in pairs)
     if _agree(group, None if is_uniform or not indices else checksum(share)):
         with contextlib.closing(read_twice(loader, indices, checksums)) as reads:
             if not _agree(group, next(reads) == next(reads) or None):
                 raise UsageError(
-                    "The dataset gives another example each time, whatever the index, so all "
+                    "The dataset gives a different example each time, whatever the index, so all "
                     "ranks would train on the same. Make it an IterableDataset, or pass split=."
                 )
 
 
-def _first_ranks_order(group: Group, order: list[list[Any]], size: int) -> list[list[Any]]:
+def _rank0_order(group: Group, order: list[list[Any]], size: int) -> list[list[Any]]:
     order = [[row.item() if hasattr(row, "item") else row for row in batch] for batch in order]
     rows = list(itertools.chain(*order))
     sendable = len(order) <= size and all(isinstance(row, int | str) for row in rows)
@@ -84,7 +83,7 @@ def _first_ranks_order(group: Group, order: list[list[Any]], size: int) -> list[
 
 
 def _require_same_dataset(group: Group, loader: Any, key: Any, rows: list[Any]) -> None:
-    pickled = _pickled(loader.dataset)
+    pickled = _pickle_checksum(loader.dataset)
     is_unchanged = key in _audited and _audited[key] in (None, pickled)
     own = [length_of(loader.dataset), is_unchanged or pickled]
     lengths, pickles = map(set, zip(*all_gather_json(group, own, "dataset"), strict=True))
@@ -119,8 +118,8 @@ def _refusal(difference: str) -> UsageError:
     )
 
 
-class _Summer(pickle.Pickler):
-    """Keeps only the checksum of a pickle, so it can also take what could not be unpickled."""
+class _ChecksumPickler(pickle.Pickler):
+    """Keeps only the checksum of a pickle, so it also accepts local classes and functions."""
 
     def __init__(self) -> None:
         self.total = self._size = 0
@@ -140,10 +139,10 @@ class _Summer(pickle.Pickler):
         return None
 
 
-def _pickled(dataset: Any) -> int | None:
-    """Equal on ranks that would send their workers the same. That spares reading an example."""
+def _pickle_checksum(dataset: Any) -> int | None:
+    """Equal on ranks whose datasets pickle alike, which then need not compare an example."""
     try:
-        (summer := _Summer()).dump(dataset)
+        (pickler := _ChecksumPickler()).dump(dataset)
     except Exception:  # whatever the user's objects raise
         return None
-    return summer.total
+    return pickler.total

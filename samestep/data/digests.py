@@ -1,4 +1,4 @@
-"""Small summaries of data, by which two ranks, or two runs, can tell that they have the same."""
+"""Checksums and sketches of batches, by which two ranks or two runs can compare their data."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.data.batch_tree import take_apart
+from samestep.data.batch_tree import as_tree, tensor_nodes
 from samestep.utils.trees import leaves
 
 
@@ -33,13 +33,13 @@ def _bytes_of(leaf: Any) -> bytes:
         return bytes(sample.view(torch.uint8).numpy()) + bytes(str(leaf.shape), "ascii")
     if isinstance(leaf, np.ndarray | np.generic):
         return b"" if leaf.dtype.kind == "O" else bytes(_sample(np.asarray(leaf)).tobytes())
-    inside = (part.value for part in take_apart(leaf).arrays() if part.value is not leaf)
+    inside = (node.value for node in as_tree(leaf).arrays() if node.value is not leaf)
     return b"".join(map(_bytes_of, inside))
 
 
 def _sample(array: Any) -> Any:
     flat = array.reshape(-1)
-    return flat[:: len(flat) // (1 << 16) | 1]  # an odd stride meets all columns
+    return flat[:: len(flat) // (1 << 16) | 1]  # an odd stride visits all columns
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -74,10 +74,5 @@ def resemble(ours: list[float], theirs: list[float]) -> bool:
 
 
 def shapes_in(batch: Any) -> dict[str, tuple[int, ...]]:
-    """The shape of each tensor, by its place."""
-    arrays = take_apart(batch).arrays()
-    return {
-        part.place: tuple(part.value.shape)
-        for part in arrays
-        if isinstance(part.value, Tensor) and not part.value.is_nested
-    }
+    """The shape of each tensor, by its path."""
+    return {node.path: tuple(node.value.shape) for node in tensor_nodes(batch)}

@@ -14,7 +14,7 @@ from samestep.data.digests import sketch
 LoaderSource = Callable[[], Iterable[Any]] | Iterable[Any]
 
 #: Datasets that only hold their examples, so that reading one runs no code of the user's.
-STORED = (data.TensorDataset, Tensor, np.ndarray, list, tuple, range)
+IN_MEMORY = (data.TensorDataset, Tensor, np.ndarray, list, tuple, range)
 _PLAIN_SAMPLERS = (
     data.SequentialSampler,
     data.RandomSampler,
@@ -57,14 +57,14 @@ def sampler_of(loader: Iterable[Any]) -> Any:
     return sampler.sampler if type(sampler) is data.BatchSampler else sampler
 
 
-def is_settled(loader: Any) -> bool:
-    """Whether a pass takes no more of the global generators for its order, once it has begun."""
+def has_fixed_order(loader: Any) -> bool:
+    """Whether an epoch's order takes nothing more from the global RNGs once it has begun."""
     plain = is_indexed(loader) and type(sampler_of(loader)) in _PLAIN_SAMPLERS
     return plain or type(loader) in (list, tuple)
 
 
 def layout_of(loader: Any) -> dict[str, Any]:
-    """What a place in a pass depends on, besides the order."""
+    """What a position in an epoch depends on, besides the order."""
     if type(loader) in (list, tuple):
         return {"number of batches": len(loader), "data": sketch(loader[:1])}
     if not isinstance(loader, data.DataLoader):
@@ -75,31 +75,31 @@ def layout_of(loader: Any) -> dict[str, Any]:
     while type(dataset) is data.Subset:
         stored.append(np.asarray(dataset.indices))
         dataset = dataset.dataset
-    if type(dataset) in STORED:
+    if type(dataset) in IN_MEMORY:
         stored.append(dataset[:16] if isinstance(dataset, list | tuple) else dataset)
     return {
         "batch size": size if isinstance(size, int) else None,
         "number of examples": length_of(loader.dataset) if is_indexed(loader) else None,
-        "data": sketch([getattr(part, "tensors", part) for part in stored]),
+        "data": sketch([getattr(values, "tensors", values) for values in stored]),
     }
 
 
 def epoch_of(loader: Any) -> int | None:
     """The number that its `set_epoch` was last given, if that shows."""
-    epochs = (getattr(part, "epoch", None) for part in _told_of_epochs(loader))
+    epochs = (getattr(holder, "epoch", None) for holder in _epoch_holders(loader))
     return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
     """Call each `set_epoch` that decides the loader's order."""
-    for part in _told_of_epochs(loader):
-        part.set_epoch(epoch)
+    for holder in _epoch_holders(loader):
+        holder.set_epoch(epoch)
 
 
-def _told_of_epochs(loader: Any) -> list[Any]:
-    parts = [loader]
+def _epoch_holders(loader: Any) -> list[Any]:
+    holders = [loader]
     if isinstance(loader, data.DataLoader):
         is_stream = isinstance(loader.dataset, data.IterableDataset)
-        parts += [loader.dataset if is_stream else loader.sampler, loader.batch_sampler]
-        parts += [getattr(loader.batch_sampler, "sampler", None)]
-    return list({id(part): part for part in parts if hasattr(part, "set_epoch")}.values())
+        holders += [loader.dataset if is_stream else loader.sampler, loader.batch_sampler]
+        holders += [getattr(loader.batch_sampler, "sampler", None)]
+    return list({id(holder): holder for holder in holders if hasattr(holder, "set_epoch")}.values())

@@ -1,4 +1,4 @@
-"""How far a run of batches has come: what is saved of that, and how a run goes on from it."""
+"""How far a run of batches has come: saving that position, and resuming from it."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samestep.data import loaders
 from samestep.data.cursor import Bookmark, Cursor, not_resumable
 from samestep.data.digests import resemble, sketch
-from samestep.data.epochs import Epochs
+from samestep.data.epochs import EpochReader
 from samestep.utils.rng import GLOBAL, pack, put_back, restore, snapshot, unpack
 
-# By a tensor of each state that is still held, so that a run which is handed one rereads nothing.
+# Who saved each live state, by one of its tensors. A run that loads it can take over that cursor.
 _cursors = WeakIdKeyDictionary()
 
 
@@ -28,31 +28,31 @@ class Position:
         self.cursor, self._shards = Cursor(source), ranks if sharded else 1
         self._ranks = ranks
         self._peeked: list[Any] = []
-        self._giver: Cursor | None = None  # of the state that was loaded
+        self._saver: Cursor | None = None  # the cursor that saved the loaded state
 
     @property
     def done(self) -> int:
         """The batches given since the run began."""
-        return self.cursor.place.done
+        return self.cursor.current.done
 
     def given(self, steps: int | None) -> int:
-        """How many of `steps` batches, or of one pass's, have been given."""
-        return (steps is None and self.cursor.place.in_pass) or self.done
+        """How many of `steps` batches, or of one epoch's, have been given."""
+        return (steps is None and self.cursor.current.in_pass) or self.done
 
     def length(self) -> int | None:
-        """The batches in a pass, if the loader knows."""
+        """The batches in an epoch, if the loader knows."""
         with put_back(self.cursor.generators()):  # a sampler may draw to count
             loader = self.cursor.loader
             return loaders.length_of(self._peek() if loader is None else loader)
 
     def state(self) -> dict[str, Any]:
-        """Numbers and host tensors."""
-        place, loader = self.cursor.place, self.cursor.loader
-        present = place.at_present or snapshot(self.cursor.generators())
-        values = vars(place) | {"at_present": present, "at_origin": place.at_origin or present}
-        values["ranks"] = place.ranks or self._ranks
-        if loader is not None and place.in_pass:
-            spent = loaders.is_settled(loader) and len(loader) == place.in_pass
+        """The bookmark, as numbers and host tensors."""
+        current, loader = self.cursor.current, self.cursor.loader
+        present = current.at_present or snapshot(self.cursor.generators())
+        values = vars(current) | {"at_present": present, "at_origin": current.at_origin or present}
+        values["ranks"] = current.ranks or self._ranks
+        if loader is not None and current.in_pass:
+            spent = loaders.has_fixed_order(loader) and len(loader) == current.in_pass
             values |= {"layout": loaders.layout_of(loader), "spent": spent}
         state = {k: pack(v) if k.startswith("at_") else v for k, v in values.items()}
         _cursors[state["at_present"]] = self.cursor
@@ -67,23 +67,23 @@ class Position:
             )
         names = vars(Bookmark()).keys() & state.keys()
         values: Any = {k: unpack(state[k]) if k.startswith("at_") else state[k] for k in names}
-        place = Bookmark(**values)
-        if place.layout and not self._stands_at(_cursors.get(state["at_present"]), place):
-            place.fitted_to(self._peek(), only_size=not self._peeked)
-        return place
+        saved = Bookmark(**values)
+        if saved.layout and not self._is_idle_at(_cursors.get(state["at_present"]), saved):
+            saved.fitted_to(self._peek(), only_size=not self._peeked)
+        return saved
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Have the run go on from `state`."""
-        self.cursor.place, self._giver = self.parse(state), _cursors.get(state["at_present"])
+        self.cursor.current, self._saver = self.parse(state), _cursors.get(state["at_present"])
 
-    def through(
-        self, passes: Epochs, steps: int | None, upload: Callable[[Any], Any] | None = None
+    def iterate(
+        self, reader: EpochReader, steps: int | None, upload: Callable[[Any], Any] | None = None
     ) -> Iterator[Any]:
-        """One pass, or as many as it takes to have given `steps` batches."""
-        cursor, saved, giver, self._giver = self.cursor, self.cursor.place, self._giver, None
-        passes.opened = self._peeked if passes.source is cursor.source else []
-        cursor.passes, cursor.upload = passes, upload
-        if passes.plan.rank and saved.ranks not in (None, self._ranks):  # keep this rank's own
+        """One epoch, or as many as it takes to have given `steps` batches."""
+        cursor, saved, saver, self._saver = self.cursor, self.cursor.current, self._saver, None
+        reader.opened = self._peeked if reader.source is cursor.source else []
+        cursor.reader, cursor.upload = reader, upload
+        if reader.plan.rank and saved.ranks not in (None, self._ranks):  # keep this rank's own
             for states in (saved.at_present, None if saved.done else saved.at_origin):
                 (states or [])[: len(GLOBAL)] = snapshot(GLOBAL)
         if saved.passes is None:
@@ -91,39 +91,41 @@ class Position:
             return
         if (not saved.in_pass) if steps is None else saved.done >= steps:
             return
-        if giver and self._stands_at(giver, saved) and giver.passes.plan == passes.plan:
-            cursor = self.cursor = copy.copy(giver)
-            giver.release()
-            cursor.place = dataclasses.replace(saved, at_present=None)
+        if saver and self._is_idle_at(saver, saved) and saver.reader.plan == reader.plan:
+            cursor = self.cursor = copy.copy(saver)
+            saver.release()
+            cursor.current = dataclasses.replace(saved, at_present=None)
             cursor.set_epoch(saved)
             restore(cursor.generators(), saved.at_present)
         else:
             cursor.catch_up(saved)
         yield from cursor.run(steps)
 
-    def over(self, batches: Iterator[Any], steps: int | None) -> Iterator[Any]:
-        """For `batches` that begin with the run's first, and whose passes are out of sight."""
+    def track(self, batches: Iterator[Any], steps: int | None) -> Iterator[Any]:
+        """Count `batches`, whose epochs are hidden from us. They start at the run's first batch."""
 
-        def marked() -> Iterator[Any]:
-            place, before = self.cursor.place, snapshot(GLOBAL)
+        def tracked() -> Iterator[Any]:
+            current, before = self.cursor.current, snapshot(GLOBAL)
             for batch in batches:
-                place.done, place.at_last, place.last = place.done + 1, before, sketch(batch)
+                current.done += 1
+                current.at_last, current.last = before, sketch(batch)
                 yield batch
                 before = snapshot(GLOBAL)
 
-        return self._from_origin(marked(), steps)
+        return self._from_origin(tracked(), steps)
 
     def counted(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """For `batches` that already go on from here, and that other processes read."""
-        origin = self.cursor.place.at_origin or snapshot(self.cursor.generators())
-        place = self.cursor.place = Bookmark(self.done, origin, alone=True)
+        """Count `batches`, which start at this position and are read by other processes."""
+        origin = self.cursor.current.at_origin or snapshot(self.cursor.generators())
+        current = self.cursor.current = Bookmark(self.done, origin, alone=True)
         for batch in batches:
-            place.done += 1
+            current.done += 1
             yield batch
 
-    def _stands_at(self, giver: Cursor | None, place: Bookmark) -> bool:
-        is_alike = giver is not None and giver.idle and giver.source is self.cursor.source
-        return bool(giver and is_alike and giver.place.done == place.done)
+    def _is_idle_at(self, saver: Cursor | None, saved: Bookmark) -> bool:
+        if saver is None or not saver.idle:
+            return False
+        return saver.source is self.cursor.source and saver.current.done == saved.done
 
     def _peek(self) -> Any:
         """The loader. It is kept for the run, unless making it drew random numbers."""
@@ -135,11 +137,11 @@ class Position:
         return loader
 
     def _from_origin(self, batches: Iterator[Any], steps: int | None) -> Iterator[Any]:
-        saved, generators = self.cursor.place, self.cursor.generators()
+        saved, generators = self.cursor.current, self.cursor.generators()
         if steps is not None and saved.done >= steps:
             return
         restore(generators, saved.at_origin)
-        place = self.cursor.place = Bookmark(at_origin=snapshot(generators))
+        current = self.cursor.current = Bookmark(at_origin=snapshot(generators))
         _skip(batches, saved.done if saved.alone else min(saved.done, 1))
         if saved.done and not saved.alone:
             early = snapshot(generators)
@@ -147,8 +149,8 @@ class Position:
                 _skip(batches, saved.done - 2)
                 restore(GLOBAL, saved.at_last)
                 _skip(batches, 1)
-            if saved.last and place.passes is None:
-                same = resemble(place.last or [], saved.last)
+            if saved.last and current.passes is None:
+                same = resemble(current.last or [], saved.last)
             else:
                 same = snapshot(generators) in (early, (saved.at_present or [])[: len(early)])
             if not same:

@@ -1,4 +1,4 @@
-"""How a rank is to read a loader, and what it gets of each batch."""
+"""The records that the other modules share: how a rank reads a loader, and what it gets."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ class Sharing(NamedTuple):
     """The ranks that split each batch between them."""
 
     group: Group
-    collectives: Callable[[], int]  # how many it has run
+    collectives: Callable[[], int]  # how many the group has run so far
 
 
 class ReadPlan(NamedTuple):
-    """The default gives a loader's batches as they are.
+    """How a rank reads a loader. The default gives the batches as they are.
 
     Attributes:
         seeded: each example of a `DataLoader` is loaded under a seed of its own.
         same_shapes: the ranks' shares of a batch must have equal shapes.
         same_padding: a share is padded as the whole batch would be, where that can be done.
-        pick: for the size of a batch, this rank's rows, in place of an equal share.
+        pick: maps the size of a batch to this rank's rows, in place of an equal share.
     """
 
     sharing: Sharing | None = None
@@ -47,29 +47,29 @@ class ReadPlan(NamedTuple):
         """This rank's rows of a batch of `count` examples."""
         if self.pick is not None:
             return self.pick(count)
-        each, left_over = divmod(count, self.ranks)
+        per_rank, left_over = divmod(count, self.ranks)
         if left_over:
             raise UsageError(
                 f"A batch of {count} cannot be split evenly among {self.ranks} ranks. Use a batch "
                 f"size that is a multiple of {self.ranks}, with drop_last=True for a short last "
                 "batch, or pass split=."
             )
-        return range(self.rank * each, (self.rank + 1) * each)
+        return range(self.rank * per_rank, (self.rank + 1) * per_rank)
 
 
 class LoadedBatch(NamedTuple):
-    """One batch of a pass.
+    """One batch of an epoch.
 
     Attributes:
-        mark: a few numbers by which a resumed run knows the batch again.
+        digest: a few numbers by which a resumed run recognizes the batch.
         size: the examples in the whole batch, if they were counted.
         rows: those of them that are in `share`.
         workers: the RNG states of the loader's workers after this batch.
-        whole: what `split=` made the share of.
+        whole: the batch that `split=` was given.
     """
 
     share: Any
-    mark: list[float]
+    digest: list[float]
     size: int | None = None
     rows: Sequence[int] = ()
     workers: Sequence[str | None] = ()
@@ -77,13 +77,13 @@ class LoadedBatch(NamedTuple):
 
 
 class Resume(NamedTuple):
-    """Where a pass goes on.
+    """Where an epoch resumes.
 
     Attributes:
         skipped: the batches that were given already, which need no share.
-        workers: as in the last of their `LoadedBatch`s.
-        age: the passes that persistent workers had begun before this one.
-        reread: they are to be loaded again.
+        workers: the workers' RNG states after the last of those.
+        age: the epochs that persistent workers had begun before this one.
+        reread: the skipped batches must be loaded again.
     """
 
     skipped: int

@@ -1,4 +1,4 @@
-"""What runs where a `DataLoader` loads: in a worker, or in this process if it has none."""
+"""Seeds each example and tracks RNG states, in a `DataLoader`'s workers or in this process."""
 
 from __future__ import annotations
 
@@ -14,32 +14,32 @@ from torch.utils.data import get_worker_info
 from samestep.data.generators import generators_in
 from samestep.utils.rng import GLOBAL, put_back, restore, snapshot
 
-_of_worker: list[Any] = []  # its generators, in a worker
+_worker_generators: list[Any] = []  # empty outside a worker
 
 
-def altered(loader: Any, **attributes: Any) -> Any:
+def copy_with(loader: Any, **attributes: Any) -> Any:
     """A copy of a `DataLoader`, whose own `setattr` would refuse these."""
     vars(twin := copy.copy(loader)).update(attributes)
     return twin
 
 
-def generators_of_examples(dataset: Any, collate: Any) -> list[Any]:
+def example_generators(dataset: Any, collate: Any) -> list[Any]:
     """The private generators that loading a batch may draw from."""
     inner = getattr(dataset, "dataset", None)
-    methods = [getattr(type(part), "__getitem__", None) for part in (dataset, inner)]
+    methods = [getattr(type(source), "__getitem__", None) for source in (dataset, inner)]
     return generators_in([dataset, collate, methods])
 
 
 def _seed(seed: int, private: Sequence[Any]) -> None:
-    """Left alone, the `private` generators would give each rank's examples the same numbers."""
-    others = [(generator, hash((seed, place)) % 2**32) for place, generator in enumerate(private)]
+    """Seed the global RNGs, and the `private` ones, which would otherwise repeat on each rank."""
+    others = [(generator, hash((seed, index)) % 2**32) for index, generator in enumerate(private)]
     for generator, number in [*((generator, seed) for generator in GLOBAL), *others]:
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(number).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(number)
         else:
-            (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(
-                number
-            )
+            generator.seed(number)
 
 
 class _SeededIndices(list[Any]):
@@ -73,7 +73,7 @@ class Task(NamedTuple):
         return _begin, tuple(self)  # a worker unpickles its task just before it loads
 
     def begin(self, private: Sequence[Any] = ()) -> Any:
-        """Set all that, with the loader's `private` generators, and give the indices."""
+        """Apply the states and seeds, also to the `private` generators, and give the indices."""
         return _begin(*self, private)
 
 
@@ -82,10 +82,10 @@ def _begin(
     seeds: Sequence[int],
     states: str | None,
     seeds_private: bool,
-    private: Sequence[Any] = _of_worker,
+    private: Sequence[Any] = _worker_generators,
 ) -> Any:
     if states is not None:
-        restore(_of_worker, json.loads(states))
+        restore(_worker_generators, json.loads(states))
     private = private if seeds_private else ()
     if seeds:
         _seed(seeds[0], private)
@@ -108,27 +108,27 @@ class WorkerHooks:
     def start(self, worker: int) -> None:
         if self._start is not None:
             self._start(worker)
-        _of_worker[:] = self._generators()
+        _worker_generators[:] = self._generators()
 
     def collate(self, examples: Any) -> tuple[Any, str | None]:
         batch = self._collate(examples)
         if self._complete is None:  # a generator that is made on first use cannot be set before
-            self._complete = len(self._generators()) == len(_of_worker)
-        return batch, json.dumps(snapshot(_of_worker)) if self._complete else None
+            self._complete = len(self._generators()) == len(_worker_generators)
+        return batch, json.dumps(snapshot(_worker_generators)) if self._complete else None
 
     def _generators(self) -> list[Any]:
         dataset = getattr(get_worker_info(), "dataset", None)
-        return [*generators_of_examples(dataset, self._collate), *(() if self._seeded else GLOBAL)]
+        return [*example_generators(dataset, self._collate), *(() if self._seeded else GLOBAL)]
 
 
 def read_twice(
     loader: Any, indices: Sequence[Any], summary: Callable[[Any], Any]
 ) -> Generator[Any]:
-    """Each example twice under one seed, in a worker if the loader has any. It leaves no trace."""
+    """Each example twice under one seed, in a worker if the loader has any. No RNG advances."""
     tasks = [Task([index], [0]) for index in indices for _ in range(2)]
     workers = min(loader.num_workers, 1)
     options = {"num_workers": workers, "prefetch_factor": 1, "persistent_workers": False}
     sampler = tasks if workers else map(Task.begin, tasks)
-    twin = altered(loader, batch_sampler=sampler, collate_fn=summary, generator=None, **options)
-    with put_back([*GLOBAL, *generators_of_examples(loader.dataset, None)]):
+    twin = copy_with(loader, batch_sampler=sampler, collate_fn=summary, generator=None, **options)
+    with put_back([*GLOBAL, *example_generators(loader.dataset, None)]):
         yield from twin

@@ -33,7 +33,7 @@ def synchronize(group: Group, model: nn.Module) -> None:
 
 
 class _Synchronized:
-    """A layer's own `forward`, which in a subclass may do more than normalize."""
+    """Wraps a layer's own `forward`, which in a subclass may do more than normalize."""
 
     def __init__(self, group: Group, forward: Callable[..., Any]) -> None:
         self._group: Group | None = group
@@ -47,16 +47,15 @@ class _Synchronized:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._group is None:  # a copy joins the ranks that it finds itself among, if any
-            here = (
-                world for world, board in store_barrier.boards.items() if board.knows_this_thread()
-            )
+            boards = store_barrier.boards.items()
+            here = (group for group, board in boards if board.knows_this_thread())
             made = (group for group, thread in makers.items() if thread == threading.get_ident())
-            self._group = next((w for w in (*here, *made) if isinstance(w, Group)), None)
-        with contextlib.nullcontext() if self._group is None else _OverRanks(self._group):
+            self._group = next((g for g in (*here, *made) if isinstance(g, Group)), None)
+        with contextlib.nullcontext() if self._group is None else _GlobalBatchNorm(self._group):
             return self._forward(*args, **kwargs)
 
 
-class _OverRanks(TorchFunctionMode):
+class _GlobalBatchNorm(TorchFunctionMode):
     def __init__(self, group: Group) -> None:
         super().__init__()
         self._group = group
@@ -78,19 +77,15 @@ class _OverRanks(TorchFunctionMode):
         eps: float = 1e-5,
     ) -> Tensor:
         if not training:
-            return F.batch_norm(
-                input, running_mean, running_var, weight, bias, False, momentum, eps
-            )
-        x = input.to(working_dtype(input.dtype))
+            return F.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+        group, x = self._group, input.to(working_dtype(input.dtype))
         dims, channels = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
         own_count = x.new_full([1], x.numel() // x.shape[1])
-        sums = sum_over_ranks(self._group, torch.cat([x.sum(dims), own_count]), "batch norm mean")
+        sums = sum_over_ranks(group, torch.cat([x.sum(dims), own_count]), "batch norm mean")
         any_rows, count = sums[-1].detach() > 0, sums[-1].detach().clamp(min=1)
         mean = sums[:-1] / count
         centered = x - mean.view(channels)  # a sum of squares would lose a small variance
-        squares = sum_over_ranks(
-            self._group, (centered * centered).sum(dims), "batch norm variance"
-        )
+        squares = sum_over_ranks(group, (centered * centered).sum(dims), "batch norm variance")
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
                 unbiased = squares / (count - 1).clamp(min=1)

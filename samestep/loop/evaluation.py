@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from samestep._errors import UsageError
 from samestep.data import LoaderSource, ReadPlan
 from samestep.data.digests import shapes_in
-from samestep.data.epochs import Padded
+from samestep.data.epochs import PaddedLoader
 from samestep.distributed.objects import all_gather_json
 from samestep.loop.interface import Runner
 from samestep.loop.loop_state import loop_state, models_of, require_between_runs
 from samestep.utils.rng import put_back
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 
-_ROW_EACH = "It must return tensors with a row for each example: average them afterwards."
+_ROW_EACH = "fn must return tensors with a row for each example: average them afterwards."
 
 
 def evaluate(
@@ -27,7 +27,7 @@ def evaluate(
 ) -> Any:
     """See `Backend.evaluate`."""
     require_between_runs(backend, "backend.evaluate")
-    can = backend.capabilities
+    capabilities = backend.capabilities
     if loop_state(backend).in_step:
         raise UsageError("backend.evaluate runs steps of its own. Call it outside @backend.step.")
     results: list[Any] = []
@@ -49,17 +49,17 @@ def evaluate(
         own = slice(None if real == rows else real)
         results.append(None if refusals else map_tensors(lambda x: x[own].clone(), result))
 
-    # A loader draws as it starts, which must not change the order of the training data.
+    # A loader uses the RNGs as it starts, which must not change the order of the training data.
     with put_back(), _in_eval_mode(models_of(backend)), torch.no_grad():
-        padded = Padded(source, plan, same_size=not can.eager)
-        steps = None if can.retrace else padded.measure()
-        batches = backend.batches(padded.again, steps, sharded=backend.world_size > 1)
+        padded = PaddedLoader(source, plan, same_size=not capabilities.eager)
+        steps = None if capabilities.retrace else padded.measure()
+        batches = backend.batches(padded.make_loader, steps, sharded=backend.world_size > 1)
         with contextlib.closing(batches):
             for batch in batches:
                 backend.on_host(keep, last := step(batch))
     if not padded.sizes:
         raise UsageError("The loader gave no batch to evaluate. Pass a function that makes one.")
-    if not can.numbers:
+    if not capabilities.numbers:
         return map_tensors(lambda x: torch.empty(0, *x.shape[1:], dtype=x.dtype), last)
     return _joined(backend, results, refusals[:1])
 
@@ -67,15 +67,15 @@ def evaluate(
 @contextlib.contextmanager
 def _in_eval_mode(models: Sequence[nn.Module]) -> Iterator[None]:
     modes = [(module, module.training) for model in models for module in model.modules()]
-    wholes = [(model, model.training) for model in models]
+    model_modes = [(model, model.training) for model in models]
     try:
         for model in models:
             model.eval()
         yield
     finally:
-        for model, training in wholes:
+        for model, training in model_modes:
             model.train(training)  # which a model may override
-        for module, training in modes:  # some parts may have been in the other mode
+        for module, training in modes:  # some submodules may have been in the other mode
             module.training = training
 
 
@@ -94,24 +94,24 @@ def _refusal_of(result: Any, rows: int | None, others: set[int]) -> str | None:
 def _joined(backend: Runner, results: list[Any], refusals: list[str]) -> Any:
     """The rows of all ranks. They are sent last, so that no step needs a collective."""
     found = [{_at(path): x for path, x in leaves(result) if x is not None} for result in results]
-    own = [{place: list(x.shape) for place, x in tensors.items()} for tensors in found]
-    everyone = (
-        all_gather_json(backend, refusals or own, "evaluate") if backend.world_size > 1 else [own]
-    )
+    own = [{key: list(x.shape) for key, x in tensors.items()} for tensors in found]
+    everyone: list[Any] = [own]
+    if backend.world_size > 1:
+        everyone = all_gather_json(backend, refusals or own, "evaluate")
     if refusals := [theirs[0] for theirs in everyone if isinstance(theirs[0], str)]:
         raise UsageError(refusals[0])
-    first = {place: tuple(shape[1:]) for place, shape in everyone[0][0].items()}
-    columns: dict[str, list[Tensor]] = {place: [] for place in first}
+    first = {key: tuple(shape[1:]) for key, shape in everyone[0][0].items()}
+    columns: dict[str, list[Tensor]] = {key: [] for key in first}
     for number, (tensors, *shapes) in enumerate(zip(found, *everyone, strict=True), start=1):
-        for form in ({place: tuple(shape[1:]) for place, shape in s.items()} for s in shapes):
-            for place in (p for p in first | form if form.get(p) != first.get(p)):
+        for form in ({key: tuple(shape[1:]) for key, shape in s.items()} for s in shapes):
+            for key in (k for k in first | form if form.get(k) != first.get(k)):
                 raise UsageError(
-                    f"fn gave rows of shape {first.get(place)}{place} for batch 1, and of "
-                    f"{form.get(place)} for batch {number}. Reduce or pad them to one shape."
+                    f"fn gave rows of shape {first.get(key)}{key} for batch 1, and of "
+                    f"{form.get(key)} for batch {number}. Reduce or pad them to one shape."
                 )
         for name, column in columns.items():
             column += _gathered(backend, tensors[name], [s[name][0] for s in shapes])
-    joined = (torch.cat(columns[place]) for place in found[0])
+    joined = (torch.cat(columns[key]) for key in found[0])
     return map_tensors(lambda _: next(joined), results[0])
 
 

@@ -16,7 +16,7 @@ from samestep.state.slots import Slot
 
 
 class Runner(Group):
-    """A `Backend`, as seen from below."""
+    """The part of `Backend` that this package uses."""
 
     name: str
     capabilities: Any
@@ -51,7 +51,7 @@ class Runner(Group):
     def assign(self, tensor: Tensor, value: Tensor) -> None: ...
 
     @abstractmethod
-    def initializing(self) -> AbstractContextManager[None]: ...
+    def initializing(self) -> AbstractContextManager[object]: ...
 
     @abstractmethod
     def adopt(self, optimizer: Any) -> None: ...

@@ -41,11 +41,11 @@ class Carried:
 
 @dataclass
 class LoopState:
-    """One backend's.
+    """What the loop remembers of one backend.
 
     Attributes:
         in_step: whether a step function is running.
-        seeded: whether it has a random state to save.
+        seeded: whether it has an RNG state to save.
         portable: the "seed", "step" and "rank" of portable dropout, while that is on.
         models: those that it has prepared.
     """
@@ -62,13 +62,13 @@ class _ThreadModels(threading.local):
 
 
 _thread = _ThreadModels()
-_records = WeakIdKeyDictionary()  # an outside backend may have no hash
+_states = WeakIdKeyDictionary()  # a third-party backend may have no hash
 
 
 def loop_state(backend: Runner) -> LoopState:
-    """`backend`'s record, which begins empty."""
-    record: LoopState = _records.get(backend) or _records.setdefault(backend, LoopState())
-    return record
+    """`backend`'s state, which is made on first use."""
+    state: LoopState = _states.get(backend) or _states.setdefault(backend, LoopState())
+    return state
 
 
 def add_model(backend: Runner, model: nn.Module) -> None:
@@ -78,14 +78,17 @@ def add_model(backend: Runner, model: nn.Module) -> None:
 
 
 def models_of(backend: Runner) -> list[nn.Module]:
-    """Its prepared models, and its twins': `get_backend` may make a new one for each caller."""
+    """Its prepared models, and those of this thread's other backends of the same class.
+
+    `get_backend` may make a new backend for each caller.
+    """
     return _alive([*loop_state(backend).models, *_thread.models[type(backend)]])
 
 
 def preparer_of(model: nn.Module) -> Any:
     """The backend that prepared `model`, or a model that it is part of, or None."""
-    for backend, record in reversed(list(_records.items())):
-        if any(part is model for whole in _alive(record.models) for part in whole.modules()):
+    for backend, state in reversed(list(_states.items())):
+        if any(module is model for root in _alive(state.models) for module in root.modules()):
             return backend
     return None
 

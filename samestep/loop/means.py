@@ -53,9 +53,8 @@ def global_mean(backend: Runner, total: Tensor, count: Tensor | float) -> Tensor
     counts = count if isinstance(count, Tensor) else backend.scalars([count], total.dtype)[0]
     count = counts.detach().to(total.device, total.dtype)
     # A mean over nothing is NaN, and stays so when it is multiplied by its count.
-    total = torch.where(
-        torch.logical_and(count == 0, total.isnan()), torch.zeros_like(total), total
-    )
+    is_empty_mean = torch.logical_and(count == 0, total.isnan())
+    total = torch.where(is_empty_mean, torch.zeros_like(total), total)
     if backend.world_size > 1:
         both = torch.stack(torch.broadcast_tensors(total, count))
         total, count = _SameOnAllRanks.apply(both, backend)

@@ -1,6 +1,6 @@
 """Adds the loop's services to `prepare`, `step` and `batches`, whoever has written them.
 
-An outside backend may override these without calling ours, and knows nothing of the services.
+A third-party backend may override these without calling ours, and knows nothing of the services.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from samestep.loop.interface import Runner
 from samestep.loop.loop_state import add_model, loop_state
 
 Method = Callable[..., Any]
-#: Where the engine, which lies above the backends, joins in on several ranks.
+#: Callbacks for several ranks. The engine registers them, since this layer cannot import it.
 after_prepare: list[Callable[[Any, nn.Module, bool], None]] = []
 before_evaluation: list[Callable[[Any], None]] = []
 
 
-def serve(kind: type) -> None:
-    """Wrap the methods that the backend class `kind` has, unless that has been done."""
+def serve(cls: type) -> None:
+    """Wrap the methods that the backend class `cls` has, unless that has been done."""
     services: dict[str, Method] = {
         "prepare": _prepare,
         "step": _step,
@@ -34,18 +34,18 @@ def serve(kind: type) -> None:
         "batches": resumable_batches,
     }
     for name, service in services.items():
-        method = inspect.getattr_static(kind, name)
+        method = inspect.getattr_static(cls, name)
         if inspect.isfunction(method) and getattr(method, "served", None) is not method:
-            setattr(kind, name, _served(name, method, service))
+            setattr(cls, name, _served(name, method, service))
 
 
 def _served(name: str, method: Method, service: Method) -> Method:
     @functools.wraps(method)
     def call(backend: Runner, /, *args: Any, **kwargs: Any) -> Any:
         own = functools.partial(method, backend)
-        first = getattr(type(backend), name)
-        if first is not call and getattr(first, "served", None) is first:  # reached by `super()`
-            return own(*args, **kwargs)
+        outermost = getattr(type(backend), name)
+        if outermost is not call and getattr(outermost, "served", None) is outermost:
+            return own(*args, **kwargs)  # reached by `super()`, so the service has run
         return service(backend, own, *args, **kwargs)
 
     vars(call)["served"] = call
@@ -70,31 +70,31 @@ def _prepare(
 
 
 def _evaluate(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
-    if backend.world_size > 1 and not loop_state(backend).in_step:  # where it is refused
+    if backend.world_size > 1 and not loop_state(backend).in_step:  # in a step, evaluate raises
         for service in before_evaluation:
             service(backend)
     return own(*args, **kwargs)
 
 
 def _step(backend: Runner, own: Method, function: Method, *args: Any, **kwargs: Any) -> Any:
-    record = loop_state(backend)
+    state = loop_state(backend)
 
     @functools.wraps(function)
     def step(*args: Any, **kwargs: Any) -> Any:
-        if record.in_step:  # part of a larger one
+        if state.in_step:  # nested in another step
             return function(*args, **kwargs)
-        record.in_step = True
+        state.in_step = True
         try:
-            if record.portable is None:
+            if state.portable is None:
                 return function(*args, **kwargs)
-            with portable_dropout(record.portable, backend.world_size, (args, kwargs)):
+            with portable_dropout(state.portable, backend.world_size, (args, kwargs)):
                 return function(*args, **kwargs)
         finally:
-            record.in_step = False
+            state.in_step = False
 
     return own(step, *args, **kwargs)
 
 
 def _run_update(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
-    with dropout_set_aside():  # an optimizer drops nothing, and need not pay for the watch
+    with dropout_set_aside():  # an optimizer drops nothing, and need not pay for the mode
         return own(*args, **kwargs)

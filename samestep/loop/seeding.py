@@ -1,4 +1,4 @@
-"""Seeds a backend's random state, and reads and restores it."""
+"""Seeds a backend's RNG state, and reads and restores it."""
 
 from __future__ import annotations
 
@@ -26,9 +26,7 @@ def seed(backend: Runner, n: int, portable: bool) -> None:
         raise UsageError(f"A seed must be a whole number from 0 to 2**63 - 1, not {n!r}.")
     require_between_runs(backend, "backend.seed")
     if loop_state(backend).in_step:
-        raise UsageError(
-            "backend.seed was called in a step, which may be replayed. Call it before."
-        )
+        raise UsageError("backend.seed was called in a step, which may be replayed. Call it first.")
     shared = broadcast_json(backend, n, "seed") if portable and backend.world_size > 1 else n
     _set_portable(backend, {"seed": residue(shared), "step": 0} if portable else None)
     random.seed(n)
@@ -39,7 +37,7 @@ def seed(backend: Runner, n: int, portable: bool) -> None:
 
 
 def capture(backend: Runner) -> dict[str, Any]:
-    """The random state, in which the tensors of portable dropout are still on the device."""
+    """The RNG state, in which the tensors of portable dropout are still on the device."""
     portable, generator = loop_state(backend).portable, backend.device_generator()
     return {
         "host": rng.pack(rng.snapshot(rng.GLOBAL)),
@@ -49,7 +47,7 @@ def capture(backend: Runner) -> dict[str, Any]:
 
 
 def restorer(backend: Runner, state: Mapping[str, Any]) -> Callable[[], None]:
-    """What undoes `capture`. The generator of another kind of device is left alone."""
+    """A function that restores what `capture` gave. Another device type's RNG is left alone."""
     host, device = rng.unpack(state["host"]), state["device"].get(backend.device.type)
     saved = state["portable"]
     portable = saved and {name: int(saved[name]) for name in ("seed", "step")}
@@ -87,18 +85,18 @@ def keep_apart(generator: Any, rank: int, before: Sequence[int], after: Sequence
 
 
 def _set_portable(backend: Runner, values: Mapping[str, int] | None) -> None:
-    record = loop_state(backend)
-    record.seeded = True
+    state = loop_state(backend)
+    state.seeded = True
     if values is None:
-        record.portable = None
+        state.portable = None
         return
     # Tensors, since the step changes, and since XLA's replicas must record one graph.
-    if record.portable is None:
+    if state.portable is None:
         with torch.inference_mode(False), backend.initializing():
-            beside, numbers = backend.zeros([1]), {"seed": 0, "step": 0, "rank": backend.rank}
+            like, numbers = backend.zeros([1]), {"seed": 0, "step": 0, "rank": backend.rank}
             slots = [Slot(name, (1,), torch.int32, number) for name, number in numbers.items()]
-            tensors = {slot.name: backend.allocate(slot, beside) for slot in slots}
-        record.portable = Carried(backend, tensors)
+            tensors = {slot.name: backend.allocate(slot, like) for slot in slots}
+        state.portable = Carried(backend, tensors)
     with backend.initializing():
         for name, value in values.items():
-            backend.assign(record.portable[name], torch.tensor([value], dtype=torch.int32))
+            backend.assign(state.portable[name], torch.tensor([value], dtype=torch.int32))

@@ -27,7 +27,7 @@ class Finding:
     """One reason why a step will not port.
 
     Attributes:
-        vendors: those that it troubles, of "xla" and "cerebras".
+        vendors: those that it affects, of "xla" and "cerebras".
     """
 
     kind: Kind

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,19 +43,12 @@ _VERDICTS = {
 }
 _SUBJECTS = {
     "data": "`.data`",
-    "dtype": "This dtype",
+    "dtype": "The dtype",
     "host tensor": "A host tensor",
     "lift_fresh": "`torch.tensor`",
     "random": "A random draw",
 }
-_USUAL_DTYPES = {
-    torch.float32,
-    torch.bfloat16,
-    torch.float16,
-    torch.int32,
-    torch.int64,
-    torch.bool,
-}
+_USUAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool}
 
 
 @dataclass(frozen=True)
@@ -109,24 +102,14 @@ def plain_name(op: Any) -> str:
     return name.removesuffix("_")
 
 
-class Role(NamedTuple):
-    """What an operation does with an argument."""
-
-    is_data: bool  # a Python number here reaches XLA's graph as an input
-    is_modified: bool
-
-
 @functools.cache
-def signature(op: Any) -> dict[str, Role]:
-    """An operation's arguments, by name and in order."""
-    row, info = table().get(plain_name(op)), op_info(op)
+def data_arguments(op: Any) -> dict[str, bool]:
+    """For each argument in order, whether a Python number there is an input of XLA's graph."""
+    row = table().get(plain_name(op))
     static = row is not None and row.xla == "static"
     return {
-        name: Role(
-            not static and any(word in str(argument.type) for word in ("number", "Tensor")),
-            name in info.written,
-        )
-        for name, argument in info.arguments.items()
+        name: not static and any(word in str(argument.type) for word in ("number", "Tensor"))
+        for name, argument in op_info(op).arguments.items()
     }
 
 

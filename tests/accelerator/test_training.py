@@ -55,7 +55,12 @@ def train(backend, name, folder=None):
 
 @pytest.mark.parametrize(
     ("device", "name"),
-    [(it, name) for it in DEVICES for name in OPTIMIZERS if it == "simulated" or name not in ALIKE],
+    [
+        (device, name)
+        for device in DEVICES
+        for name in OPTIMIZERS
+        if device == "simulated" or name not in ALIKE
+    ],
 )
 def test_an_optimizer_takes_the_cpus_steps_without_a_read(devices, device, pools, name, tmp_path):
     pool = devices[device]

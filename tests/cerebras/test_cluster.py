@@ -40,13 +40,13 @@ def feed(source, steps, position=None, sharded=False):
 def streamed(sent, shares, workers):
     """The rows of each step, as the vendor's input workers would give them to the wafers."""
     spec = SampleSpec(
-        [SampleSpec.TensorSpec(f"input_{it}", np.dtype("int64"), (1,), it) for it in (0, 1)]
+        [SampleSpec.TensorSpec(f"input_{n}", np.dtype("int64"), (1,), n) for n in (0, 1)]
     )
 
     def as_worker(rank):
         torch.manual_seed(100 + rank)
         ApplianceWorkerClusterResolver.configure(rank, len(shares) * workers, len(shares), workers)
-        pipe = InputGeneratorPyTorch(fw_user_deserialize(sent), spec, [[it] for it in shares])
+        pipe = InputGeneratorPyTorch(fw_user_deserialize(sent), spec, [[share] for share in shares])
         blocks = list(itertools.islice(pipe, STEPS))
         assert all((block[0] == -block[1]).all() for block in blocks)
         return [block[0].tolist() for block in blocks]
@@ -151,7 +151,7 @@ print([batch.item() for batch in fw_user_deserialize(input())()])
 def test_a_worker_needs_no_samestep_of_its_own(tmp_path):
     source = list(torch.arange(2).view(2, 1))
     loader = feed(source, 3).loader()
-    others = [it for it in sys.path if it and not os.path.exists(os.path.join(it, "samestep"))]
+    others = [path for path in sys.path if path and not os.path.exists(f"{path}/samestep")]
     worker = subprocess.run(
         [sys.executable, "-I", "-S", "-c", WORKER, *others],
         input=fw_user_serialize(loader.input_fn, recurse=True),

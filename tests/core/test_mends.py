@@ -107,9 +107,9 @@ def assign(x, rows, columns, value=1):
     ],
 )
 def test_a_mend_keeps_the_errors_of_plain_torch(call):
-    x, places = torch.zeros(2, 3, 4), torch.arange(2)
+    x, indices = torch.zeros(2, 3, 4), torch.arange(2)
     with pytest.raises((IndexError, RuntimeError, ValueError)) as expected:
-        call(x.clone(), places)
+        call(x.clone(), indices)
     with pytest.raises(expected.type, match=re.escape(str(expected.value))):
-        create_backend("strict").step(call)(x, places)
+        create_backend("strict").step(call)(x, indices)
     assert not x.any()

@@ -134,7 +134,7 @@ def test_other_data_is_refused():
     taken(batches := ss.Backend().batches(partial(iter, ROWS.split(4))), 2)
     other = ss.Backend().batches(partial(iter, ROWS.flip(0).split(4)))
     other.load_state_dict(batches.state_dict())
-    with pytest.raises(ValueError, match="begins with another batch"):
+    with pytest.raises(ValueError, match="begins with a different batch"):
         next(other)
 
 

@@ -162,7 +162,7 @@ def test_another_loader_is_refused_before_anything_is_loaded(other, message, tmp
 def test_another_order_is_refused_before_the_first_batch():
     next(batches := ss.Backend().batches(data.DataLoader(IDS, 4, shuffle=True)))
     (other := ss.Backend().batches(data.DataLoader(IDS, 4))).load_state_dict(batches.state_dict())
-    with pytest.raises(ValueError, match="begins with another batch"):
+    with pytest.raises(ValueError, match="begins with a different batch"):
         next(other)
 
 

@@ -13,40 +13,40 @@ from samestep.backends.strict import StrictBackend
 BATCHES = [(torch.ones(3, 2), torch.full((3, 1), float(number))) for number in range(3)]
 
 
-def train(body, in_step=lambda it: None, **options):
+def train(body, in_step=lambda loop: None, **options):
     """Three steps, each followed by `body`. It gives all that was passed to `keep`."""
     backend, seen = StrictBackend(**options), []
     model = backend.prepare(nn.Sequential(nn.Linear(2, 1), nn.BatchNorm1d(1)))
     optimizer = ss.SGD(model.parameters(), 0.1, momentum=0.9, backend=backend)
-    it = SimpleNamespace(backend=backend, model=model, weight=model[0].weight, keep=seen.append)
-    it.optimizer, it.send = optimizer, lambda value: backend.on_host(seen.append, value)
+    loop = SimpleNamespace(backend=backend, model=model, weight=model[0].weight, keep=seen.append)
+    loop.optimizer, loop.send = optimizer, lambda value: backend.on_host(seen.append, value)
 
     @backend.step
     def step(x, y):
-        it.aside = model(x)
-        (loss := (it.aside - y).square().mean()).backward()
+        loop.aside = model(x)
+        (loss := (loop.aside - y).square().mean()).backward()
         optimizer.step()
         optimizer.zero_grad()
-        in_step(it)
-        return loss, y, it.weight.clone()
+        in_step(loop)
+        return loss, y, loop.weight.clone()
 
     with contextlib.closing(backend.batches(BATCHES)) as batches:
-        for it.number, (x, it.y) in enumerate(batches, 1):
-            it.loss, it.labels, it.copy = step(x, it.y)
-            body(it)
-    backend.on_host(lambda _: None, it.weight)  # free again
+        for loop.number, (x, loop.y) in enumerate(batches, 1):
+            loop.loss, loop.labels, loop.copy = step(x, loop.y)
+            body(loop)
+    backend.on_host(lambda _: None, loop.weight)  # free again
     return seen
 
 
 REFUSED = {
-    "labels": (lambda it: it.send(it.y), 2, "later batch"),
-    "a view of them": (lambda it: it.send({"y": [it.y[0]]}), 2, "later batch"),
-    "labels at once": (lambda it: it.backend.to_host(it.y), 2, "later batch"),
-    "a weight": (lambda it: it.send(it.weight), 1, "checkpoint"),
-    "a weight at once": (lambda it: it.backend.to_host(it.weight.detach()), 1, "checkpoint"),
-    "a buffer": (lambda it: it.send(it.model[1].running_mean), 1, "checkpoint"),
-    "state": (lambda it: it.send(it.optimizer.state[it.weight]), 1, "checkpoint"),
-    "a late aside": (lambda it: it.number == 3 and it.send(it.aside), 3, "does not return"),
+    "labels": (lambda loop: loop.send(loop.y), 2, "later batch"),
+    "a view of them": (lambda loop: loop.send({"y": [loop.y[0]]}), 2, "later batch"),
+    "labels at once": (lambda loop: loop.backend.to_host(loop.y), 2, "later batch"),
+    "a weight": (lambda loop: loop.send(loop.weight), 1, "checkpoint"),
+    "a weight at once": (lambda loop: loop.backend.to_host(loop.weight.detach()), 1, "checkpoint"),
+    "a buffer": (lambda loop: loop.send(loop.model[1].running_mean), 1, "checkpoint"),
+    "state": (lambda loop: loop.send(loop.optimizer.state[loop.weight]), 1, "checkpoint"),
+    "a late aside": (lambda loop: loop.number == 3 and loop.send(loop.aside), 3, "does not return"),
 }
 
 
@@ -55,7 +55,7 @@ def test_a_read_is_refused_by_the_wafer_s_rules_alone(case):
     read, number, reason = REFUSED[case]
     reached = []
     with pytest.raises(ss.PortabilityError, match=reason) as raised:
-        train(lambda it: (reached.append(it.number), read(it)))
+        train(lambda loop: (reached.append(loop.number), read(loop)))
     (found,) = raised.value.findings
     assert (found.kind, found.vendors, found.file) == ("host-read", ("cerebras",), __file__)
     assert reached[-1] == number and found.fix
@@ -64,18 +64,21 @@ def test_a_read_is_refused_by_the_wafer_s_rules_alone(case):
 
 def test_a_weight_is_refused_from_inside_a_step_too():
     with pytest.raises(ss.PortabilityError, match="checkpoint"):
-        train(lambda it: None, in_step=lambda it: it.send(it.weight))
+        train(lambda loop: None, in_step=lambda loop: loop.send(loop.weight))
 
 
 @pytest.mark.parametrize(
     ("read", "count"),
     [
-        (lambda it: it.number == 3 and it.send(it.loss), 1),
-        (lambda it: it.number == 1 and it.send(it.y), 1),
-        (lambda it: it.number != 2 and it.send(it.aside), 2),
-        (lambda it: it.send(it.copy), 3),
-        (lambda it: it.send(torch.tensor(it.number)), 3),
-        (lambda it: it.backend.on_host(lambda: it.keep(it.backend.to_host(it.weight))), 3),
+        (lambda loop: loop.number == 3 and loop.send(loop.loss), 1),
+        (lambda loop: loop.number == 1 and loop.send(loop.y), 1),
+        (lambda loop: loop.number != 2 and loop.send(loop.aside), 2),
+        (lambda loop: loop.send(loop.copy), 3),
+        (lambda loop: loop.send(torch.tensor(loop.number)), 3),
+        (
+            lambda loop: loop.backend.on_host(lambda: loop.keep(loop.backend.to_host(loop.weight))),
+            3,
+        ),
     ],
 )
 def test_what_a_wafer_can_send_arrives(read, count):
@@ -83,17 +86,21 @@ def test_what_a_wafer_can_send_arrives(read, count):
 
 
 def test_labels_come_back_through_the_step():
-    assert [y[0].item() for y in train(lambda it: it.send(it.labels))] == [0, 1, 2]
+    assert [y[0].item() for y in train(lambda loop: loop.send(loop.labels))] == [0, 1, 2]
 
 
 def test_a_checkpoint_may_read_the_weights(tmp_path):
-    train(lambda it: ss.save(tmp_path / f"{it.number}", model=it.model, optimizer=it.optimizer))
+    train(
+        lambda loop: ss.save(
+            tmp_path / f"{loop.number}", model=loop.model, optimizer=loop.optimizer
+        )
+    )
     assert {"1", "2", "3"} <= {path.name for path in tmp_path.iterdir()}
 
 
 def test_a_result_taken_at_once_warns_once():
     with pytest.warns(UserWarning, match="on_host") as warned:
-        assert len(train(lambda it: it.keep(it.backend.to_host(it.loss)))) == 3
+        assert len(train(lambda loop: loop.keep(loop.backend.to_host(loop.loss)))) == 3
     assert [warning.filename for warning in warned] == [__file__]
 
 
@@ -106,5 +113,5 @@ def test_an_ordinary_loop_runs_and_warns_once_of_the_wafer(vendors, count, recwa
         model(x).sum().backward()
         optimizer.step()
         backend.on_host(print, y, model.weight)
-    warned = [it.filename for it in recwarn if "outside a step function" in str(it.message)]
+    warned = [w.filename for w in recwarn if "outside a step function" in str(w.message)]
     assert warned == [__file__] * count

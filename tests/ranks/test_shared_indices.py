@@ -32,8 +32,8 @@ class Counted(data.Dataset):
 
 
 def own(backend, examples):
-    each = len(examples) // backend.world_size
-    return examples[backend.rank * each :][:each]
+    per_rank = len(examples) // backend.world_size
+    return examples[backend.rank * per_rank :][:per_rank]
 
 
 def check_reads(backend):

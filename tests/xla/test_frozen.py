@@ -15,17 +15,17 @@ from tests.ranks.bodies import on_ranks
 from tests.support import assert_agree
 
 WRITES = [
-    lambda it: None,
-    lambda it: it.add_(1).mul_(2),
-    lambda it: it.view(-1)[::7].fill_(2),
-    lambda it: it.data.add_(1),
-    lambda it: it.__setitem__((slice(2), 3), 4),
-    lambda it: it.add_(1)[2].mul_(3),
-    lambda it: torch.add(it, 1, out=it),
+    lambda tensor: None,
+    lambda tensor: tensor.add_(1).mul_(2),
+    lambda tensor: tensor.view(-1)[::7].fill_(2),
+    lambda tensor: tensor.data.add_(1),
+    lambda tensor: tensor.__setitem__((slice(2), 3), 4),
+    lambda tensor: tensor.add_(1)[2].mul_(3),
+    lambda tensor: torch.add(tensor, 1, out=tensor),
     through_two_views,
-    lambda it: setattr(it, "data", it + 1),
-    lambda it: it.copy_(torch.arange(64.0).view(8, 8)),
-    lambda it: torch._foreach_add_([it], 1),
+    lambda tensor: setattr(tensor, "data", tensor + 1),
+    lambda tensor: tensor.copy_(torch.arange(64.0).view(8, 8)),
+    lambda tensor: torch._foreach_add_([tensor], 1),
 ]
 
 
@@ -64,7 +64,7 @@ def test_it_sleeps_through_a_resume_and_then_trains_as_in_torch(write, tmp_path)
         model.requires_grad_(True)
         step()
         step()
-        weights.append([it.detach().cpu() for it in (slot, *model.parameters())])
+        weights.append([tensor.detach().cpu() for tensor in (slot, *model.parameters())])
     assert_agree(*weights)
 
 

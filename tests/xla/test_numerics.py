@@ -30,7 +30,7 @@ def hlo_of(*tensors):
 def precisions(*tensors):
     """Of each product in the graph that is still to compute them."""
     products = re.findall(r" (?:dot|convolution)\(.*", hlo_of(*tensors))
-    return [(re.findall(r"operand_precision=\{(\w+)", it) or ["default"])[0] for it in products]
+    return [(re.findall(r"operand_precision=\{(\w+)", op) or ["default"])[0] for op in products]
 
 
 @contextlib.contextmanager
@@ -86,7 +86,7 @@ def test_muon_is_exact_and_the_model_keeps_the_user_s_precision(xla, given):
         found = precisions(model.weight)
         assert torch_xla.backends.get_mat_mul_precision() == "high"
     assert of_the_model == ["high", "high"]
-    assert [it for it in found if it != "highest"] == of_the_model and "highest" in found
+    assert [level for level in found if level != "highest"] == of_the_model and "highest" in found
 
 
 def test_kfac_is_exact_hooks_included(xla):
@@ -97,7 +97,9 @@ def test_kfac_is_exact_hooks_included(xla):
         of_the_model = precisions(model.weight.grad)
         kfac.step()
         found = precisions(model.weight.grad)
-    assert [it for it in found if it != "highest"] == of_the_model == ["default", "default"]
+    assert (
+        [level for level in found if level != "highest"] == of_the_model == ["default", "default"]
+    )
     assert "highest" in found
 
 

@@ -41,7 +41,7 @@ def test_an_overflow_does_not_spread_to_later_collectives(backend):
         spoiled = backend.all_gather(backend.tensor([torch.inf, 1.0]))
         later = backend.all_reduce(backend.ones((2,))), backend.all_gather(backend.ones((2,)))
     assert backend.to_host(spoiled).tolist() == [[torch.inf, 1]] * 2
-    assert [backend.to_host(it).tolist() for it in later] == [[2, 2], [[1, 1], [1, 1]]]
+    assert [backend.to_host(tensor).tolist() for tensor in later] == [[2, 2], [[1, 1], [1, 1]]]
 
 
 @on_ranks

@@ -26,7 +26,7 @@ def pool(pools):
 def part_of(tensor):
     """The shape of what each device really holds."""
     torch_xla.sync(wait=True)
-    (shape,) = {tuple(it.data.shape) for it in xs.XLAShardedTensor(tensor).local_shards}
+    (shape,) = {tuple(shard.data.shape) for shard in xs.XLAShardedTensor(tensor).local_shards}
     return shape
 
 
@@ -57,7 +57,7 @@ class Run:
         return [part_of(self.optimizer.state[p][slot] if slot else p) for p in params]
 
     def weights(self):
-        return {name: it.detach().cpu() for name, it in self.model.named_parameters()}
+        return {name: param.detach().cpu() for name, param in self.model.named_parameters()}
 
 
 WHOLE = [(8, 6), (8,), (7, 8), (7,), (3, 7)]
@@ -77,8 +77,8 @@ def test_spread_state_stays_so_through_steps_masks_and_loads(backend, tmp_path):
     make = partial(ss.LAMB, shard_state=True, max_grad_norm=0.1, skip_nonfinite=True)
     run, plain = Run(backend, make), Run(ss.Backend(), make)
     assert run.parts("exp_avg") == SPREAD
-    for each in (run, plain):
-        each.take(1).optimizer.prune(0.3)
+    for trainer in (run, plain):
+        trainer.take(1).optimizer.prune(0.3)
     assert run.parts("exp_avg") == SPREAD
     run.take(2).assert_settled()
     assert (run.parts("exp_avg_sq"), run.parts()) == (SPREAD, WHOLE)
@@ -137,7 +137,7 @@ class Record:
 def test_batches_are_split_by_rows(backend):
     sizes = {8: 2, 6: 3, 7: 7, 1: 1}
     given = [Record(loops.wave(n, 3), {"id": torch.arange(n), "scale": 2}) for n in sizes]
-    with pytest.warns(UserWarning, match="no multiple of 4"):
+    with pytest.warns(UserWarning, match="not a multiple of 4"):
         batches = list(backend.batches(given))
     for batch, host in zip(batches, given, strict=True):
         batch.x.sum().item()  # data that no graph has needed is still on the host
@@ -152,7 +152,7 @@ def test_an_embedding_takes_a_last_batch_of_any_size(backend):
     """XLA aborts where it would have to pad the indices."""
     model = backend.prepare(nn.Embedding(7, 3))
     for tokens in backend.batches([torch.arange(7), torch.arange(6)]):
-        backend.step(lambda it: model(it).sum().backward())(tokens)
+        backend.step(lambda batch: model(batch).sum().backward())(tokens)
     assert model.weight.grad[:, 0].tolist() == [2] * 6 + [1]
 
 
@@ -161,7 +161,7 @@ def test_batch_norm_sees_the_whole_batch(backend):
     plain = nn.BatchNorm1d(3)
     model, x = backend.prepare(copy.deepcopy(plain)), loops.wave(8, 3) + 1
     assert_agree(backend.step(model)(next(backend.batches([x]))).cpu(), plain(x))
-    assert_agree({k: it.cpu() for k, it in model.state_dict().items()}, dict(plain.state_dict()))
+    assert_agree({k: v.cpu() for k, v in model.state_dict().items()}, dict(plain.state_dict()))
 
 
 def test_dropout_means_and_resumes_follow_one_cpu(pool, tmp_path):

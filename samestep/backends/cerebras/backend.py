@@ -9,11 +9,11 @@ import contextlib
 import functools
 import gc
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import cerebras.pytorch as cstorch
 import torch
@@ -24,16 +24,17 @@ from cerebras.pytorch.utils.step_closures import StepClosureContext
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
-from samestep.backends.base import Backend, Capabilities
+from samestep.backends.base import Backend, Capabilities, P, R
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_tables
-from samestep.backends.cerebras.stand_in import OptimizerProxy
+from samestep.backends.cerebras.proxy import OptimizerProxy
 from samestep.backends.cerebras.updates import UpdateWatch
 from samestep.backends.inspector import Inspector, Lowering
-from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split, check_steps
+from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split
+from samestep.data.batches import check_steps
 from samestep.loop.batching import read_plan
-from samestep.quirks import host_reads, trace_once
+from samestep.quirks import wafer
 from samestep.quirks.findings import CEREBRAS, Finding, PortabilityError, distinct
 from samestep.quirks.mends import Mender, suspended
 from samestep.state.slots import Slot
@@ -42,12 +43,9 @@ from samestep.utils.rng import GLOBAL, snapshot
 from samestep.utils.tempdirs import plain_folder
 from samestep.utils.trees import tensors_in
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 
 class _CerebrasMode(Backend):
-    """All that the three modes share, which is nearly everything."""
+    """The base of the three modes."""
 
     capabilities = Capabilities(
         ranks=False, eager=False, retrace=False, decompositions=False, float64=False
@@ -55,7 +53,7 @@ class _CerebrasMode(Backend):
 
     def __init__(
         self,
-        kind: str,
+        backend_type: str,
         *,
         timeout: float | None = None,
         checkpoint_steps: int | None = None,
@@ -71,17 +69,15 @@ class _CerebrasMode(Backend):
         if self.evidence != "hardware" and "artifact_dir" not in vendor_options:
             self._scratch = plain_folder()  # the vendor puts its path in a shell command, unquoted
             vendor_options["artifact_dir"] = self._scratch.name
-        self._vendor = cstorch.backend(kind, **vendor_options)
+        self._vendor = cstorch.backend(backend_type, **vendor_options)
         if self._vendor.is_csx:  # its default, float16, would need a loss scaler
             cstorch.amp.set_half_dtype(half_dtype)
         super().__init__(self._vendor.torch_device, timeout=timeout)
         self._checkpoint_steps = checkpoint_steps
-        self._stand_ins: weakref.WeakKeyDictionary[Any, OptimizerProxy] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._stand_ins: WeakKeyDictionary[Any, OptimizerProxy] = WeakKeyDictionary()
         self._executor: Any = None
-        self._run = trace_once.ReplayedLoop()
-        self._repeated: object = None  # the loop's batch, once that is only the first one again
+        self._run = wafer.ReplayedLoop()
+        self._repeated: object = None  # the loop's batch, once it merely repeats the first
         self._results: list[Tensor] = []
         self._captures: list[Site] = []  # where the run's steps may have frozen a tensor
         self._traced_callbacks: list[Callable[[], None]] | None = None
@@ -115,7 +111,7 @@ class _CerebrasMode(Backend):
             if StepClosureContext.step_closure_stack:
                 self._require_checkpoint_step()
             else:
-                self._refuse(self._unreadable(tensor) or [host_reads.too_soon(calling_site())])
+                self._refuse(self._unreadable(tensor) or [wafer.early_read(calling_site())])
         # The vendor crashes on reading what it has dropped, or has only recorded so far.
         if self._vendor.device.config.drop_data:
             raise SetupError(f"{self.name} keeps no values. Select cerebras:cpu to read them.")
@@ -133,10 +129,8 @@ class _CerebrasMode(Backend):
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         super().assign(tensor, value.to(tensor.dtype).to(self.device))
 
-    @contextlib.contextmanager
-    def initializing(self) -> Iterator[None]:
-        with contextlib.nullcontext() if self._vendor.is_tracing else self._vendor.device:
-            yield
+    def initializing(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self._vendor.is_tracing else self._vendor.device
 
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
         callbacks: list[Callable[[], None]] = []
@@ -173,26 +167,26 @@ class _CerebrasMode(Backend):
             return
         vendor = self._vendor._impl  # noqa: SLF001
         models = list(vendor._compiled_models)  # noqa: SLF001
-        at_first = {model: [*model.parameters(), *model.buffers()] for model in models}
+        initial_tensors = {model: [*model.parameters(), *model.buffers()] for model in models}
         watch = UpdateWatch([inputs, vendor.state_dict() | {"model": None}])
 
-        def announce(model: nn.Module, part: nn.Module) -> None:
+        def announce(model: nn.Module, module: nn.Module) -> None:
             if vendor._active_model_id is None:  # noqa: SLF001
-                _announce_model(part if part in at_first else model, ())
+                _announce_model(module if module in initial_tensors else model, ())
 
         before = snapshot(GLOBAL[1:])  # Python's and numpy's, whose draws `watch` cannot see
         with (
             self._run.stepping(function, self._stand_ins),
-            trace_once.hearing_calls(models, announce),
+            wafer.watching_calls(models, announce),
             watch,
         ):
             yield
-        carried = [vendor.state_dict(), at_first.get(vendor.model)]
-        noise = map(trace_once.frozen_input, watch.noise)
-        self._refuse(distinct([*map(trace_once.lost_update, watch.lost(carried)), *noise]))
+        carried = [vendor.state_dict(), initial_tensors.get(vendor.model)]
+        noise = map(wafer.frozen_input, watch.noise)
+        self._refuse(distinct([*map(wafer.lost_update, watch.lost(carried)), *noise]))
         if snapshot(GLOBAL[1:]) != before:
-            uploads = distinct(map(trace_once.frozen_input, watch.uploads))  # which have a line
-            self._refuse(uploads or [trace_once.frozen_draw(calling_site())])
+            uploads = distinct(map(wafer.frozen_input, watch.uploads))  # which have a line
+            self._refuse(uploads or [wafer.frozen_draw(calling_site())])
         self._captures += watch.uploads + watch.constants(carried)
 
     def _refuse(self, findings: list[Finding]) -> None:
@@ -204,10 +198,10 @@ class _CerebrasMode(Backend):
         if not (asked and self._vendor.is_csx):
             return []
         if not asked.isdisjoint(map(id, tensors_in(self._repeated))):
-            return [host_reads.of_batch(calling_site())]
+            return [wafer.batch_read(calling_site())]
         models = self._vendor._impl._compiled_models  # noqa: SLF001
-        if not asked.isdisjoint(map(id, host_reads.carried_by(models, self._stand_ins))):
-            return [host_reads.of_state(calling_site())]
+        if not asked.isdisjoint(map(id, wafer.carried_by(models, self._stand_ins))):
+            return [wafer.state_read(calling_site())]
         return []
 
     def batches(
@@ -248,7 +242,7 @@ class _CerebrasMode(Backend):
         if steps is not None and steps <= position.done:
             return
         if self._executor is not None:
-            raise PortabilityError([trace_once.nested_run(calling_site())])
+            raise PortabilityError([wafer.nested_run(calling_site())])
         if self._vendor.is_csx:
             gc.collect()  # the vendor would carry the state of optimizers that are no longer used
             feed = feeding.Feed(source, steps, position, plan, sharded)
@@ -269,19 +263,19 @@ class _CerebrasMode(Backend):
         self._executor = cstorch.utils.data.DataExecutor(
             loader, num_steps=left, checkpoint_steps=every
         )
-        self._run, self._captures = trace_once.ReplayedLoop(), []
+        self._run, self._captures = wafer.ReplayedLoop(), []
         try:
             run = position.counted(self._executor) if self._vendor.is_csx else self._executor
             for number, batch in enumerate(run):
                 self._repeated = batch if number else None
                 yield batch
-                self._refuse(self._run.end_round())
+                self._refuse(self._run.end_iteration())
             self._executed(self._executor.artifact_dir)
         finally:
             self._executor, self._repeated, self._results = None, None, []
 
     def _executed(self, artifacts: Path) -> None:
-        """Hears that a run of `batches` has ended."""
+        """Called with the vendor's artifacts as a run of `batches` ends."""
 
     def mend_model(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         if self._vendor.is_csx and register_tables(model):
@@ -416,4 +410,4 @@ class CerebrasValidateBackend(_CerebrasMode):
     def _executed(self, artifacts: Path) -> None:
         lowering = self.inspector.lowering = read_lowering(artifacts / "cirh.mlir")
         if lowering.frozen:
-            self._refuse(distinct(map(trace_once.frozen_input, self._captures or [calling_site()])))
+            self._refuse(distinct(map(wafer.frozen_input, self._captures or [calling_site()])))

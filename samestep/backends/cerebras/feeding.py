@@ -1,4 +1,4 @@
-"""Gives the vendor a loader that goes on from a position, and the number of batches to take.
+"""Gives the vendor a loader that resumes from a position, and the number of batches left.
 
 That number is None if the loader has no length.
 """
@@ -7,10 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import io
 import itertools
+import operator
 import sys
-from collections.abc import Generator, Iterator
-from functools import partial
+import zipfile
+from collections.abc import Callable, Generator, Iterator
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cerebras.pytorch import distributed
@@ -20,23 +24,30 @@ from cerebras.pytorch.utils.nest import visit_torch_tensors
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep.backends.cerebras.shipping import WithPackage
-from samestep.data import LoaderSource, Position, ReadPlan, open_loader, stream
+from samestep.data import LoaderSource, Position, ReadPlan, stream
 from samestep.data.digests import resemble, sketch
-from samestep.data.loaders import epoch_of, is_indexed, length_of, set_epoch
-from samestep.quirks import trace_once
+from samestep.data.loaders import epoch_of, is_indexed, length_of, open_loader, set_epoch
+from samestep.quirks import wafer
 from samestep.quirks.findings import PortabilityError
 from samestep.utils.callers import NOWHERE, calling_site
 from samestep.utils.rng import put_back
 from samestep.utils.trees import tensors_in
 
-_MAX_BYTES, _MAX_BATCHES = 1 << 30, 10_000  # how much the offline tracer's caller reads
+_MAX_BYTES, _MAX_BATCHES = 1 << 30, 10_000  # how far `check_shapes` reads
+_INSTALL = """
+import atexit, importlib.util, io, shutil, sys, tempfile, zipfile
+if importlib.util.find_spec("samestep") is None:
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
+    sys.path.append(folder)
+"""
 
 
 def for_this_process(
     source: LoaderSource, steps: int | None, position: Position, plan: ReadPlan
 ) -> tuple[DataLoader, int | None]:
-    """In the CPU mode. Its passes are in sight, so they move `position` on themselves."""
+    """For the CPU mode, where this process reads the loader and so advances `position`."""
     batches = stream(_Opener(source), steps, plan, position)
     first = list(itertools.islice(batches, 1))  # which opens the loader
     total = length_of(position.cursor.loader) if steps is None else steps
@@ -45,7 +56,7 @@ def for_this_process(
 
 
 class Feed:
-    """On a cluster, whose workers each unpickle the loader and read it out of sight."""
+    """For a cluster, whose workers each unpickle the loader and read it in their own process."""
 
     def __init__(
         self,
@@ -56,19 +67,19 @@ class Feed:
         sharded: bool,
     ) -> None:
         self._source, self._plan, self._sharded = source, plan, sharded
-        self._state = position.state()  # with the random states by which all of them will shuffle
+        self._state = position.state()  # with the RNG states by which all of them will shuffle
         position.load(self._state)
         total = length_of(_Opener(source)()) if steps is None else steps
         self.left = total and max(total - position.given(steps), 0)
         self._steps = steps
-        self._hosts_batch: list[float] = []
+        self._host_sketch: list[float] = []
 
     def loader(self) -> DataLoader:
-        """What the vendor sends them."""
-        return DataLoader(WithPackage(self._read))
+        """The vendor's loader, which it pickles for the workers."""
+        return DataLoader(_WithPackage(self._read))
 
     def check_workers(self, wafers: int, workers_each: int) -> None:
-        """Refuse a loader of which the workers would stream other rows than one process does."""
+        """Refuse a loader from which the workers would stream different rows than one process."""
         done, several = self._state["done"], wafers * workers_each > 1
         if self._sharded and done and workers_each > 1:
             raise SetupError(
@@ -76,7 +87,7 @@ class Feed:
                 "Leave it out, or set `num_workers_per_csx=1`."
             )
         if self._sharded and several:
-            self._hosts_batch = self._first()[0]
+            self._host_sketch = self._first()[0]
         elif (several or done) and not resemble(self._first()[1], self._first()[1]):
             raise SetupError(
                 "The loader gives other batches each time that it is made, so the cluster's "
@@ -91,10 +102,10 @@ class Feed:
         if size and length and length > 1 and not loader.drop_last and (self.left or 0) > 1:
             short, ahead = len(loader.sampler) % size, -(self._state["done"] + 1) % length
             if short and ahead < (self.left or 0):
-                difference = f"The last batch of a pass has {short} examples and not {size}"
-                raise PortabilityError([trace_once.other_shape(site, difference)])
+                difference = f"The last batch of an epoch has {short} examples and not {size}"
+                raise PortabilityError([wafer.other_shape(site, difference)])
         limit = min(filter(None, [self.left, length, _MAX_BATCHES])) if read else 0
-        run, unread = trace_once.ReplayedLoop(), _MAX_BYTES
+        run, unread = wafer.ReplayedLoop(), _MAX_BYTES
         with put_back(), contextlib.closing(self._on_host()) as batches:
             for batch in itertools.islice(batches, limit if limit > 1 else 0):
                 if findings := run.reshaped(batch, site):
@@ -129,13 +140,13 @@ class Feed:
 
     def _on_worker(self) -> Iterator[Any]:
         is_first = distributed.service_resolver().cluster_spec.task().rank == 0
-        if self._hosts_batch and not is_first and resemble(self._first()[0], self._hosts_batch):
+        if self._host_sketch and not is_first and resemble(self._first()[0], self._host_sketch):
             raise SetupError(
                 "With sharded=True, the loader must shard itself by cerebras.pytorch.distributed, "
                 "but it gives this worker the same rows as the first. Leave sharded=True out."
             )
-        position, state, run = Position(self._source), self._state, trace_once.ReplayedLoop()
-        # What a cluster saved has the host's random states, which its workers never had.
+        position, state, run = Position(self._source), self._state, wafer.ReplayedLoop()
+        # What a cluster saved has the host's RNG states, which its workers never had.
         position.load(state | {"alone": state["passes"] is None})
         endless = stream(self._source, sys.maxsize, self._plan, position)  # it reads past the end
         for number, batch in enumerate(endless):
@@ -152,7 +163,7 @@ def _own_rows(batches: Iterator[Any]) -> Iterator[Any]:
     cluster = distributed.service_resolver().cluster_spec
     worker = cluster.task()
     sizes = {t.wse_id: distributed.get_streaming_batch_size(1, t.rank) for t in cluster.tasks}
-    start = sum(size for wafer, size in sizes.items() if wafer < worker.wse_id)
+    start = sum(size for wse_id, size in sizes.items() if wse_id < worker.wse_id)
     start += worker.local_rank * sum(sizes.values())
     own = range(start, start + sizes[worker.wse_id])
     cycle, seen = cluster.num_workers_per_csx * sum(sizes.values()), 0
@@ -178,3 +189,34 @@ class _Opener(NamedTuple):
 
     def __call__(self) -> Any:
         return DataLoader(partial(open_loader, self.source)).dataloader
+
+
+class _WithPackage:
+    """Stands for `function`, and is unpickled as that, even where samestep is not installed.
+
+    The packages of a cluster's workers come from `pip freeze`, and no index has this one.
+    """
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+
+    def __call__(self) -> Any:
+        return self._function()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((_Package(), self._function), 1)  # unpickled in this order
+
+
+class _Package:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (_INSTALL, {"archive": _archive()})
+
+
+@cache
+def _archive() -> bytes:
+    package, packed = Path(__file__).parents[2], io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for path in package.rglob("*"):
+            if "__pycache__" not in path.parts:
+                archive.write(path, path.relative_to(package.parent))
+    return packed.getvalue()

@@ -1,4 +1,4 @@
-"""Puts any torch optimizer before Cerebras's tracer, so that `samestep check` can judge it."""
+"""Runs any torch optimizer under Cerebras's tracer, so that `samestep check` can judge it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import cerebras.pytorch as cstorch
 
-from samestep.backends.cerebras.stand_in import OptimizerProxy
+from samestep.backends.cerebras.proxy import OptimizerProxy
 from samestep.backends.inspector import Lowering
 
 
@@ -18,8 +18,8 @@ def stepper(optimizer: Any) -> Callable[..., object]:
     """What to call in place of `optimizer.step`, under the tracer."""
     if isinstance(optimizer, cstorch.optim.Optimizer):
         return optimizer.step
-    stand_in = OptimizerProxy(optimizer)
-    return lambda *args: stand_in.step(lambda: optimizer.step(*args))
+    proxy = OptimizerProxy(optimizer)
+    return lambda *args: proxy.step(lambda: optimizer.step(*args))
 
 
 @contextlib.contextmanager

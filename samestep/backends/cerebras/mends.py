@@ -46,7 +46,7 @@ def register_tables(model: nn.Module) -> bool:
 
 
 class _WaferAutocast(torch.autocast):
-    """A wafer mixes precisions unasked, so only turning that off has an effect."""
+    """A wafer always mixes precisions, so only turning that off has an effect."""
 
     def __enter__(self) -> Any:
         self._block = contextlib.ExitStack()
@@ -72,8 +72,8 @@ def _is_autocast_enabled(device_type: str) -> Any:
     return True if device_type == _LAZY else NotImplemented
 
 
-class _Draws(TorchDispatchMode):
-    """Keeps the results of random operations or, given those, hands them out in their place."""
+class _RandomReplay(TorchDispatchMode):
+    """Records the results of random operations or, given `kept` ones, replays those instead."""
 
     def __init__(self, kept: list[Any] | None = None) -> None:
         super().__init__()
@@ -95,13 +95,13 @@ class WaferRecomputation(Recomputation):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         def again(*args: Any, **kwargs: Any) -> Any:
-            with _Draws(self._draws.kept):
+            with _RandomReplay(self._draws.kept):
                 return function(*args, **kwargs)
 
         super().__init__(again)
-        self._draws = _Draws()
+        self._draws = _RandomReplay()
 
-    def computing(self) -> _Draws:
+    def computing(self) -> _RandomReplay:
         return self._draws
 
 

@@ -33,7 +33,7 @@ def _memory(tensor: Tensor) -> int:
 
 
 class UpdateWatch(TorchFunctionMode):
-    """Notes each tensor from before the step whose value the step reads.
+    """Records each tensor from before the step whose value the step reads.
 
     Args:
         exempt: the batch, and the state that the vendor holds as the step begins.
@@ -46,7 +46,7 @@ class UpdateWatch(TorchFunctionMode):
     def __init__(self, exempt: object) -> None:
         super().__init__()
         self._exempt = list(tensors_in(exempt))
-        self._met = WeakTensorKeyDictionary()
+        self._seen = WeakTensorKeyDictionary()
         self._reads: list[_TensorRead] = []
         self._drawn = WeakTensorKeyDictionary()
         self.uploads: list[Site] = []
@@ -56,9 +56,9 @@ class UpdateWatch(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         is_attribute = name == "__get__" and getattr(func.__self__, "__name__", "") != "data"
         for tensor in () if is_attribute else tensors_in((args, kwargs)):
-            if tensor not in self._met:
-                self._met[tensor] = None
-                if not (name in _OVERWRITES and tensor is args[0]) and _is_older(tensor):
+            if tensor not in self._seen:
+                self._seen[tensor] = None
+                if not (name in _OVERWRITES and tensor is args[0]) and _predates_step(tensor):
                     facts = tensor._version, _memory(tensor), calling_site()  # noqa: SLF001
                     self._reads.append(_TensorRead(weakref.ref(tensor), *facts))
         on_host = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_cpu]
@@ -66,7 +66,7 @@ class UpdateWatch(TorchFunctionMode):
         before, result = generator.get_state(), func(*args, **kwargs)
         is_noise = any(tensor in self._drawn for tensor in on_host)
         for tensor in tensors_in(result):
-            self._met[tensor] = None
+            self._seen[tensor] = None
             if tensor.is_cpu and (is_noise or not before.equal(generator.get_state())):
                 self._drawn[tensor] = None
             elif not tensor.is_cpu and (is_noise or any(source.ndim for source in on_host)):
@@ -87,12 +87,12 @@ class UpdateWatch(TorchFunctionMode):
         safe = self._safe(carried)
         for reference, version, memory, site in self._reads:
             tensor = reference()
-            changed = tensor is None or tensor._version != version or not _is_older(tensor)  # noqa: SLF001
+            changed = tensor is None or tensor._version != version or not _predates_step(tensor)  # noqa: SLF001
             if changed and memory not in safe:
                 yield site
 
 
-def _is_older(tensor: Tensor) -> bool:
+def _predates_step(tensor: Tensor) -> bool:
     if tensor.device.type != "lazy" or torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # noqa: SLF001
         return False
     return bool(cerebras_pytorch_lib.has_backend_data(tensor))

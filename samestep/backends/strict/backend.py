@@ -9,30 +9,67 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from samestep._errors import SamestepWarning, UsageError
-from samestep.backends.base import Capabilities
-from samestep.backends.strict.carrying import watching_models
+from samestep.backends.base import Capabilities, P, R
+from samestep.backends.inspector import Inspector
 from samestep.backends.strict.history import History
-from samestep.backends.strict.inspector import StrictInspector
 from samestep.backends.strict.reading import ReadChecker
-from samestep.backends.strict.snapshot import watching_optimizers
+from samestep.backends.strict.snapshot import watching_models, watching_optimizers
 from samestep.backends.strict.trace import StepTrace
+from samestep.backends.strict.tracer import Tracer
 from samestep.backends.torch_native import CPUBackend
 from samestep.data import Batches, LoaderSource, Split
 from samestep.loop.dropout.rows import cloned
-from samestep.quirks import host_reads, trace_once
-from samestep.quirks.findings import CEREBRAS, VENDORS, XLA, Finding, distinct
+from samestep.quirks import wafer
+from samestep.quirks.findings import CEREBRAS, VENDORS, XLA, Finding, PortabilityError, distinct
 from samestep.quirks.mends import Mender, suspended
 from samestep.utils.callers import NOWHERE, calling_site
 from samestep.utils.trees import map_tensors, tensors_in
 
-P = ParamSpec("P")
-R = TypeVar("R")
+
+class StrictInspector(Inspector):
+    """Counts the graphs that XLA would compile.
+
+    Attributes:
+        tracer: what records the steps.
+    """
+
+    def __init__(self) -> None:
+        self.tracer = Tracer()
+        self._graphs: set[int] = set()
+        self._host_reads = 0
+        self._collected: list[Finding] | None = None
+
+    def graph_counts(self) -> dict[str, int]:
+        return {"compilations": len(self._graphs), "transfers to the host": self._host_reads}
+
+    @contextlib.contextmanager
+    def findings(self) -> Iterator[list[Finding]]:
+        findings: list[Finding] = []
+        self._collected = findings
+        try:
+            yield findings
+        finally:
+            self._collected = None
+            findings[:] = distinct(findings)
+
+    def add(self, trace: StepTrace, findings: list[Finding]) -> None:
+        """Count a step. Report its `findings`."""
+        self._graphs.add(trace.xla_graph)
+        self._host_reads += trace.host_reads
+        self.report(findings)
+
+    def report(self, findings: list[Finding]) -> None:
+        """Raise `findings`, unless they are being gathered."""
+        if self._collected is not None:
+            self._collected += findings
+        elif findings:
+            raise PortabilityError(findings)
 
 
 class StrictBackend(CPUBackend):
@@ -61,7 +98,7 @@ class StrictBackend(CPUBackend):
         self._ours: weakref.WeakSet[Any] = weakref.WeakSet()
         self._loops: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._run: trace_once.ReplayedLoop | None = None
+        self._run: wafer.ReplayedLoop | None = None
         self._reads: ReadChecker | None = None
         self._warned: set[str] = set()
         self._last_run_site = NOWHERE
@@ -77,20 +114,17 @@ class StrictBackend(CPUBackend):
         with self._tracer.paused():
             return super().scalars(values, dtype)
 
-    @contextlib.contextmanager
-    def initializing(self) -> Iterator[None]:
-        with self._tracer.paused():
-            yield
+    def initializing(self) -> contextlib.AbstractContextManager[object]:
+        return self._tracer.paused()
 
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
         history = History()
 
         @functools.wraps(function)
         def run_step(*args: P.args, **kwargs: P.kwargs) -> R:
-            # Outside a loop, or as part of a larger step, it has no rounds to miss.
-            run = (
-                self._run if self._run and self._tracer.trace is None else trace_once.ReplayedLoop()
-            )
+            # Outside a loop, or nested in another step, it has no iterations to miss.
+            run = self._run if self._tracer.trace is None else None
+            run = run or wafer.ReplayedLoop()
             self._report(run.untraced(function))
             with (
                 run.stepping(function, self._ours),
@@ -118,11 +152,11 @@ class StrictBackend(CPUBackend):
         send, findings = super().on_host, self._refusals((args, kwargs))
 
         def call() -> None:
-            watch, self._reads = self._reads, None  # a checkpoint may be written here
+            checker, self._reads = self._reads, None  # a checkpoint may be written here
             try:
                 send(function, *args, **kwargs)
             finally:
-                self._reads = watch if self._run else None
+                self._reads = checker if self._run else None
 
         if self._tracer.trace is None:
             self._report(findings)
@@ -135,16 +169,15 @@ class StrictBackend(CPUBackend):
         if self._reads and self._tracer.trace is None and not _called_by_the_library():
             self._report(self._refusals(tensor))
             if self._reads.is_result(tensor):
-                self._warn_once(host_reads.too_soon(calling_site()))
+                self._warn_once(wafer.early_read(calling_site()))
         return super().to_host(tensor)
 
     def _refusals(self, values: object) -> list[Finding]:
         if self._reads is None:
             return []
         with self._tracer.paused():
-            return distinct(
-                self._reads.judge(values, host_reads.carried_by(self._models, self._ours))
-            )
+            carried = wafer.carried_by(self._models, self._ours)
+            return distinct(self._reads.judge(values, carried))
 
     def _warn_once(self, finding: Finding) -> None:
         """For what only a wafer refuses, in programs that may never be meant for one."""
@@ -154,21 +187,21 @@ class StrictBackend(CPUBackend):
             warnings.warn_explicit(message, SamestepWarning, finding.file, finding.line)
 
     def _as_one_run(self, batches: Iterator[Any]) -> Iterator[Any]:
-        run = self._run = trace_once.ReplayedLoop()
+        run = self._run = wafer.ReplayedLoop()
         site = self._last_run_site = calling_site()
-        watch = ReadChecker(self._tracer) if CEREBRAS in self._vendors else None
+        checker = ReadChecker(self._tracer) if CEREBRAS in self._vendors else None
         try:
             for batch in batches:
                 self._report(run.reshaped(batch, site))
                 batch = map_tensors(cloned, batch)  # a transfer would end any sharing too
-                self._reads = watch
-                if watch is not None:
-                    watch.begin_round(batch)
+                self._reads = checker
+                if checker is not None:
+                    checker.begin_iteration(batch)
                 yield batch
                 if self._run is not run:  # a loop that was merely left early never gets here
                     self._run = run
-                    self._report([trace_once.nested_run(self._last_run_site)])
-                self._report(run.end_round())
+                    self._report([wafer.nested_run(self._last_run_site)])
+                self._report(run.end_iteration())
         finally:
             if self._run is run:
                 self._run = self._reads = None
@@ -178,14 +211,13 @@ class StrictBackend(CPUBackend):
 
     @contextlib.contextmanager
     def _watching(self, history: History, inputs: object, *, replayed: bool) -> Iterator[None]:
-        if self._tracer.trace is not None:  # part of a larger step
+        if self._tracer.trace is not None:  # nested in another step
             yield
             return
         self._host_calls.clear()
         tracer, arguments = self._tracer, list(tensors_in(inputs))
-        trace = StepTrace(
-            [(tensor.shape, tensor.dtype) for tensor in arguments], self._run, replayed
-        )
+        shapes = [(tensor.shape, tensor.dtype) for tensor in arguments]
+        trace = StepTrace(shapes, self._run, replayed)
         with (
             watching_models(tracer, trace, self._models, self._ours),
             watching_optimizers(tracer, self._ours),
@@ -218,7 +250,7 @@ class StrictBackend(CPUBackend):
         if self._run is not None:
             self._run.updated = True
         if self._tracer.trace is None:
-            self._warn_once(trace_once.unmarked_update(calling_site()))
+            self._warn_once(wafer.unmarked_update(calling_site()))
         # Outside `step` this is an ordinary loop, which XLA runs and no wafer replays.
         history = self._loops.setdefault(optimizer, History())
         with self._watching(history, (), replayed=False), suspended():
@@ -233,8 +265,8 @@ class StrictBackend(CPUBackend):
 
 
 def _called_by_the_library() -> bool:
-    """Whether the caller serves our own code, such as a checkpoint or the watch on replicas."""
+    """Whether the caller serves our own code, such as a checkpoint or the divergence check."""
     frames = traceback.walk_stack(sys._getframe(2))  # noqa: SLF001
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    asker = next(name for name in modules if name != map_tensors.__module__)
-    return bool(asker.startswith("samestep.") and not asker.startswith("samestep.compat_tests"))
+    caller = next(name for name in modules if name != map_tensors.__module__)
+    return bool(caller.startswith("samestep.") and not caller.startswith("samestep.compat_tests"))

@@ -9,12 +9,12 @@ from samestep.backends.strict.trace import Operation, StepTrace
 from samestep.quirks.findings import CEREBRAS, XLA, Finding
 
 _SETTLING_STEPS = 2  # XLA compiles these whatever the code does
-PATIENCE = 3  # new graphs in a row, after which a change is no mere new phase
+PATIENCE = 3  # new graphs in a row, after which a change is more than a new phase
 _SWAPS = ("late-state", "replaced-state")
 
 KEEP_ON_DEVICE = (
-    "Keep counters as tensors in the optimizer's state, derive rates from them with tensor "
-    "arithmetic, and draw random numbers on the device."
+    "Keep counters as tensors in the optimizer's state, derive learning rates from them with "
+    "tensor arithmetic, and draw random numbers on the device."
 )
 
 
@@ -44,10 +44,10 @@ class History:
 
 def _recompilation(last: StepTrace, trace: StepTrace) -> Finding:
     pairs = zip_longest(last.xla_forms, trace.xla_forms)
-    place = next(place for place, (old, new) in enumerate(pairs) if old != new)
-    operation = (trace if place < len(trace.operations) else last).operations[place]
+    index = next(index for index, (old, new) in enumerate(pairs) if old != new)
+    operation = (trace if index < len(trace.operations) else last).operations[index]
     reason = f"`{operation.name}` has another shape or constant in each step, so XLA compiles each."
-    fix = "Give it tensors in place of Python numbers that change, and keep shapes fixed."
+    fix = "Pass tensors in place of Python numbers that change, and keep shapes fixed."
     return Finding("recompile", *operation.site, reason, fix, (XLA,))
 
 
@@ -65,7 +65,7 @@ def _frozen(last: StepTrace, trace: StepTrace) -> Iterator[Finding]:
                     "Compute both cases, and choose with `torch.where` on a tensor counter.",
                 )
             return
-        if new.after_read:  # whatever differs now may be an echo of that read
+        if new.after_read:  # any later difference may be caused by that host read
             return
         if old.form != new.form:
             yield _python_state(new, f"An argument of `{new.name}` changes between steps")

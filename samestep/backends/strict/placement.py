@@ -15,7 +15,7 @@ from torch import Tensor
 
 from samestep.utils.trees import tensors_in
 
-Place = Literal["host", "device"]
+Location = Literal["host", "device"]
 
 #: What `.device` gives for a host tensor: equal to any other CPU device, but not identical.
 HOST_DEVICE = torch.device("cpu")
@@ -24,14 +24,11 @@ HOST_DEVICE = torch.device("cpu")
 def memory_of(tensor: Tensor) -> object:
     """What a tensor shares with its views. It can be the key of a weak dictionary."""
     with torch._C.DisableTorchFunction():  # noqa: SLF001
-        return tensor.untyped_storage() if tensor.layout is torch.strided else _NO_MEMORY
+        return tensor.untyped_storage() if tensor.layout is torch.strided else _NoMemory
 
 
 class _NoMemory:
-    """Stands for the memory of sparse tensors, which they do not show."""
-
-
-_NO_MEMORY = _NoMemory()
+    """A sentinel for the memory of sparse tensors, which they do not show."""
 
 
 class Placement:
@@ -44,11 +41,11 @@ class Placement:
         return bool(self._host) and memory_of(tensor) in self._host
 
     def put_on_host(self, result: object) -> None:
-        self._host.update({memory_of(tensor) for tensor in tensors_in(result)} - {_NO_MEMORY})
+        self._host.update({memory_of(tensor) for tensor in tensors_in(result)} - {_NoMemory})
 
     def asked_for(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Place | None:
+    ) -> Location | None:
         """Where a call says that its result belongs, if it says."""
         if function is Tensor.cpu:
             return "host"

@@ -1,4 +1,4 @@
-"""Judges what the host reads during one loop over `batches`."""
+"""Checks what the host reads during one loop over `batches`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from samestep.backends.strict.placement import memory_of
 from samestep.backends.strict.tracer import Tracer
-from samestep.quirks import host_reads
+from samestep.quirks import wafer
 from samestep.quirks.findings import Finding
 from samestep.utils.callers import Site, calling_site
 from samestep.utils.trees import map_tensors, tensors_in
@@ -21,21 +21,21 @@ class ReadChecker:
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._rounds = 0
-        self._has_stepped = False  # an ordinary loop is no wafer's, and reads what it likes
+        self._iterations = 0
+        self._has_stepped = False  # a loop without a step function never runs on a wafer
         self._batch: set[object] = set()
         self._results = WeakTensorKeyDictionary()
         self._read_at_first: set[Site] = set()  # the lines that made those tensors
 
-    def begin_round(self, batch: object) -> None:
-        self._rounds += 1
+    def begin_iteration(self, batch: object) -> None:
+        self._iterations += 1
         self._batch = set(map(memory_of, tensors_in(batch)))
 
     def returned(self, result: Any) -> Any:
-        """A step's `result`, in which a part of the batch is no longer the loop's own tensor."""
+        """A step's `result`, with the batch's tensors cloned, so that reading them is allowed."""
         self._has_stepped = True
         if any(map(self._is_batch, tensors_in(result))):
-            result = map_tensors(lambda it: it.clone() if self._is_batch(it) else it, result)
+            result = map_tensors(lambda t: t.clone() if self._is_batch(t) else t, result)
         self._results.update(dict.fromkeys(tensors_in(result)))
         return result
 
@@ -48,18 +48,18 @@ class ReadChecker:
         others = [tensor for tensor in tensors_in(values) if not self.is_result(tensor)]
         if not (others and (in_step or self._has_stepped)):
             return
-        state, is_late = set(map(memory_of, carried)), self._rounds > 1 and not in_step
+        state, is_late = set(map(memory_of, carried)), self._iterations > 1 and not in_step
         for tensor in others:
             _, step, made_at = self._tracer.origin_of(tensor)
             if self._tracer.placement.is_on_host(tensor):
                 continue
             if memory_of(tensor) in state:
-                yield host_reads.of_state(calling_site())
+                yield wafer.state_read(calling_site())
             elif is_late and self._is_batch(tensor):
-                yield host_reads.of_batch(calling_site())
+                yield wafer.batch_read(calling_site())
             elif step is not None and made_at is not None and made_at not in self._read_at_first:
                 if is_late:
-                    yield host_reads.too_late(calling_site())
+                    yield wafer.late_read(calling_site())
                 else:
                     self._read_at_first.add(made_at)
 

@@ -1,4 +1,4 @@
-"""The record of one step."""
+"""`StepTrace`: the operations of one step, and the graph that XLA would make of them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Operation(NamedTuple):
     numbers: tuple[Hashable, ...]  # Python numbers and host tensors, which XLA passes as data
     reads: tuple[int, ...]
     writes: tuple[int, ...]
-    kept: tuple[int, ...]  # the part of `reads` that is older than any step
+    kept: tuple[int, ...]  # those of `reads` that are older than any step
     after_read: bool  # its numbers may have come from the device
 
 
@@ -60,9 +60,9 @@ class StepTrace:
             if not needed.isdisjoint(operation.writes):
                 needed.update(operation.reads)
                 useful.append(operation)
-        places: dict[int, int] = {}
+        order: dict[int, int] = {}
         self.operations = [
-            op._replace(form=(op.form, *(places.setdefault(s, len(places)) for s in op.reads)))
+            op._replace(form=(op.form, *(order.setdefault(s, len(order)) for s in op.reads)))
             for op in reversed(useful)
         ]
 

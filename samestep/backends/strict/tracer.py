@@ -1,4 +1,4 @@
-"""Records a step as it runs, and notes what no vendor could have recorded.
+"""Records a step as it runs, and reports what no vendor could have recorded.
 
 It takes two of torch's modes. The dispatch mode sees each operation as a vendor would,
 those of `backward()` too. Only the function mode sees `.tolist()`, `.data` and `device=`.
@@ -24,6 +24,8 @@ from samestep.quirks import operations
 from samestep.quirks.findings import CEREBRAS, Finding
 from samestep.quirks.mends.recomputation import Resumable
 from samestep.utils.callers import Site, calling_site
+from samestep.utils.ops import named_arguments, op_info
+from samestep.utils.torch_internals import in_backward
 from samestep.utils.trees import tensors_in
 
 _READS = {
@@ -50,8 +52,8 @@ class Tracer:
 
     Attributes:
         trace: the step being recorded, if any.
-        unverified: the operations it has met that the table says nothing about.
-        listener: hears of each operation on the device, with its arguments and its result.
+        unverified: the operations it has seen that the table says nothing about.
+        listener: is called for each operation on the device, with its arguments and its result.
     """
 
     def __init__(self) -> None:
@@ -98,7 +100,7 @@ class Tracer:
             self._origins[memory] = Origin(next(self._serials), None, None)
         return self._origins[memory]
 
-    def forgive(self, tensor: Tensor) -> None:
+    def mark_as_old(self, tensor: Tensor) -> None:
         """Stop reporting that `tensor` was made in a step."""
         self._origins[memory_of(tensor)] = self.origin_of(tensor)._replace(step=None)
 
@@ -177,11 +179,11 @@ class Tracer:
             if name in operations.READS:
                 self._on_value(name, inputs)
                 return result
-            named = dict(zip(operations.signature(op), args, strict=False)) | kwargs
+            named = named_arguments(op, args, kwargs)
             # Vendors have a one_hot of their own, and do not see the parts of the CPU's.
             whole = self._calling == "one_hot"
             # Nor do they see how the CPU's autograd follows a write to a view.
-            if name != "as_strided" or torch._C._current_graph_task_id() < 0:  # noqa: SLF001
+            if name != "as_strided" or not in_backward():
                 for key in ["one_hot"] if whole else operations.keys_of(name, named, inputs):
                     self._judge(key, site)
             if name not in ("detach", "alias"):  # autograd adds these as it pleases
@@ -221,9 +223,9 @@ class Tracer:
                 return None
             return "a generator" if isinstance(value, torch.Generator) else str(value)
 
-        signature = operations.signature(op)
-        form = tuple(describe(named.get(key), role.is_data) for key, role in signature.items())
-        targets = [named.get(key) for key, role in signature.items() if role.is_modified]
+        arguments = operations.data_arguments(op).items()
+        form = tuple(describe(named.get(key), is_data) for key, is_data in arguments)
+        targets = [named.get(key) for key in op_info(op).written]
         modified = [self.origin_of(tensor).serial for tensor in tensors_in(targets)]
         trace.modified.update(modified)
         for serial, step, made_at in origins:
@@ -240,10 +242,8 @@ class Tracer:
             tuple(numbers),
             reads=tuple(origin.serial for origin in origins),
             writes=(*modified, *(self.origin_of(tensor).serial for tensor in tensors_in(result))),
-            # TorchScript makes tensors unseen, and there Python picks none.
-            kept=tuple(
-                origin.serial for origin in origins if origin.step is None and self._calling
-            ),
+            # Under TorchScript no call is seen: it makes tensors, and Python picks none.
+            kept=tuple(serial for serial, step, _ in origins if step is None and self._calling),
             after_read=trace.host_reads > 0,
         )
 

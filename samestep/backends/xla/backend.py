@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 import torch_xla
@@ -18,22 +18,20 @@ import torch_xla.runtime as xr
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
-from samestep.backends.base import Backend, Capabilities
+from samestep.backends.base import Backend, Capabilities, P, R
 from samestep.backends.inspector import Inspector
 from samestep.backends.xla.numerics import XLARecomputation
 from samestep.backends.xla.threads import Turns
-from samestep.data import LoaderSource, to_device
+from samestep.data import LoaderSource
+from samestep.data.batch_tree import to_device
 from samestep.distributed.transport import Transfer, Transport
 from samestep.quirks.findings import XLA
 from samestep.quirks.mends import Mender, suspended
 from samestep.quirks.mends.recomputation import BY_DEVICE
 from samestep.state.slots import Slot
-from samestep.utils.callers import warn
+from samestep.utils import devices
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-_NOTES = "SAMESTEP_XLA_NOTES"  # the folder of a launch
+_STORE_FOLDER = "SAMESTEP_XLA_NOTES"  # where launched replicas keep what `post_note` is given
 
 BY_DEVICE["xla"] = XLARecomputation
 
@@ -72,13 +70,13 @@ class XLATransport(Transport):
         return XLATransport(self._recorded, [list(part) for part in partition])
 
     def post_note(self, key: str, note: str) -> None:
-        if folder := _notes_folder():
+        if folder := _store_folder():
             draft = Path(folder, f"{key}.draft")
             draft.write_text(note)
             draft.replace(Path(folder, key))  # so that it appears whole
 
     def read_note(self, key: str) -> str | None:
-        if not (folder := _notes_folder()):
+        if not (folder := _store_folder()):
             return None
         if not (path := Path(folder, key)).exists():
             self.while_no_note()
@@ -91,7 +89,7 @@ class XLATransport(Transport):
         torch_xla._XLAC._set_all_reduce_token(device, None)  # noqa: SLF001
         output = collective(*arguments, groups=self._partition, pin_layout=False)
         torch_xla._XLAC._set_all_reduce_token(device, None)  # noqa: SLF001
-        self._recorded.append(f"{name} of {output.numel()} entries")
+        self._recorded.append(f"{name} of {output.numel()} elements")
         return Transfer(output)
 
 
@@ -109,7 +107,7 @@ class XLAInspector(Inspector):
 
 
 class _Seeds:
-    """XLA's random state, which is one number for each device."""
+    """XLA's RNG state, which is one number for each device."""
 
     def manual_seed(self, seed: int) -> None:
         xm.set_rng_state(seed, str(torch_xla.device()))
@@ -124,12 +122,8 @@ class _Seeds:
 
 _turns_lock = threading.Lock()
 _autograd_lock = threading.Lock()
-_kinds_here: set[bool] = set()  # whether the backends of this process partition their graphs
-
-
-@functools.cache
-def _turns(ranks: tuple[int, ...]) -> Turns:
-    return Turns(ranks)
+_spmd_modes: set[bool] = set()  # whether the backends of this process partition their graphs
+_turns = functools.cache(Turns)  # one for all the replicas of this process
 
 
 def _ranks_of_this_process() -> tuple[int, ...]:
@@ -142,9 +136,9 @@ def _ranks_of_this_host() -> int:
     return 1 if xr.world_size() == 1 else int(xr.local_device_count())
 
 
-def _notes_folder() -> str | None:
+def _store_folder() -> str | None:
     """None on a pod, whose other hosts cannot see it."""
-    return os.environ.get(_NOTES) if _ranks_of_this_host() == xr.world_size() else None
+    return os.environ.get(_STORE_FOLDER) if _ranks_of_this_host() == xr.world_size() else None
 
 
 def on_cpu() -> bool:
@@ -166,17 +160,6 @@ def _avoid_stale_weights() -> bool:
 _SEES_NEW_WEIGHTS = _avoid_stale_weights()  # on import, since launching starts the runtime too
 
 
-def _let_autograd_reach(device: torch.device) -> None:
-    """Autograd counts devices at its first use, so one that came before XLA started knows none."""
-    try:
-        # In a forked process, torch rebuilds its engine at that use. Two threads at once can hang.
-        with _autograd_lock, torch.enable_grad():
-            torch.zeros(1).to(device).requires_grad_().sum().backward()
-    except RuntimeError:
-        torch.autograd.set_multithreading_enabled(False)  # this thread then needs no device queue
-        warn("backward() ran before XLA started, so from now on it runs on the calling thread.")
-
-
 def _serve_replica(serve: Callable[[], None], index: int) -> None:
     serve()
 
@@ -190,9 +173,9 @@ class XLABackend(Backend):
     _partitions = False
 
     def __init__(self, *, timeout: float | None = None) -> None:
-        self._require_one_kind()
+        self._require_one_mode()
         self._start_runtime()
-        _kinds_here.add(self._partitions)
+        _spmd_modes.add(self._partitions)
         device = torch_xla.device()
         self._recorded: list[str] = []
         transport = XLATransport(self._recorded)
@@ -205,7 +188,7 @@ class XLABackend(Backend):
             )
         if self.world_size == 1 and xr.process_count() > 1 and not xr.is_spmd():
             raise SetupError(
-                f"This is one of a pod's {xr.process_count()} processes, and would train alone. "
+                f"This process is one of a pod's {xr.process_count()}, and would train alone. "
                 "On every host, start the replicas with samestep.launch or torch_xla.launch."
             )
         self.evidence = "vendor-cpu" if on_cpu() else "hardware"
@@ -215,7 +198,9 @@ class XLABackend(Backend):
         self._turns: Turns | None = None
         self._mender = Mender(XLA)
         self.mends_used = self._mender.used
-        _let_autograd_reach(device)
+        # In a forked process, torch rebuilds autograd's engine here. Two threads at once can hang.
+        with _autograd_lock:
+            devices.let_autograd_reach(device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -238,7 +223,7 @@ class XLABackend(Backend):
 
     @property
     def allows_lazy_state(self) -> bool:
-        # A stand-in cannot be marked for a mesh.
+        # A `LazyFill` cannot be marked for a mesh.
         return type(self).place_state is Backend.place_state
 
     def allocate(self, slot: Slot, param: Tensor) -> Tensor:
@@ -251,10 +236,8 @@ class XLABackend(Backend):
         on_device = value.device == tensor.device
         super().assign(tensor, value if on_device else self.tensor(value, tensor.dtype))
 
-    @contextlib.contextmanager
-    def initializing(self) -> Iterator[None]:
-        with self.graph():
-            yield
+    def initializing(self) -> contextlib.AbstractContextManager[object]:
+        return self.graph()
 
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
         return super().step(self._mender.active()(function))
@@ -294,12 +277,12 @@ class XLABackend(Backend):
                 "Launch them from another process, or select xla:spmd and launch nothing."
             )
         # One process, from which torch_xla starts the replicas.
-        threads_as_replicas = {
+        as_threads = {
             "CPU_NUM_DEVICES": str(ranks),
             "XLA_THREAD_POOL_SIZE": str(max(8, 4 * ranks)),
             "XLA_ENABLE_PARAM_ALIASING": "0",
         }
-        yield [{_NOTES: str(folder)} | (threads_as_replicas if on_cpu() and ranks > 1 else {})]
+        yield [{_STORE_FOLDER: str(folder)} | (as_threads if on_cpu() and ranks > 1 else {})]
 
     @classmethod
     def start_ranks(cls, serve: Callable[[], None], ranks: int) -> None:
@@ -350,8 +333,8 @@ class XLABackend(Backend):
             super().run_update(optimizer, update)
 
     @classmethod
-    def _require_one_kind(cls) -> None:
-        if _kinds_here - {cls._partitions}:
+    def _require_one_mode(cls) -> None:
+        if _spmd_modes - {cls._partitions}:
             raise SetupError(
                 "xla and xla:spmd cannot share a process, since XLA's SPMD mode holds for all of "
                 "it. Select only one of them, or run the other in a process of its own."
@@ -368,7 +351,7 @@ class XLABackend(Backend):
         may_draw = not isinstance(make_loader, list | tuple)
         if may_draw and self._turns is None and self._shares_its_process():
             raise SetupError(
-                "These replicas are threads that share the global random generators, so they "
+                "XLA's replicas here are threads that share the global random generators, so they "
                 "cannot shuffle alike. Start them with samestep.launch, under which they take "
                 "turns, or give each its own rows and pass sharded=True."
             )

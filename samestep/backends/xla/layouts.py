@@ -14,7 +14,6 @@ import torch_xla.runtime as xr
 from torch import Tensor
 
 _XLAC = torch_xla._XLAC  # noqa: SLF001 (its public calls take a mesh, which a tensor has not kept)
-_WHOLE = "{replicated}"
 
 
 def device_count() -> int:
@@ -36,11 +35,11 @@ class MeshLayout:
 
     @property
     def has_copies(self) -> bool:
-        """Whether several devices hold the same entries."""
+        """Whether several devices hold the same elements."""
         return "replicate" in self.text
 
     def upload(self, host: Tensor, device: torch.device) -> Tensor:
-        """A copy of `host`, of which each device is sent only its part."""
+        """A copy of `host`, of which each device is sent only its shard."""
         tensor = host.detach().to(device, copy=True)
         self.mark(tensor)
         return tensor
@@ -51,7 +50,7 @@ class MeshLayout:
             _XLAC._xla_mark_sharding(tensor, self.sharding)  # noqa: SLF001
 
     def pin(self, tensor: Tensor) -> None:
-        """Have the graph that is being recorded leave `tensor` so, wherever it is now."""
+        """Have the graph that is being recorded leave `tensor` in this layout."""
         if tensor.ndim and tensor.numel():
             # Marking alone would take data that no operation has touched through the host.
             _XLAC._xla_annotate_custom_sharding(tensor, self.sharding)  # noqa: SLF001
@@ -64,7 +63,7 @@ def is_new(tensor: Tensor) -> bool:
 
 
 def layout_of(tensor: Tensor) -> MeshLayout:
-    """The one that `tensor` has now."""
+    """The layout that `tensor` has now."""
     text = _XLAC._get_xla_sharding_spec(tensor)  # noqa: SLF001
     if "devices=" not in text:
         return whole()
@@ -74,18 +73,18 @@ def layout_of(tensor: Tensor) -> MeshLayout:
 @functools.cache
 def whole() -> MeshLayout:
     """A copy on every device."""
-    return MeshLayout(_WHOLE, mesh().get_op_sharding(()))
+    return MeshLayout("{replicated}", mesh().get_op_sharding(()))
 
 
 @functools.cache
-def _split(ndim: int, dim: int, parts: int) -> MeshLayout:
+def _split(ndim: int, dim: int, shards: int) -> MeshLayout:
     """So many equal runs of `dim`, each on as many devices. XLA pads what does not divide."""
-    if ndim == 0 or parts == 1:
+    if ndim == 0 or shards == 1:
         return whole()
-    grid = xs.Mesh(mesh().device_ids, (parts, device_count() // parts), ("data", "copies"))
-    sample = torch.zeros([parts if d == dim else 1 for d in range(ndim)]).to(torch_xla.device())
+    grid = xs.Mesh(mesh().device_ids, (shards, device_count() // shards), ("data", "copies"))
+    sample = torch.zeros([shards if d == dim else 1 for d in range(ndim)]).to(torch_xla.device())
     axes = tuple("data" if d == dim else None for d in range(ndim))
-    xs.mark_sharding(sample, mesh() if parts == device_count() else grid, axes)
+    xs.mark_sharding(sample, mesh() if shards == device_count() else grid, axes)
     return layout_of(sample)
 
 

@@ -40,7 +40,7 @@ def keep_rounded(tensor: Tensor) -> None:
 
 
 class XLARecomputation(Recomputation):
-    """Recomputes with the same random draws and autocast, and out of the compiler's sight."""
+    """Recomputes with the same random draws and autocast, behind an optimization barrier."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         device = str(torch_xla.device())  # autograd's thread may have another
@@ -89,7 +89,7 @@ class ExactProducts(TorchFunctionMode):
             function, target = getattr(torch, name[:-1]), args[0]
         else:
             return func(*args, **kwargs)
-        result = _exact(function, args, {key: it for key, it in kwargs.items() if key != "out"})
+        result = _exact(function, args, {k: v for k, v in kwargs.items() if k != "out"})
         if result is None or (target is not None and target.shape != result.shape):
             return func(*args, **kwargs)
         return result if target is None else target.copy_(result)
@@ -107,12 +107,12 @@ def _exact(function: Any, args: Any, kwargs: Any) -> Tensor | None:
     """The product, unless XLA would not round it."""
     leaves, tree = tree_flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    kinds = {(tensor.device.type, tensor.dtype) for tensor in tensors}
-    if kinds != {("xla", torch.float32)} or torch.is_grad_enabled():
+    types = {(tensor.device.type, tensor.dtype) for tensor in tensors}
+    if types != {("xla", torch.float32)} or torch.is_grad_enabled():
         return None
     # `record` goes round the dispatcher, through which a sharded tensor would gather itself.
-    tensors = [it if type(it) in (Tensor, nn.Parameter) else torch.stack([it])[0] for it in tensors]
-    forms = tuple(_Operand(it.shape) if isinstance(it, Tensor) else it for it in leaves)
+    tensors = [t if type(t) in (Tensor, nn.Parameter) else torch.stack([t])[0] for t in tensors]
+    forms = tuple(_Operand(leaf.shape) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
     with _switch:
         record = _lowered(_CallKey(function, forms, str(tree), tree), tensors[0].device)
     return None if record is None else record(tensors)
@@ -121,31 +121,27 @@ def _exact(function: Any, args: Any, kwargs: Any) -> Tensor | None:
 @functools.lru_cache(maxsize=4096)
 def _lowered(call: _CallKey, device: torch.device) -> Callable[[list[Tensor]], Tensor] | None:
     """A function of the call's tensors, or None if torch_xla takes them to the CPU."""
-    # Its own placeholders would crash the process on that way.
-    leaves = [
-        torch.zeros(it.shape, dtype=torch.float32, device="cpu").to(device)
-        if isinstance(it, _Operand)
-        else it
-        for it in call.leaves
-    ]
+    # Real zeros, since torch_xla's placeholders would crash the process in a CPU fallback.
+    zeros = functools.partial(torch.zeros, dtype=torch.float32, device="cpu")
+    leaves = [zeros(x.shape).to(device) if isinstance(x, _Operand) else x for x in call.leaves]
     args, kwargs = tree_unflatten(leaves, call.tree)
     try:
         result = call.function(*args, **kwargs)
     except RuntimeError:  # the real call raises it too, unless the zeros were the cause
         return None
     context = _XLAC.lowering.LoweringContext("exact_product")
-    users = _XLAC._xla_get_mat_mul_precision()  # noqa: SLF001
+    previous = _XLAC._xla_get_mat_mul_precision()  # noqa: SLF001
     set_precision("highest")
     try:
         context.build([result])
     finally:
-        set_precision(users)
+        set_precision(previous)
 
-    numbers = [context.tensor_parameter_id(it) for it in leaves if isinstance(it, Tensor)]
+    numbers = [context.tensor_parameter_id(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     if -1 in numbers:
         return None
     inputs = context.device_parameter_id_tensor_mapping()
-    constants = {number: it for number, it in inputs.items() if number not in numbers}
+    constants = {number: tensor for number, tensor in inputs.items() if number not in numbers}
     computation = xb.computation_from_module_proto("exact_product", context.hlo())
     run = _XLAC._xla_user_computation  # noqa: SLF001
 

@@ -17,7 +17,7 @@ from samestep.backends.xla import layouts
 from samestep.backends.xla.backend import XLABackend, on_cpu
 from samestep.backends.xla.layouts import MeshLayout, layout_of
 from samestep.data import Batches, LoaderSource, Split
-from samestep.data.batch_tree import take_apart
+from samestep.data.batch_tree import tensor_nodes
 from samestep.utils.callers import warn
 
 _CPU_DEVICES = "4"  # XLA's default of one would partition nothing
@@ -25,14 +25,14 @@ _ONE_PROCESS = "xla:spmd is one process that drives all devices"
 
 
 def _split_by_rows(batch: Any) -> Any:
-    tensors = [part.value for part in take_apart(batch).arrays() if isinstance(part.value, Tensor)]
+    tensors = [node.value for node in tensor_nodes(batch)]
     for tensor in filter(layouts.is_new, tensors):
         layouts.by_rows(tensor.shape).mark(tensor)
     if tensors and len(tensors[0]) % (devices := layouts.device_count()):
         warn(
-            f"A batch's size is no multiple of {devices}, so some of the {devices} devices repeat "
-            "each other's rows. The result is the same. To spare the work and the memory, choose "
-            "such a size, and drop a shorter last batch."
+            f"A batch's size is not a multiple of {devices}, so some of the {devices} devices "
+            "repeat each other's rows. The result is the same. To spare the work and the memory, "
+            "choose such a size, and drop a shorter last batch."
         )
     return batch
 

@@ -1,4 +1,4 @@
-"""Dropout masks as a hash of the seed, the step, the call, and an entry's place in the whole batch.
+"""Dropout masks as a hash of the seed, the step, the call and an element's index in the batch.
 
 It uses only int64 `+`, `*` and `%`: the wafer has no shifts, and XLA divides in floats.
 """
@@ -18,6 +18,7 @@ from samestep._errors import SetupError
 from samestep.loop.dropout.rows import LOST, Rows, Trail
 from samestep.loop.loop_state import Carried
 from samestep.quirks.mends.detours import unseen
+from samestep.utils.torch_internals import in_backward
 
 _PRIME = 2**31 - 1  # so that a product of two residues fits in int64
 
@@ -38,12 +39,12 @@ class DropoutMasks:
 
     Each example counts its own calls, so it gets the same masks in any micro-batch.
 
-    Gradient checkpointing repeats a mask by rewinding torch's generator. So a call is named by
-    that generator's state and by `position`, which rewinds with it. Neither enters the mask.
+    Gradient checkpointing repeats a mask by rewinding torch's RNG. So a call is identified by
+    that RNG's state and by `position`, which rewinds with it. Neither enters the mask.
 
     Attributes:
         position: the masks drawn since the step began or the generator was seeded.
-        saved_positions: by the tensors that `torch.get_rng_state` has returned.
+        saved_positions: `position` as each state was returned by `torch.get_rng_state`.
     """
 
     def __init__(self, state: Carried, ranks: int, size: int) -> None:
@@ -58,8 +59,8 @@ class DropoutMasks:
     def were_drawn(self) -> bool:
         return bool(self._calls)
 
-    def draw(self, shape: Sequence[int], trail: Trail, chance: float) -> Tensor:
-        """A bool tensor on the device, in which each entry is True with this `chance`."""
+    def draw(self, shape: Sequence[int], trail: Trail, probability: float) -> Tensor:
+        """A bool tensor on the device, in which each element is True with this `probability`."""
         if torch._guards.active_fake_mode() is not None:  # noqa: SLF001
             raise SetupError(
                 f"torch {torch.__version__} would compile dropout with masks of its own. Use a "
@@ -72,15 +73,15 @@ class DropoutMasks:
         stride, start = (
             self._key * residue(call, part, rows is None) + residue(call, part) for part in "ab"
         )
-        places = self._places(math.prod(shape), rows)
-        draws = _fifth_power((places * (stride % (_PRIME - 1) + 1) + start % _PRIME) % _PRIME)
-        return (draws < round(chance * _PRIME)).view(shape)
+        indices = self._indices(math.prod(shape), rows)
+        draws = _fifth_power((indices * (stride % (_PRIME - 1) + 1) + start % _PRIME) % _PRIME)
+        return (draws < round(probability * _PRIME)).view(shape)
 
     def _identify(self, shape: Sequence[int], trail: Trail) -> tuple[int, Rows | None]:
         with unseen():
             name = hash(torch.default_generator.get_state().numpy().tobytes()), self.position
         self.position += 1
-        if torch._C._current_graph_task_id() != -1:  # noqa: SLF001
+        if in_backward():
             if name not in self._calls:
                 raise SetupError(
                     "Portable dropout ran during backward(), and repeats no call of this step's "
@@ -88,25 +89,25 @@ class DropoutMasks:
                     "in the same step."
                 )
             return self._calls[name]
-        rows = self._settled(shape, trail)
-        owners: Sequence[int | None] = [None] if rows is None else rows.examples
-        owners = owners or range(self._size or 1)
+        rows = self._checked_rows(shape, trail)
+        examples: Sequence[int | None] = [None] if rows is None else rows.examples
+        examples = examples or range(self._size or 1)
         if name in self._calls:
             call = self._calls[name][0]
         else:
-            call = max(self._counts[owner] for owner in owners)
-            for owner in owners:
-                self._counts[owner] = call + 1
+            call = max(self._counts[example] for example in examples)
+            for example in examples:
+                self._counts[example] = call + 1
         self._calls[name] = call, rows
         return call, rows
 
-    def _settled(self, shape: Sequence[int], trail: Trail) -> Rows | None:
+    def _checked_rows(self, shape: Sequence[int], trail: Trail) -> Rows | None:
         rows, is_sure = trail
         if rows is None:  # such as a weight, whose mask all ranks share
             rows = None if self._size else LOST
         elif rows is not LOST and math.prod(shape) % (rows.outer * len(rows.examples)):
             rows = LOST
-        # On one rank, any numbering of the entries gives a sound mask.
+        # On one rank, any numbering of the elements gives a sound mask.
         if self._ranks > 1 and (rows is LOST or not is_sure):
             raise SetupError(
                 f"Portable dropout cannot tell where the examples are in a tensor of shape "
@@ -117,17 +118,17 @@ class DropoutMasks:
             )
         return rows
 
-    def _places(self, entries: int, rows: Rows | None) -> Tensor:
-        """For each entry, where it would be if one rank had the whole batch."""
+    def _indices(self, numel: int, rows: Rows | None) -> Tensor:
+        """The index that each element would have if one rank had the whole batch."""
         rank = self._state["rank"].long()
 
         def count(stop: int) -> Tensor:
             return torch.arange(stop, device=rank.device)
 
         if rows is None:
-            return count(entries)
+            return count(numel)
         if rows is LOST:
-            return count(entries) + rank * entries
-        examples, each = rows.examples, entries // len(rows.examples)
+            return count(numel) + rank * numel
+        examples, per_example = rows.examples, numel // len(rows.examples)
         own = count(len(examples)) * examples.step + examples.start + rank * self._size
-        return own.view(1, -1, 1) * each + count(each).view(rows.outer, 1, -1)
+        return own.view(1, -1, 1) * per_example + count(per_example).view(rows.outer, 1, -1)

@@ -1,4 +1,4 @@
-"""Portable dropout: a mode in which torch's ways to drop entries take their masks from `masks`."""
+"""Portable dropout: a function mode in which torch's dropouts take their masks from `masks`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from samestep.quirks.mends.recomputation import DETOURS, Resumable
 from samestep.state.slots import working_dtype
 from samestep.utils.trees import tensors_in
 
-_SELU_FLOOR = -1.7580993408473766  # what alpha dropout leaves in place of an entry
+_SELU_FLOOR = -1.7580993408473766  # what alpha dropout leaves in place of an element
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -36,7 +36,7 @@ def portable_dropout(state: Carried, ranks: int, arguments: object) -> Iterator[
     importlib.import_module("torch._dynamo")  # which replaces manual_seed, and must not keep ours
     tracker = RowTracker(arguments)
     masks = DropoutMasks(state, ranks, tracker.size)
-    with diverted(_DETOURS), _Dropouts(tracker, masks):
+    with diverted(_DETOURS), _DropoutMode(tracker, masks):
         yield
     if masks.were_drawn:
         state["step"].add_(1)
@@ -44,28 +44,28 @@ def portable_dropout(state: Carried, ranks: int, arguments: object) -> Iterator[
 
 def dropout_set_aside() -> contextlib.AbstractContextManager[object]:
     """Leave the mode for a block that has no dropout, if it is the innermost one."""
-    if isinstance(_get_current_function_mode(), _Dropouts):
+    if isinstance(_get_current_function_mode(), _DropoutMode):
         return _pop_mode_temporarily()
     return contextlib.nullcontext()
 
 
-def _masks_in_force() -> list[DropoutMasks]:
+def _active_masks() -> list[DropoutMasks]:
     # Unlike a thread's own variables, the modes reach the threads of backward().
     modes = _get_current_function_mode_stack()
-    return [mode.masks for mode in modes if isinstance(mode, _Dropouts)]
+    return [mode.masks for mode in modes if isinstance(mode, _DropoutMode)]
 
 
 def _get_rng_state(original: Callable[[], Tensor]) -> Tensor:
     state = original()
-    for masks in _masks_in_force():
+    for masks in _active_masks():
         masks.saved_positions[state] = masks.position
     return state
 
 
 def _rewind(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A seed, or a state from before the step, is a beginning."""
+    """Rewind `position` with the RNG. A seed, or a state from before the step, resets it."""
     state = next(tensors_in((args, kwargs)), None)
-    for masks in _masks_in_force():
+    for masks in _active_masks():
         masks.position = 0 if state is None else masks.saved_positions.get(state, 0)
     return original(*args, **kwargs)
 
@@ -78,8 +78,8 @@ _DETOURS: dict[str, Any] = DETOURS | {
 }
 
 
-class _Dropouts(Resumable):
-    """Knows functions by name, since Cerebras replaces many of them with wrappers.
+class _DropoutMode(Resumable):
+    """Matches functions by name, since Cerebras replaces many of them with wrappers.
 
     Each rewrite has the signature of torch's function, and may return `NotImplemented`.
     """
@@ -96,7 +96,7 @@ class _Dropouts(Resumable):
         is_backward = func in _BACKWARDS and self.masks.were_drawn  # it may compute them again
         if is_backward or name == "multi_head_attention_forward":
             with self:
-                return _opened(func)(*args, **kwargs)
+                return _inlined(func)(*args, **kwargs)
         result = NotImplemented
         if name.removesuffix("_") in _DROPOUTS:
             result = self._dropout(name, *args, **kwargs)
@@ -137,9 +137,7 @@ class _Dropouts(Resumable):
         """How dropout and stochastic depth are written by hand."""
         trail, size = self._tracker.trail_of(tensor), self._tracker.size
         if trail.rows is None and tensor.ndim > 1 and len(tensor) == tensor.numel() == size:
-            trail = Trail(
-                Rows(1, range(size)), True
-            )  # a new tensor with one entry for each example
+            trail = Trail(Rows(1, range(size)), True)  # a new tensor, one element for each example
         if trail.rows is None or generator is not None or isinstance(p, Tensor) or not 0 < p < 1:
             return NotImplemented
         return tensor.copy_(self.masks.draw(tensor.shape, trail, p).to(tensor.dtype))
@@ -158,19 +156,18 @@ class _Dropouts(Resumable):
         if not 0 < dropout_p < 1:
             return NotImplemented
         trails = [self._tracker.trail_of(tensor) for tensor in (query, key, value)]
-        trail = min(
-            trails, key=lambda trail: (trail.rows is None, trail.rows is None and trail.is_sure)
-        )
+        # Prefer one that comes from the batch, and then one that may.
+        trail = min(trails, key=lambda t: (t.rows is None, t.rows is None and t.is_sure))
         if enable_gqa:
-            key, value = (_for_each_head(it, query.size(-3)) for it in (key, value))
+            key, value = (_for_each_head(tensor, query.size(-3)) for tensor in (key, value))
         scores = query @ key.transpose(-2, -1)
         scores = scores.to(working_dtype(scores.dtype))
         scores = scores * (query.size(-1) ** -0.5 if scale is None else scale)
         if is_causal:
-            ours, theirs = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
-            scores = _hidden(scores, theirs.view(1, -1) > ours.view(-1, 1))
+            rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+            scores = _masked(scores, columns.view(1, -1) > rows.view(-1, 1))
         if attn_mask is not None and attn_mask.dtype == torch.bool:
-            scores = _hidden(scores, attn_mask.logical_not())
+            scores = _masked(scores, attn_mask.logical_not())
         elif attn_mask is not None:
             scores = scores + attn_mask
         blind = (scores.detach().amax(-1, keepdim=True) == -math.inf).expand(scores.shape)
@@ -186,20 +183,19 @@ class _Dropouts(Resumable):
         if not training or layers < 2 or not 0 < p < 1:
             return NotImplemented
         trail = Trail(LOST, False) if packed else self._tracker.trail_of(x)
-        lasts = []
+        last_states = []
         for layer in range(layers):
             if layer:
                 x = x * self.masks.draw(x.shape, trail, 1 - p).to(x.dtype) * (1 / (1 - p))
-            part = functools.partial(_part, layer=layer, layers=layers)
-            first = part(start) if isinstance(start, Tensor) else tuple(map(part, start))
-            x, *last = func(
-                x, *sizes, first, part(weights), biased, 1, 0.0, True, both_ways, *layout
-            )
-            lasts.append(last)
-        return x, *map(torch.cat, zip(*lasts, strict=True))
+            of_layer = functools.partial(_layer_slice, layer=layer, layers=layers)
+            first = of_layer(start) if isinstance(start, Tensor) else tuple(map(of_layer, start))
+            own = of_layer(weights)
+            x, *last = func(x, *sizes, first, own, biased, 1, 0.0, True, both_ways, *layout)
+            last_states.append(last)
+        return x, *map(torch.cat, zip(*last_states, strict=True))
 
 
-#: For a tensor of so many dimensions, how many have a draw for each index. 0 stands for all.
+#: Given a tensor's `ndim`, the leading dimensions along which its mask varies. 0 means all.
 _DROPOUTS: dict[str, Callable[[int], int]] = {
     "dropout": lambda ndim: 0,
     "alpha_dropout": lambda ndim: 0,
@@ -211,7 +207,7 @@ _DROPOUTS: dict[str, Callable[[int], int]] = {
 }
 
 
-def _hidden(scores: Tensor, where: Tensor) -> Tensor:
+def _masked(scores: Tensor, where: Tensor) -> Tensor:
     return scores.masked_fill(where.expand(scores.shape), -math.inf)
 
 
@@ -221,14 +217,14 @@ def _for_each_head(tensor: Tensor, heads: int) -> Tensor:
     return repeated.reshape(*leading, heads, length, width)
 
 
-def _part(whole: Sequence[Any] | Tensor, layer: int, layers: int) -> Any:
+def _layer_slice(whole: Sequence[Any] | Tensor, layer: int, layers: int) -> Any:
     size = len(whole) // layers
     return whole[layer * size : (layer + 1) * size]
 
 
 @functools.cache
-def _opened(function: Any) -> Callable[..., Any]:
-    """A copy of one of torch's Python functions that shows modes its parts, and not itself."""
+def _inlined(function: Any) -> Callable[..., Any]:
+    """A copy of a Python function of torch's, in which modes see the inner calls and not it."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
     copy = types.FunctionType(

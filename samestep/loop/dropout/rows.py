@@ -1,6 +1,6 @@
 """Follows a step's examples through a model, which may slice them or put time first.
 
-Only then can an entry of a tensor get the same random number however the batch was divided.
+Only then can an element of a tensor get the same random number however the batch was divided.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,21 +22,21 @@ from samestep.quirks.mends.detours import unseen
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-# These keep the order of the entries.
+# These keep the order of the elements.
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"}
 _RESHAPES |= {"squeeze", "unsqueeze", "to", "cpu", "cuda", "type", "type_as"}
 # These are views, whose strides tell where an axis went.
 _VIEWS = {"transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims", "t", "T", "mT"}
 _VIEWS |= {"__getitem__", "narrow", "select", "unbind", "chunk", "split", "tensor_split", "expand"}
-_GROWTH = 1009  # a prime, so that no other axis has the new length
-_TRIES = 81
+_GROWTH = 1009  # a factor for the examples' axis: a prime, so that no other has the new length
+_MAX_TRIES = 81
 
 
 class Rows(NamedTuple):
     """Says that a tensor, viewed as (outer, len(examples), -1), has an example in each row.
 
     Attributes:
-        examples: their places in this rank's share of the batch.
+        examples: their indices in this rank's share of the batch.
     """
 
     outer: int
@@ -53,7 +54,7 @@ class Rows(NamedTuple):
         return None
 
 
-#: For a tensor that comes from the batch, by a way that could not be followed.
+#: For a tensor that comes from the batch, but whose examples could not be followed.
 LOST = Rows(0, range(0))
 
 
@@ -75,12 +76,12 @@ _lost = WeakIdKeyDictionary()
 
 
 def mark_lost(tensors: Sequence[Tensor]) -> None:
-    """Note tensors of a batch whose first axis is known not to be its examples."""
+    """Mark the tensors of a batch whose first axis is known not to be its examples."""
     _lost.update(dict.fromkeys(tensors))
 
 
 def cloned(tensor: Tensor) -> Tensor:
-    """A copy of a batch's tensor, which is lost if that is."""
+    """A copy of a batch's tensor, which keeps its mark from `mark_lost`."""
     copy = tensor.clone()
     mark_lost([copy] if tensor in _lost else [])
     return copy
@@ -100,8 +101,8 @@ class RowTracker:
         lengths = [len(tensor) for tensor in inputs if len(tensor) > 1 or len(inputs[0]) == 1]
         self.size = statistics.mode(lengths) if inputs else 0
         self._counts = {self.size} - {0}  # of the examples in the batch, and in its micro-batches
-        # Until the step's Python has learnt those counts, the shapes that it gives are its own.
-        self._is_counted = any(type(leaf) is int for _, leaf in leaves(arguments))
+        # Until the step's Python has read those counts, no shape that it gives can depend on them.
+        self._size_was_read = any(type(leaf) is int for _, leaf in leaves(arguments))
         for tensor in inputs:
             rows = LOST if len(tensor) > 1 and self.size % len(tensor) == 0 else None
             rows = Rows(1, range(self.size)) if len(tensor) % self.size == 0 else rows
@@ -111,18 +112,20 @@ class RowTracker:
 
     def trail_of(self, tensor: Tensor) -> Trail:
         trail: Trail | None = Trail(LOST, False) if tensor in _lost else self._trails.get(tensor)
-        return trail or Trail(None, isinstance(tensor, nn.Parameter) or not self._roomy(tensor))
+        is_parameter = isinstance(tensor, nn.Parameter)
+        return trail or Trail(None, is_parameter or not self._batch_like_sizes(tensor))
 
-    def _roomy(self, tensor: Tensor) -> set[int]:
+    def _batch_like_sizes(self, tensor: Tensor) -> set[int]:
         """The lengths of its axes that could have been made from the number of examples."""
         return {size for size in tensor.shape for count in self._counts if size % count == 0}
 
     def follow(self, name: str, func: Any, args: Any, kwargs: Any, result: object) -> None:
-        """Note the trails of what a call has returned."""
+        """Record the trails of what a call has returned."""
         result = args[0] if name == "__setitem__" else result
         with torch._C.DisableTorchFunction():  # noqa: SLF001
             if name in ("shape", "size", "__len__", "numel", "nelement"):
-                self._is_counted |= any(self.trail_of(x) != (None, True) for x in _with_axes(args))
+                known = (self.trail_of(x) for x in _with_axes(args))
+                self._size_was_read |= any(trail != (None, True) for trail in known)
             if not (outputs := _with_axes(result)):
                 return
             inputs = [(tensor, self.trail_of(tensor)) for tensor in _with_axes((args, kwargs))]
@@ -145,9 +148,9 @@ class RowTracker:
                 return Trail(rows, len(axes) == 1 or self.size == 1)
         elif name in _RESHAPES | _VIEWS and len(inputs) == 1:
             return inputs[0][1]
-        new = self._roomy(output) - {size for tensor, _ in inputs for size in tensor.shape}
+        new = self._batch_like_sizes(output) - {size for x, _ in inputs for size in x.shape}
         is_sure = all(trail.is_sure for _, trail in inputs)
-        return Trail(None, is_sure and not (new and self._is_counted))
+        return Trail(None, is_sure and not (new and self._size_was_read))
 
 
 def _with_axes(value: object) -> list[Tensor]:
@@ -163,26 +166,26 @@ def _from_the_batch(name: str, call: Any, inputs: _Inputs, outputs: list[Tensor]
         dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
         found = [_joined(rows, source.shape, shapes[0], dim) if alike else LOST]
         axis, _ = rows.axis_in(source.shape) or (0, 0)
-        is_sure &= len({part.shape[axis : axis + 1] for part, _ in inputs if part.numel()}) == 1
+        is_sure &= len({x.shape[axis : axis + 1] for x, _ in inputs if x.numel()}) == 1
     elif (name in _RESHAPES and source is inputs[0][0]) or len(rows.examples) < 2:
         found = [rows] * len(outputs)
-    elif name in _VIEWS and len(inputs) == 1 and not _picks(name, args):
+    elif name in _VIEWS and len(inputs) == 1 and _is_basic_view(name, args):
         found = _by_strides(rows, source.shape, func, args[1:], kwargs)
-    elif (place := rows.axis_in(source.shape)) is None:
+    elif (location := rows.axis_in(source.shape)) is None:
         found, is_sure = [rows if shape == source.shape else LOST for shape in shapes], False
     else:
-        found = [_by_size(rows, place, source.shape, shape) for shape in shapes]
-        size = source.shape[place[0]]
+        found = [_by_size(rows, location, source.shape, shape) for shape in shapes]
+        size = source.shape[location[0]]
         is_ambiguous = any(shape.count(size) > 1 for shape in shapes)
         if name in RECURRENT:  # its last states have the layers first
             found[1:] = [Rows(shape[0], rows.examples) for shape in shapes[1:]]
         elif name.startswith("new_"):  # its shape is given in numbers
             is_sure &= shapes[0] == source.shape or not is_ambiguous
         elif is_ambiguous or any(x.shape.count(size) > bool(trail.rows) for x, trail in inputs):
-            if (outers := _observed(call, source, place[0])) is None:
+            if (outers := _observed(call, source, location[0])) is None:
                 is_sure = False
             else:
-                found = [Rows(outer * place[1], rows.examples) for outer in outers]
+                found = [Rows(outer * location[1], rows.examples) for outer in outers]
     return [Trail(rows, is_sure) for rows in found]
 
 
@@ -197,14 +200,14 @@ def _observed(call: Any, source: Tensor, axis: int) -> list[int] | None:
 
 
 def _with_more_examples(call: Any, source: Tensor, axis: int) -> Any:
-    """Make the call without values. Other operands may have to grow too, so try each way."""
+    """Repeat the call on meta tensors. Other operands may have to grow too, so try each way."""
     (func, args, kwargs), size, operands = call, source.shape[axis], list(tensors_in(call))
     choices: list[list[int | None]] = [
         [axis] if x is source else [None, *(n for n in range(x.ndim) if x.shape[n] == size)]
         for x in operands
     ]
     kwargs = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
-    for axes in itertools.islice(itertools.product(*choices), _TRIES):
+    for axes in itertools.islice(itertools.product(*choices), _MAX_TRIES):
         with unseen(), contextlib.suppress(Exception):  # the operands do not fit, or need values
             grown = functools.partial(_grown, dict(zip(map(id, operands), axes, strict=True)))
             listed, named = map_tensors(grown, (args, kwargs))
@@ -222,17 +225,17 @@ def _grown(axes: dict[int, int | None], x: Tensor) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _picks(name: str, args: Any) -> bool:
-    """Whether it makes a copy by a list of indices, or names its tensor by a keyword."""
+def _is_basic_view(name: str, args: Any) -> bool:
+    """False if it makes a copy by a list of indices, or names its tensor by a keyword."""
     if name != "__getitem__":
-        return not args
+        return bool(args)
     indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-    return not all(it is None or it is ... or isinstance(it, int | slice) for it in indices)
+    return all(isinstance(index, int | slice | EllipsisType | None) for index in indices)
 
 
-def _by_size(rows: Rows, place: tuple[int, int], old: Sequence[int], new: Sequence[int]) -> Rows:
+def _by_size(rows: Rows, location: tuple[int, int], old: Sequence[int], new: Sequence[int]) -> Rows:
     """Most operations leave an axis where it is, as counted from one end or the other."""
-    axis, within = place
+    axis, within = location
     from_the_end = axis + len(new) - len(old)
     likeliest = [axis] if old[:axis] == new[:axis] else []
     for candidate in (*likeliest, from_the_end, axis, *range(len(new))):
@@ -242,9 +245,9 @@ def _by_size(rows: Rows, place: tuple[int, int], old: Sequence[int], new: Sequen
 
 
 def _joined(rows: Rows, old: Sequence[int], new: Sequence[int], dim: int) -> Rows:
-    if len(rows.examples) < 2 or (place := rows.axis_in(old)) is None:
+    if len(rows.examples) < 2 or (location := rows.axis_in(old)) is None:
         return rows if len(rows.examples) == 1 else LOST
-    (axis, within), dim = place, dim % len(new)
+    (axis, within), dim = location, dim % len(new)
     if len(new) > len(old):  # stacked
         axis += dim <= axis
     elif dim == axis:  # the same examples again, such as a second view of each
@@ -258,16 +261,15 @@ def _joined(rows: Rows, old: Sequence[int], new: Sequence[int], dim: int) -> Row
 def _by_strides(rows: Rows, shape: Sequence[int], func: Any, args: Any, kwargs: Any) -> list[Rows]:
     """Take the same view of a tensor whose memory runs along the examples' axis alone."""
     axis, within = rows.axis_in(shape) or (None, 0)
+    strides = [int(dim == axis) for dim in range(len(shape))]
     with unseen():
-        probe = torch.empty_strided(
-            shape, [int(it == axis) for it in range(len(shape))], device="cpu"
-        )
+        probe = torch.empty_strided(shape, strides, device="cpu")
         views = [view for view in tensors_in(func(probe, *args, **kwargs)) if view.ndim]
     if axis is None:
         return [LOST] * len(views)
     found = []
     for view in views:
-        moving = [it for it in range(view.ndim) if view.stride(it) and view.size(it) > 1]
+        moving = [dim for dim in range(view.ndim) if view.stride(dim) and view.size(dim) > 1]
         count, step = (view.size(moving[0]), view.stride(moving[0])) if moving else (1, 1)
         outer = math.prod(view.shape[: moving[0]]) if moving else 1
         if count == shape[axis]:

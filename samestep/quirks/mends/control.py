@@ -16,17 +16,16 @@ _READS = {"all", "any", "item", "tolist", "equal", "allclose"}
 def is_compiling() -> Any:
     """Libraries ask this before a shortcut that looks at values, such as `if mask.all()`."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))  # noqa: SLF001
-    asker = next(frame for frame in frames if not _only_relays(frame))
-    if asker.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torch_xla"):
+    caller = next(frame for frame in frames if not _is_wrapper(frame))
+    if caller.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torch_xla"):
         return NotImplemented  # to torch itself it means that its own compiler is at work
-    # Code that has activations in hand and reads no value may compute something else if told so.
-    computes = any(
-        isinstance(it, Tensor) and it.is_floating_point() for it in asker.f_locals.values()
-    )
-    return NotImplemented if computes and _READS.isdisjoint(asker.f_code.co_names) else True
+    # Code that holds activations and reads no value takes no shortcut: True could change its math.
+    tensors = (value for value in caller.f_locals.values() if isinstance(value, Tensor))
+    computes = any(tensor.is_floating_point() for tensor in tensors)
+    return NotImplemented if computes and _READS.isdisjoint(caller.f_code.co_names) else True
 
 
-def _only_relays(frame: FrameType) -> bool:
+def _is_wrapper(frame: FrameType) -> bool:
     is_ours = frame.f_globals.get("__name__", "").startswith(__package__)
     return is_ours or bool(re.match(r"_?is_\w*(compiling|tracing)", frame.f_code.co_name))
 

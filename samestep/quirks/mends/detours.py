@@ -1,4 +1,4 @@
-"""Ways round torch's modes: to functions that no mode sees, and for work that none must see."""
+"""Patches functions that no torch mode sees, and hides the host's own work from all modes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def unseen() -> Iterator[None]:
 
 @contextlib.contextmanager
 def diverted(handlers: Mapping[str, Handler]) -> Iterator[None]:
-    """Stand in for the functions at paths such as "torch:manual_seed", while any thread needs it.
+    """Patch the functions at paths such as "torch:manual_seed", while any thread needs it.
 
     A handler gets every thread's calls, and must pass on those that are not its own.
     """

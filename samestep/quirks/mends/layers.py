@@ -33,7 +33,7 @@ def batch_norm(
     if not training or running_mean is None or running_var is None or not _on_xla(input):
         return NotImplemented
     output = F.batch_norm(input, None, None, weight, bias, True, momentum, eps)
-    _track(running_mean, running_var, input, [0, *range(2, input.ndim)], momentum)
+    _update_stats(running_mean, running_var, input, [0, *range(2, input.ndim)], momentum)
     return output
 
 
@@ -64,16 +64,18 @@ def instance_norm(
     if not use_input_stats or running_mean is None or running_var is None or not _on_xla(input):
         return NotImplemented
     output = F.instance_norm(input, None, None, weight, bias, True, momentum, eps)
-    _track(running_mean, running_var, input, list(range(2, input.ndim)), momentum)
+    _update_stats(running_mean, running_var, input, list(range(2, input.ndim)), momentum)
     return output
 
 
 @torch.no_grad()
-def _track(mean: Tensor, variance: Tensor, x: Tensor, dims: list[int], momentum: float) -> None:
+def _update_stats(
+    mean: Tensor, variance: Tensor, x: Tensor, dims: list[int], momentum: float
+) -> None:
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    for running, seen in ((mean, x.mean(dims)), (variance, x.var(dims))):
-        seen = seen.reshape(-1, x.shape[1]).mean(0)
-        running.copy_(running * (1 - momentum) + seen * momentum)
+    for running, batch_stat in ((mean, x.mean(dims)), (variance, x.var(dims))):
+        batch_stat = batch_stat.reshape(-1, x.shape[1]).mean(0)
+        running.copy_(running * (1 - momentum) + batch_stat * momentum)
 
 
 def group_norm(
@@ -110,7 +112,7 @@ def instance_norm_by_groups(
     if not use_input_stats:
         return NotImplemented
     if running_mean is not None and running_var is not None:
-        _track(running_mean, running_var, input, list(range(2, input.ndim)), momentum)
+        _update_stats(running_mean, running_var, input, list(range(2, input.ndim)), momentum)
     return group_norm(input, input.shape[1], weight, bias, eps)
 
 
@@ -158,10 +160,8 @@ def _in_half_precision(name: str, *args: Any, **kwargs: Any) -> Any:
     if len({tensor.dtype for tensor in floats}) < 2 or floats[0].device.type != "lazy":
         return NotImplemented
     dtype = min((tensor.dtype for tensor in floats), key=lambda dtype: dtype.itemsize)
-    args, kwargs = map_tensors(
-        lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
-    )
-    return getattr(F if hasattr(F, name) else torch, name)(*args, **kwargs)
+    args, kw = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
+    return getattr(F if hasattr(F, name) else torch, name)(*args, **kw)
 
 
 #: By path, so that they are seen inside `F.multi_head_attention_forward` too.

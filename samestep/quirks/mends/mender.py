@@ -1,4 +1,4 @@
-"""Puts mends in force for one thread, and for as long as a block lasts."""
+"""Applies the mends in one thread, for as long as a block lasts."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _signature = functools.cache(inspect.signature)
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """For an optimizer's update, which must be right in loops that mark no step as well."""
+    """Apply no mend, as in an optimizer's update, which must be the same outside a step."""
     outer, _thread.is_suspended = _thread.is_suspended, True
     try:
         yield
@@ -68,20 +68,18 @@ class Mender:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Rewrite what this thread calls in the block."""
-        with (
-            contextlib.nullcontext()
-            if _thread.mender
-            else _MendingMode(self, self._paths).resumed()
-        ):
+        is_active = _thread.mender is not None
+        with contextlib.nullcontext() if is_active else _MendingMode(self, self._paths).resumed():
             yield
 
     def follow(self, model: nn.Module) -> None:
         """Be active in `model`'s forward pass, for loops that mark no step."""
         for module in model.modules():
-            # A part may be called by itself, and its running statistics must still be right.
+            # A submodule may be called by itself, and its running statistics must still be right.
             has_state = next(module.buffers(recurse=False), None) is not None
             hooked = self.end_forward in module._forward_hooks.values()  # noqa: SLF001
-            if (module is model or has_state) and not hooked and not _is_scripted(module):
+            is_scripted = isinstance(module, torch.jit.ScriptModule)
+            if (module is model or has_state) and not hooked and not is_scripted:
                 module.register_forward_pre_hook(self.begin_forward, prepend=True)
                 module.register_forward_hook(self.end_forward, always_call=True)
 
@@ -114,12 +112,8 @@ class Mender:
         return NotImplemented
 
 
-def _is_scripted(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule)
-
-
 class _MendingMode(Resumable):
-    """Knows functions by name, since Cerebras replaces many of them with wrappers."""
+    """Matches functions by name, since Cerebras replaces many of them with wrappers."""
 
     def __init__(self, mender: Mender, paths: Sequence[str]) -> None:
         super().__init__()
@@ -155,7 +149,7 @@ class _MendingMode(Resumable):
 
 
 def _raise_as_torch_would(func: Any, args: Any, kwargs: Any) -> None:
-    """Where the values are at hand, make the call that was rewritten, on copies, for its errors."""
+    """On the CPU, also make the original call on copies, so that it raises torch's own errors."""
     with unseen(), torch.no_grad():
         if {tensor.device.type for tensor in tensors_in((args, kwargs))} == {"cpu"}:
             args, kwargs = map_tensors(torch.clone, (args, kwargs))

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,7 +48,7 @@ class Recomputation:
 
 
 def device_type(*args: Any) -> Any:
-    """torch needs a module such as `torch.cuda` for the device. Leave it only the host's part."""
+    """torch would need a module such as `torch.cuda`. So have it handle only the CPU's RNG."""
     types = {tensor.device.type for tensor in tensors_in(args)}
     return "cpu" if types <= {"cpu", *BY_DEVICE} else NotImplemented
 
@@ -65,14 +66,12 @@ def _reentrant(original: Any, function: Callable[..., Any], /, *args: Any) -> An
     if not _resumable_modes():
         return original(function, *args)
     region = _region(function, args)
-    first = [function]
+    calls = itertools.chain([function], itertools.repeat(region.recompute))
     with region.computing():
-        return original(
-            lambda *inputs: (first.pop() if first else region.recompute)(*inputs), *args
-        )
+        return original(lambda *inputs: next(calls)(*inputs), *args)
 
 
-def _by_hooks(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+def _non_reentrant(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     """torch runs this generator around the first call, which it makes itself."""
     if not _resumable_modes():
         return (yield from original(function, *args, **kwargs))
@@ -83,5 +82,5 @@ def _by_hooks(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Ite
 
 DETOURS: dict[str, Callable[..., Any]] = {
     "torch.utils.checkpoint:CheckpointFunction.apply": _reentrant,
-    "torch.utils.checkpoint:_checkpoint_without_reentrant_generator": _by_hooks,
+    "torch.utils.checkpoint:_checkpoint_without_reentrant_generator": _non_reentrant,
 }

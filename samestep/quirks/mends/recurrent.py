@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 State = tuple[Tensor, ...]  # the output, then whatever else a cell keeps
-Cell = Callable[[Tensor, Tensor, State], State]  # given the projections of input and output
+Cell = Callable[[Tensor, Tensor, State], State]  # given the input's and the hidden state's gates
 
 
 def check_input(layer: nn.RNNBase, input: Tensor, batch_sizes: Tensor | None) -> Any:
@@ -22,31 +22,29 @@ def check_input(layer: nn.RNNBase, input: Tensor, batch_sizes: Tensor | None) ->
     return layer.check_input(input.to(dtype), batch_sizes)
 
 
-def past_the_casts(kind: str, input: Tensor, *args: Any) -> Any:
-    """The vendor wraps the layer's own way to the operation, and fails before any mode sees it."""
-    return getattr(torch, kind)(input, *args) if input.device.type == "lazy" else NotImplemented
+def past_the_casts(mode: str, input: Tensor, *args: Any) -> Any:
+    """Bypass the vendor's wrapper of `_VF`, which fails before any mode sees the call."""
+    return getattr(torch, mode)(input, *args) if input.device.type == "lazy" else NotImplemented
 
 
-def _lstm(of_input: Tensor, of_output: Tensor, state: State) -> State:
-    admit, keep, candidate, show = (of_input + of_output).chunk(4, -1)
-    memory = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-    return show.sigmoid() * memory.tanh(), memory
+def _lstm(x_gates: Tensor, h_gates: Tensor, state: State) -> State:
+    in_gate, forget_gate, candidate, out_gate = (x_gates + h_gates).chunk(4, -1)
+    memory = forget_gate.sigmoid() * state[1] + in_gate.sigmoid() * candidate.tanh()
+    return out_gate.sigmoid() * memory.tanh(), memory
 
 
-def _gru(of_input: Tensor, of_output: Tensor, state: State) -> State:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = (
-        of_input.chunk(3, -1),
-        of_output.chunk(3, -1),
-    )
+def _gru(x_gates: Tensor, h_gates: Tensor, state: State) -> State:
+    x_reset, x_update, x_new = x_gates.chunk(3, -1)
+    h_reset, h_update, h_new = h_gates.chunk(3, -1)
     candidate = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return (candidate + (x_keep + h_keep).sigmoid() * (state[0] - candidate),)
+    return (candidate + (x_update + h_update).sigmoid() * (state[0] - candidate),)
 
 
 CELLS: dict[str, Cell] = {
     "lstm": _lstm,
     "gru": _gru,
-    "rnn_tanh": lambda of_input, of_output, state: ((of_input + of_output).tanh(),),
-    "rnn_relu": lambda of_input, of_output, state: ((of_input + of_output).relu(),),
+    "rnn_tanh": lambda x_gates, h_gates, state: ((x_gates + h_gates).tanh(),),
+    "rnn_relu": lambda x_gates, h_gates, state: ((x_gates + h_gates).relu(),),
 }
 
 
@@ -72,8 +70,8 @@ def _scan(
     b_ih, b_hh, *projections = rest if biased else (None, None, *rest)
     order = slice(None, None, -1 if backwards else 1)
     outputs = []
-    for of_input in F.linear(x, w_ih, b_ih).unbind()[order]:
-        state = cell(of_input, F.linear(state[0], w_hh, b_hh), state)
+    for x_gates in F.linear(x, w_ih, b_ih).unbind()[order]:
+        state = cell(x_gates, F.linear(state[0], w_hh, b_hh), state)
         for projection in projections:
             state = (F.linear(state[0], projection), *state[1:])  # type: ignore[arg-type]
         outputs.append(state[0])
@@ -96,7 +94,7 @@ def _layers(
         return NotImplemented
     first = (hx,) if isinstance(hx, Tensor) else tuple(hx)
     directions = 1 + bidirectional
-    each = len(params) // (num_layers * directions)
+    per_layer = len(params) // (num_layers * directions)
     x, last = input.transpose(0, 1) if batch_first else input, []
     for layer in range(num_layers):
         if layer and dropout and train:
@@ -104,7 +102,8 @@ def _layers(
         outputs = []
         for direction in range(directions):
             n = layer * directions + direction
-            state, weights = tuple(part[n] for part in first), params[n * each : (n + 1) * each]
+            state = tuple(tensor[n] for tensor in first)
+            weights = params[n * per_layer : (n + 1) * per_layer]
             output, state = _scan(cell, x, state, weights, has_biases, direction == 1)
             outputs.append(output)
             last.append(state)
@@ -113,7 +112,7 @@ def _layers(
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
-    kind + suffix: functools.partial(rewrite, cell)
-    for kind, cell in CELLS.items()
+    mode + suffix: functools.partial(rewrite, cell)
+    for mode, cell in CELLS.items()
     for suffix, rewrite in (("", _layers), ("_cell", _one_step))
 }

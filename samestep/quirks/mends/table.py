@@ -27,12 +27,6 @@ class Mend(NamedTuple):
     calls: tuple[str, ...]
 
 
-def _mends(
-    name: str, vendors: tuple[str, ...], rewrites: dict[str, Callable[..., Any]]
-) -> list[Mend]:
-    return [Mend(name, vendors, it, tuple(calls.split())) for calls, it in rewrites.items()]
-
-
 def _left_to_the_adapter(*args: Any, **kwargs: Any) -> Any:
     """For calls that only the vendor's device makes, and only the vendor's package can mend."""
     return NotImplemented
@@ -100,8 +94,8 @@ _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
 }
 
 MENDS = [
-    mend
+    Mend(name, vendors, rewrite, tuple(calls.split()))
     for vendors, table in (((XLA, CEREBRAS), _BOTH), ((XLA,), _XLA), ((CEREBRAS,), _CEREBRAS))
     for name, rewrites in table.items()
-    for mend in _mends(name, vendors, rewrites)
+    for calls, rewrite in rewrites.items()
 ]

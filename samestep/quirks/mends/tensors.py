@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SHORT = 64  # numbers, each of which becomes an operation
+_MAX_CONSTANTS = 64  # in a list, where each becomes an operation
 
 
 def empty_on_the_host(data: Any, *, dtype: Any = None, device: Any = None) -> Any:
@@ -21,7 +21,7 @@ def empty_on_the_host(data: Any, *, dtype: Any = None, device: Any = None) -> An
 
 def short_list(data: Any, *, dtype: Any = None, device: Any = None) -> Any:
     """Uploaded, a list of numbers would be an input that nothing feeds. These are constants."""
-    if device is None or not isinstance(data, list | tuple) or not 0 < len(data) <= _SHORT:
+    if device is None or not isinstance(data, list | tuple) or not 0 < len(data) <= _MAX_CONSTANTS:
         return NotImplemented
     if not all(isinstance(number, int | float) for number in data):
         return NotImplemented
@@ -48,8 +48,8 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = 
     """The wafer pads only floats, and only with a constant."""
     if (mode == "constant" and input.is_floating_point()) or not any(pad):
         return NotImplemented
-    for place, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
-        dim = input.ndim - 1 - place
+    for pair, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        dim = input.ndim - 1 - pair
         size = input.shape[dim]
         cut = max(-before, 0)
         parts = [input.narrow(dim, cut, size - cut - max(-after, 0))]
@@ -126,7 +126,7 @@ def tril(input: Tensor, diagonal: int = 0) -> Any:
 
 
 def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
-    shifts, dims = (it if isinstance(it, Sequence) else [it] for it in (shifts, dims))
+    shifts, dims = (arg if isinstance(arg, Sequence) else [arg] for arg in (shifts, dims))
     if len(shifts) != len(dims) or not input.numel():
         return NotImplemented
     for shift, dim in zip(shifts, dims, strict=True):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def _each(value: Any, dims: int) -> tuple[Any, ...]:
+def _per_dim(value: Any, dims: int) -> tuple[Any, ...]:
     """An option that may be given once, or once for each dimension."""
     values = tuple(value) if isinstance(value, Sequence) else (value,)
     return values * dims if len(values) == 1 else values
@@ -29,8 +29,8 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """As a 2-D convolution of height one, which has a backward pass."""
-    padding = padding if isinstance(padding, str) else (0, *_each(padding, 1))
-    stride, dilation = (1, *_each(stride, 1)), (1, *_each(dilation, 1))
+    padding = padding if isinstance(padding, str) else (0, *_per_dim(padding, 1))
+    stride, dilation = (1, *_per_dim(stride, 1)), (1, *_per_dim(dilation, 1))
     input, weight = input.unsqueeze(-2), weight.unsqueeze(-2)
     return F.conv2d(input, weight, bias, stride, padding, dilation, groups).squeeze(-2)
 
@@ -45,8 +45,8 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Tensor:
-    stride, dilation = (1, *_each(stride, 1)), (1, *_each(dilation, 1))
-    paddings = (0, *_each(padding, 1)), (0, *_each(output_padding, 1))
+    stride, dilation = (1, *_per_dim(stride, 1)), (1, *_per_dim(dilation, 1))
+    paddings = (0, *_per_dim(padding, 1)), (0, *_per_dim(output_padding, 1))
     input, weight = input.unsqueeze(-2), weight.unsqueeze(-2)
     return F.conv_transpose2d(input, weight, bias, stride, *paddings, groups, dilation).squeeze(-2)
 
@@ -60,7 +60,7 @@ def grouped_conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    """One convolution for each group or, if depthwise, one product for each entry of the kernel.
+    """One convolution for each group or, if depthwise, one product for each element of the kernel.
 
     Either way the arithmetic is that of the original.
     """
@@ -81,13 +81,13 @@ def grouped_conv2d(
 def _taps(
     x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any
 ) -> Iterator[Tensor]:
-    """For each entry of a 2-D kernel, what it meets as the window slides."""
-    (down, across), dilation = _each(stride, 2), _each(dilation, 2)
+    """For each element of a 2-D kernel, what it meets as the window slides."""
+    (down, across), dilation = _per_dim(stride, 2), _per_dim(dilation, 2)
     reach = [gap * (size - 1) for gap, size in zip(dilation, kernel, strict=True)]
     if padding == "same":
         margins = [(total // 2, total - total // 2) for total in reach]
     else:
-        margins = [(n, n) for n in _each(0 if padding == "valid" else padding, 2)]
+        margins = [(n, n) for n in _per_dim(0 if padding == "valid" else padding, 2)]
     x = F.pad(x, (*margins[1], *margins[0]))
     rows, columns = x.shape[-2] - reach[0], x.shape[-1] - reach[1]
     for i, j in itertools.product(*map(range, kernel)):
@@ -98,7 +98,7 @@ def _taps(
 def im2col(
     input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
 ) -> Tensor:
-    taps = list(_taps(input, _each(kernel_size, 2), stride, padding, dilation))
+    taps = list(_taps(input, _per_dim(kernel_size, 2), stride, padding, dilation))
     return torch.stack(taps, -3).flatten(-2).flatten(-3, -2)
 
 
@@ -107,12 +107,12 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Any:
         return NotImplemented
     dim = dimension % input.ndim
     starts = torch.arange((input.shape[dim] - size) // step + 1, device=input.device) * step
-    places = starts.unsqueeze(1) + torch.arange(size, device=input.device)
-    return input.index_select(dim, places.flatten()).unflatten(dim, (-1, size)).movedim(dim + 1, -1)
+    index = starts.unsqueeze(1) + torch.arange(size, device=input.device)
+    return input.index_select(dim, index.flatten()).unflatten(dim, (-1, size)).movedim(dim + 1, -1)
 
 
 def adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Tensor:
-    (count,), size = _each(output_size, 1), input.shape[-1]
+    (count,), size = _per_dim(output_size, 1), input.shape[-1]
     if size % count == 0:
         return input.unflatten(-1, (count, -1)).mean(-1)
     spans = [(n * size // count, -(-(n + 1) * size // count)) for n in range(count)]
@@ -140,21 +140,21 @@ def interpolate(
     linear &= input.is_floating_point()
     if not (linear or nearest) or antialias or (size is None) == (scale_factor is None):
         return NotImplemented
-    wanted = zip(_each(size, dims), _each(scale_factor, dims), strict=True)
+    wanted = zip(_per_dim(size, dims), _per_dim(scale_factor, dims), strict=True)
     for dim, (new, factor) in enumerate(wanted, 2):
         old = input.shape[dim]
         new = math.floor(old * factor) if new is None else int(new)
         ratio = old / new if factor is None or recompute_scale_factor else 1 / factor
-        places = torch.arange(new, device=input.device).float()
+        coords = torch.arange(new, device=input.device).float()
         if nearest:
-            input = input.index_select(dim, (places * ratio).long().clamp(max=old - 1))
+            input = input.index_select(dim, (coords * ratio).long().clamp(max=old - 1))
             continue
         if align_corners:
-            places = places * ((old - 1) / max(new - 1, 1))
+            coords = coords * ((old - 1) / max(new - 1, 1))
         else:
-            places = ((places + 0.5) * ratio - 0.5).clamp(min=0)
-        below = places.long().clamp(max=old - 1)
+            coords = ((coords + 0.5) * ratio - 0.5).clamp(min=0)
+        below = coords.long().clamp(max=old - 1)
         low, high = (input.index_select(dim, n) for n in (below, (below + 1).clamp(max=old - 1)))
-        share = (places - below).reshape(-1, *[1] * (input.ndim - 1 - dim))
+        share = (coords - below).reshape(-1, *[1] * (input.ndim - 1 - dim))
         input = low + (high - low) * share.to(input.dtype)
     return input

@@ -1,4 +1,4 @@
-"""Shows an optimizer to Cerebras, which carries only the state that it knows of."""
+"""A proxy that shows any optimizer to Cerebras, which carries only the state that it knows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 class OptimizerProxy(cstorch.optim.Optimizer):
-    """The vendor's kind of optimizer, with the state of one of ours or of any other.
+    """A `cstorch` optimizer, with the state of one of ours or of any other.
 
     It has groups of its own, because the vendor turns every number and flag in a group
     into a tensor.
@@ -50,7 +50,7 @@ class OptimizerProxy(cstorch.optim.Optimizer):
         if (optimizer := self._optimizer()) is None:
             return
         present = {param for group in self.param_groups for param in group["params"]}
-        states = optimizer.state.items()
-        self.state: dict[Any, Any] = defaultdict(
-            dict, {key: it for key, it in states if key in present or not isinstance(key, Tensor)}
-        )
+        self.state: dict[Any, Any] = defaultdict(dict)
+        for key, state in optimizer.state.items():
+            if key in present or not isinstance(key, Tensor):
+                self.state[key] = state

@@ -1,4 +1,7 @@
-"""What follows from a wafer repeating its first step. Cerebras and strict both refuse by these."""
+"""What a wafer cannot do, since it replays its first step and sends the host little.
+
+Cerebras and strict both raise these findings.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,64 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from samestep.data.digests import shapes_in
 from samestep.quirks.findings import CEREBRAS, Finding
 from samestep.utils.callers import Site, definition_site
+from samestep.utils.trees import tensors_in
 
+_LEFT_EARLY = "If the loop was left early, call its batches' `close()` first."
 _BETWEEN_RUNS = (
     "End the training loop, evaluate, and start another: "
     "`for _ in range(rounds): for batch in backend.batches(..., steps=N): ...; evaluate()`."
 )
+
+
+def carried_by(models: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterator[Tensor]:
+    """The weights, buffers and state that stay on a wafer from step to step."""
+    for model in models:
+        yield from (*model.parameters(), *model.buffers())
+    for optimizer in optimizers:
+        params = [group["params"] for group in optimizer.param_groups]
+        yield from tensors_in([params, optimizer.state, optimizer.state_store.shared])
+
+
+def batch_read(site: Site) -> Finding:
+    reason = (
+        "The host reads a later batch of the loop. A cluster's workers feed the wafer directly, "
+        "and the loop itself only repeats the first batch."
+    )
+    fix = "Return what you need of the batch, such as its labels, from the step, and read that."
+    return Finding("host-read", *site, reason, fix, (CEREBRAS,))
+
+
+def state_read(site: Site) -> Finding:
+    reason = (
+        "The host reads a weight, a buffer or an optimizer's state inside a loop over `batches`, "
+        "but a wafer hands those over only for a checkpoint."
+    )
+    fix = (
+        "Return a `clone()` or a summary of it from the step, save it with `samestep.save`, "
+        f"or read it after the loop. {_LEFT_EARLY}"
+    )
+    return Finding("host-read", *site, reason, fix, (CEREBRAS,))
+
+
+def late_read(site: Site) -> Finding:
+    reason = (
+        "The step does not return this tensor, and it was not read with the loop's first batch, "
+        "which fixes what a wafer sends to the host."
+    )
+    fix = "Return it from the step, alone or in a tuple, a list or a dict."
+    return Finding("host-read", *site, reason, fix, (CEREBRAS,))
+
+
+def early_read(site: Site) -> Finding:
+    reason = "`to_host` asks for a value at once, but a wafer runs the step after the loop's body."
+    fix = f"Pass the step's result to `backend.on_host`. {_LEFT_EARLY}"
+    return Finding("host-read", *site, reason, fix, (CEREBRAS,))
 
 
 def lost_update(site: Site) -> Finding:
@@ -33,7 +83,7 @@ def lost_update(site: Site) -> Finding:
 
 
 def nested_run(site: Site) -> Finding:
-    reason = "This loop over `batches` is inside another, but Cerebras runs one at a time."
+    reason = "A loop over `batches` is inside another, but Cerebras runs one at a time."
     fix = f"{_BETWEEN_RUNS} If the other loop was left early, call its batches' `close()`."
     return Finding("python-state", *site, reason, fix, (CEREBRAS,))
 
@@ -71,21 +121,21 @@ def other_shape(site: Site, difference: str) -> Finding:
     return Finding("dynamic-shape", *site, reason, fix, (CEREBRAS,))
 
 
-def hearing_calls(
-    models: Iterable[nn.Module], hear: Callable[[nn.Module, nn.Module], None]
+def watching_calls(
+    models: Iterable[nn.Module], callback: Callable[[nn.Module, nn.Module], None]
 ) -> contextlib.AbstractContextManager[object]:
-    """In the block, `hear(model, part)` comes before each call of a model or any of its parts."""
-    owners = {id(part): model for model in models for part in model.modules()}
+    """In the block, `callback(model, module)` precedes each call of a model or a submodule."""
+    owners = {id(module): model for model in models for module in model.modules()}
 
-    def before_call(part: nn.Module, args: object) -> None:
-        if id(part) in owners:
-            hear(owners[id(part)], part)
+    def before_call(module: nn.Module, args: object) -> None:
+        if id(module) in owners:
+            callback(owners[id(module)], module)
 
     return register_module_forward_pre_hook(before_call)
 
 
 class ReplayedLoop:
-    """One loop over `batches`. Only its first round is traced, so that must do everything.
+    """One loop over `batches`. Only its first iteration is traced, so that must do everything.
 
     Attributes:
         updated: an optimizer has stepped.
@@ -93,7 +143,7 @@ class ReplayedLoop:
 
     def __init__(self) -> None:
         self.updated = False
-        self._is_first_round = True
+        self._is_first = True
         self._traced: set[Site] = set()
         self._left_gradients: Site | None = None
         self._shapes: dict[str, tuple[int, ...]] | None = None
@@ -104,16 +154,16 @@ class ReplayedLoop:
         first = self._shapes = shapes if self._shapes is None else self._shapes
         if shapes == first or (self.updated and not self._traced):  # a loop that no wafer runs
             return []
-        place = next(place for place in first | shapes if first.get(place) != shapes.get(place))
-        change = f"has shape {first.get(place)} in the first batch and {shapes.get(place)} later"
-        return [other_shape(site, f"{place} {change}")]
+        path = next(path for path in first | shapes if first.get(path) != shapes.get(path))
+        change = f"has shape {first.get(path)} in the first batch and {shapes.get(path)} later"
+        return [other_shape(site, f"{path} {change}")]
 
     @contextlib.contextmanager
     def stepping(
         self, function: Callable[..., object], optimizers: Iterable[Any]
     ) -> Iterator[None]:
         """Wraps each call of a step."""
-        if not self._is_first_round:
+        if not self._is_first:
             yield
             return
         self._traced.add(definition_site(function))
@@ -130,18 +180,18 @@ class ReplayedLoop:
     def untraced(self, function: Callable[..., object]) -> list[Finding]:
         """The finding for a step that is first called too late, if this is one."""
         site = definition_site(function)
-        if self._is_first_round or site in self._traced:
+        if self._is_first or site in self._traced:
             return []
-        reason = "This step did not run with the loop's first batch, so a wafer would never run it."
+        reason = "The step did not run with the loop's first batch, so a wafer would never run it."
         return [Finding("python-state", *site, reason, _BETWEEN_RUNS, (CEREBRAS,))]
 
-    def end_round(self) -> list[Finding]:
-        """The finding for a first round that computed gradients and never used them."""
-        was_first, self._is_first_round = self._is_first_round, False
+    def end_iteration(self) -> list[Finding]:
+        """The finding for a first iteration that computed gradients and never used them."""
+        was_first, self._is_first = self._is_first, False
         if not was_first or self.updated or self._left_gradients is None:
             return []
         reason = (
-            "With the first batch this step left gradients, and `optimizer.step()` was never "
+            "With the first batch the step left gradients, and `optimizer.step()` was never "
             "reached. A wafer would repeat just that, and never train."
         )
         fix = (
