@@ -29,5 +29,5 @@ def _await_the_device() -> None:
     """Without this, only the launches would be timed."""
     if torch.cuda.is_initialized():  # torch 2.4 has no torch.accelerator
         torch.cuda.synchronize()
-    elif devices.accelerator_kind() not in (None, *RECORDING):
+    elif devices.accelerator_type() not in (None, *RECORDING):
         torch.accelerator.synchronize()

@@ -56,7 +56,9 @@ def plain_losses(job, steps):
         """Each paragraph alone, and without its padding."""
         texts = [row[row != -100] for row in rows]
         chances = (model(text[None, :-1]).logits[0].log_softmax(-1) for text in texts)
-        picked = [it.gather(-1, text[1:, None]) for it, text in zip(chances, texts, strict=True)]
+        picked = [
+            rows.gather(-1, text[1:, None]) for rows, text in zip(chances, texts, strict=True)
+        ]
         return -torch.cat(picked).mean()
 
     losses, passes = [], itertools.repeat(finetune.make_loader(examples, args))
@@ -69,4 +71,4 @@ def plain_losses(job, steps):
         for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
             mean.data = DECAY * mean.data + (1 - DECAY) * weight.data
         losses.append(loss.item())
-    return losses, [loss_of(average, [it["labels"] for it in held_out]).item()]
+    return losses, [loss_of(average, [example["labels"] for example in held_out]).item()]

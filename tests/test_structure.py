@@ -50,8 +50,19 @@ def undeclared_hooks(sources):
                     yield f"{node.name}.{name}"
 
 
+def vague_names(sources):
+    for path, text in sources.items():
+        for node in ast.walk(ast.parse(text)):
+            if getattr(node, "id", getattr(node, "arg", None)) == "it":
+                yield f"{path}:{node.lineno}"
+
+
 def test_no_two_classes_share_a_name():
     assert shared_names(SOURCES) == []
+
+
+def test_no_variable_is_called_it():
+    assert list(vague_names(SOURCES)) == []
 
 
 def test_every_hook_is_declared():
@@ -69,5 +80,6 @@ def test_faults_are_found():
     other = "class B(A):\n    _x = 1\n    _y = 2\nclass _A: ...\n"
     root = ROOT.relative_to(ROOT)
     sources = {root / "engine/a.py": base, root / "porting/b.py": other}
+    assert list(vague_names({"c.py": "[it for it in ()]"})) == ["c.py:1"] * 2
     assert shared_names(sources) == ["A"]
     assert list(undeclared_hooks(sources)) == ["B._x"]

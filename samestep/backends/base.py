@@ -399,4 +399,4 @@ def local_backend(device: torch.device) -> Backend:
 
 def parameters_may_be_replaced() -> bool:
     """Whether this process has a device to which `model.to` moves by making new Parameters."""
-    return "torch_xla" in sys.modules or devices.has_outside_device()
+    return "torch_xla" in sys.modules or devices.has_plugin_device()

@@ -65,7 +65,7 @@ def resolve_name(name: str | None) -> str:
 def _default_name() -> str:
     if torch.cuda.is_available():
         return "cuda"
-    device_type = devices.accelerator_kind()
+    device_type = devices.accelerator_type()
     if device_type not in (None, *devices.RECORDING, *_warned_about):
         _warned_about.add(device_type)
         warn(

@@ -272,7 +272,7 @@ def install_if_selected() -> None:
             f"{VARIABLE} is set, but torch {torch.__version__} cannot simulate a device. Upgrade "
             "to torch 2.13, or unset it."
         )
-    if devices.has_outside_device():
+    if devices.has_plugin_device():
         raise SetupError(
             f"{VARIABLE} is set, but torch has room for one third-party device, and a plug-in "
             "has taken it. Unset the variable."

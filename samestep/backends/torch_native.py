@@ -273,7 +273,7 @@ def _require_accelerator() -> str:
             f"The accelerator backend needs torch.accelerator, which torch {torch.__version__} "
             "lacks. Upgrade torch, or select the cuda or cpu backend."
         )
-    device_type = devices.accelerator_kind()
+    device_type = devices.accelerator_type()
     if device_type is None:
         raise SetupError(
             f"torch {torch.__version__} reports no accelerator. Install the build of torch or "

@@ -40,7 +40,7 @@ def process_group(device_type: str) -> Backend:
     transport = TorchTransport(None, device, resolve_timeout(None))
     backend = _by_process_group[dist.group.WORLD] = Backend(device, transport)
     # FSDP's collectives are not recorded. Assume the main thread runs them, so no other starts any.
-    barrier = store_barrier.boards[backend] = store_barrier.StoreBarrier(transport, backend.rank)
+    barrier = store_barrier.barriers[backend] = store_barrier.StoreBarrier(transport, backend.rank)
     barrier.expect(threading.main_thread())
     return backend
 
@@ -70,7 +70,7 @@ def participants(
     if backend.world_size == 1:
         yield Participants()
         return
-    objects, barrier = list(objects), store_barrier.boards.get(backend)
+    objects, barrier = list(objects), store_barrier.barriers.get(backend)
     in_handler = bool(interrupts.interrupted_by_signal())
     in_thread = barrier is not None and not barrier.knows_this_thread()
     out_of_turn = in_handler or in_thread or bool(interrupts.abandoned_by_exit())
@@ -101,7 +101,7 @@ def _why_not_the_store(
         return f"the {collective[0]} needs collectives"
     if in_thread and not backend.capabilities.eager:
         return "this backend's graphs belong to the thread that records them"
-    if backend not in store_barrier.boards or not store_barrier.boards[backend].exists():
+    if backend not in store_barrier.barriers or not store_barrier.barriers[backend].exists():
         return "these ranks can talk only through collectives"
     return None
 

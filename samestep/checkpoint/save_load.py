@@ -27,10 +27,10 @@ from samestep.checkpoint.objects.modules import ModuleState, reshard
 from samestep.checkpoint.objects.optimizers import OptimizerState, WrappedOptimizerState
 from samestep.checkpoint.objects.wrappers import unwrap
 from samestep.engine.lifecycle import ManagedOptimizer
-from samestep.engine.precision import collector_paused
+from samestep.engine.precision import gc_paused
 from samestep.engine.preconditioner import Preconditioner
 from samestep.engine.sparsity import require_no_running_trace
-from samestep.engine.state_dicts import left_in_parts
+from samestep.engine.state_dicts import without_gathering
 from samestep.loop import seeding
 from samestep.loop.loop_state import loop_state, preparer_of
 from samestep.state import changes
@@ -89,7 +89,7 @@ def _write(path: Path, objects: Objects, backend: Backend) -> None:
     def capture() -> dict[str, SavedObject]:
         watch.require_whole()
         interrupts.require_no_open_window(path, objects.values())
-        with left_in_parts():
+        with without_gathering():
             parts = {name: obj.capture() for name, obj in objects.items()}
         _put_own_weights(parts, objects)
         return {name: watch.add(part) for name, part in parts.items()}
@@ -150,7 +150,7 @@ def load(
     for obj in objects.values():
         obj.unmatched = unmatched
     participants = coordination.participants(backend, "samestep.load", path, objects.values())
-    with collector_paused(), left_in_parts(), participants as ranks:
+    with gc_paused(), without_gathering(), participants as ranks:
         check = partial(_check, path, objects, backend)
         loadings, manifest = ranks.attempt(f"Loading {path}", check)
         identity = [entry.name for entry in manifest.files[:1]]

@@ -173,18 +173,18 @@ def _poll(read: Callable[[], Any], give_up: Callable[[float], bool]) -> Any:
 
 
 #: By the group of all ranks, from its first collective on.
-boards: weakref.WeakKeyDictionary[object, StoreBarrier] = weakref.WeakKeyDictionary()
+barriers: weakref.WeakKeyDictionary[object, StoreBarrier] = weakref.WeakKeyDictionary()
 
 
 def record(world: object, transport: Transport, call: CollectiveCall) -> None:
-    if world not in boards:
-        boards[world] = StoreBarrier(transport, call.caller)
-    boards[world].record(call)
+    if world not in barriers:
+        barriers[world] = StoreBarrier(transport, call.caller)
+    barriers[world].record(call)
 
 
 def require_every_rank(world: Any, subject: str, remedy: str) -> None:
     """Raise a `CollectiveError` unless all ranks come here, so that no collectives mismatch."""
-    if (barrier := boards.get(world)) is None or not barrier.exists():
+    if (barrier := barriers.get(world)) is None or not barrier.exists():
         return
     try:
         with barrier.meet(subject, world.world_size, world.timeout, urgent=False):

@@ -178,7 +178,7 @@ class Optimizer(ManagedOptimizer):
         if own_exchange and backend.world_size > 1 and backend.capabilities.eager:
             exchange.agree_on_gradients(backend, work)
         grads, sharded = list(map(self._gradients, work)), self._shards is not None
-        found_inf, loss_scale = torch_internals.scaler_findings(self)
+        found_inf, loss_scale = torch_internals.scaler_state(self)
         device, on_cpu = store.counter.device, all(inputs.device.type == "cpu" for inputs in work)
         measure = partial(total_norm, grads, device)
         decision = decide(measure, on_cpu, device, config, found_inf, loss_scale, sharded)

@@ -27,7 +27,7 @@ from samestep.engine.rules.rule import Rule, State
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.engine.sharding.param_set import ShardedParamSet
 from samestep.engine.sharding.shards import Shards
-from samestep.state.lazy_fill import is_dormant
+from samestep.state.lazy_fill import is_lazy_fill
 from samestep.state.slots import STEP, working_dtype
 from samestep.state.store import States, StateStore
 from samestep.utils.callers import warn
@@ -122,7 +122,7 @@ class Plan:
                 warn(f"{cause} run unfused.")
             return (AuditedParamSet if self._flat_shards else ParamSet)(weights, states, sparse)
 
-        if any(is_dormant(tensor) for state in states for tensor in state.values()):
+        if any(is_lazy_fill(tensor) for state in states for tensor in state.values()):
             return PartlyFrozenSet(params, states, sparse, partial(self._set, rule))
         if self._shards is None:
             local = local_set(params)
@@ -162,7 +162,7 @@ def _isolated(groups: Sequence[ParamGroup], states: Mapping[Tensor, State]) -> s
         for param in params
         if param not in isolated and not param.is_meta
         for tensor in (param, *states[param].values())
-        if tensor.numel() and not is_dormant(tensor)
+        if tensor.numel() and not is_lazy_fill(tensor)
     ]
     furthest, furthest_param = 0, None
     for start, end, param in sorted(spans, key=lambda span: span[0]):

@@ -1,6 +1,6 @@
 """Keeps an optimizer's arithmetic exact: no autocast, TF32 or inference mode, and a precise norm.
 
-`collector_paused` is here too, since it also suspends a mode of the user's program.
+`gc_paused` is here too, since it also suspends a mode of the user's program.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def outside_inference_mode(param: Tensor | None) -> contextlib.AbstractContextMa
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pauses the garbage collector, whose scans would dominate work that keeps many objects."""
     was_on = gc.isenabled()
     try:

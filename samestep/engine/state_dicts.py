@@ -73,7 +73,7 @@ class Target:
 
 
 @contextlib.contextmanager
-def left_in_parts() -> Iterator[None]:
+def without_gathering() -> Iterator[None]:
     """Within this, `state_dict()` gives only this rank's shards, and needs no collective."""
     token = _gathers.set(False)
     try:
@@ -82,7 +82,7 @@ def left_in_parts() -> Iterator[None]:
         _gathers.reset(token)
 
 
-def as_piece(store: StateStore, param: Tensor, name: str, held: Any) -> Any:
+def as_local_shard(store: StateStore, param: Tensor, name: str, held: Any) -> Any:
     """A slot's tensor, as a `LocalShard` if `shard_state` has divided it."""
     if not isinstance(held, Tensor) or (span := store.shard_of(param, name)) is None:
         return held
@@ -109,7 +109,7 @@ def export(target: Target) -> dict[str, Any]:
     if store.division is not None and not _gathers.get():
         for param, key in keys.items():
             for name, held in state.get(key, {}).items():
-                state[key][name] = as_piece(store, param, name, held)
+                state[key][name] = as_local_shard(store, param, name, held)
     elif store.division is not None:
         remedy = "Call it on every rank, and write it on one. `samestep.save` needs less memory."
         subject = "With shard_state, state_dict() gathers every rank's shard"
@@ -158,7 +158,7 @@ class Restoration:
                 for name, slot in (slots | self.declared[param]).items():
                     value = saved[name] if name in saved else first_value(slot, param, backend)
                     if isinstance(value, pieces.LazyTensor | pieces.LocalShard):
-                        pieces.fill(backend, as_piece(store, param, name, state[name]), value)
+                        pieces.fill(backend, as_local_shard(store, param, name, state[name]), value)
                     else:
                         pieces.fill(backend, state[name], store.held(param, name, value))
             for name, value in self.shared.items():

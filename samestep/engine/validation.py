@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.config import StepConfig
-from samestep.engine.rules.schedules import ParamGroup, rate_at
+from samestep.engine.rules.schedules import ParamGroup, lr_at
 from samestep.state.slots import Slot, is_dtensor
 from samestep.utils.callers import warn
 from samestep.utils.devices import is_accelerator
@@ -76,7 +76,7 @@ def refuse_differentiable(differentiable: object) -> None:
 
 def check_group(group: ParamGroup, check_options: Callable[[ParamGroup], None]) -> None:
     if callable(group.get("lr")):
-        require_number("The schedule's first lr", rate_at(group["lr"], 0), at_least=0)
+        require_number("The schedule's first lr", lr_at(group["lr"], 0), at_least=0)
         group = group | {"lr": 1.0}
     elif "lr" in group:
         require_number("lr", group["lr"], at_least=0)

@@ -47,7 +47,7 @@ class _Synchronized:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._group is None:  # a copy joins the ranks that it finds itself among, if any
-            boards = store_barrier.boards.items()
+            boards = store_barrier.barriers.items()
             here = (group for group, board in boards if board.knows_this_thread())
             made = (group for group, thread in makers.items() if thread == threading.get_ident())
             self._group = next((g for g in (*here, *made) if isinstance(g, Group)), None)

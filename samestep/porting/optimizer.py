@@ -18,7 +18,7 @@ from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules.decision import StepDecision
 from samestep.engine.rules.param_sets import ParamSet, SetInputs
-from samestep.engine.rules.schedules import ParamGroup, Schedules, rate_at
+from samestep.engine.rules.schedules import ParamGroup, Schedules, lr_at
 from samestep.porting import counts, state_dicts, uncaptured
 from samestep.porting.capture.calls import MethodCall
 from samestep.porting.capture.instances import ConstructorArgs, adopted, given_groups
@@ -249,7 +249,7 @@ class Ported(Captured):
             validation.separate_names(param_group)
         lr, count = param_group.get("lr", self._rate), len(self.param_groups)
         if callable(lr):
-            param_group["lr"] = rate_at(lr, self.state_store.updates)
+            param_group["lr"] = lr_at(lr, self.state_store.updates)
         self._uncaptured.original.add_param_group(param_group)
         try:
             for group in self.param_groups[count:]:

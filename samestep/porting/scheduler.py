@@ -14,7 +14,7 @@ import torch
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules.option_tables import OptionTable
 from samestep.engine.rules.schedules import ParamGroup
-from samestep.engine.state_dicts import left_in_parts
+from samestep.engine.state_dicts import without_gathering
 from samestep.engine.validation import require_integer
 from samestep.porting.tracing import objects
 from samestep.porting.tracing.refusal import Refusal, reported
@@ -46,7 +46,7 @@ def port_scheduler(scheduler: Any, steps: int) -> PortedScheduler:
         _require_no_metric(scheduler)
     series = _run_ahead(scheduler, steps)
     rows = [_changing([options[n] for options in series]) for n in range(len(series[0]))]
-    with left_in_parts():
+    with without_gathering():
         optimizer.state_dict()  # which corrects the host's count of updates
     store.table = OptionTable(rows, len(series), store.updates)
     try:

@@ -130,7 +130,7 @@ class LazyFill(Tensor):
     def _already_holds(self, value: Any) -> bool:
         if not isinstance(value, Tensor) or value.shape not in ((), self.shape):
             return False
-        fill = value.entry if is_asleep(value) else _only_value(value)  # type: ignore[attr-defined]
+        fill = value.entry if is_unmaterialized(value) else _only_value(value)  # type: ignore[attr-defined]
         return fill is not None and torch.equal(_bits(fill.to(self.entry)), _bits(self.entry))
 
     @property
@@ -194,12 +194,12 @@ def first_value(slot: Slot, param: Tensor) -> LazyFill | None:
     return LazyFill(fill, shape, meta.stride(), 0, param.device)
 
 
-def is_dormant(value: object) -> bool:
+def is_lazy_fill(value: object) -> bool:
     """Whether `value` is a `LazyFill`, materialized or not, or a DTensor whose local tensor is."""
     return isinstance(_local(value), LazyFill)
 
 
-def is_asleep(value: object) -> bool:
+def is_unmaterialized(value: object) -> bool:
     """Whether `value` is a `LazyFill` that has no memory behind it."""
     return isinstance(value, LazyFill) and value.lazy
 
@@ -211,13 +211,13 @@ def readable(tensor: Tensor) -> Tensor:
 
 def materialize(state: MutableMapping[str, Any], name: str) -> None:
     """Put the real tensor in the place of any `LazyFill` at `state[name]`."""
-    if is_dormant(state[name]):
+    if is_lazy_fill(state[name]):
         _replace(state, name, _local(state[name]).materialize())
 
 
 def make_lazy(state: MutableMapping[str, Any], name: str) -> None:
     """Free `state[name]`, if its elements are all equal and nothing else refers to it."""
-    if is_asleep(_local(state[name])):
+    if is_unmaterialized(_local(state[name])):
         return
     materialize(state, name)
     tensor = _local(state[name])

@@ -15,7 +15,7 @@ from samestep.utils.callers import warn
 RECORDING = ("xla", "lazy")  # the device types that record operations into a graph
 
 
-def accelerator_kind() -> str | None:
+def accelerator_type() -> str | None:
     """The type of the usable device that `torch.accelerator` reports, if there is one."""
     if not (hasattr(torch, "accelerator") and torch.accelerator.is_available()):
         return None
@@ -23,7 +23,7 @@ def accelerator_kind() -> str | None:
     return None if device is None else device.type
 
 
-def has_outside_device() -> bool:
+def has_plugin_device() -> bool:
     """Whether a plug-in has registered a device in PrivateUse1, of which torch has only one."""
     return torch._C._get_privateuse1_backend_name() != "privateuseone"  # noqa: SLF001
 

@@ -102,7 +102,7 @@ class AfterBackward:
             self._callback()
 
 
-def scaler_findings(optimizer: object) -> tuple[Tensor | None, Tensor | None]:
+def scaler_state(optimizer: object) -> tuple[Tensor | None, Tensor | None]:
     """The overflow flag and the loss scale, which `GradScaler.step` sets for its call."""
     return vars(optimizer).get("found_inf"), vars(optimizer).get("grad_scale")
 

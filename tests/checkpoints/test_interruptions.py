@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.checkpoint.format import folder, tensor_files, threads, writing
+from samestep.checkpoint.format import folder, tensor_files, writing
 from samestep.checkpoint.format.reading import Checkpoint
 
 
@@ -164,7 +164,7 @@ def value_at(path):
 
 def save_interrupted(path, interrupt=None, at=None):
     """Save, call `interrupt` as the writer first reaches the line `at`, and list its lines."""
-    lines, files = {}, {module.__file__ for module in (folder, tensor_files, threads, writing)}
+    lines, files = {}, {module.__file__ for module in (folder, tensor_files, writing)}
 
     def trace(frame, event, argument):
         if frame.f_code.co_filename not in files:

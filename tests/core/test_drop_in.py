@@ -18,8 +18,8 @@ NAMESAKES = [
 @pytest.mark.parametrize("name", NAMESAKES)
 def test_it_takes_torchs_arguments_with_torchs_defaults(name):
     _, *theirs = inspect.signature(getattr(torch.optim, name)).parameters.values()
-    positional = [it.default for it in theirs if it.kind is it.POSITIONAL_OR_KEYWORD]
-    kind, defaults = getattr(ss, name), {it.name: it.default for it in theirs}
+    positional = [arg.default for arg in theirs if arg.kind is arg.POSITIONAL_OR_KEYWORD]
+    kind, defaults = getattr(ss, name), {arg.name: arg.default for arg in theirs}
     plain = kind(parameters()).defaults
     assert (
         plain == kind(parameters(), *positional).defaults == kind(parameters(), **defaults).defaults

@@ -177,7 +177,7 @@ def with_flat_shards(backend, original_parameters):
     for kind in (ss.LARS, ss.LAMB, ss.Muon, ss.DGCSGD):
         with pytest.raises(ValueError, match=r"needs whole tensors.*fully_shard"):
             kind(model.parameters(), lr=0.1)
-    with pytest.raises(ValueError, match=r"each rank has another shard.*clip_grad_norm_"):
+    with pytest.raises(ValueError, match=r"each rank has its own shard.*clip_grad_norm_"):
         ss.AdamW(model.parameters(), max_grad_norm=1.0)
     normalized = Around(model.parameters(), lambda weight, grad: grad / grad.norm())
     with pytest.raises(ValueError, match=r"is not `elementwise`.*fully_shard"):

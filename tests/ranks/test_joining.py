@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import samestep as ss
-from samestep.engine.gradients.prepared_models import left_alone
+from samestep.engine.gradients.prepared_models import without_averaging
 from tests.ranks.bodies import on_ranks
 from tests.support import assert_agree
 
@@ -53,7 +53,7 @@ def test_backward_averages_what_autograd_grad_gave(backend):
 def test_a_step_that_is_left_alone_exchanges_nothing(backend):
     model = backend.prepare(nn.Linear(1, 1, bias=False))
     model.weight.grad = backend.full((1, 1), float(backend.rank))
-    with left_alone():
+    with without_averaging():
         torch.optim.SGD(model.parameters(), lr=0).step()
     assert model.weight.grad.item() == backend.rank
     torch.optim.SGD(model.parameters(), lr=0).step()

@@ -331,7 +331,7 @@ def test_behind_kfac(backend):
 @on_ranks
 def test_one_ranks_shard_cannot_pass_for_the_whole(backend):
     pair = Pair(backend, ADAMW).step()
-    with pytest.raises(TypeError, match=r"only this rank's part.*samestep\.save"):
+    with pytest.raises(TypeError, match=r"only this rank's shard.*samestep\.save"):
         pickle.dumps(pair.sharded)
     twin = copy.deepcopy(pair.sharded)
     torch.testing.assert_close(twin.state_dict()["state"], pair.sharded.state_dict()["state"])

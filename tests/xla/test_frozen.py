@@ -9,7 +9,7 @@ import torch_xla.core.xla_model as xm
 from torch import nn
 
 import samestep as ss
-from samestep.state.lazy_fill import is_asleep
+from samestep.state.lazy_fill import is_unmaterialized
 from tests.core.test_frozen import through_two_views
 from tests.ranks.bodies import on_ranks
 from tests.support import assert_agree
@@ -58,7 +58,7 @@ def test_it_sleeps_through_a_resume_and_then_trains_as_in_torch(write, tmp_path)
             xm.save({"sum": slot}, tmp_path / "slot.pt")
             saved = torch.load(tmp_path / "slot.pt", weights_only=True)["sum"]
             assert torch.equal(saved, slot.cpu()) and saved.eq(0.5).all()
-            assert is_asleep(slot) and slot.device == model[0].weight.device
+            assert is_unmaterialized(slot) and slot.device == model[0].weight.device
         write(slot)
         step()
         model.requires_grad_(True)
@@ -77,7 +77,7 @@ def test_replicas_prune_and_unfreeze_it(backend):
         if not dormant:
             optimizer.state[model[0].weight]["sum"] = slot.clone()
         step()
-        assert is_asleep(optimizer.state[model[0].weight]["sum"]) == dormant
+        assert is_unmaterialized(optimizer.state[model[0].weight]["sum"]) == dormant
         optimizer.set_masks({model[0].weight: torch.ones(8, 8).triu()})
         model.requires_grad_(True)
         step()

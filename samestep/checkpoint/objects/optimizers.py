@@ -149,7 +149,7 @@ class OptimizerState(Checkpointable):
             for key, param in enumerate(self._params):
                 for name, value in packed["state"].get(key, {}).items():
                     held, store = optimizer.state.get(param, {}).get(name), optimizer.state_store
-                    pieces.reserve(value, state_dicts.as_piece(store, param, name, held))
+                    pieces.reserve(value, state_dicts.as_local_shard(store, param, name, held))
             return Loading(lambda: receiver.load_state_dict(packed))
         deferred = self._fill_in_place(packed)
         packed = self._for_torch(part, packed, labels)

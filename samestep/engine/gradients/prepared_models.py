@@ -139,13 +139,13 @@ def backend_of(params: list[Tensor]) -> Backend | None:
 
 
 @contextlib.contextmanager
-def left_alone() -> Iterator[None]:
+def without_averaging() -> Iterator[None]:
     """Within this, a step that this thread takes is a trial: nothing is averaged or checked."""
-    before, _thread.left_alone = getattr(_thread, "left_alone", False), True
+    before, _thread.without_averaging = getattr(_thread, "without_averaging", False), True
     try:
         yield
     finally:
-        _thread.left_alone = before
+        _thread.without_averaging = before
 
 
 def _is_replicated(param: Tensor) -> bool:
@@ -199,7 +199,7 @@ def _before_any_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     """Average what `backward()` has not, such as gradients that were set or edited by hand."""
     if (config := getattr(optimizer, "step_config", None)) and config.backend.world_size > 1:
         return None
-    if getattr(_thread, "left_alone", False) or not (averagers := _averagers_for(optimizer)):
+    if getattr(_thread, "without_averaging", False) or not (averagers := _averagers_for(optimizer)):
         return None
 
     def average() -> None:

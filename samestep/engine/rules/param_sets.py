@@ -28,7 +28,7 @@ from samestep.engine.rules.rule import (
     run_rule,
 )
 from samestep.engine.rules.sparse_grads import Excerpt, SparseGrads, WithZeroGradient
-from samestep.state.lazy_fill import is_dormant
+from samestep.state.lazy_fill import is_lazy_fill
 from samestep.state.slots import MASK, REMAINDER, STEP
 from samestep.state.store import is_frozen
 
@@ -108,7 +108,7 @@ class PartlyFrozenSet(ParamSet):
         make: Callable[[list[Tensor]], ParamSet],
     ) -> None:
         self.params, self.states, self.sparse_names = params, states, sparse_names
-        lazy = [any(map(is_dormant, state.values())) for state in states]
+        lazy = [any(map(is_lazy_fill, state.values())) for state in states]
         real = [not is_lazy for is_lazy in lazy]
         self._frozen = ParamSet([*compress(params, lazy)], [*compress(states, lazy)], sparse_names)
         self._subsets = [(self._frozen, lazy)]

@@ -50,7 +50,7 @@ class Schedules:
     def take_from(self, group: ParamGroup, updates: int) -> None:
         """If the group's `lr` is a schedule, keep that, and leave a number in its place."""
         if callable(schedule := group.get("lr")):
-            group["lr"] = rate_at(schedule, updates)
+            group["lr"] = lr_at(schedule, updates)
             self._entries[id(group)] = Scheduled(group, schedule, group["lr"])
 
     def of(self, groups: Sequence[ParamGroup], updates: int) -> list[Schedule | None]:
@@ -70,7 +70,7 @@ class Schedules:
         for entry in filter(None, self._find(groups)):
             self.take_from(entry.group, updates)
             entry = self._entries[id(entry.group)]
-            entry.group["lr"] = entry.shown = rate_at(entry.schedule, updates)
+            entry.group["lr"] = entry.shown = lr_at(entry.schedule, updates)
 
     def _find(self, groups: Sequence[ParamGroup]) -> list[Scheduled | None]:
         # A copy that has replaced a group still holds the same float object that was shown.
@@ -83,7 +83,7 @@ class Schedules:
         return [self._entries.get(id(group)) for group in groups]
 
 
-def rate_at(schedule: Schedule, updates: int) -> float:
+def lr_at(schedule: Schedule, updates: int) -> float:
     """Evaluate `schedule` on the host."""
     return float(schedule(torch.tensor(updates, dtype=torch.float64, device="cpu")))
 

@@ -164,7 +164,7 @@ class _ScatteredBuckets(GradientBuckets):
 def _messages(backend: Backend, lengths: Sequence[int]) -> list[list[tuple[int, slice]]]:
     """Cut and join shards into messages of one size. Each lists (shard's index, elements)."""
     bucket, on_cpu = BUCKET_BYTES // 4, backend.device.type == "cpu"
-    uncut, cut, joined = (
+    uncut, cut, limit = (
         max(elements // backend.world_size, 1)
         for elements in ((bucket, _CACHED, LARGE) if on_cpu else (bucket,) * 3)
     )
@@ -174,7 +174,7 @@ def _messages(backend: Backend, lengths: Sequence[int]) -> list[list[tuple[int, 
         for stride in [uncut if length <= uncut else cut]
         for start in range(0, length, stride)
     ]
-    return into_buckets(spans, lambda span: span[1].stop - span[1].start, lambda _: None, joined)
+    return into_buckets(spans, lambda span: span[1].stop - span[1].start, lambda _: None, limit)
 
 
 def _average(target: Tensor, received: Tensor) -> None:

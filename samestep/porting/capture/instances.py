@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.rules.schedules import ParamGroup, rate_at
+from samestep.engine.rules.schedules import ParamGroup, lr_at
 from samestep.porting.ir.graph import SELF, Key, Owner, TensorKind
 from samestep.porting.tracing import objects
 from samestep.porting.tracing.numbers import is_followed, plain
@@ -276,7 +276,7 @@ def _with_first_lrs(cls: type, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
     def first(options: Any) -> Any:
         scheduled = type(options) is dict and callable(options.get("lr"))
-        return options | {"lr": rate_at(options["lr"], 0)} if scheduled else options
+        return options | {"lr": lr_at(options["lr"], 0)} if scheduled else options
 
     def groups(value: Any) -> Any:
         has_groups = type(value) in (list, tuple) and dict in map(type, value)

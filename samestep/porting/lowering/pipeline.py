@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from samestep.engine.gradients.prepared_models import left_alone
-from samestep.engine.precision import collector_paused
+from samestep.engine.gradients.prepared_models import without_averaging
+from samestep.engine.precision import gc_paused
 from samestep.engine.rules.schedules import ParamGroup
 from samestep.porting.capture import exploring
 from samestep.porting.capture.calls import GroupOptions, MethodCall
@@ -228,7 +228,7 @@ class Pipeline:
 
     def _guarded(self, work: Callable[[], R]) -> R:
         def run() -> R:
-            with _ONE_AT_A_TIME, collector_paused(), left_alone(), reported(self.ctor.kind):
+            with _ONE_AT_A_TIME, gc_paused(), without_averaging(), reported(self.ctor.kind):
                 return work()
 
         return run_in_clean_thread(run)
