@@ -33,7 +33,7 @@ def test_it_passes_by_its_reference_and_says_so_if_it_has_none(
     matrix = json.loads(capfd.readouterr().out)["matrix"]
     assert {check for check, cell in matrix["proven"].items() if cell != "pass"} == {"graphs"}
     assert matrix["unproven"] == matrix["proven"] | {"reference": verdict, "guards": verdict}
-    assert f"{verdict}: it has no reference" in (tmp_path / "out.md").read_text().lower()
+    assert f"{verdict}: the optimizer has no reference" in (tmp_path / "out.md").read_text().lower()
 
 
 class Signs(ss.SignSGD):

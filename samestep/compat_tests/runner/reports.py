@@ -11,7 +11,7 @@ from samestep.compat_tests.runner.results import BACKEND_ROW, CheckOutcome, Resu
 
 _LEGEND = {
     "lowers": "the step was traced and lowered as it must be, but nothing was computed",
-    "self": "it has no reference, so it was compared with its own rule in float64 on the CPU",
+    "self": "the optimizer has no reference, so it was compared with its own rule in CPU float64",
     "xfail": "it failed, as the backend declares that it does",
 }
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
