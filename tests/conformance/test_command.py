@@ -86,7 +86,7 @@ def test_skips_and_missing_references_are_visible(unreliable, site):
     assert tests["[muon-float64]"]["lacking"] == ["float64"]
     assert results["matrix"]["unproven"] == {"reference": "self*"}
     page = (site / "out.md").read_text()
-    assert "self: it has no reference" in page
+    assert "self: the optimizer has no reference" in page
     assert "the backend lacks float64" in page
 
 
