@@ -43,6 +43,7 @@ class Slot:
             object.__setattr__(self, "sparse", False)
 
     def dtype_beside(self, param: torch.Tensor) -> torch.dtype:
+        """The dtype of this slot's tensor for `param`."""
         return self.dtype or working_dtype(param.dtype)
 
 
