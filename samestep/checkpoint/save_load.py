@@ -190,7 +190,10 @@ def _loadings(checkpoint: Checkpoint, objects: Objects, backend: Backend) -> dic
         obj = objects[name]
         with _checking(path, obj, (ValueError, TypeError, KeyError, OverflowError)):
             if not obj.takes(part):
-                raise ValueError(f"The checkpoint has a {part.class_name or part.kind} there.")
+                raise ValueError(
+                    f"The checkpoint has the state of {part.class_name or part.kind} there. "
+                    "Pass each object under the keyword that it was saved with."
+                )
             if part.per_rank and saved_ranks != backend.world_size:
                 remark = (
                     f"{name} differs between {saved_ranks} ranks, and on {backend.world_size} "

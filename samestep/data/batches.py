@@ -10,6 +10,7 @@ from samestep.data.epochs import EpochReader
 from samestep.data.loaders import LoaderSource
 from samestep.data.position import Position
 from samestep.data.read_plan import ReadPlan
+from samestep.utils.callers import warn
 
 
 class Batches(Iterator[Any]):
@@ -27,11 +28,21 @@ class Batches(Iterator[Any]):
         self.backend, self._position, self._batches = backend, position, batches
         self._steps = steps
         self._resumed_at: int | None = None  # the batches given before a load, once begun
+        self._is_spent = False
+
+    def __iter__(self) -> Batches:
+        if self._is_spent:
+            warn("These batches have all been given. Call backend.batches() anew for each epoch.")
+        return self
 
     def __next__(self) -> Any:
         if self._resumed_at is None:
             self._resumed_at = self._position.given(self._steps)
-        return next(self._batches)
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._is_spent = True
+            raise
 
     def __len__(self) -> int:
         """How many batches it gives in all, without those that were given before a load."""

@@ -299,6 +299,8 @@ def _label(collective: str, name: str) -> str:
 
 
 def _check_reduction(tensor: Tensor, op: str, allowed: tuple[str, ...]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"A collective takes a tensor, not {tensor!r}. Use backend.tensor(value).")
     if op not in allowed:
         raise ValueError(f"op must be one of {', '.join(allowed)}, not {op!r}.")
     if op == "mean" and not tensor.is_floating_point():

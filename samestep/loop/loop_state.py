@@ -51,6 +51,7 @@ class LoopState:
     """
 
     in_step: bool = False
+    has_marked_step: bool = False
     seeded: bool = False
     portable: Carried | None = None
     models: list[weakref.ref[nn.Module]] = field(default_factory=list)

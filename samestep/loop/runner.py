@@ -11,12 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
+from samestep._errors import UsageError
 from samestep.loop import batch_norm
 from samestep.loop.batching import resumable_batches
 from samestep.loop.dropout.mode import dropout_set_aside, portable_dropout
 from samestep.loop.interface import Runner
+from samestep.loop.left_behind import watch_replaced
 from samestep.loop.loop_state import add_model, loop_state
+from samestep.utils.callers import warn
 
 Method = Callable[..., Any]
 #: Callbacks for several ranks. The engine registers them, since this layer cannot import it.
@@ -59,8 +63,15 @@ def _prepare(
     averaged = kwargs.get("average_gradients", True)
     for unknown in {"sync_batch_norm", "average_gradients"} - {*inspect.signature(own).parameters}:
         kwargs.pop(unknown, None)
+    if any(isinstance(arg, Optimizer) for arg in (model, *args)):
+        raise UsageError(
+            "backend.prepare takes only a model. Build the optimizer afterwards, and pass the "
+            "loader to backend.batches."
+        )
+    before = list(model.parameters())
     prepared: nn.Module = own(model, *args, **kwargs)
     module = prepared if isinstance(prepared, nn.Module) else model
+    watch_replaced(before, module)
     if synchronized:
         batch_norm.synchronize(backend, module)
     add_model(backend, module)
@@ -78,6 +89,7 @@ def _evaluate(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
 
 def _step(backend: Runner, own: Method, function: Method, *args: Any, **kwargs: Any) -> Any:
     state = loop_state(backend)
+    state.has_marked_step = True
 
     @functools.wraps(function)
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -96,5 +108,11 @@ def _step(backend: Runner, own: Method, function: Method, *args: Any, **kwargs: 
 
 
 def _run_update(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
+    state = loop_state(backend)
+    if state.portable is not None and not state.has_marked_step:
+        state.has_marked_step = True  # so that it warns once
+        warn(
+            "Portable dropout acts only in a function marked @backend.step, and this loop has none."
+        )
     with dropout_set_aside():  # an optimizer drops nothing, and need not pay for the mode
         return own(*args, **kwargs)

@@ -86,3 +86,36 @@ def test_a_model_is_moved_inside_its_mends():
 def test_one_launched_rank_is_the_default_backend_while_it_runs():
     assert ss.launch(lambda backend: ss.get_backend().name, "strict") == ["strict"]
     assert ss.get_backend().name != "strict"
+
+
+def test_an_optimizer_of_parameters_that_prepare_has_replaced_is_refused():
+    model, other = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+    early, unrelated = (torch.optim.SGD(module.parameters()) for module in (model, other))
+    ss.Backend("meta").prepare(model)
+    with pytest.raises(RuntimeError, match=r"SGD holds parameters that .* has replaced"):
+        early.step()
+    unrelated.step()
+    torch.optim.SGD(model.parameters()).step()
+    with pytest.raises(ValueError, match="takes only a model"):
+        ss.Backend().prepare(other, unrelated)
+
+
+def test_a_second_loop_over_the_same_batches_warns():
+    batches = ss.Backend().batches([torch.ones(2)])
+    assert len(list(batches)) == 1
+    with pytest.warns(ss.SamestepWarning, match="anew for each epoch"):
+        assert list(batches) == []
+
+
+def test_a_portable_seed_without_a_marked_step_warns():
+    backend = ss.Backend()
+    backend.seed(0, portable=True)
+    with pytest.warns(ss.SamestepWarning, match="marked @backend.step"):
+        ss.SGD(torch.nn.Linear(1, 1).parameters(), backend=backend).step()
+
+
+def test_misplaced_arguments_are_named():
+    with pytest.raises(ss.CheckpointError, match="path comes first, and not the Linear"):
+        ss.save(torch.nn.Linear(1, 1), "run")
+    with pytest.raises(TypeError, match=r"backend\.tensor"):
+        ss.Backend().all_reduce(3)

@@ -26,6 +26,10 @@ _DRAFT_NAME = re.compile(r"[0-9a-f]{8}-manifest\.partial")
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """`path`, unless it is a URL, in which `Path` may have left only one slash."""
+    if not isinstance(path, str | os.PathLike):
+        raise CheckpointError(
+            f"A checkpoint's path comes first, and not the {type(path).__name__}."
+        )
     if re.match(r"[A-Za-z][\w+.-]+(::[\w+.:-]+)?:/", text := os.fspath(path)):
         raise CheckpointError(
             f"{text} is a URL, and a checkpoint is a folder on a file system. Mount the storage, "
