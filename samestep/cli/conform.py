@@ -1,6 +1,7 @@
 """Run the conformance suite on a backend, with every registered optimizer.
 
 It prints a matrix of optimizer by check, and exits 1 if any cell failed.
+With --operations, it judges the backend on PyTorch's own operator samples instead.
 """
 
 from __future__ import annotations
@@ -24,7 +25,9 @@ from rich.text import Text
 
 from samestep._errors import UsageError
 from samestep.backends import registry
+from samestep.cli import operations
 from samestep.cli.output import EVIDENCE, Output, label_table
+from samestep.compat_tests.operations.census import take_census
 from samestep.compat_tests.runner import reports
 from samestep.compat_tests.runner.conformance import run_suite
 from samestep.compat_tests.runner.results import Results
@@ -60,6 +63,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="when a check counts as hung (default: 120, 600 with --fused, 10800 on a wafer)",
     )
+    add(
+        "--operations",
+        nargs="*",
+        metavar="NAME",
+        help="judge operators instead: these, by name or glob, or 'common' for those that models "
+        "use (default: all)",
+    )
+    add(
+        "--seed",
+        type=int,
+        default=0,
+        metavar="N",
+        help="chooses the operators' samples (default: 0)",
+    )
     add("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
     add("--markdown", type=Path, metavar="FILE", help="also write Markdown")
 
@@ -72,14 +89,28 @@ def run(args: argparse.Namespace, output: Output) -> int:
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     with bar, _tidying_up_on_sigterm():
         task = bar.add_task("conform", total=None)
+        timeout = args.timeout or default_timeout(backend, args.fused)
+
+        def advance(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+
+        if args.operations is not None:
+            patterns = args.operations or ["*"]
+            census = take_census(
+                backend, patterns, seed=args.seed, timeout=timeout, on_progress=advance
+            )
+            bar.stop()
+            output.json(census.as_json())
+            operations.show(census, output)
+            return 0 if census.passed else 1
         results = run_suite(
             backend,
             args.ranks,
             optimizers=args.optimizer,
             keywords=args.k,
             fused=args.fused,
-            timeout=args.timeout or default_timeout(backend, args.fused),
-            on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+            timeout=timeout,
+            on_progress=advance,
         )
     output.json(results.as_json())
     _show(results, output)
@@ -108,6 +139,11 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError(f"--ranks must be 1 or more, not {args.ranks}.")
     if args.timeout is not None and not 0 < args.timeout <= 86400:
         raise UsageError(f"--timeout must be above 0 and at most 86400, not {args.timeout:g}.")
+    of_the_suite = args.ranks > 1, args.optimizer, args.k, args.fused, args.junit, args.markdown
+    if args.operations is not None and any(of_the_suite):
+        raise UsageError("--operations goes only with --backend, --seed, --timeout and --json.")
+    if not 0 <= args.seed < 2**32:
+        raise UsageError(f"--seed must be between 0 and {2**32 - 1}, not {args.seed}.")
     for name in args.optimizer:
         recipe(name)
     for path in filter(None, [args.junit, args.markdown]):

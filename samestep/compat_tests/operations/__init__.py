@@ -1,0 +1,1 @@
+"""`samestep conform --operations`: judges a backend on PyTorch's own operator samples."""
