@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from samestep.quirks.mends.table import MENDS
+from samestep.quirks.rewrites.table import rewrites
+
 
 def masks(x):
     rows, columns = x[:, 0, :, :1] > 0, x[:, 1, :1] > 0
@@ -157,7 +160,7 @@ CASES = {
         module(nn.Conv2d, 4, 6, 3, stride=2, padding=1, groups=2),
         module(nn.Conv2d, 4, 8, (1, 3), stride=(2, 1), padding=(0, 2), dilation=2, groups=4),
     ],
-    "adaptive-pool": [module(nn.AdaptiveAvgPool1d, size, part=0) for size in (1, 4)],
+    "pooling": [module(nn.AdaptiveAvgPool1d, size, part=0) for size in (1, 4)],
     "group-norm": [
         module(nn.GroupNorm, 2, 4),
         module(nn.InstanceNorm1d, 4, affine=True, track_running_stats=True, part=ROW),
@@ -168,7 +171,7 @@ CASES = {
         call(lambda x: F.hardsigmoid(x * 2, True)),
     ],
     "pixel-shuffle": [call(F.pixel_shuffle, 2)],
-    "tril": [call(torch.tril, -1), call(lambda x: x * (x > 0).tril(diagonal=1))],
+    "triangles": [call(torch.tril, -1), call(lambda x: x * (x > 0).tril(diagonal=1))],
     "constants": [
         call(lambda x: x * torch.tensor([1, 2.5, 3, 4, 5, True], device=x.device)),
         call(lambda x: x * torch.linspace(-1, 2, 6, device=x.device)),
@@ -181,6 +184,12 @@ CASES = {
         module(nn.RNNCell, 6, 3, part=(0, 0)),
     ],
 }
+
+
+def names_for(vendor):
+    """The vendor's mends that have cases here."""
+    mends = [*rewrites(vendor), *(mend for mend in MENDS if vendor in mend.vendors)]
+    return sorted({mend.name for mend in mends} & set(CASES))
 
 
 class Cases(nn.Module):
@@ -220,4 +229,4 @@ def run_cases(backend, names):
             backend.on_host(found.update, step(x))
     if backend.capabilities.numbers:
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
-    return set(backend.mends_used)
+    return backend.mends_used & set(names)

@@ -8,10 +8,10 @@ from benchmarks.models import OK, verdict
 from samestep.processes.child import forked
 from samestep.quirks.findings import CEREBRAS
 from samestep.quirks.mends.table import MENDS
-from tests.mend_cases import run_cases
+from tests.mend_cases import names_for, run_cases
 from tests.wafer_loops import LOOPS, assert_verdict, refusal
 
-NAMES = sorted({mend.name for mend in MENDS if CEREBRAS in mend.vendors})
+NAMES = names_for(CEREBRAS)
 
 
 def test_every_mend_lowers(tracer):
@@ -24,7 +24,8 @@ def frozen(backend):
 
 
 def test_every_mend_gives_the_results_of_plain_torch(cpu_mode):
-    assert cpu_mode.run(run_cases, NAMES) == [set(NAMES) - {"autocast", "mixed-products"}]
+    of_calls = {mend.name for mend in MENDS} & set(NAMES)
+    assert cpu_mode.run(run_cases, NAMES) == [of_calls - {"autocast", "mixed-products"}]
 
 
 def in_a_fork(backend, function, name):

@@ -9,13 +9,15 @@ import torch.nn.functional as F
 from torch.utils import checkpoint
 
 from samestep.backends.registry import create_backend
-from samestep.quirks.findings import CEREBRAS, XLA
+from samestep.quirks.findings import CEREBRAS, VENDORS, XLA
 from samestep.quirks.mends import Mender
 from samestep.quirks.mends.table import MENDS
+from samestep.quirks.rewrites.table import rewrites
 from tests.mend_cases import CASES, run_cases
 from tests.support import ROOT
 
-OF_THE_DEVICE = {"running-variance", "autocast", "mixed-products"}
+OF_THE_DEVICE = {"autocast", "mixed-products"}
+OF_CALLS = {mend.name for mend in MENDS}  # strict needs no rewrites, since it has torch's kernels
 
 
 def test_every_mend_has_cases_and_is_in_the_manual_under_its_vendors():
@@ -24,14 +26,16 @@ def test_every_mend_has_cases_and_is_in_the_manual_under_its_vendors():
     for heading, bullets in re.findall(r"^### For (.*)\n\n((?:.+\n)+)", manual, re.M):
         names = " ".join(re.findall(r"^- ([^:]+):", bullets, re.M))
         documented |= {(name, headings[heading]) for name in re.findall(r"[\w-]+", names)}
-    assert {(mend.name, mend.vendors) for mend in MENDS} == documented
-    assert {mend.name for mend in MENDS} == set(CASES)
+    listed = {(mend.name, vendor) for mend in MENDS for vendor in mend.vendors}
+    listed |= {(rewrite.name, vendor) for vendor in VENDORS for rewrite in rewrites(vendor)}
+    assert listed == {(name, vendor) for name, vendors in documented for vendor in vendors}
+    assert OF_CALLS <= set(CASES) <= {name for name, _ in listed}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_passes_strict_with_the_results_of_plain_torch(name):
     used = run_cases(create_backend("strict"), [name])
-    assert (name in used) == (name not in OF_THE_DEVICE)
+    assert (name in used) == (name in OF_CALLS - OF_THE_DEVICE)
 
 
 def test_strict_for_one_vendor_has_only_its_mends():
@@ -85,16 +89,9 @@ def test_other_overloads_and_bad_arguments_are_left_to_torch():
             F.conv2d(torch.ones(1, 3, 2, 2), torch.ones(2, 1, 1, 1), groups=2)
 
 
-def assign(x, rows, columns, value=1):
-    x[rows, columns] = value
-
-
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x, n: assign(x, n, n + 2),
-        lambda x, n: assign(x, n - 3, n),
-        lambda x, n: assign(x, n, n, x[0, 0].long()),
         lambda x, n: x[:, n, n + 3],
         lambda x, n: x[:, n - 4, n],
         lambda x, n: F.one_hot(n + 1, 2),

@@ -10,10 +10,9 @@ from torch import nn
 import samestep as ss
 from benchmarks.models import OK, verdict
 from samestep.quirks.findings import XLA
-from samestep.quirks.mends.table import MENDS
-from tests.mend_cases import run_cases
+from tests.mend_cases import names_for, run_cases
 
-NAMES = sorted({mend.name for mend in MENDS if XLA in mend.vendors})
+NAMES = names_for(XLA)
 
 
 @pytest.fixture

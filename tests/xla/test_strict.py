@@ -47,11 +47,7 @@ def test_what_the_table_allows_stays_on_the_device(xla):
 
 
 def test_what_the_table_allows_is_right(xla):
-    assert wrong(xla, having("ok") + having("static")) == []
-
-
-def test_what_the_table_calls_wrong_still_is(xla):
-    assert wrong(xla, having("wrong")) == [row.key for row in having("wrong")]
+    assert wrong(xla, having("ok") + having("static") + having("cpu")) == []
 
 
 def test_what_the_table_sends_to_the_cpu_still_goes_there(xla):

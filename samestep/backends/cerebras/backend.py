@@ -9,7 +9,7 @@ import contextlib
 import functools
 import gc
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,12 @@ from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities, P, R
 from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.ir import read_lowering
-from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_tables
+from samestep.backends.cerebras.mends import (
+    REWRITES,
+    assignable_device,
+    register_rewrites,
+    register_tables,
+)
 from samestep.backends.cerebras.proxy import OptimizerProxy
 from samestep.backends.cerebras.updates import UpdateWatch
 from samestep.backends.inspector import Inspector, Lowering
@@ -37,6 +42,7 @@ from samestep.loop.batching import read_plan
 from samestep.quirks import wafer
 from samestep.quirks.findings import CEREBRAS, Finding, PortabilityError, distinct
 from samestep.quirks.mends import Mender, suspended
+from samestep.quirks.rewrites import kernels
 from samestep.state.slots import Slot
 from samestep.utils.callers import Site, calling_site
 from samestep.utils.rng import GLOBAL, snapshot
@@ -72,6 +78,7 @@ class _CerebrasMode(Backend):
         self._vendor = cstorch.backend(backend_type, **vendor_options)
         if self._vendor.is_csx:  # its default, float16, would need a loss scaler
             cstorch.amp.set_half_dtype(half_dtype)
+            register_rewrites()
         super().__init__(self._vendor.torch_device, timeout=timeout)
         self._checkpoint_steps = checkpoint_steps
         self._stand_ins: WeakKeyDictionary[Any, OptimizerProxy] = WeakKeyDictionary()
@@ -82,7 +89,10 @@ class _CerebrasMode(Backend):
         self._captures: list[Site] = []  # where the run's steps may have frozen a tensor
         self._traced_callbacks: list[Callable[[], None]] | None = None
         self._mender = Mender(CEREBRAS, own=REWRITES)
-        self.mends_used = self._mender.used
+
+    @property
+    def mends_used(self) -> Set[str]:  # type: ignore[override]
+        return self._mender.used | kernels.used
 
     @classmethod
     def versions(cls) -> dict[str, str]:

@@ -8,10 +8,14 @@ from typing import Any
 
 import cerebras.pytorch as cstorch
 import torch
+from cerebras.pytorch.decomp.registry import _REGISTRY
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from samestep.quirks.findings import CEREBRAS
 from samestep.quirks.mends.recomputation import BY_DEVICE, Recomputation
+from samestep.quirks.rewrites import kernels
+from samestep.quirks.rewrites.table import rewrites
 from samestep.utils.trees import map_tensors
 
 _LAZY = "lazy"  # the type of the wafer's device
@@ -27,6 +31,14 @@ def assignable_device(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.__class__ = original
+
+
+def register_rewrites() -> None:
+    """Put our rewrites on the wafer's device, in place of the vendor's of the same operators."""
+    for rewrite in rewrites(CEREBRAS):
+        with contextlib.suppress(RuntimeError):  # it has none
+            _REGISTRY.remove_decomposition(rewrite.op)
+    kernels.register(rewrites(CEREBRAS), "AutogradLazy")
 
 
 def register_tables(model: nn.Module) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,11 @@ from samestep.distributed.transport import Transfer, Transport
 from samestep.quirks.findings import XLA
 from samestep.quirks.mends import Mender, suspended
 from samestep.quirks.mends.recomputation import BY_DEVICE
+from samestep.quirks.rewrites import kernels
+from samestep.quirks.rewrites.table import rewrites
 from samestep.state.slots import Slot
 from samestep.utils import devices
+from samestep.utils.trees import tensors_in
 
 _STORE_FOLDER = "SAMESTEP_XLA_NOTES"  # where launched replicas keep what `post_note` is given
 
@@ -160,6 +163,11 @@ def _avoid_stale_weights() -> bool:
 _SEES_NEW_WEIGHTS = _avoid_stale_weights()  # on import, since launching starts the runtime too
 
 
+def _skips_autograd(args: Any) -> bool:
+    """In inference mode, a call of XLA's tensors never meets the kernels of "AutogradXLA"."""
+    return torch.is_inference_mode_enabled() and next(tensors_in(args)).device.type == "xla"
+
+
 def _serve_replica(serve: Callable[[], None], index: int) -> None:
     serve()
 
@@ -196,15 +204,16 @@ class XLABackend(Backend):
         self._depth = 0
         self._host_calls: list[Callable[[], None]] = []
         self._turns: Turns | None = None
+        kernels.register(rewrites(XLA), "AutogradXLA")
+        kernels.register(rewrites(XLA), "Functionalize", _skips_autograd)
         self._mender = Mender(XLA)
-        self.mends_used = self._mender.used
         # In a forked process, torch rebuilds autograd's engine here. Two threads at once can hang.
         with _autograd_lock:
             devices.let_autograd_reach(device)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.mends_used = self._mender.used
+    @property
+    def mends_used(self) -> Set[str]:  # type: ignore[override]
+        return self._mender.used | kernels.used
 
     @property
     def device_name(self) -> str:

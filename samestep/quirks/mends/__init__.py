@@ -1,4 +1,4 @@
-"""Small rewrites of the operations that a vendor refuses or gets wrong.
+"""Mends of the calls that Python makes. Those of ATen operators are in `quirks.rewrites`.
 
 `table` lists them by vendor, and `mender` puts them in force. No vendor is imported here,
 so that `strict` can apply the same ones.

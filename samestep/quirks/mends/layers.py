@@ -12,61 +12,6 @@ from torch import Tensor
 
 from samestep.utils.trees import map_tensors, tensors_in
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-
-
-def _on_xla(tensor: Tensor) -> bool:
-    return tensor.device.type == "xla"
-
-
-def batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    """XLA's running variance is of the biased estimate, and torch's of the unbiased one."""
-    if not training or running_mean is None or running_var is None or not _on_xla(input):
-        return NotImplemented
-    output = F.batch_norm(input, None, None, weight, bias, True, momentum, eps)
-    _update_stats(running_mean, running_var, input, [0, *range(2, input.ndim)], momentum)
-    return output
-
-
-def aten_batch_norm(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    cudnn_enabled: bool,
-) -> Any:
-    return batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-
-
-def instance_norm(
-    input: Tensor,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
-    if not use_input_stats or running_mean is None or running_var is None or not _on_xla(input):
-        return NotImplemented
-    output = F.instance_norm(input, None, None, weight, bias, True, momentum, eps)
-    _update_stats(running_mean, running_var, input, list(range(2, input.ndim)), momentum)
-    return output
-
 
 @torch.no_grad()
 def _update_stats(
@@ -131,27 +76,6 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     output = F.relu6(input + 3) / 6
     return input.copy_(output) if inplace else output
-
-
-def _exponential_unit(x: Tensor, alpha: float, width: float, scale: float, inplace: bool) -> Any:
-    """XLA's own has the right value and a wrong gradient."""
-    kept = x.clone() if inplace else x
-    positive = kept > 0
-    below = alpha * (kept.masked_fill(positive, 0) / width).expm1()
-    output = scale * torch.where(positive, kept, below)
-    return x.copy_(output) if inplace else output
-
-
-def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
-    return _exponential_unit(input, alpha, 1.0, 1.0, inplace)
-
-
-def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Any:
-    return _exponential_unit(input, alpha, alpha, 1.0, inplace)
-
-
-def selu(input: Tensor, inplace: bool = False) -> Any:
-    return _exponential_unit(input, _SELU_ALPHA, 1.0, _SELU_SCALE, inplace)
 
 
 def _in_half_precision(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -74,14 +74,10 @@ class Mender:
 
     def follow(self, model: nn.Module) -> None:
         """Be active in `model`'s forward pass, for loops that mark no step."""
-        for module in model.modules():
-            # A submodule may be called by itself, and its running statistics must still be right.
-            has_state = next(module.buffers(recurse=False), None) is not None
-            hooked = self.end_forward in module._forward_hooks.values()  # noqa: SLF001
-            is_scripted = isinstance(module, torch.jit.ScriptModule)
-            if (module is model or has_state) and not hooked and not is_scripted:
-                module.register_forward_pre_hook(self.begin_forward, prepend=True)
-                module.register_forward_hook(self.end_forward, always_call=True)
+        hooked = self.end_forward in model._forward_hooks.values()  # noqa: SLF001
+        if not hooked and not isinstance(model, torch.jit.ScriptModule):
+            model.register_forward_pre_hook(self.begin_forward, prepend=True)
+            model.register_forward_hook(self.end_forward, always_call=True)
 
     # Pickled models name these two.
 

@@ -38,19 +38,12 @@ _BOTH: dict[str, dict[str, Callable[..., Any]]] = {
     "traced-branches": {"torch.compiler:is_compiling": control.is_compiling},
     "causal-hint": {"torch.nn.modules.transformer:_detect_is_causal_mask": control.causal_hint},
     "checkpoint": {"torch.utils.checkpoint:_infer_device_type": device_type},
-    "count-bools": {"cumsum": tensors.cumsum_of_bools},
     "masked-assignment": {"__setitem__": indexing.fill_by_mask},
     "unfold": {"unfold": windows.unfold, "F.unfold": windows.im2col},
     "interpolate": {"F.interpolate": windows.interpolate},
 }
 _XLA: dict[str, dict[str, Callable[..., Any]]] = {
-    "running-variance": {
-        "F.batch_norm": layers.batch_norm,
-        "batch_norm": layers.aten_batch_norm,
-        "F.instance_norm": layers.instance_norm,
-    },
     "weight-norm": {"_weight_norm": layers.weight_norm},
-    "elu-gradient": {"F.elu": layers.elu, "F.celu": layers.celu, "F.selu": layers.selu},
 }
 _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
     "autocast": {"torch:autocast.__init__ torch:is_autocast_enabled": _left_to_the_adapter},
@@ -63,27 +56,17 @@ _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
         "__iand__": tensors.and_into,
     },
     "mixed-products": layers.PRODUCTS,
-    "look-up": {
-        "index_select": indexing.index_select,
-        "flip": indexing.flip,
-        "__getitem__": indexing.look_up,
-    },
-    "indexed-assignment": {"__setitem__": indexing.put},
+    "look-up": {"__getitem__": indexing.look_up},
     "roll": {"roll": tensors.roll},
-    "extremes": {"amax": tensors.amax, "amin": tensors.amin},
     "float-fill": {"full": tensors.full},
     "one-hot": {"one_hot": tensors.one_hot},
     "conv1d": {"conv1d": windows.conv1d, "conv_transpose1d": windows.conv_transpose1d},
     "grouped-convolution": {"conv2d": windows.grouped_conv2d},
-    "adaptive-pool": {"adaptive_avg_pool1d": windows.adaptive_avg_pool1d},
     "group-norm": {
         "F.group_norm": layers.group_norm,
         "F.instance_norm": layers.instance_norm_by_groups,
     },
     "activations": {"prelu": layers.prelu, "F.hardsigmoid": layers.hardsigmoid},
-    "pixel-shuffle": {"pixel_shuffle": windows.pixel_shuffle},
-    "repeat": {"repeat": tensors.repeat},
-    "tril": {"tril": tensors.tril},
     "constants": {"tensor": tensors.short_list, "linspace": tensors.linspace},
     "recurrence": {
         f"{_RNN}:RNNBase.check_input": recurrent.check_input,

@@ -104,27 +104,6 @@ def expand_by_nothing(input: Tensor, *sizes: Any) -> Any:
     return input[...] if all(new in (-1, old) for new, old in pairs) else NotImplemented
 
 
-def cumsum_of_bools(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
-    if input.dtype is not torch.bool:
-        return NotImplemented
-    return input.int().cumsum(dim, dtype=dtype or torch.int64)
-
-
-def repeat(input: Tensor, *listed: Any) -> Any:
-    times = listed[0] if listed and isinstance(listed[0], Sequence) else listed
-    if len(times) <= input.ndim:
-        return NotImplemented
-    return input[(None,) * (len(times) - input.ndim)].repeat(times)
-
-
-def tril(input: Tensor, diagonal: int = 0) -> Any:
-    if input.ndim < 2:
-        return NotImplemented
-    rows, columns = (torch.arange(size, device=input.device) for size in input.shape[-2:])
-    above = (columns > rows.unsqueeze(1) + diagonal).expand(input.shape)
-    return input & ~above if input.dtype is torch.bool else input.masked_fill(above, 0)
-
-
 def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
     shifts, dims = (arg if isinstance(arg, Sequence) else [arg] for arg in (shifts, dims))
     if len(shifts) != len(dims) or not input.numel():
@@ -135,22 +114,6 @@ def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
         ends = input.narrow(dim, size - moved, moved), input.narrow(dim, 0, size - moved)
         input = torch.cat(ends, dim)
     return input
-
-
-def _extreme(name: str, input: Tensor, dim: Any = (), keepdim: bool = False) -> Any:
-    dims = (dim or range(input.ndim)) if isinstance(dim, Sequence) else ()
-    if len(dims) < 2:
-        return NotImplemented
-    dims = [d % input.ndim for d in dims]
-    others = [d for d in range(input.ndim) if d not in dims]
-    # In one reduction, so that ties share the gradient as they would have.
-    result = getattr(input.permute(*others, *dims).flatten(len(others)), name)(-1)
-    kept = [1 if d in dims else size for d, size in enumerate(input.shape)]
-    return result.reshape(kept) if keepdim else result
-
-
-amax = functools.partial(_extreme, "amax")
-amin = functools.partial(_extreme, "amin")
 
 
 def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, **options: Any) -> Any:

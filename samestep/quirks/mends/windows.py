@@ -111,19 +111,6 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Any:
     return input.index_select(dim, index.flatten()).unflatten(dim, (-1, size)).movedim(dim + 1, -1)
 
 
-def adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Tensor:
-    (count,), size = _per_dim(output_size, 1), input.shape[-1]
-    if size % count == 0:
-        return input.unflatten(-1, (count, -1)).mean(-1)
-    spans = [(n * size // count, -(-(n + 1) * size // count)) for n in range(count)]
-    return torch.stack([input[..., start:end].mean(-1) for start, end in spans], -1)
-
-
-def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
-    blocks = input.unflatten(-3, (-1, upscale_factor, upscale_factor))
-    return blocks.movedim((-4, -3), (-3, -1)).flatten(-2).flatten(-3, -2)
-
-
 def interpolate(
     input: Tensor,
     size: Any = None,

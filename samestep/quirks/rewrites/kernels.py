@@ -1,0 +1,83 @@
+"""Registers rewrites with torch's dispatcher, in front of the kernels that a device has."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from samestep.quirks.rewrites.table import Rewrite
+from samestep.utils.ops import op_info
+
+_library = torch.library.Library("aten", "IMPL")  # a kernel lasts only as long as its library
+_registered: set[tuple[Any, str]] = set()
+_TAKE_NUMBERS = ("div", "floor_divide")  # in place of tensors
+
+#: The names of the rewrites that have taken a call in this process.
+used: set[str] = set()
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.operators: set[Any] = set()
+
+
+_running = _Running()
+
+
+def register(
+    rewrites: Iterable[Rewrite], key: str, applies: Callable[[Any], bool] = lambda args: True
+) -> None:
+    """Give a dispatch key, such as "AutogradXLA", these kernels for the rest of the process."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of replacing the vendor's kernel, which we still call
+        for rewrite in rewrites:
+            if (rewrite.op, key) not in _registered:
+                _registered.add((rewrite.op, key))
+                _library.impl(rewrite.op, _kernel(rewrite, key, applies), key, with_keyset=True)
+
+
+def _kernel(rewrite: Rewrite, key: str, applies: Callable[[Any], bool]) -> Callable[..., Any]:
+    name, op, function = rewrite.name, rewrite.op, rewrite.function
+    original = _original(op, key)
+
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        running = _running.operators
+        if op not in running and applies(args):  # a rewrite may call the operator that it mends
+            running.add(op)
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                running.remove(op)
+            if result is not NotImplemented:
+                used.add(name)
+                return result
+        return original(keys, *args, **kwargs)
+
+    return kernel
+
+
+def _original(op: Any, key: str) -> Callable[..., Any]:
+    """What `key` runs for `op` now."""
+    if hasattr(torch.library, "get_kernel"):  # from torch 2.9
+        boxed: Callable[..., Any] = torch.library.get_kernel(op, key).call_boxed
+        return _taking_numbers(boxed) if op_info(op).name in _TAKE_NUMBERS else boxed
+    keys = torch._C.DispatchKey  # noqa: SLF001
+    has, device = op.has_kernel_for_dispatch_key, getattr(keys, key.removeprefix("Autograd"))
+    alias = keys.CompositeImplicitAutograd
+    alias = alias if has(alias) and not (has(device) and has(keys.Autograd)) else keys.Autograd
+    return lambda _, /, *args, **kwargs: op._op_dk(alias, *args, **kwargs)  # noqa: SLF001
+
+
+def _taking_numbers(boxed: Callable[..., Any]) -> Callable[..., Any]:
+    """The dispatcher gives Python a number for such an operand, and will not take one back."""
+
+    def call(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        dtype = torch.result_type(*args)
+        operands = (a if torch.is_tensor(a) else torch.scalar_tensor(a, dtype=dtype) for a in args)
+        return boxed(keys, *operands, **kwargs)
+
+    return call
