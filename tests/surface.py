@@ -24,7 +24,7 @@ def signature(owner, name):
     if inspect.isclass(owner) and inspect.isfunction(inspect.getattr_static(owner, name)):
         del parameters[0]  # self
     plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
-    return re.sub(r"<function .*?>", "<function>", str(inspect.Signature(plain)))
+    return re.sub(r"<function .*? at \w+>", "<function>", str(inspect.Signature(plain)))
 
 
 def flags():
