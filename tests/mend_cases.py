@@ -160,7 +160,7 @@ CASES = {
         module(nn.Conv2d, 4, 6, 3, stride=2, padding=1, groups=2),
         module(nn.Conv2d, 4, 8, (1, 3), stride=(2, 1), padding=(0, 2), dilation=2, groups=4),
     ],
-    "pooling": [module(nn.AdaptiveAvgPool1d, size, part=0) for size in (1, 4)],
+    "adaptive-pool": [module(nn.AdaptiveAvgPool1d, size, part=0) for size in (1, 4)],
     "group-norm": [
         module(nn.GroupNorm, 2, 4),
         module(nn.InstanceNorm1d, 4, affine=True, track_running_stats=True, part=ROW),

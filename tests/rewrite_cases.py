@@ -69,7 +69,6 @@ CASES = {
     ),
     "a long causal mask": causal_mask,
     "small logarithms": lambda x: torch.stack([(x * 1e-8).log1p(), (x * 1e-8).expm1()]) * 1e8,
-    "a long sum in bfloat16": lambda x: (x.detach() * 0 + 1).repeat(9, 1, 1).bfloat16().sum(),
     "large quotients": lambda x: torch.stack(
         [
             (large := (indices(x, 4) + 3) * 3**37 + 1) // 7,
@@ -83,7 +82,8 @@ CASES = {
     "dimensions of a scalar": lambda x: (first := x[0, 0, 0]).mean(0)
     * first.all(0)
     * first.any(-1),
-    "a mean in bfloat16": lambda x: (x.detach() * 0 + 3).repeat(9, 1, 1).bfloat16().mean(),
+    "a write by a mask": lambda x: written(x, lambda y: y.index_put_((x[..., 0] > 0,), x[0, 0])),
+    "adding to a scalar": lambda x: (x[0, 0, 0] * 1).index_add_(0, indices(x, 1) + 1, x[1, 1, 1]),
     "scattering in place": lambda x: written(x, lambda y: y.masked_scatter_(x > 0, x * 2)),
     "a right shift": lambda x: (indices(x, 4) + 64) >> (indices(x, 4) + 1),
     "a number among buckets": lambda x: torch.bucketize(0.5, indices(x, 4).float()),

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from samestep.quirks.findings import CEREBRAS, XLA, Finding, Kind
+from samestep.quirks.rewrites.indexing import fills_rows, has_mask
 from samestep.utils.callers import Site
 from samestep.utils.ops import op_info
 
@@ -127,8 +128,10 @@ def keys_of(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) 
 
 
 def _variants(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) -> Iterator[str]:
-    if any(index is not None and index.dtype is torch.bool for index in _indices(arguments)):
-        yield "by a mask"
+    if has_mask(_indices(arguments)):
+        values = arguments.get("values")
+        if values is None or not fills_rows(tensors[0], _indices(arguments), values):
+            yield "by a mask"
     past_a_slice = any(index is None for index in _indices(arguments))
     if arguments.get("accumulate"):  # the gradient of a look-up
         yield "adding, past a slice" if past_a_slice else "adding"

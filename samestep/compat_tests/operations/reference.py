@@ -85,12 +85,16 @@ class Reference:
     def _copies(self, perturbed: bool = False) -> list[Tensor]:
         def copy(tensor: Tensor) -> Tensor:
             values = tensor.detach().clone(memory_format=torch.contiguous_format)
-            if perturbed and values.is_floating_point():
-                steps = torch.randint(-2, 3, values.shape, generator=self._generator)
-                values = (values * (1 + steps * torch.finfo(values.dtype).eps)).to(values.dtype)
+            values = self._perturbed(values, values.dtype) if perturbed else values
             return values.requires_grad_(tensor.requires_grad)
 
         return list(map(copy, self._sample.tensors))
+
+    def _perturbed(self, values: Tensor, rounding: torch.dtype) -> Tensor:
+        if not rounding.is_floating_point:
+            return values
+        steps = torch.randint(-2, 3, values.shape, generator=self._generator)
+        return (values * (1 + steps * torch.finfo(rounding).eps)).to(values.dtype)
 
     def _allowed(self, index: int, error: float) -> float:
         """A few roundings of the largest element, or what as many of the inputs do to it.
@@ -106,7 +110,9 @@ class Reference:
         for _ in range(_PERTURBATIONS if error > allowed else 0):
             with contextlib.suppress(RuntimeError):  # the inputs have left its domain
                 tensors = self._copies(perturbed=True)
-                moved = results_and_gradients(self._sample, tensors, self.cotangents, _CPU)[index]
+                pairs = zip(self.cotangents, self.expected, strict=False)
+                weights = [self._perturbed(weight, result.dtype) for weight, result in pairs]
+                moved = results_and_gradients(self._sample, tensors, weights, _CPU)[index]
                 if moved.shape == want.shape:
                     allowed = max(allowed, 4 * _largest(_wide(moved) - _wide(want)))
         return allowed

@@ -62,6 +62,7 @@ _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
     "one-hot": {"one_hot": tensors.one_hot},
     "conv1d": {"conv1d": windows.conv1d, "conv_transpose1d": windows.conv_transpose1d},
     "grouped-convolution": {"conv2d": windows.grouped_conv2d},
+    "adaptive-pool": {"adaptive_avg_pool1d": windows.adaptive_avg_pool1d},
     "group-norm": {
         "F.group_norm": layers.group_norm,
         "F.instance_norm": layers.instance_norm_by_groups,

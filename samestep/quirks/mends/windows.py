@@ -111,6 +111,12 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Any:
     return input.index_select(dim, index.flatten()).unflatten(dim, (-1, size)).movedim(dim + 1, -1)
 
 
+def adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Any:
+    """Of even windows. For a single one, torch would call `as_strided_`."""
+    (count,) = _per_dim(output_size, 1)
+    return NotImplemented if input.shape[-1] % count else input.unflatten(-1, (count, -1)).mean(-1)
+
+
 def interpolate(
     input: Tensor,
     size: Any = None,

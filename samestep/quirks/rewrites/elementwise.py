@@ -74,13 +74,6 @@ def broadcast(op: Any, *operands: Tensor | None) -> Any:
     return op(*(None if operand is None else next(expanded) for operand in operands))
 
 
-def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
-    if (alpha, beta) == (1, 1):
-        return NotImplemented
-    product = x.mm(y) * alpha
-    return product + bias * beta if beta else product + torch.zeros_like(bias)
-
-
 def exponential(x: Tensor, rate: float = 1, *, generator: Any = None) -> Any:
     if generator is not None:
         return NotImplemented

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from samestep.quirks.rewrites.reductions import widened
 
 aten = torch.ops.aten
+Indices = Sequence[Tensor | None]
 
 
 def clamped_slice(
@@ -55,6 +57,26 @@ def triangle(upper: bool, x: Tensor, diagonal: int = 0) -> Any:
     edge = rows.unsqueeze(1) + diagonal
     dropped = (columns < edge if upper else columns > edge).expand(x.shape)
     return x.logical_and(~dropped) if x.dtype is torch.bool else x.masked_fill(dropped, 0)
+
+
+def has_mask(indices: Indices) -> bool:
+    return any(index is not None and index.dtype is torch.bool for index in indices)
+
+
+def fills_rows(x: Tensor, indices: Indices, values: Tensor) -> bool:
+    """Whether `x[indices] = values` gives the same values to each row that one mask chooses."""
+    mask: Any = indices[0]
+    is_one_mask = len(indices) == 1 and has_mask(indices) and mask.shape == x.shape[: mask.ndim]
+    return is_one_mask and values.ndim <= x.ndim - mask.ndim
+
+
+def put_by_mask(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
+    if not fills_rows(x, indices, values):
+        return NotImplemented
+    mask: Any = indices[0]
+    mask = mask.to(x.device).reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)).expand(x.shape)
+    values = values.to(x.device, x.dtype).expand(x.shape)
+    return torch.where(mask, x + values if accumulate else values, x)
 
 
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.quirks.rewrites.reductions import scaled_by_channel, widened
+from samestep.quirks.rewrites.reductions import widened
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
@@ -133,10 +133,3 @@ def cropping_pad(reflect: bool, x: Tensor, padding: Sizes) -> Any:
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     blocks = x.unflatten(-3, (-1, factor, factor))
     return blocks.movedim((-4, -3), (-3, -1)).flatten(-2).flatten(-3, -2).clone()
-
-
-def convolution_with_bias(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
-    """In half precision, so that the bias's gradient is a sum in float32."""
-    if bias is None or not bias.requires_grad or x.dtype not in (torch.bfloat16, torch.float16):
-        return NotImplemented
-    return scaled_by_channel(aten.convolution(x, weight, None, *options), None, bias)

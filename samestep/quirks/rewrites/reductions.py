@@ -28,13 +28,6 @@ def of_a_scalar(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return map_tensors(lambda t: t.reshape(()) if t.numel() == 1 else t, result)
 
 
-def summed(op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
-    """torch adds half precision in float32. In bfloat16, a sum of ones would stop at 256."""
-    if (narrow := dtype or x.dtype) in (torch.bfloat16, torch.float16):
-        return op(torch.atleast_1d(x).float(), *args).to(narrow).reshape(op(_meta(x), *args).shape)
-    return of_a_scalar(op, x, *args, dtype=dtype) if args else NotImplemented
-
-
 def cumsum(op: Any, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
     if x.dtype is torch.bool:
         return op(x.int(), dim, dtype=dtype or torch.int64)
@@ -43,10 +36,6 @@ def cumsum(op: Any, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) ->
 
 def count_nonzero(x: Tensor, dim: Any = None) -> Tensor:
     return (x != 0).long().sum(dim)
-
-
-def _meta(x: Tensor) -> Tensor:
-    return torch.empty(x.shape, device="meta")
 
 
 def extreme(op: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:

@@ -76,7 +76,6 @@ _BOTH: dict[str, dict[str, Function]] = {
     },
     "norms": {
         "norm.Scalar norm.ScalarOpt_dim": reductions.vector_norm,
-        "_cdist_forward": reductions.distances,
         "_pdist_forward": reductions.pairwise_distances,
     },
     "diagonal": {
@@ -104,17 +103,15 @@ _BOTH: dict[str, dict[str, Function]] = {
     },
     "decompositions": _torchs("_chunk_cat grid_sampler_2d huber_loss upsample_bicubic2d"),
 }
+# Every call of these passes through Python, in every step. That rules out `sum` and `addmm`.
 _XLA: dict[str, dict[str, Function]] = {
     "running-variance": {"native_batch_norm _native_batch_norm_legit": reductions.batch_norm},
     "elu-gradient": {"elu(_)": elementwise.elu, "celu(_)": elementwise.celu},
-    "half-sums": {
-        **_given_the_operator(reductions.summed, "sum sum.dim_IntList mean mean.dim"),
-        "convolution": pooling.convolution_with_bias,
-    },
     "bounds": {
         **_given_the_operator(
             reductions.of_a_scalar,
-            "cummax index_add index_copy index_fill.int_Scalar index_select sort.stable",
+            "cummax index_add(_) index_copy index_fill.int_Scalar index_select mean.dim "
+            "sort.stable",
         ),
         **_given_the_operator(elementwise.broadcast, "clamp_min(_).Tensor clamp_max(_).Tensor"),
         "slice.Tensor": indexing.clamped_slice,
@@ -137,7 +134,11 @@ _XLA: dict[str, dict[str, Function]] = {
         "floor_divide_.Tensor": _in_place(elementwise.integer_division),
     },
     "exponential": {"exponential_": elementwise.exponential},
-    "on-device": {"addmm": elementwise.addmm, "glu": elementwise.glu},
+    "on-device": {
+        "_cdist_forward": reductions.distances,
+        "glu": elementwise.glu,
+        "index_put(_)": indexing.put_by_mask,
+    },
 }
 _CEREBRAS: dict[str, dict[str, Function]] = {
     "triangles": {

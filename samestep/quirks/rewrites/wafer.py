@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.quirks.rewrites.indexing import diagonal_scatter
+from samestep.quirks.rewrites.indexing import Indices, diagonal_scatter, has_mask, put_by_mask
 from samestep.quirks.rewrites.reductions import normalized, widened
 from samestep.utils.trees import map_tensors
 
 aten = torch.ops.aten
-Indices = Sequence[Tensor | None]
 
 
 def repeat(x: Tensor, times: Sequence[int]) -> Any:
@@ -121,8 +120,8 @@ def conv_transpose2d(
     if groups == 1:
         return NotImplemented
     pairs = zip(x.chunk(groups, -3), weight.chunk(groups), strict=True)
-    options = None, stride, padding, output_padding, 1, dilation
-    output = torch.cat([aten.conv_transpose2d(*pair, *options) for pair in pairs], -3)
+    options: Any = None, stride, padding, output_padding, 1, dilation
+    output = torch.cat([torch.conv_transpose2d(*pair, *options) for pair in pairs], -3)
     return output if bias is None else output + bias.reshape(-1, 1, 1)
 
 
@@ -165,26 +164,18 @@ def _as_rows(x: Tensor, indices: Indices) -> tuple[Tensor, Tensor, list[int], in
     return rows, flat, dims, dims[0] if dims[-1] - dims[0] < len(dims) else 0
 
 
-def _has_mask(indices: Indices) -> bool:
-    return any(index is not None and index.dtype is torch.bool for index in indices)
-
-
 def look_up(x: Tensor, indices: Indices) -> Any:
     """`x[:, rows, columns]`, with tensors of integers."""
-    if _has_mask(indices) or all(index is None for index in indices[1:]):
+    if has_mask(indices) or all(index is None for index in indices[1:]):
         return NotImplemented
     rows, flat, _, first = _as_rows(x, indices)
     return rows[flat].movedim(list(range(flat.ndim)), list(range(first, first + flat.ndim)))
 
 
 def put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
-    """`x[:, rows, columns] = values`, or `x[mask] = values` for values that all rows share."""
-    if _has_mask(indices):
-        mask: Any = indices[0]
-        if len(indices) > 1 or values.ndim > x.ndim - mask.ndim:
-            return NotImplemented
-        mask = mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)).expand(x.shape)
-        return torch.where(mask, x + values if accumulate else values.expand(x.shape), x)
+    """`x[:, rows, columns] = values`."""
+    if has_mask(indices):
+        return put_by_mask(x, indices, values, accumulate)
     if accumulate and all(index is None for index in indices[1:]):
         return NotImplemented
     rows, flat, dims, first = _as_rows(x, indices)
