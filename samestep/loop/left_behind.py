@@ -34,6 +34,7 @@ def _refuse_idle_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     params = [p for group in optimizer.param_groups for p in group["params"]] if _replaced else []
     if params and all(param in _replaced and param.grad is None for param in params):
         raise RuntimeError(
-            f"{type(optimizer).__name__} holds parameters that a move to the device has replaced, "
-            "so it would train nothing. Build the optimizer after `backend.prepare(model)`."
+            "Moving a model to this device replaces its parameters, and "
+            f"{type(optimizer).__name__} holds the old ones, so it would train nothing. "
+            "Build the optimizer after `backend.prepare(model)`."
         )

@@ -92,7 +92,7 @@ def test_an_optimizer_of_parameters_that_prepare_has_replaced_is_refused():
     model, other = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
     early, unrelated = (torch.optim.SGD(module.parameters()) for module in (model, other))
     ss.Backend("meta").prepare(model)
-    with pytest.raises(RuntimeError, match=r"SGD holds parameters that .* has replaced"):
+    with pytest.raises(RuntimeError, match="SGD holds the old ones"):
         early.step()
     unrelated.step()
     torch.optim.SGD(model.parameters()).step()
