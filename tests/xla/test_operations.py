@@ -10,7 +10,8 @@ from tests.support import samestep_json
 ON_THE_DEVICE = """
 amax clamp_min count_nonzero diagonal diagonal_scatter exponential linalg.inv_ex norm.inf where
 nn.functional.avg_pool2d nn.functional.batch_norm nn.functional.embedding_bag
-nn.functional.max_pool2d nn.functional.pdist nn.functional.pixel_shuffle
+nn.functional.conv_transpose2d nn.functional.max_pool2d
+nn.functional.pdist nn.functional.pixel_shuffle
 """.split()  # noqa: SIM905
 ON_THE_HOST = ["as_strided_scatter", "linalg.matrix_rank", "linalg.svdvals", "norm.nuc"]
 

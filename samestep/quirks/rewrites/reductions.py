@@ -166,6 +166,14 @@ def scaled_by_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> 
     return x if bias is None else x + bias.reshape(shape)
 
 
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """In half precision, with the bias added in float32, so that its gradient is summed in that."""
+    if bias is None or not bias.requires_grad or x.dtype not in (torch.bfloat16, torch.float16):
+        return NotImplemented
+    output = aten.convolution(x, weight, None, *options)
+    return scaled_by_channel(widened(output), None, widened(bias)).to(output.dtype)
+
+
 def nll_loss(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
 ) -> Any:

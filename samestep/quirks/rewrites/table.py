@@ -133,6 +133,7 @@ _XLA: dict[str, dict[str, Function]] = {
         "floor_divide div(_).Tensor_mode": elementwise.integer_division,
         "floor_divide_.Tensor": _in_place(elementwise.integer_division),
     },
+    "bias-gradient": {"convolution": reductions.convolution},
     "exponential": {"exponential_": elementwise.exponential},
     "on-device": {
         "_cdist_forward": reductions.distances,
