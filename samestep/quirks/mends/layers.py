@@ -10,17 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from samestep.quirks.rewrites.reductions import scaled_by_channel, update_stats, widened
 from samestep.utils.trees import map_tensors, tensors_in
-
-
-@torch.no_grad()
-def _update_stats(
-    mean: Tensor, variance: Tensor, x: Tensor, dims: list[int], momentum: float
-) -> None:
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    for running, batch_stat in ((mean, x.mean(dims)), (variance, x.var(dims))):
-        batch_stat = batch_stat.reshape(-1, x.shape[1]).mean(0)
-        running.copy_(running * (1 - momentum) + batch_stat * momentum)
 
 
 def group_norm(
@@ -33,15 +24,10 @@ def group_norm(
     if input.ndim < 2 or input.shape[1] % num_groups:
         return NotImplemented
     groups = input.reshape(len(input), num_groups, -1)
-    groups = groups.to(torch.promote_types(input.dtype, torch.float32))
+    groups = widened(groups)
     centred = groups - groups.mean(-1, keepdim=True)
     output = centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
-    output, by_channel = output.reshape(input.shape), (-1, *[1] * (input.ndim - 2))
-    if weight is not None:
-        output = output * weight.reshape(by_channel)
-    if bias is not None:
-        output = output + bias.reshape(by_channel)
-    return output.to(input.dtype)
+    return scaled_by_channel(output.reshape(input.shape), weight, bias).to(input.dtype)
 
 
 def instance_norm_by_groups(
@@ -57,7 +43,7 @@ def instance_norm_by_groups(
     if not use_input_stats:
         return NotImplemented
     if running_mean is not None and running_var is not None:
-        _update_stats(running_mean, running_var, input, list(range(2, input.ndim)), momentum)
+        update_stats(running_mean, running_var, input, list(range(2, input.ndim)), momentum)
     return group_norm(input, input.shape[1], weight, bias, eps)
 
 

@@ -12,11 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-def _per_dim(value: Any, dims: int) -> tuple[Any, ...]:
-    """An option that may be given once, or once for each dimension."""
-    values = tuple(value) if isinstance(value, Sequence) else (value,)
-    return values * dims if len(values) == 1 else values
+from samestep.quirks.rewrites.pooling import per_dim
 
 
 def conv1d(
@@ -29,8 +25,8 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """As a 2-D convolution of height one, which has a backward pass."""
-    padding = padding if isinstance(padding, str) else (0, *_per_dim(padding, 1))
-    stride, dilation = (1, *_per_dim(stride, 1)), (1, *_per_dim(dilation, 1))
+    padding = padding if isinstance(padding, str) else (0, *per_dim(padding, 1))
+    stride, dilation = (1, *per_dim(stride, 1)), (1, *per_dim(dilation, 1))
     input, weight = input.unsqueeze(-2), weight.unsqueeze(-2)
     return F.conv2d(input, weight, bias, stride, padding, dilation, groups).squeeze(-2)
 
@@ -45,8 +41,8 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Tensor:
-    stride, dilation = (1, *_per_dim(stride, 1)), (1, *_per_dim(dilation, 1))
-    paddings = (0, *_per_dim(padding, 1)), (0, *_per_dim(output_padding, 1))
+    stride, dilation = (1, *per_dim(stride, 1)), (1, *per_dim(dilation, 1))
+    paddings = (0, *per_dim(padding, 1)), (0, *per_dim(output_padding, 1))
     input, weight = input.unsqueeze(-2), weight.unsqueeze(-2)
     return F.conv_transpose2d(input, weight, bias, stride, *paddings, groups, dilation).squeeze(-2)
 
@@ -82,12 +78,12 @@ def _taps(
     x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any
 ) -> Iterator[Tensor]:
     """For each element of a 2-D kernel, what it meets as the window slides."""
-    (down, across), dilation = _per_dim(stride, 2), _per_dim(dilation, 2)
+    (down, across), dilation = per_dim(stride, 2), per_dim(dilation, 2)
     reach = [gap * (size - 1) for gap, size in zip(dilation, kernel, strict=True)]
     if padding == "same":
         margins = [(total // 2, total - total // 2) for total in reach]
     else:
-        margins = [(n, n) for n in _per_dim(0 if padding == "valid" else padding, 2)]
+        margins = [(n, n) for n in per_dim(0 if padding == "valid" else padding, 2)]
     x = F.pad(x, (*margins[1], *margins[0]))
     rows, columns = x.shape[-2] - reach[0], x.shape[-1] - reach[1]
     for i, j in itertools.product(*map(range, kernel)):
@@ -98,7 +94,7 @@ def _taps(
 def im2col(
     input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
 ) -> Tensor:
-    taps = list(_taps(input, _per_dim(kernel_size, 2), stride, padding, dilation))
+    taps = list(_taps(input, per_dim(kernel_size, 2), stride, padding, dilation))
     return torch.stack(taps, -3).flatten(-2).flatten(-3, -2)
 
 
@@ -113,7 +109,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Any:
 
 def adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Any:
     """Of even windows. For a single one, torch would call `as_strided_`."""
-    (count,) = _per_dim(output_size, 1)
+    (count,) = per_dim(output_size, 1)
     return NotImplemented if input.shape[-1] % count else input.unflatten(-1, (count, -1)).mean(-1)
 
 
@@ -133,7 +129,7 @@ def interpolate(
     linear &= input.is_floating_point()
     if not (linear or nearest) or antialias or (size is None) == (scale_factor is None):
         return NotImplemented
-    wanted = zip(_per_dim(size, dims), _per_dim(scale_factor, dims), strict=True)
+    wanted = zip(per_dim(size, dims), per_dim(scale_factor, dims), strict=True)
     for dim, (new, factor) in enumerate(wanted, 2):
         old = input.shape[dim]
         new = math.floor(old * factor) if new is None else int(new)

@@ -15,8 +15,10 @@ aten = torch.ops.aten
 Sizes = Sequence[int]
 
 
-def _per_dimension(values: Sizes, dims: int) -> list[int]:
-    return list(values) * dims if len(values) == 1 else list(values)
+def per_dim(value: Any, dims: int) -> tuple[Any, ...]:
+    """An option that may be given once, or once for each dimension."""
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    return values * dims if len(values) == 1 else values
 
 
 def _windows(x: Tensor, dim: int, starts: Tensor, ends: Tensor, taps: range, fill: float) -> Tensor:
@@ -56,7 +58,7 @@ def avg_pool(
     if not (ceil_mode or divisor):
         return NotImplemented
     output = widened(x)
-    options = (_per_dimension(option, dims) for option in (kernel, stride or kernel, padding))
+    options = (per_dim(option, dims) for option in (kernel, stride or kernel, padding))
     for dim, (width, step, pad) in enumerate(zip(*options, strict=True), x.ndim - dims):
         starts, size = _starts(x, dim, width, step, pad, ceil_mode), x.shape[dim]
         output = _windows(output, dim, starts, starts + width, range(width), 0).sum(dim + 1)
@@ -95,7 +97,7 @@ def max_pool_with_indices(
     first = x.ndim - dims
     indices = torch.arange(math.prod(x.shape[first:]), device=x.device).reshape(x.shape[first:])
     values, indices = x, indices.expand(x.shape)
-    options = [_per_dimension(o, dims) for o in (kernel, stride or kernel, padding, dilation)]
+    options = [per_dim(o, dims) for o in (kernel, stride or kernel, padding, dilation)]
     # From the last dimension, so that a tie goes to the first element in row-major order.
     for dim, (width, step, pad, gap) in reversed([*enumerate(zip(*options, strict=True), first)]):
         taps = range(0, gap * (width - 1) + 1, gap)

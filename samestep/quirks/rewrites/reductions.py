@@ -118,6 +118,16 @@ def pairwise_distances(x: Tensor, order: float = 2) -> Any:
     return torch.cat([table[row, row + 1 :] for row in range(len(x) - 1)])
 
 
+@torch.no_grad()
+def update_stats(
+    mean: Tensor, variance: Tensor, x: Tensor, dims: list[int], momentum: float
+) -> None:
+    x = widened(x)
+    for running, batch_stat in ((mean, x.mean(dims)), (variance, x.var(dims))):
+        batch_stat = batch_stat.reshape(-1, x.shape[1]).mean(0)
+        running.copy_(running * (1 - momentum) + batch_stat * momentum)
+
+
 def batch_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -133,10 +143,7 @@ def batch_norm(
         return NotImplemented
     if training:
         result = aten.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)
-        with torch.no_grad():
-            wide, dims = widened(x), [0, *range(2, x.ndim)]
-            for running, seen in ((mean, wide.mean(dims)), (variance, wide.var(dims))):
-                running.copy_(running * (1 - momentum) + seen * momentum)
+        update_stats(mean, variance, x, [0, *range(2, x.ndim)], momentum)
         return result
     if not (
         torch.is_grad_enabled()
