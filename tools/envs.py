@@ -5,6 +5,7 @@ Packages live in a cache outside the checkout, keyed by what was asked for.
 `.envs/NAME` is a thin environment over that cache with this checkout installed
 in it, so that clones share the gigabytes and never each other's code.
 
+`xla-models` and `cerebras-models` lay the libraries of benchmarks/models.py over those two.
 `openmpi` and `mpich` are conda-forge's builds of those two, for their `mpirun`.
 """
 
@@ -32,6 +33,7 @@ CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 # The Pythons for which each vendor publishes wheels, on x86-64 Linux only.
 VENDOR_PYTHONS = {"xla": {(3, 10), (3, 11), (3, 12), (3, 13)}, "cerebras": {(3, 11)}}
 PROGRAMS = ("openmpi", "mpich")
+OVERLAY = "-models"
 
 
 def run(*command: str | Path) -> None:
@@ -39,6 +41,7 @@ def run(*command: str | Path) -> None:
 
 
 def why_unavailable(name: str) -> str | None:
+    name = name.removesuffix(OVERLAY)
     if name in PROGRAMS and not shutil.which("micromamba"):
         return "micromamba, which installs it, is not on PATH"
     if name not in VENDOR_PYTHONS:
@@ -111,21 +114,39 @@ def cached_packages(name: str) -> Path:
     return home
 
 
-def link_checkout(name: str, cached: Path) -> None:
+def cached_overlay(name: str, cached: Path) -> Path:
+    """A folder with the packages that `name` adds to `cached`, whose torch and numpy they use."""
+    wanted = requirements(f"{name}.txt")
+    home = CACHE / f"{name}-{digest(wanted, cached)}"
+    if not (stamp := home / "installed").exists():
+        print(f"Installing {name} into {home}", flush=True)
+        shutil.rmtree(home, ignore_errors=True)
+        home.mkdir()
+        (kept := home / "kept.txt").write_text("numpy\ntorch\n")
+        flags = ("--compile-bytecode", "--target", home, "--excludes", kept)
+        uv_install(cached / "bin" / "python", *flags, *wanted)
+        stamp.touch()
+    return home
+
+
+def link_checkout(name: str) -> None:
     """Make `.envs/NAME`: the cached packages and commands, with this checkout's code."""
+    cached = cached_packages(name.removesuffix(OVERLAY))
+    packages = Path("lib", PYTHON, "site-packages")
+    folders = [cached_overlay(name, cached)] if name.endswith(OVERLAY) else []
+    folders.append(cached / packages)
     home = ROOT / ".envs" / name
     python, stamp = home / "bin" / "python", home / "linked"
     key = digest(
-        ROOT, cached, (cached / "installed").read_text(), (ROOT / "pyproject.toml").read_text()
+        ROOT, folders, (cached / "installed").read_text(), (ROOT / "pyproject.toml").read_text()
     )
     if stamp.exists() and stamp.read_text() == key:
         return
 
     venv.create(home, clear=True, symlinks=True)
     uv_install(python, "--no-deps", "--editable", ROOT)
-    packages = Path("lib", PYTHON, "site-packages")
     (home / packages / "cached.pth").write_text(
-        f"import site; site.addsitedir({str(cached / packages)!r})\n"
+        "".join(f"import site; site.addsitedir({str(folder)!r})\n" for folder in folders)
     )
     for command in (cached / "bin").iterdir():
         copy = home / "bin" / command.name
@@ -165,12 +186,12 @@ def main(names: list[str]) -> None:
             if os.environ.get("CI"):
                 sys.exit("CI must test every vendor and launcher.")
             continue
-        with (CACHE / f"{name}.lock").open("w") as lock:
+        with (CACHE / f"{name.removesuffix(OVERLAY)}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # another clone may be installing it
             if name in PROGRAMS:
                 link_program(name)
             else:
-                link_checkout(name, cached_packages(name))
+                link_checkout(name)
 
 
 if __name__ == "__main__":
