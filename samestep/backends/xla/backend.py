@@ -22,6 +22,7 @@ from samestep.backends.base import Backend, Capabilities, P, R
 from samestep.backends.inspector import Inspector
 from samestep.backends.xla.numerics import XLARecomputation
 from samestep.backends.xla.threads import Turns
+from samestep.backends.xla.wiring import wiring_on
 from samestep.data import LoaderSource
 from samestep.data.batch_tree import to_device
 from samestep.distributed.transport import Transfer, Transport
@@ -249,7 +250,13 @@ class XLABackend(Backend):
         return self.graph()
 
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
-        return super().step(self._mender.active()(function))
+        return super().step(self._recording()(function))
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        wiring = wiring_on(self.device) if self._depth == 1 else contextlib.nullcontext()
+        with wiring, self._mender.active():
+            yield
 
     def to_host(self, tensor: Tensor) -> Tensor:
         if self._recorded and self._depth == 0:  # reading a collective that has not run aborts
@@ -338,7 +345,7 @@ class XLABackend(Backend):
         return _Seeds()
 
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
-        with suspended():
+        with suspended(), wiring_on(self.device).updating(optimizer):
             super().run_update(optimizer, update)
 
     @classmethod
@@ -375,9 +382,10 @@ class XLABackend(Backend):
     def _run_graph(self) -> None:
         collectives = self._recorded.copy()
         self._recorded.clear()
-        if self._turns is None or not collectives:
+        turns = self._turns if collectives else None
+        if turns is not None:
+            turns.meet(self.rank, collectives, self.timeout)
+        with wiring_on(self.device).marked():
             torch_xla.sync()
-            return
-        self._turns.meet(self.rank, collectives, self.timeout)
-        torch_xla.sync()
-        self._turns.meet(self.rank, collectives, self.timeout)
+        if turns is not None:
+            turns.meet(self.rank, collectives, self.timeout)
