@@ -81,6 +81,12 @@ def with_a_product(function):
     return call(lambda x: function(x, x @ x.new_ones(6, 6)))
 
 
+def routed(x):
+    rows = x[0, 0]
+    (chosen,) = torch.where(rows.argmax(1) < 3)
+    return rows.index_add(0, chosen, rows[chosen].sin())
+
+
 GRU = partial(getattr(nn.GRU, "_orig", None) or nn.GRU)
 ROW = (slice(None), slice(None), 0)
 
@@ -93,6 +99,7 @@ CASES = {
     "weight-norm": [call(lambda x: torch._weight_norm(x, x[:1, :, :1, :1], 1))],
     "repeat": [call(lambda x: x[0, 0].repeat(2, 1, 2))],
     "causal-hint": [Masked],
+    "experts": [call(routed)],
     "checkpoint": [
         call(lambda x: checkpoint(torch.sin, x, use_reentrant=True)),
         call(lambda x: checkpoint(lambda x, by: x.sin() * by, x, by=2, use_reentrant=False)),

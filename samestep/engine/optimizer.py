@@ -17,7 +17,7 @@ from samestep.engine import sparsity, validation
 from samestep.engine.config import StepConfig, chosen_backend
 from samestep.engine.fusion.audit import shared_audits
 from samestep.engine.gradient_norms import Gradients, total_norm
-from samestep.engine.gradients import ddp, exchange
+from samestep.engine.gradients import ddp, exchange, idle_experts
 from samestep.engine.gradients.averaging import GradientAverager, share_buffers, stop_averaging
 from samestep.engine.gradients.dense import SPARSE_GRADIENT, is_sparse
 from samestep.engine.lifecycle import ManagedOptimizer
@@ -233,10 +233,11 @@ class Optimizer(ManagedOptimizer):
             return
         backend = self.step_config.backend
         changes.begin(self)
-        with self._whole_state(self.state_store.slots):
-            self.apply_step([ParamSetStep(inputs, decision, backend) for inputs in work])
-        for inputs in work:
-            inputs.members.count(inputs.grads, decision.to(inputs.device))
+        with idle_experts.left_alone(work, backend):
+            with self._whole_state(self.state_store.slots):
+                self.apply_step([ParamSetStep(inputs, decision, backend) for inputs in work])
+            for inputs in work:
+                inputs.members.count(inputs.grads, decision.to(inputs.device))
         decision.advance(self.state_store.counter)
         self._has_stepped = True
 

@@ -30,6 +30,16 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def memory_id(tensor: Tensor) -> int:
+    """What a tensor shares with its views, on any device."""
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def functionalized() -> AbstractContextManager[object]:
+    """Inside a dispatch mode, has a lazy device wrap new tensors as it does outside."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False)
+
+
 def implementation_of(tensor: Tensor) -> int:
     """The address of the tensor's `TensorImpl`."""
     return tensor._cdata
@@ -71,6 +81,26 @@ def restore_gradient_hooks(params: Iterable[Tensor]) -> None:
 def current_backward() -> int:
     """An id of the running `backward()`. Activation checkpointing may nest one in another."""
     return torch._C._current_graph_task_id()
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def leaves_since(tensor: Tensor, first_node: int) -> list[Tensor]:
+    """The leaves that `tensor`'s gradient reaches by nodes from that number on."""
+    pending: list[Any] = [tensor.grad_fn]
+    seen, leaves = set(), []
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        elif node._sequence_nr() >= first_node:
+            pending += [following for following, _ in node.next_functions]
+    return leaves
 
 
 def in_backward() -> bool:

@@ -40,11 +40,6 @@ def test_a_stock_model_trains_and_lowers(cpu_mode, tracer, family):
     assert cpu_mode.run(verdict, family) == tracer.run(verdict, family) == [OK]
 
 
-def test_experts_chosen_by_value_are_refused_at_their_line(tracer):
-    (found,) = tracer.run(in_a_fork, verdict, "mixtral")
-    assert found.startswith("refused: modeling_mixtral.py:")
-
-
 @pytest.mark.parametrize("name", LOOPS)
 def test_the_tracer_refuses_the_loops_that_strict_does(tracer, name):
     assert_verdict(name, *tracer.run(in_a_fork, refusal, name))

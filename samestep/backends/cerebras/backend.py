@@ -89,6 +89,7 @@ class _CerebrasMode(Backend):
         self._captures: list[Site] = []  # where the run's steps may have frozen a tensor
         self._traced_callbacks: list[Callable[[], None]] | None = None
         self._mender = Mender(CEREBRAS, own=REWRITES)
+        self._mender.report = lambda finding: self._refuse([finding])
 
     @property
     def mends_used(self) -> Set[str]:  # type: ignore[override]

@@ -16,7 +16,8 @@ from samestep.quirks.findings import CEREBRAS
 from samestep.quirks.mends.recomputation import BY_DEVICE, Recomputation
 from samestep.quirks.rewrites import kernels
 from samestep.quirks.rewrites.table import rewrites
-from samestep.utils.trees import map_tensors
+from samestep.utils.torch_internals import functionalized
+from samestep.utils.trees import map_tensors, tensors_in
 
 _LAZY = "lazy"  # the type of the wafer's device
 
@@ -93,6 +94,12 @@ class _RandomReplay(TorchDispatchMode):
         self._again = None if kept is None else iter(kept)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Here a factory would give a tensor that is not functionalized, and so has no views.
+        is_factory = next(tensors_in((args, kwargs)), None) is None
+        with functionalized() if is_factory else contextlib.nullcontext():
+            return self._drawn(func, args, kwargs)
+
+    def _drawn(self, func: Any, args: Any, kwargs: Any) -> Any:
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs or {})
         if self._again is None:

@@ -104,6 +104,7 @@ class StrictBackend(CPUBackend):
         self._last_run_site = NOWHERE
         self._host_calls: list[Callable[[], None]] = []
         self._mender = Mender(*self._vendors)
+        self._mender.report = self._tracer.report
         self.mends_used = self._mender.used
 
     def __reduce__(self) -> tuple[Any, ...]:

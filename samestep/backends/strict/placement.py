@@ -13,12 +13,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from samestep.quirks.host_tensors import HOST_DEVICE
 from samestep.utils.trees import tensors_in
 
 Location = Literal["host", "device"]
-
-#: What `.device` gives for a host tensor: equal to any other CPU device, but not identical.
-HOST_DEVICE = torch.device("cpu")
 
 
 def memory_of(tensor: Tensor) -> object:

@@ -18,10 +18,11 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.backends.strict.placement import HOST_DEVICE, Placement, memory_of
+from samestep.backends.strict.placement import Placement, memory_of
 from samestep.backends.strict.trace import Operation, StepTrace
 from samestep.quirks import operations
 from samestep.quirks.findings import CEREBRAS, Finding
+from samestep.quirks.host_tensors import HOST_DEVICE
 from samestep.quirks.mends.recomputation import Resumable
 from samestep.utils.callers import Site, calling_site
 from samestep.utils.ops import named_arguments, op_info
@@ -103,6 +104,11 @@ class Tracer:
     def mark_as_old(self, tensor: Tensor) -> None:
         """Stop reporting that `tensor` was made in a step."""
         self._origins[memory_of(tensor)] = self.origin_of(tensor)._replace(step=None)
+
+    def report(self, finding: Finding) -> None:
+        """Add a finding to the step being recorded, if there is one."""
+        if self.trace is not None:
+            self.trace.findings.append(finding)
 
     # Calls, as Python makes them
 

@@ -12,7 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from samestep.quirks.findings import Finding
 from samestep.quirks.mends.detours import Handler, diverted, unseen
+from samestep.quirks.mends.experts import rows
+from samestep.quirks.mends.experts.routing import ROUTERS, Routing
+from samestep.quirks.mends.experts.rowwise import Call
 from samestep.quirks.mends.recomputation import DETOURS, Resumable
 from samestep.quirks.mends.table import MENDS, Mend
 from samestep.utils.trees import map_tensors, tensors_in
@@ -47,10 +51,12 @@ class Mender:
 
     Attributes:
         used: the names of those that have rewritten a call.
+        report: is told why a mend must read the host, which a backend may then refuse.
     """
 
     def __init__(self, *vendors: str, own: Mapping[str, Callable[..., Any]] | None = None) -> None:
         self.used: set[str] = set()
+        self.report: Callable[[Finding], None] = lambda finding: None
         self._vendors, self._own = vendors, own or {}
         self._by_call: dict[str, list[Mend]] = {}
         for mend in MENDS:
@@ -68,9 +74,13 @@ class Mender:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Rewrite what this thread calls in the block."""
-        is_active = _thread.mender is not None
-        with contextlib.nullcontext() if is_active else _MendingMode(self, self._paths).resumed():
+        if _thread.mender is not None:
             yield
+            return
+        routing = Routing(self.report)
+        with _MendingMode(self, self._paths, routing).resumed():
+            yield
+        routing.finish()
 
     def follow(self, model: nn.Module) -> None:
         """Be active in `model`'s forward pass, for loops that mark no step."""
@@ -111,10 +121,13 @@ class Mender:
 class _MendingMode(Resumable):
     """Matches functions by name, since Cerebras replaces many of them with wrappers."""
 
-    def __init__(self, mender: Mender, paths: Sequence[str]) -> None:
+    def __init__(self, mender: Mender, paths: Sequence[str], routing: Routing) -> None:
         super().__init__()
-        self._mender = mender
-        self._detours = DETOURS | {path: _handler(path) for path in paths}
+        self._mender, self._paths, self._routing = mender, paths, routing
+        self._detours = DETOURS | rows.DETOURS | {path: _handler(path) for path in paths}
+
+    def as_it_is(self) -> _MendingMode:
+        return _MendingMode(self._mender, self._paths, self._routing.resumed())
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
@@ -127,21 +140,43 @@ class _MendingMode(Resumable):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_dynamo_compiling():
-            call = getattr(func, "__name__", "")
-            if getattr(func, "__module__", None) == "torch.nn.functional":
-                call = f"F.{call}"
-            if self._mender.knows(call):
-                result = None
-                try:
-                    with self:  # what a rewrite calls may need a mend too
-                        result = self._mender.rewrite(call, args, kwargs)
-                finally:
-                    if result is not NotImplemented:
-                        _raise_as_torch_would(func, args, kwargs)
-                if result is not NotImplemented:
-                    return result
-        return func(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        call, routing = getattr(func, "__name__", ""), self._routing
+        is_followed = not (routing.is_busy or _thread.is_suspended)
+        if routing.choices and is_followed and routing.is_concerned(call, (args, kwargs)):
+            name = getattr(func.__self__, "__name__", "") if call == "__get__" else call
+            if (result := self._routed(Call(name, func, args, kwargs))) is not NotImplemented:
+                return result
+        if getattr(func, "__module__", None) == "torch.nn.functional":
+            call = f"F.{call}"
+        result = (
+            self._mended(call, func, args, kwargs) if self._mender.knows(call) else NotImplemented
+        )
+        result = func(*args, **kwargs) if result is NotImplemented else result
+        if call in ROUTERS and is_followed:
+            routing.note_router(call, (args, kwargs), result)
+        return result
+
+    def _mended(self, call: str, func: Any, args: Any, kwargs: Any) -> Any:
+        result = None
+        try:
+            with self:  # what a rewrite calls may need a mend too
+                result = self._mender.rewrite(call, args, kwargs)
+        finally:
+            if result is not NotImplemented:
+                _raise_as_torch_would(func, args, kwargs)
+        return result
+
+    def _routed(self, call: Call) -> Any:
+        self._routing.is_busy = True
+        try:
+            with self:
+                return self._routing.run(call)
+        finally:
+            self._routing.is_busy = False
+            if self._routing.has_padded:
+                self._mender.used.add("experts")
 
 
 def _raise_as_torch_would(func: Any, args: Any, kwargs: Any) -> None:

@@ -19,6 +19,10 @@ from samestep.utils.trees import tensors_in
 class Resumable(torch.overrides.TorchFunctionMode):
     """A mode that recomputations run under too."""
 
+    def as_it_is(self) -> Resumable:
+        """The mode for recomputing what comes next."""
+        return self
+
     def resumed(self) -> contextlib.AbstractContextManager[object]:
         return self
 
@@ -32,7 +36,7 @@ class Recomputation:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self._modes = _resumable_modes()
+        self._modes = [mode.as_it_is() for mode in _resumable_modes()]
 
     def computing(self) -> contextlib.AbstractContextManager[object]:
         """Around the first call."""

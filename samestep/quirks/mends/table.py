@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from samestep.quirks.findings import CEREBRAS, XLA
 from samestep.quirks.mends import control, indexing, layers, recurrent, tensors, windows
+from samestep.quirks.mends.experts.grouped import grouped_mm
 from samestep.quirks.mends.recomputation import device_type
 
 
@@ -39,6 +40,7 @@ _BOTH: dict[str, dict[str, Callable[..., Any]]] = {
     "causal-hint": {"torch.nn.modules.transformer:_detect_is_causal_mask": control.causal_hint},
     "checkpoint": {"torch.utils.checkpoint:_infer_device_type": device_type},
     "masked-assignment": {"__setitem__": indexing.fill_by_mask},
+    "experts": {"_grouped_mm grouped_mm_fallback": grouped_mm},  # and `routing`, in the mender
     "unfold": {"unfold": windows.unfold, "F.unfold": windows.im2col},
     "interpolate": {"F.interpolate": windows.interpolate},
 }
