@@ -1,6 +1,7 @@
-"""Trains tiny models from transformers on each vendor and on strict, beside plain torch.
+"""Trains tiny models from four libraries on each vendor and on strict, beside plain torch.
 
-    python -m benchmarks.models [FAMILY ...]        # needs `make envs`
+    python3 tools/envs.py main xla cerebras xla-models cerebras-models
+    python -m benchmarks.models [FAMILY ...]
 
 With `--results FILE` it keeps each verdict as it comes, and a second call goes on from there.
 """
@@ -14,10 +15,15 @@ import importlib
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
+
+import torch
 
 import samestep as ss
 from benchmarks import families
@@ -26,20 +32,26 @@ from samestep.processes import child
 from samestep.utils.callers import raising_site
 
 ROOT = Path(__file__).resolve().parent.parent
+EVIDENCE, MARK = ROOT / "docs" / "evidence.md", "<!-- benchmarks.models -->\n"
+#: For each backend, the one with transformers 4, and the one with 5 and the other libraries.
 ENVIRONMENTS = {
-    "strict": "main",
-    "xla": "xla",
-    "cerebras:cpu": "cerebras",
-    "cerebras:validate": "cerebras",
+    "strict": ("main", "xla-models"),
+    "xla": ("xla", "xla-models"),
+    "cerebras:cpu": ("cerebras", "cerebras-models"),
+    "cerebras:validate": ("cerebras", "cerebras-models"),
 }
-OK = "ok"
+OK, ABSENT = "ok", "absent"
+Verdicts = dict[tuple[str, ...], str]  # by family, backend and environment
 
 
 def verdict(backend: ss.Backend, name: str, model: object = None) -> str:
     """`OK`, or a word for what went wrong and then the details."""
     model, data = model or families.build(name), families.batches(name)
-    with _without_casts(backend):
-        expected = zoo.in_plain_torch(model, data)
+    try:
+        with _without_casts(backend):
+            expected = zoo.in_plain_torch(model, data)
+    except Exception as error:  # a library may need a newer torch than the vendor allows
+        return f"{ABSENT}: plain torch {torch.__version__} fails too: {error}"
     before = _fallbacks(backend)
     try:
         faults = zoo.faults(backend, model, data, expected)
@@ -67,11 +79,11 @@ def _fallbacks(backend: ss.Backend) -> dict[str, int]:
     return {name: count for name, count in counts.items() if name.startswith("aten::")}
 
 
-def judge(backend_name: str, names: list[str], results: Path) -> None:
-    """One backend's part, in its own environment."""
+def judge(backend_name: str, names: list[str], keep: Callable[[str, str], None]) -> None:
+    """One backend's part, in this environment."""
     warnings.simplefilter("ignore")
-    backend, forks = ss.get_backend(backend_name), backend_name == "cerebras:validate"
     models = {name: families.build(name) for name in names}  # before the tracer replaces functions
+    backend, forks = ss.get_backend(backend_name), backend_name == "cerebras:validate"
     if forks:  # loads, once, what each fork would
         zoo.on_backend(backend, zoo.Audio(), zoo.batches(1))
     for name, model in models.items():
@@ -82,33 +94,56 @@ def judge(backend_name: str, names: list[str], results: Path) -> None:
         except child.Lost as error:
             found = f"crashed: {error}"
         print(f"{name} on {backend_name}: {found}", flush=True)
-        with results.open("a") as file:
-            print(json.dumps([name, backend_name, found]), file=file)
+        keep(name, found)
 
 
-def read(results: Path) -> dict[tuple[str, str], str]:
+def environments(name: str, backend: str) -> list[str]:
+    """Where a family runs. One from transformers runs on both of its major versions."""
+    is_in_both = families.FAMILIES[name].library == "transformers"
+    return list(ENVIRONMENTS[backend][0 if is_in_both else 1 :])
+
+
+def read(results: Path) -> Verdicts:
     lines = results.read_text().splitlines() if results.exists() else []
-    return {(name, backend): found for name, backend, found in map(json.loads, lines)}
+    return {tuple(key): found for *key, found in map(json.loads, lines)}
 
 
-def report(found: dict[tuple[str, str], str]) -> None:
-    parts = {
-        "Studied": families.STUDIED,
-        "Held out": families.HELD_OUT,
-        "Variants": families.VARIANTS,
-    }
-    for title, part in parts.items():
-        rows = {
-            name: [found[name, backend].partition(":")[0] for backend in ENVIRONMENTS]
-            for name in part
-            if all((name, backend) in found for backend in ENVIRONMENTS)
-        }
-        working = sum(set(row) == {OK} for row in rows.values())
-        false = sum(row[0] == OK and set(row) != {OK} for row in rows.values())
-        print(f"\n{title}: {working} of {len(rows)} work everywhere; {false} false passes.\n")
-        print(f"| Family | Kind | {' | '.join(ENVIRONMENTS)} |\n{'| --- ' * 6}|")
-        for name, row in rows.items():
-            print(f"| {name} | {part[name].kind} | {' | '.join(row)} |")
+def write(results: Path, backend: str, environment: str, name: str, found: str) -> None:
+    with results.open("a") as file:
+        print(json.dumps([name, backend, environment, found]), file=file)
+
+
+def judge_in(environment: str, backend: str, names: list[str], results: Path) -> None:
+    """Those of `names` that belong in `environment`, and that `results` lacks."""
+    done = read(results)
+    names = [name for name in names if environment in environments(name, backend)]
+    if names := [name for name in names if (name, backend, environment) not in done]:
+        python = ROOT / ".envs" / environment / "bin" / "python"
+        command = [python, "-m", "benchmarks.models", "--only", backend, "--results", results]
+        env = os.environ | {"PJRT_DEVICE": "CPU", "HF_HUB_OFFLINE": "1"}
+        subprocess.run([*command, *names], cwd=ROOT, env=env, check=True)
+
+
+def report(found: Verdicts, names: list[str]) -> str:
+    """The support table of docs/evidence.md."""
+    working: dict[str, list[str]] = {families.FAMILIES[name].library: [] for name in names}
+    exceptions, false_passes = [], 0
+    for name in names:
+        runs = {b: [found[name, b, e] for e in environments(name, b)] for b in ENVIRONMENTS}
+        words = [[text.partition(":")[0] for text in row] for row in runs.values()]
+        if all(set(row) - {ABSENT} == {OK} for row in words):
+            working[families.FAMILIES[name].library].append(name)
+        if set(chain(*words)) != {OK}:
+            exceptions.append(f"| {name} | {' | '.join(map(' / '.join, words))} |")
+        by_version = zip(*words, strict=True)
+        false_passes += any(row[0] == OK and set(row) - {OK, ABSENT} != set() for row in by_version)
+    good, total = (sum(":" not in n for n in part) for part in (chain(*working.values()), names))
+    lines = [f"{good} of {total} families work everywhere. `strict` wrongly passes {false_passes}."]
+    lines += ["", "| Library | Work everywhere |", "| --- | --- |"]
+    lines += [f"| {library} | {', '.join(sorted(part))} |" for library, part in working.items()]
+    if exceptions:
+        lines += ["", f"| Family | {' | '.join(ENVIRONMENTS)} |", f"{'| --- ' * 5}|", *exceptions]
+    return "\n".join(lines)
 
 
 def main() -> None:
@@ -116,24 +151,22 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="FAMILY", default=list(families.FAMILIES))
     parser.add_argument("--results", type=Path)
     parser.add_argument("--only", choices=ENVIRONMENTS, help="one backend, in this environment")
+    parser.add_argument("--update-docs", action="store_true", help="put the table in the evidence")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         results = (args.results or Path(folder, "results")).resolve()
         os.chdir(folder)  # where Cerebras leaves its dumps
-        for backend in [args.only] if args.only else ENVIRONMENTS:
-            done = read(results)
-            names = [name for name in args.names if (name, backend) not in done]
-            if names and args.only:
-                judge(backend, names, results)
-            elif names:
-                python = ROOT / ".envs" / ENVIRONMENTS[backend] / "bin" / "python"
-                flags = ["--only", backend, "--results", results]
-                command = [python, "-m", "benchmarks.models", *flags, *names]
-                subprocess.run(
-                    command, cwd=ROOT, env=os.environ | {"PJRT_DEVICE": "CPU"}, check=True
-                )
-        if not args.only:
-            report(read(results))
+        if args.only:
+            keep = partial(write, results, args.only, Path(sys.prefix).name)
+            judge(args.only, args.names, keep)
+            return
+        for backend, both in ENVIRONMENTS.items():
+            for environment in both:
+                judge_in(environment, backend, args.names, results)
+        print(table := report(read(results), args.names))
+    if args.update_docs:
+        before, _, after = EVIDENCE.read_text().split(MARK)
+        EVIDENCE.write_text(MARK.join([before, f"\n{table}\n", after]))
 
 
 if __name__ == "__main__":
