@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 from samestep._errors import CollectiveError, SetupError, UsageError
 from samestep._version import __version__
-from samestep.cli import backends, check, compare, conform, convert, inspect, port, train
+from samestep.cli import backends, check, compare, conform, convert, inspect, port, run, train
 from samestep.cli.output import Output
 from samestep.quirks.findings import PortabilityError
 
 __all__ = ["main"]
 
 _COMMANDS = {
+    "run": run,
     "train": train,
     "backends": backends,
     "conform": conform,

@@ -51,21 +51,21 @@ class _Synchronized:
             here = (group for group, board in boards if board.knows_this_thread())
             made = (group for group, thread in makers.items() if thread == threading.get_ident())
             self._group = next((g for g in (*here, *made) if isinstance(g, Group)), None)
-        with contextlib.nullcontext() if self._group is None else _GlobalBatchNorm(self._group):
+        with contextlib.nullcontext() if self._group is None else GlobalBatchNorm(self._group):
             return self._forward(*args, **kwargs)
 
 
-class _GlobalBatchNorm(TorchFunctionMode):
+class GlobalBatchNorm(TorchFunctionMode):
     def __init__(self, group: Group) -> None:
         super().__init__()
         self._group = group
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
-            return self._batch_norm(*args, **(kwargs or {}))
+            return self.batch_norm(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
-    def _batch_norm(
+    def batch_norm(
         self,
         input: Tensor,
         running_mean: Tensor | None,

@@ -24,6 +24,11 @@ def watch_replaced(before: Iterable[Tensor], model: nn.Module) -> None:
             _watch_optimizers()
 
 
+def reinstate(param: Tensor) -> None:
+    """`param` is the model's again."""
+    _replaced.pop(param, None)
+
+
 @functools.cache
 def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_refuse_idle_step)

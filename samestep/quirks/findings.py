@@ -17,6 +17,9 @@ Kind = Literal[
     "recompile",
     "host-tensor",
     "operation",
+    "device",
+    "loop",
+    "ranks",
 ]
 XLA, CEREBRAS = "xla", "cerebras"
 VENDORS = (XLA, CEREBRAS)

@@ -23,6 +23,8 @@ SMOKE = {
     "network": ("", r"DGC at 0.001 .* bytes on the wire"),
     "porting": ("--column strict --only torch.optim:Adadelta", r"torch.optim \| 1 of 1"),
     "replica_check": ("", r"small tensors: a step"),
+    "run_overhead": ("", r"[\d.]+ of that under run"),
+    "scripts": ("", r"\| distillation \| 0 \|"),
     "sharding": ("", r"LAMB: [\d.]+ of ZeRO"),
     "speed": ("--backend cpu --only unfused audit --chart chart.png", r"AdamW\(fused=False\)"),
 }

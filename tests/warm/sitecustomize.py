@@ -80,6 +80,6 @@ if (
     os.path.isdir(os.environ.get("WARM_STARTS", ""))
     and os.path.dirname(sys.prefix) == ENVS
     and sys.argv[0] not in ("", "-")
-    and "PYTHONHASHSEED" not in os.environ
+    and os.environ.get("PYTHONHASHSEED", "0") == "0"  # the one that `samestep run` gives its ranks
 ):
     hand_over(os.environ["WARM_STARTS"])

@@ -1,0 +1,109 @@
+"""One process's part of a job: start the backend, patch, run the script and say how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pkgutil
+import random
+from collections.abc import Callable
+from typing import NoReturn
+
+import numpy as np
+import torch
+
+from samestep._errors import CollectiveError, SetupError
+from samestep.backends.base import Backend
+from samestep.backends.inspector import Inspector
+from samestep.backends.registry import get_backend
+from samestep.quirks.findings import PortabilityError, distinct
+from samestep.scripts import loops
+from samestep.scripts.audit import GradientAudit, Rehearser
+from samestep.scripts.cuda import NeedsCuda
+from samestep.scripts.interpreter import exit_status, run_as_main
+from samestep.scripts.job import Rehearsal, ScriptJob, ScriptResult
+from samestep.scripts.patching import install
+from samestep.scripts.shares import BatchShares
+from samestep.scripts.state import Refused, ScriptRun, script_site
+from samestep.scripts.table import PATCHES
+
+
+def execute(
+    job: ScriptJob,
+    rehearsal: Rehearsal | None = None,
+    finish: Callable[[], NoReturn] | None = None,
+) -> ScriptResult:
+    """Run the script in this process, which stays patched.
+
+    Args:
+        rehearsal: on several ranks, what one rank did.
+        finish: makes this that one rank. It is called once `rehearsal` has been filled.
+    """
+    backend = get_backend(job.backend)
+    if backend.world_size != (1 if finish else job.ranks):
+        raise SetupError(f"{job.ranks} ranks were asked for, but {backend.world_size} started.")
+    run = ScriptRun(job, on_cuda=backend.device.type == "cuda")
+    run.backend, run.rehearsal = backend, rehearsal
+    if rehearsal is not None:
+        _become_a_rank(run, rehearsal, finish)
+    install(run, PATCHES)
+    if job.setup is not None:
+        pkgutil.resolve_name(job.setup)(run)
+
+    result = ScriptResult(0, backend.device_name, backend.evidence)
+    with (backend.inspector or Inspector()).findings() as gathered:
+        for part in (lambda: _run_script(job, backend), lambda: loops.close_all(run)):
+            try:
+                part()
+            except BaseException as error:
+                if run.is_forked:  # a child that the script forked has ended
+                    raise
+                _record(error, run, result)
+    run.has_group = True  # which the backend is to leave at exit
+    result.findings = distinct([*gathered, *run.findings])
+    result.updates, result.lowered = run.updates, run.lowered
+    return dataclasses.replace(result, status=result.status or int(bool(result.findings)))
+
+
+def _run_script(job: ScriptJob, backend: Backend) -> None:
+    # A wafer applies its mends in each step. XLA's steps need not be in any loop.
+    mending = getattr(backend, "mending", contextlib.nullcontext)
+    with mending() if backend.capabilities.retrace else contextlib.nullcontext():
+        run_as_main(job)
+
+
+def _record(error: BaseException, run: ScriptRun, result: ScriptResult) -> None:
+    if isinstance(error, PortabilityError):
+        run.findings += error.findings
+    elif isinstance(error, NeedsCuda):
+        fix = 'Make tensors on the host and move them with `.to("cuda")`, or leave the call out.'
+        run.add_finding("device", str(error), fix, script_site(error))
+    elif not isinstance(error, Refused):
+        result.status = result.status or exit_status(error)
+        if not isinstance(error, SystemExit):
+            result.error = result.error or f"{type(error).__name__}: {error}"
+        is_new = isinstance(error, RuntimeError | ValueError) and not isinstance(
+            error, CollectiveError
+        )
+        if is_new and run.shares is not None and run.shares.has_split and not run.updates:
+            reason = "This line ran with the whole batch, and fails with one rank's rows of it."
+            fix = "Take the number of examples from the batch, as in `len(x)`, not from a setting."
+            run.add_finding("ranks", reason, fix, script_site(error))
+
+
+def _become_a_rank(
+    run: ScriptRun, rehearsal: Rehearsal, finish: Callable[[], NoReturn] | None
+) -> None:
+    backend = run.backend
+    names = {"RANK": backend.rank, "LOCAL_RANK": backend.rank, "WORLD_SIZE": backend.world_size}
+    for name, number in names.items():  # as under torchrun, whoever started the ranks
+        os.environ.setdefault(name, str(number))
+    if rehearsal.own_group:
+        return
+    audit = Rehearser(run, rehearsal, finish) if finish else GradientAudit(run, rehearsal)
+    run.shares = BatchShares(run, audit)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(rehearsal.seed)
+    if backend.rank:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -1,0 +1,42 @@
+"""Has `torch.save` write files that open with neither samestep nor the vendor's package."""
+
+from __future__ import annotations
+
+import pickle
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from samestep.scripts.placement import Original, current
+from samestep.scripts.state import ScriptRun
+from samestep.utils.devices import is_recorded
+
+
+def save(
+    run: ScriptRun,
+    original: Original,
+    obj: Any,
+    f: Any,
+    pickle_module: Any = pickle,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    class HostPickler(pickle_module.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, Tensor) and is_recorded(value):
+                return _on_host(run, current(value)).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+            return getattr(super(), "reducer_override", lambda value: NotImplemented)(value)
+
+    on_host = SimpleNamespace(**vars(pickle_module) | {"Pickler": HostPickler})
+    original(obj, f, on_host, *args, **kwargs)
+
+
+def _on_host(run: ScriptRun, tensor: Tensor) -> Tensor:
+    copy = run.backend.to_host(tensor)
+    return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
+
+
+def save_file(run: ScriptRun, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    on_host = {name: run.backend.to_host(tensor) for name, tensor in tensors.items()}
+    original(on_host, *args, **kwargs)
