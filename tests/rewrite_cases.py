@@ -1,26 +1,9 @@
-"""What exercises the rewrites: entries of `op_db`, and calls that it has no sample of."""
+"""Calls of rewritten operators that `op_db` has no sample of."""
 
 import math
 
 import torch
 import torch.nn.functional as F
-
-_FUNCTIONAL = """
-adaptive_avg_pool2d adaptive_avg_pool3d avg_pool2d avg_pool3d batch_norm binary_cross_entropy celu
-conv2d conv_transpose2d elu embedding_bag glu grid_sample huber_loss instance_norm
-interpolate.bicubic max_pool2d max_pool3d nll_loss pdist pixel_shuffle smooth_l1_loss
-"""
-_OTHERS = """
-__getitem__ _chunk_cat _native_batch_norm_legit addmm all amax amin any argmax argmin argsort
-as_strided_scatter bitwise_and bitwise_not bitwise_or bitwise_xor bucketize cdist clamp_max
-clamp_min count_nonzero cummax cumprod cumsum diag_embed diagonal diagonal_copy diagonal_scatter
-expm1 exponential gather index_add index_copy index_fill index_put index_select linalg.inv_ex
-linalg.svdvals linalg.vector_norm log1p log_softmax logsumexp masked_scatter
-max.reduction_with_dim mean min.reduction_with_dim mv nan_to_num norm norm.inf prod repeat rsub
-scatter scatter_add scatter_reduce.amax scatter_reduce.mean scatter_reduce.sum searchsorted
-softmax sort squeeze sum topk tril triu
-"""
-OPERATORS = [*(f"nn.functional.{name}" for name in _FUNCTIONAL.split()), *_OTHERS.split()]
 
 
 def masked_row(x):
@@ -59,6 +42,8 @@ CASES = {
     "positions of NaN": lambda x: with_nans(x).argmax(-1) * 10 + with_nans(x).argmin(-1),
     "the largest magnitude": lambda x: F.normalize(x, math.inf)
     + torch.ops.aten.norm(x, math.inf)
+    + torch.ops.aten.norm(x, math.inf, dtype=torch.float32)
+    + torch.ops.aten.norm(x, math.inf, [2], True, dtype=torch.float32)
     + torch.ops.aten.norm(x, math.inf, [2], True),
     "two shuffles of one shape": lambda x: torch.cat(
         [F.pixel_shuffle(x.repeat(9, 1, 1), factor).flatten() for factor in (2, 3)]
@@ -89,6 +74,43 @@ CASES = {
     "a number among buckets": lambda x: torch.bucketize(0.5, indices(x, 4).float()),
     "bags": lambda x: torch.ops.aten.embedding_bag(x[0], indices(x, 4) + 1, indices(x, 2) + 1)[0],
     "a stable sort of a scalar": lambda x: x.sum().sort(stable=True).values,
+    "a write through unfold": lambda x: written(x.detach(), lambda y: y.unfold(1, 2, 2).mul_(3)),
+    "maxima with NaN": lambda x: torch.stack(
+        [x.maximum(with_nans(x))[0, 0], with_nans(x).max(0).values[0], with_nans(x).min() + x[0, 0]]
+    ).detach(),
+    "one side of a clamp": lambda x: masked_row(x).clamp(max=1).detach(),
+    "a median with NaN": lambda x: torch.stack(
+        [(y := with_nans(x.detach())).median(0).values, y.nanmedian(0).values]
+    ),
+    "a stable sort with ties": lambda x: x.round().sort(stable=True, descending=True).indices,
+    "ties in a scatter": lambda x: x.round().scatter_reduce(
+        1, (x > 0).long(), x.ceil() + x - x.detach(), "amax"
+    ),
+    "counts of integers": lambda x: (x > 0).float().sum(0).histc(4, 0, 4),
+    "a sum in half precision": lambda x: (x.repeat(20, 20, 1) + 3).bfloat16().sum((0, 1)).detach(),
+    "a padded depthwise volume": lambda x: F.conv3d(
+        x[None, :, None], x[:, :2, :1].reshape(4, 1, 1, 2, 1), padding="same", groups=4
+    ),
+    "pools by their private names": lambda x: torch.ops.aten._adaptive_avg_pool2d(x, (4, 3))
+    + torch.ops.aten._adaptive_avg_pool3d(x[None], (1, 4, 3)),
+    "bits by numbers": lambda x: torch.stack(
+        [(n := indices(x, 4) - 1) << 2, n >> 1, n << (n + 2), n >> (n + 2), n & 5, n | 5, n ^ 5]
+    ),
+    "lists of tensors": lambda x: torch.stack(
+        [
+            *torch._foreach_lerp([y := x.detach() * 1], [y.sin()], 0.25),
+            *torch._foreach_lerp([y], [y.sin()], [y.cos()]),
+            written(y, lambda z: torch._foreach_lerp_([z], [y.sin()], 0.25)),
+            written(y, lambda z: torch._foreach_lerp_([z], [y.sin()], [y.cos()])),
+        ]
+    ),
+    "dimensions out of order": lambda x: x.sum((-1, -2)) + x.mean((2, 1)) + x.norm(dim=(2, 1)),
+    "distances by default": lambda x: torch.cdist(x[0], x[1]),
+    "activations in place": lambda x: F.hardswish(x * 2, True) + (x.detach().abs() + 2).acosh_(),
+    "a sign from a number": lambda x: x.copysign(-0.0),
+    "a scalar squeezed": lambda x: torch.squeeze_copy(x.sum(), [0]),
+    "a draw with deviations": lambda x: torch.normal(2.0, x.detach() * 0),
+    "weight norm": lambda x: torch._weight_norm(x, x[:, :1, :1], 0),
     **{
         f"cropping by {mode} in {dims}": padded(mode, dims)
         for mode in ("reflect", "replicate")

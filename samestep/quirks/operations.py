@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from samestep.quirks.findings import CEREBRAS, XLA, Finding, Kind
-from samestep.quirks.rewrites.indexing import fills_rows, has_mask
+from samestep.quirks.rewrites.indexing import has_mask
+from samestep.quirks.rewrites.scattering import fills_rows
 from samestep.utils.callers import Site
 from samestep.utils.ops import op_info
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from samestep.processes.child import forked
+from tests.rewrite_cases import CASES
 from tests.support import samestep_json
 
 REWRITTEN = """
@@ -26,3 +28,27 @@ def rewrites_used(backend):
 
 def test_ours_take_the_place_of_the_vendors_inexact_decompositions(tracer):
     assert tracer.run(rewrites_used)[0] >= {"triangles", "near-zero"}
+
+
+REFUSED = {"a write through unfold", "a write to a diagonal", "a scalar squeezed"}
+
+
+def lowers(backend, names):
+    def lower():
+        model = backend.prepare(torch.nn.Linear(5, 5))
+
+        @backend.step
+        def step(x):
+            results = [CASES[name](model(x).float()).float().sum() for name in names]
+            sum(results, model(x).sum()).backward()
+            return results, model.weight.grad
+
+        for x in backend.batches([torch.ones(4, 6, 5)], steps=1):
+            step(x)
+        return not backend.lowering.frozen
+
+    return forked(lower)  # a failure spoils the process
+
+
+def test_the_calls_that_op_db_lacks_lower_too(tracer):
+    assert tracer.run(lowers, sorted(CASES.keys() - REFUSED)) == [True]

@@ -51,7 +51,7 @@ def checked(backend, target, folder):
 
 
 @pytest.mark.parametrize(
-    "specimen", [specimens.SquareRoot, specimens.Lerp, specimens.Median, specimens.Lazy]
+    "specimen", [specimens.SquareRoot, specimens.Strided, specimens.Mode, specimens.Lazy]
 )
 def test_check_on_the_tracer_names_the_line(tracer, tmp_path, specimen):
     (report,) = tracer.run(checked, specimen, tmp_path)

@@ -131,14 +131,14 @@ class Exponent(Sound):
         return param.grad * param.grad.abs().pow(next(self.powers))  # python-state recompile
 
 
-class Lerp(Sound):
+class Strided(Sound):
     def direction(self, param, state):
-        return state["momentum"].lerp_(param.grad, 0.1)  # operation
+        return param.grad + param.grad.as_strided((1,), (1,), 1)  # operation
 
 
-class Median(Sound):
+class Mode(Sound):
     def direction(self, param, state):
-        return param.grad - param.grad.median()  # operation
+        return param.grad - param.grad.flatten().mode().values  # operation
 
 
 class Data(Sound):
@@ -150,7 +150,7 @@ class Several(Sound):
     def direction(self, param, state):
         if "average" not in state:
             state["average"] = torch.zeros_like(param)  # late-state
-        average = state["average"].lerp_(param.grad, 0.1)  # operation
+        average = state["average"].add_(param.grad.flatten().mode().values)  # operation
         return average / math.sqrt(param.grad.square().mean())  # host-read
 
 
@@ -185,10 +185,10 @@ class RuleReads(Ruled):
         return weight - options.lr * grad / grad.norm().item(), {}  # host-read
 
 
-class RuleLerps(Ruled):
+class RuleTakesAMode(Ruled):
     @staticmethod
     def rule(weight, grad, state, options):
-        return weight.lerp(weight - grad, options.lr), {}  # operation
+        return weight - options.lr * grad.flatten().mode().values, {}  # operation
 
 
 class RuleDraws(Ruled):

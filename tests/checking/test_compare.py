@@ -46,8 +46,8 @@ def test_it_names_the_first_step_and_tensor_that_differ(capfd):
 
 
 def test_it_compares_unsaved_buffers_and_names_the_mends(compare):
-    cpu, strict = compare("rolling", "--backends cpu,strict", status=1)
-    assert (cpu["mends"], strict["mends"]) == ([], ["roll", "traced-branches"])
+    cpu, strict = compare("mended", "--backends cpu,strict", status=1)
+    assert (cpu["mends"], strict["mends"]) == ([], ["float-fill", "traced-branches"])
     assert strict["first_difference"]["tensor"] == "unsaved"
 
 

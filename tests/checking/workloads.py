@@ -63,7 +63,7 @@ def under_strict():
     return torch.compiler.is_compiling()
 
 
-class Rolling(nn.Linear):
+class Mended(nn.Linear):
     """It needs a mend, and has a buffer that no state dict holds."""
 
     def __init__(self, *sizes):
@@ -72,8 +72,8 @@ class Rolling(nn.Linear):
 
     def forward(self, x):
         self.unsaved += under_strict()
-        return super().forward(x.roll((1, 1), (0, 1)))
+        return super().forward(x + torch.full((), 1, dtype=x.dtype, device=x.device))
 
 
-def rolling():
-    return unseeded(model=Rolling)
+def mended():
+    return unseeded(model=Mended)

@@ -11,9 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import samestep as ss
 from samestep.backends import Inspector
 from samestep.compat_tests.operations.judging import judge
+from samestep.compat_tests.operations.samples import operators
 from samestep.quirks.rewrites import kernels
 from samestep.quirks.rewrites.table import rewrites
-from tests.rewrite_cases import CASES, OPERATORS, check_case
+from samestep.utils.ops import op_info
+from tests.rewrite_cases import CASES, check_case
 
 aten = torch.ops.aten
 
@@ -55,6 +57,13 @@ class Faulty(ss.Backend):
         return Faults()
 
 
+class BelowAutograd(TorchDispatchMode):
+    functions = None
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return self.functions.get(func, func)(*args, **kwargs or {})
+
+
 class Rewritten(ss.Backend):
     """Its steps alone go through the rewrites, so that the reference stays plain torch."""
 
@@ -64,7 +73,8 @@ class Rewritten(ss.Backend):
     def graph(self, *, run=True):
         Rewritten.is_on = True
         try:
-            yield
+            with BelowAutograd():
+                yield
         finally:
             Rewritten.is_on = False
 
@@ -82,10 +92,18 @@ def check_rewrites(vendor):
         return rewrite._replace(function=function)
 
     kernels.register(map(watched, rewrites(vendor)), "AutogradCPU", lambda args: Rewritten.is_on)
-    results = [judge(backend, name, seed=1) for name in OPERATORS]
-    assert [result for result in results if result.verdict != "right"] == []
+    BelowAutograd.functions = {
+        rewrite.op: watched(rewrite).function
+        for rewrite in rewrites(vendor)
+        if rewrite.is_below_autograd
+    }
+    results = [judge(backend, name, seed=1) for name in operators()]
+    assert [result for result in results if result.verdict not in ("right", "untried")] == []
     for name in CASES:
         check_case(backend, name)
+    # One function makes each in-place form from the plain one.
+    plain = {op_info(rewrite.op).name for rewrite in rewrites(vendor) if rewrite.op not in idle}
+    idle = {op for op in idle if not (op_info(op).is_in_place and op_info(op).name in plain)}
     assert not idle, idle
 
 

@@ -39,7 +39,9 @@ def test_it_passes_strict_with_the_results_of_plain_torch(name):
 
 
 def test_strict_for_one_vendor_has_only_its_mends():
-    assert run_cases(create_backend("strict", vendors=["xla"]), ["roll", "unfold"]) == {"unfold"}
+    assert run_cases(create_backend("strict", vendors=["xla"]), ["one-hot", "causal-hint"]) == {
+        "causal-hint"
+    }
 
 
 def test_an_unrolled_layer_draws_the_same_portable_dropout():

@@ -73,7 +73,7 @@ def test_only_the_static_operations_compile_for_a_new_number(xla):
     [
         (specimens.Sound, set()),
         (specimens.SquareRoot, {"host-read"}),
-        (specimens.Median, {"operation"}),
+        (specimens.Mode, {"operation"}),
         (specimens.Exponent, {"recompile"}),
     ],
 )

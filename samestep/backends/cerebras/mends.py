@@ -40,6 +40,7 @@ def register_rewrites() -> None:
         with contextlib.suppress(RuntimeError):  # it has none
             _REGISTRY.remove_decomposition(rewrite.op)
     kernels.register(rewrites(CEREBRAS), "AutogradLazy")
+    kernels.register_on_device(rewrites(CEREBRAS), "Lazy")
 
 
 def register_tables(model: nn.Module) -> bool:

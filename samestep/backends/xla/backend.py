@@ -36,6 +36,7 @@ from samestep.utils import devices
 from samestep.utils.trees import tensors_in
 
 _STORE_FOLDER = "SAMESTEP_XLA_NOTES"  # where launched replicas keep what `post_note` is given
+_CPU_FLAGS = ("--xla_cpu_use_xnnpack=false", "--xla_cpu_enable_fast_min_max=false")
 
 BY_DEVICE["xla"] = XLARecomputation
 
@@ -149,19 +150,20 @@ def on_cpu() -> bool:
     return bool(xr.device_type() == "CPU")
 
 
-def _avoid_stale_weights() -> bool:
-    """Keep XLA's CPU runtime from XNNPACK, whose larger matmuls reuse their first run's weights.
+def _set_cpu_flags() -> bool:
+    """Turn off two shortcuts of XLA's CPU runtime, and say if that came before it started.
 
-    Returns whether that came in time: the runtime reads its flags as it starts.
+    XNNPACK's larger matmuls reuse their first run's weights, and a fast `maximum` drops a NaN.
     """
     flags = os.environ.get("XLA_FLAGS", "")
-    if not on_cpu() or "xla_cpu_use_xnnpack" in flags:
+    missing = [flag for flag in _CPU_FLAGS if flag.removesuffix("=false") not in flags]
+    if not on_cpu() or not missing:
         return True
-    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_xnnpack=false"
-    return not torch_xla._XLAC._xla_runtime_is_initialized()  # noqa: SLF001
+    os.environ["XLA_FLAGS"] = " ".join([flags, *missing])
+    return _CPU_FLAGS[0] not in missing or not torch_xla._XLAC._xla_runtime_is_initialized()  # noqa: SLF001
 
 
-_SEES_NEW_WEIGHTS = _avoid_stale_weights()  # on import, since launching starts the runtime too
+_SEES_NEW_WEIGHTS = _set_cpu_flags()  # on import, since launching starts the runtime too
 
 
 def _skips_autograd(args: Any) -> bool:
@@ -207,6 +209,7 @@ class XLABackend(Backend):
         self._turns: Turns | None = None
         kernels.register(rewrites(XLA), "AutogradXLA")
         kernels.register(rewrites(XLA), "Functionalize", _skips_autograd)
+        kernels.register_on_device(rewrites(XLA), "XLA")
         self._mender = Mender(XLA)
         # In a forked process, torch rebuilds autograd's engine here. Two threads at once can hang.
         with _autograd_lock:

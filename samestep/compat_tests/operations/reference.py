@@ -107,9 +107,11 @@ class Reference:
         )
         rounding = (2**-5 if is_half else 2**-15) * max(_largest(want), 0.1)
         allowed = rounding if want.is_floating_point() or want.is_complex() else 0.0
-        for _ in range(_PERTURBATIONS if error > allowed else 0):
+        for attempt in range(_PERTURBATIONS + is_half if error > allowed else 0):
             with contextlib.suppress(RuntimeError):  # the inputs have left its domain
-                tensors = self._copies(perturbed=True)
+                tensors = self._copies(perturbed=attempt < _PERTURBATIONS)
+                if attempt == _PERTURBATIONS:  # torch's own kernel may be the imprecise one
+                    tensors = [t.float() if t.is_floating_point() else t for t in tensors]
                 pairs = zip(self.cotangents, self.expected, strict=False)
                 weights = [self._perturbed(weight, result.dtype) for weight, result in pairs]
                 moved = results_and_gradients(self._sample, tensors, weights, _CPU)[index]

@@ -33,6 +33,7 @@ from samestep.porting.ir.routines import Routine, dtype_of, is_pointwise, name_o
 from samestep.porting.lowering.checks import Check
 from samestep.quirks import operations
 from samestep.quirks.findings import Finding
+from samestep.quirks.rewrites.table import lacking_operators
 from samestep.state.slots import STEP
 
 _ELEMENTWISE = ("where", "rsub", "masked_fill", "floor_divide")  # not tagged so in every torch
@@ -163,8 +164,7 @@ class Program:
     def rewrites(self) -> list[str]:
         """The operations that some vendor lacks, and that have been rewritten."""
         names = {name_of(node.op) for node in self._nodes if not isinstance(node.op, str)}
-        troubled = (key for key, row in operations.table().items() if row.troubled)
-        return sorted(names & REWRITES.keys() & {key.partition(":")[0] for key in troubled})
+        return sorted(names & lacking_operators())
 
     @property
     def rounds_narrowly(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from samestep.quirks.findings import CEREBRAS, XLA
-from samestep.quirks.mends import control, indexing, layers, recurrent, tensors, windows
+from samestep.quirks.mends import control, indexing, layers, recurrent, tensors
 from samestep.quirks.mends.experts.grouped import grouped_mm
 from samestep.quirks.mends.recomputation import device_type
 
@@ -41,16 +41,10 @@ _BOTH: dict[str, dict[str, Callable[..., Any]]] = {
     "checkpoint": {"torch.utils.checkpoint:_infer_device_type": device_type},
     "masked-assignment": {"__setitem__": indexing.fill_by_mask},
     "experts": {"_grouped_mm grouped_mm_fallback": grouped_mm},  # and `routing`, in the mender
-    "unfold": {"unfold": windows.unfold, "F.unfold": windows.im2col},
-    "interpolate": {"F.interpolate": windows.interpolate},
-}
-_XLA: dict[str, dict[str, Callable[..., Any]]] = {
-    "weight-norm": {"_weight_norm": layers.weight_norm},
 }
 _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
     "autocast": {"torch:autocast.__init__ torch:is_autocast_enabled": _left_to_the_adapter},
     "empty-cat": {"tensor": tensors.empty_on_the_host, "cat concat concatenate": tensors.cat},
-    "pad": {"F.pad pad": tensors.pad},
     "bool-broadcast": {
         "mul __mul__": tensors.bool_product,
         "expand": tensors.expand_by_nothing,
@@ -59,18 +53,9 @@ _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
     },
     "mixed-products": layers.PRODUCTS,
     "look-up": {"__getitem__": indexing.look_up},
-    "roll": {"roll": tensors.roll},
     "float-fill": {"full": tensors.full},
     "one-hot": {"one_hot": tensors.one_hot},
-    "conv1d": {"conv1d": windows.conv1d, "conv_transpose1d": windows.conv_transpose1d},
-    "grouped-convolution": {"conv2d": windows.grouped_conv2d},
-    "adaptive-pool": {"adaptive_avg_pool1d": windows.adaptive_avg_pool1d},
-    "group-norm": {
-        "F.group_norm": layers.group_norm,
-        "F.instance_norm": layers.instance_norm_by_groups,
-    },
-    "activations": {"prelu": layers.prelu, "F.hardsigmoid": layers.hardsigmoid},
-    "constants": {"tensor": tensors.short_list, "linspace": tensors.linspace},
+    "constants": {"tensor": tensors.short_list},
     "recurrence": {
         f"{_RNN}:RNNBase.check_input": recurrent.check_input,
         f"{_RNN}:_VF.lstm": functools.partial(recurrent.past_the_casts, "lstm"),
@@ -81,7 +66,7 @@ _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
 
 MENDS = [
     Mend(name, vendors, rewrite, tuple(calls.split()))
-    for vendors, table in (((XLA, CEREBRAS), _BOTH), ((XLA,), _XLA), ((CEREBRAS,), _CEREBRAS))
+    for vendors, table in (((XLA, CEREBRAS), _BOTH), ((CEREBRAS,), _CEREBRAS))
     for name, rewrites in table.items()
     for calls, rewrite in rewrites.items()
 ]

@@ -1,4 +1,4 @@
-"""Rewrites of operators that look elements up, or put them in place."""
+"""Rewrites of operators that look elements up, or move them about."""
 
 from __future__ import annotations
 
@@ -8,10 +8,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.quirks.rewrites.reductions import widened
-
 aten = torch.ops.aten
 Indices = Sequence[Tensor | None]
+
+
+def has_mask(indices: Indices) -> bool:
+    return any(index is not None and index.dtype is torch.bool for index in indices)
+
+
+def as_rows(x: Tensor, indices: Indices) -> tuple[Tensor, Tensor, list[int], int]:
+    """Advanced indexing as one look-up along the first dimension.
+
+    Gives those rows, the index into them, the indexed dimensions, and where torch puts the index's.
+    """
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    flat: Any = 0
+    for dim in dims:
+        index: Any = indices[dim]
+        flat = flat * x.shape[dim] + index.long() + (index < 0).long() * x.shape[dim]
+    rows = x.movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
+    return rows, flat, dims, dims[0] if dims[-1] - dims[0] < len(dims) else 0
+
+
+def look_up(x: Tensor, indices: Indices) -> Any:
+    """`x[:, rows, columns]`, with tensors of integers."""
+    if has_mask(indices) or all(index is None for index in indices[1:]):
+        return NotImplemented
+    rows, flat, _, first = as_rows(x, indices)
+    return rows[flat].movedim(list(range(flat.ndim)), list(range(first, first + flat.ndim)))
+
+
+def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
+    """The wafer has the gradient of a look-up only along the first dimension."""
+    if not x.ndim:
+        return x.clone()
+    if dim % x.ndim == 0 or not x.requires_grad:
+        return NotImplemented
+    return x.transpose(0, dim).index_select(0, index).transpose(0, dim)
+
+
+def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    """From a 0-dim tensor, or by one."""
+    if x.ndim and index.ndim:
+        return NotImplemented
+    return torch.atleast_1d(x).gather(0, torch.atleast_1d(index)).reshape(index.shape)
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    flat = index.flatten()
+    return x.flatten().index_select(0, flat + (flat < 0).long() * x.numel()).reshape(index.shape)
 
 
 def clamped_slice(
@@ -22,6 +67,50 @@ def clamped_slice(
         return NotImplemented
     start, end, _ = slice(start, end).indices(x.shape[dim])
     return aten.slice(x, dim, start, max(start, end), step)
+
+
+def _window_indices(length: int, size: int, step: int, device: torch.device) -> Tensor:
+    starts = torch.arange(0, length - size + 1, step, device=device)
+    index: Tensor = aten.unsqueeze_copy(starts, 1) + torch.arange(size, device=device)
+    return index
+
+
+def unfold_copy(x: Tensor, dim: int, size: int, step: int) -> Any:
+    """What a device makes of the view `unfold`. It runs where there are no views."""
+    if not x.ndim:
+        return aten.slice_copy(aten.view_copy(x, [1]), 0, 0, size)
+    dim %= x.ndim
+    index = _window_indices(x.shape[dim], size, step, x.device)
+    windows = x.index_select(dim, aten.view_copy(index, [index.numel()]))
+    windows = aten.view_copy(windows, [*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]])
+    return aten.permute_copy(windows, [*range(dim + 1), *range(dim + 2, x.ndim + 1), dim + 1])
+
+
+def unfold_backward(grad: Tensor, sizes: list[int], dim: int, size: int, step: int) -> Tensor:
+    if not sizes:
+        return grad.sum()
+    dim %= len(sizes)
+    index = _window_indices(sizes[dim], size, step, grad.device).flatten()
+    return grad.new_zeros(sizes).index_add(
+        dim, index, grad.movedim(-1, dim + 1).flatten(dim, dim + 1)
+    )
+
+
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    if len(shifts) != len(dims) or not x.numel():
+        return NotImplemented
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        moved = shift % size
+        parts = x.narrow(dim, size - moved, moved), x.narrow(dim, 0, size - moved)
+        x = torch.cat(parts, dim) if moved else x.clone()
+    return x
+
+
+def repeat(x: Tensor, times: Sequence[int]) -> Any:
+    """With more dimensions than `x` has."""
+    extra = len(times) - x.ndim
+    return x.reshape(*[1] * extra, *x.shape).repeat(times) if extra > 0 else NotImplemented
 
 
 def diagonal(op: Any, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
@@ -49,6 +138,12 @@ def diagonal_backward(grad: Tensor, sizes: list[int], offset: int, dim1: int, di
     return diagonal_scatter(grad.new_zeros(sizes), grad, offset, dim1, dim2)
 
 
+def diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    side = x.shape[-1] + abs(offset)
+    matrices = diagonal_scatter(x.new_zeros(*x.shape[:-1], side, side), x, offset, -2, -1)
+    return matrices.movedim((-2, -1), (dim1, dim2))
+
+
 def triangle(upper: bool, x: Tensor, diagonal: int = 0) -> Any:
     """`triu` or `tril`, with positions counted in integers."""
     if x.ndim < 2:
@@ -57,118 +152,3 @@ def triangle(upper: bool, x: Tensor, diagonal: int = 0) -> Any:
     edge = rows.unsqueeze(1) + diagonal
     dropped = (columns < edge if upper else columns > edge).expand(x.shape)
     return x.logical_and(~dropped) if x.dtype is torch.bool else x.masked_fill(dropped, 0)
-
-
-def has_mask(indices: Indices) -> bool:
-    return any(index is not None and index.dtype is torch.bool for index in indices)
-
-
-def fills_rows(x: Tensor, indices: Indices, values: Tensor) -> bool:
-    """Whether `x[indices] = values` gives the same values to each row that one mask chooses."""
-    mask: Any = indices[0]
-    is_one_mask = len(indices) == 1 and has_mask(indices) and mask.shape == x.shape[: mask.ndim]
-    return is_one_mask and values.ndim <= x.ndim - mask.ndim
-
-
-def put_by_mask(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
-    if not fills_rows(x, indices, values):
-        return NotImplemented
-    mask: Any = indices[0]
-    mask = mask.to(x.device).reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)).expand(x.shape)
-    values = values.to(x.device, x.dtype).expand(x.shape)
-    return torch.where(mask, x + values if accumulate else values, x)
-
-
-def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
-    taken = (mask.flatten().int().cumsum(0) - 1).clamp(0, source.numel() - 1)
-    return torch.where(mask, source.flatten().index_select(0, taken).reshape(x.shape), x)
-
-
-def searchsorted(
-    edges: Tensor,
-    values: Tensor | float,
-    *,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    sorter: Tensor | None = None,
-) -> Tensor:
-    """A binary search, with as many rounds for every value."""
-    if not isinstance(values, Tensor):
-        values = torch.full((), values, device=edges.device)
-    right, count = right or side == "right", edges.shape[-1]
-    edges = edges if sorter is None else edges.gather(-1, sorter)
-    queries = values.detach().flatten() if edges.ndim == 1 else values.detach()
-    passed = torch.zeros_like(queries, dtype=torch.int64)
-    for bit in reversed(range(count.bit_length())):
-        further = passed + (1 << bit)
-        edge = edges.detach().gather(-1, further.clamp(max=count) - 1)
-        stops = edge > queries if right else edge >= queries
-        passed = torch.where(stops.logical_or(further > count), passed, further)
-    return passed.reshape(values.shape).to(torch.int32 if out_int32 else torch.int64)
-
-
-def bucketize(values: Tensor | float, edges: Tensor, **options: Any) -> Tensor:
-    return searchsorted(edges, values, **options)
-
-
-def embedding_bag(
-    table: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    scale_grad_by_freq: bool = False,
-    mode: int = 0,
-    sparse: bool = False,
-    weights: Tensor | None = None,
-    include_last_offset: bool = False,
-    padding_index: int | None = None,
-) -> Any:
-    """`mode` is 0 for the sum, 1 for the mean and 2 for the maximum."""
-    if scale_grad_by_freq or sparse:
-        return NotImplemented
-    count, indices = len(offsets) - include_last_offset, indices.long()
-    positions = torch.arange(len(indices), device=table.device)
-    bags = searchsorted(offsets.long(), positions, right=True) - 1
-    if padding_index is not None:  # one more bag takes what is left out
-        bags = bags.masked_fill(indices == padding_index % len(table), count)
-    rows = widened(table.index_select(0, indices))
-    rows = rows if weights is None else rows * weights.unsqueeze(1)
-    targets, zeros = bags.unsqueeze(1).expand(rows.shape), rows.new_zeros(count + 1, rows.shape[1])
-    if mode == 2:
-        output = zeros.scatter_reduce(0, targets, rows, "amax", include_self=False)
-    else:
-        output = zeros.scatter_add(0, targets, rows)
-    if mode == 1:
-        output = output / zeros.scatter_add(0, targets, torch.ones_like(rows)).clamp(min=1)
-    return output[:count].to(table.dtype), bags, bags, bags  # the rest serve torch's own gradient
-
-
-def scatter_reduce(
-    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
-) -> Any:
-    """`scatter_reduce` without `x`'s own elements, or of means, from the other forms."""
-    if not x.ndim:
-        index, source = torch.atleast_1d(index, source)
-        return scatter_reduce(x[None], 0, index, source, reduce, include_self=include_self)[0]
-    source = source[tuple(map(slice, index.shape))]
-    counts = torch.zeros_like(x).scatter_add(dim, index, torch.ones_like(source))
-    start = x
-    if not include_self:
-        info = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
-        start = x.masked_fill(
-            counts > 0, {"amax": info.min, "amin": info.max, "prod": 1}.get(reduce, 0)
-        )
-    if reduce not in ("sum", "mean"):
-        return start.scatter_reduce(dim, index, source, reduce)
-    total = start.scatter_add(dim, index, source)
-    rounding = None if x.is_floating_point() else "floor"
-    divisor = (counts + include_self).clamp(min=1)
-    return total if reduce == "sum" else total.div(divisor, rounding_mode=rounding)
-
-
-def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
-    """From a 0-dim tensor, or by one."""
-    if x.ndim and index.ndim:
-        return NotImplemented
-    return torch.atleast_1d(x).gather(0, torch.atleast_1d(index)).reshape(index.shape)

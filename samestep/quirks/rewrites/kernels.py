@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -35,9 +36,24 @@ def register(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of replacing the vendor's kernel, which we still call
         for rewrite in rewrites:
-            if (rewrite.op, key) not in _registered:
+            if not rewrite.is_below_autograd and (rewrite.op, key) not in _registered:
                 _registered.add((rewrite.op, key))
                 _library.impl(rewrite.op, _kernel(rewrite, key, applies), key, with_keyset=True)
+
+
+def register_on_device(rewrites: Iterable[Rewrite], key: str) -> None:
+    """Give a device's own key, such as "XLA", those that autograd never sees."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for rewrite in rewrites:
+            if rewrite.is_below_autograd and (rewrite.op, key) not in _registered:
+                _registered.add((rewrite.op, key))
+                _library.impl(rewrite.op, functools.partial(_noted, rewrite), key)
+
+
+def _noted(rewrite: Rewrite, /, *args: Any, **kwargs: Any) -> Any:
+    used.add(rewrite.name)
+    return rewrite.function(*args, **kwargs)
 
 
 def _kernel(rewrite: Rewrite, key: str, applies: Callable[[Any], bool]) -> Callable[..., Any]:

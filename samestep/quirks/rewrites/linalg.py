@@ -1,13 +1,54 @@
-"""Rewrites of matrix decompositions, and of rare operators that only the host gets right."""
+"""Rewrites of matrix products and decompositions, and of what only the host gets right."""
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samestep.utils.trees import map_tensors
+
+
+def plus_product(
+    product: Any, x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Any:
+    """`addmv` and its relatives. Where `beta` is 0, `x` is ignored even if it is not finite."""
+    result = product(a, b) * alpha
+    return result + (x.masked_fill(x == x, 0).masked_fill(x != x, 0) if beta == 0 else x * beta)
+
+
+def scaled_addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if beta == alpha == 1:
+        return NotImplemented
+    return plus_product(torch.mm, x, a, b, beta=beta, alpha=alpha)
+
+
+def matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
+    return matrix.mm(vector.unsqueeze(1)).squeeze(1)
+
+
+def summed_products(a: Tensor, b: Tensor) -> Tensor:
+    return a.transpose(0, 1).flatten(1).mm(b.flatten(0, 1))
+
+
+def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Any:
+    if a.ndim != b.ndim or not a.shape[dim] == b.shape[dim] == 3:
+        return NotImplemented
+    return a.roll(2, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(2, dim)
+
+
+def solve_triangular(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Any:
+    """By the older operator, which XLA has."""
+    if a.is_complex():
+        return NotImplemented
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of its deprecation
+        solution = torch.triangular_solve(b if left else b.mT, a, upper, not left, unitriangular)[0]
+    return solution if left else solution.mT
 
 
 def on_the_host(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

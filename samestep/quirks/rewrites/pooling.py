@@ -9,16 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.quirks.rewrites.reductions import widened
+from samestep.quirks.rewrites.building import along, per_dim, widened
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
-
-
-def per_dim(value: Any, dims: int) -> tuple[Any, ...]:
-    """An option that may be given once, or once for each dimension."""
-    values = tuple(value) if isinstance(value, Sequence) else (value,)
-    return values * dims if len(values) == 1 else values
 
 
 def _windows(x: Tensor, dim: int, starts: Tensor, ends: Tensor, taps: range, fill: float) -> Tensor:
@@ -41,7 +35,7 @@ def _starts(x: Tensor, dim: int, reach: int, stride: int, padding: int, ceil_mod
 
 
 def _averaged(sums: Tensor, dim: int, counts: Tensor) -> Tensor:
-    return sums / counts.to(sums.dtype).reshape(-1, *[1] * (sums.ndim - 1 - dim))
+    return sums / along(counts.to(sums.dtype), dim, sums.ndim)
 
 
 def avg_pool(
@@ -68,18 +62,44 @@ def avg_pool(
     return (output / divisor if divisor else output).to(x.dtype)
 
 
-def adaptive_avg_pool(x: Tensor, output_size: Sizes) -> Any:
-    """With windows of unequal sizes."""
-    first = x.ndim - len(output_size)
-    if not any(size % count for size, count in zip(x.shape[first:], output_size, strict=True)):
-        return NotImplemented
+def _adaptive(x: Tensor, dim: int, count: int) -> tuple[Tensor, Tensor, range]:
+    """The starts, ends and taps of `count` windows that cover `dim`."""
+    size, numbers = x.shape[dim], torch.arange(count, device=x.device)
+    ends = (numbers * size + (size + count - 1)) // count
+    return numbers * size // count, ends, range(size // count + 2 * bool(size % count))
+
+
+def adaptive_avg_pool(x: Tensor, output_size: Sizes) -> Tensor:
     output = widened(x)
-    for dim, count in enumerate(output_size, first):
-        size, numbers = x.shape[dim], torch.arange(count, device=x.device)
-        starts, ends = numbers * size // count, (numbers * size + (size + count - 1)) // count
-        windows = _windows(output, dim, starts, ends, range(size // count + 2), 0)
-        output = _averaged(windows.sum(dim + 1), dim, ends - starts)
+    for dim, count in enumerate(output_size, x.ndim - len(output_size)):
+        if x.shape[dim] % count == 0:
+            output = output.unflatten(dim, (count, -1)).mean(dim + 1)
+            continue
+        starts, ends, taps = _adaptive(x, dim, count)
+        sums = _windows(output, dim, starts, ends, taps, 0).sum(dim + 1)
+        output = _averaged(sums, dim, ends - starts)
     return output.to(x.dtype)
+
+
+def _maxima(x: Tensor, windows: Sequence[tuple[Tensor, Tensor, range]]) -> tuple[Tensor, Tensor]:
+    """The largest in each window of the last dimensions, and its index in them."""
+    first = x.ndim - len(windows)
+    indices = torch.arange(math.prod(x.shape[first:]), device=x.device).reshape(x.shape[first:])
+    values, indices = x, indices.expand(x.shape)
+    # From the last dimension, so that a tie goes to the first element in row-major order.
+    for dim, window in reversed([*enumerate(windows, first)]):
+        values, indices = (
+            _windows(values, dim, *window, -math.inf),
+            _windows(indices, dim, *window, 0),
+        )
+        best = values.argmax(dim + 1, keepdim=True)
+        values, indices = (t.gather(dim + 1, best).squeeze(dim + 1) for t in (values, indices))
+    return values, indices
+
+
+def adaptive_max_pool(x: Tensor, output_size: Sizes) -> tuple[Tensor, Tensor]:
+    counts = enumerate(output_size, x.ndim - len(output_size))
+    return _maxima(x, [_adaptive(x, dim, count) for dim, count in counts])
 
 
 def max_pool_with_indices(
@@ -94,44 +114,14 @@ def max_pool_with_indices(
     """With dilation."""
     if set(dilation) == {1}:
         return NotImplemented
-    first = x.ndim - dims
-    indices = torch.arange(math.prod(x.shape[first:]), device=x.device).reshape(x.shape[first:])
-    values, indices = x, indices.expand(x.shape)
-    options = [per_dim(o, dims) for o in (kernel, stride or kernel, padding, dilation)]
-    # From the last dimension, so that a tie goes to the first element in row-major order.
-    for dim, (width, step, pad, gap) in reversed([*enumerate(zip(*options, strict=True), first)]):
+    options, windows = [per_dim(o, dims) for o in (kernel, stride or kernel, padding, dilation)], []
+    for dim, (width, step, pad, gap) in enumerate(zip(*options, strict=True), x.ndim - dims):
         taps = range(0, gap * (width - 1) + 1, gap)
         starts = _starts(x, dim, taps.stop, step, pad, ceil_mode)
-        values = _windows(values, dim, starts, starts + taps.stop, taps, -math.inf)
-        indices = _windows(indices, dim, starts, starts + taps.stop, taps, 0)
-        best = values.argmax(dim + 1, keepdim=True)
-        values, indices = (t.gather(dim + 1, best).squeeze(dim + 1) for t in (values, indices))
-    return values, indices
+        windows.append((starts, starts + taps.stop, taps))
+    return _maxima(x, windows)
 
 
 def max_pool(dims: int, *args: Any) -> Any:
     result = max_pool_with_indices(dims, *args)
     return result if result is NotImplemented else result[0]
-
-
-def pad(reflect: bool, x: Tensor, padding: Sizes) -> Tensor:
-    """By reflection, or else by replication. Negative padding crops."""
-    for back, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
-        last = x.shape[-back] - 1
-        if reflect and max(before, after) > last:
-            raise RuntimeError(
-                f"Padding by reflection must be less than the size, {last + 1}, not {padding}."
-            )
-        indices = torch.arange(-before, last + 1 + after, device=x.device)
-        indices = last - (last - indices.abs()).abs() if reflect else indices.clamp(0, last)
-        x = x.index_select(x.ndim - back, indices)
-    return x
-
-
-def cropping_pad(reflect: bool, x: Tensor, padding: Sizes) -> Any:
-    return pad(reflect, x, padding) if min(padding) < 0 else NotImplemented
-
-
-def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
-    blocks = x.unflatten(-3, (-1, factor, factor))
-    return blocks.movedim((-4, -3), (-3, -1)).flatten(-2).flatten(-3, -2).clone()

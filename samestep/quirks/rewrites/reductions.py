@@ -1,4 +1,4 @@
-"""Rewrites of reductions, normalizations and losses."""
+"""Rewrites of reductions, norms and distances."""
 
 from __future__ import annotations
 
@@ -9,14 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.quirks.rewrites.building import widened
 from samestep.utils.trees import map_tensors
 
 aten = torch.ops.aten
-
-
-def widened(x: Tensor) -> Tensor:
-    """`x` in at least float32."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def of_a_scalar(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -26,6 +22,44 @@ def of_a_scalar(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     args = map_tensors(torch.atleast_1d, args)
     result = op(x.reshape(1), *args, **kwargs)
     return map_tensors(lambda t: t.reshape(()) if t.numel() == 1 else t, result)
+
+
+def wide_sum(
+    x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Any:
+    """Half precision is added up in float32, as torch does."""
+    if not x.ndim:
+        return x.sum(dtype=dtype)
+    if (dtype or x.dtype) not in (torch.bfloat16, torch.float16):
+        return NotImplemented
+    return x.float().sum(dim, keepdim).to(dtype or x.dtype)
+
+
+def nansum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    return x.masked_fill(x.isnan(), 0).sum(dim, keepdim, dtype=dtype)
+
+
+def with_mean(
+    spread: Any, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`std_mean` or `var_mean`."""
+    return spread(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
+
+
+def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    dims = [] if dim is None else [dim]
+    return x.amin(dims, keepdim), x.amax(dims, keepdim)
+
+
+def over_dimensions(
+    op: Any, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False
+) -> Any:
+    """`all` or `any`, along one dimension after another."""
+    if dim is not None and not dim:
+        return NotImplemented
+    for d in sorted((d % max(x.ndim, 1) for d in dim or range(max(x.ndim, 1))), reverse=True):
+        x = op.overloadpacket.dim(x, d, keepdim)
+    return x
 
 
 def cumsum(op: Any, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
@@ -106,7 +140,13 @@ def vector_norm(
     return norm.to(dtype or x.dtype)
 
 
-def distances(x: Tensor, y: Tensor, order: float, mode: int | None = None) -> Tensor:
+def renorm(x: Tensor, order: float, dim: int, largest: float) -> Tensor:
+    others = [d for d in range(x.ndim) if d != dim % x.ndim]
+    norms = torch.linalg.vector_norm(widened(x), order, others, keepdim=True)
+    return (x * (largest / (norms + 1e-7)).masked_fill(norms <= largest, 1)).to(x.dtype)
+
+
+def distances(x: Tensor, y: Tensor, order: float = 2, mode: int | None = None) -> Tensor:
     """`cdist`, without its shortcut through a matrix product."""
     return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
 
@@ -116,76 +156,3 @@ def pairwise_distances(x: Tensor, order: float = 2) -> Any:
         return NotImplemented
     table = distances(x, x, order)
     return torch.cat([table[row, row + 1 :] for row in range(len(x) - 1)])
-
-
-@torch.no_grad()
-def update_stats(
-    mean: Tensor, variance: Tensor, x: Tensor, dims: list[int], momentum: float
-) -> None:
-    x = widened(x)
-    for running, batch_stat in ((mean, x.mean(dims)), (variance, x.var(dims))):
-        batch_stat = batch_stat.reshape(-1, x.shape[1]).mean(0)
-        running.copy_(running * (1 - momentum) + batch_stat * momentum)
-
-
-def batch_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Any:
-    """Keeps the unbiased running variance, and has a gradient in eval mode."""
-    if mean is None or variance is None:
-        return NotImplemented
-    if training:
-        result = aten.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)
-        update_stats(mean, variance, x, [0, *range(2, x.ndim)], momentum)
-        return result
-    if not (
-        torch.is_grad_enabled()
-        and any(t is not None and t.requires_grad for t in (x, weight, bias))
-    ):
-        return NotImplemented
-    return normalized(x, weight, bias, mean, variance, eps), mean.new_empty(0), mean.new_empty(0)
-
-
-def normalized(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    eps: float,
-) -> Tensor:
-    """Batch norm by the given statistics."""
-    shape = (-1, *[1] * (x.ndim - 2))
-    output = (widened(x) - mean.reshape(shape)) * (widened(variance).reshape(shape) + eps).rsqrt()
-    return scaled_by_channel(output, weight, bias).to(x.dtype)
-
-
-def scaled_by_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    shape = (-1, *[1] * (x.ndim - 2))
-    x = x if weight is None else x * weight.reshape(shape)
-    return x if bias is None else x + bias.reshape(shape)
-
-
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
-    """In half precision, with the bias added in float32, so that its gradient is summed in that."""
-    if bias is None or not bias.requires_grad or x.dtype not in (torch.bfloat16, torch.float16):
-        return NotImplemented
-    output = aten.convolution(x, weight, None, *options)
-    return scaled_by_channel(widened(output), None, widened(bias)).to(output.dtype)
-
-
-def nll_loss(
-    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
-) -> Any:
-    """Of one example without a batch."""
-    if x.ndim != 1:
-        return NotImplemented
-    loss, total = aten.nll_loss_forward(x[None], target.reshape(1), weight, reduction, ignore_index)
-    return loss.reshape(()), total

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,9 +12,26 @@ import torch
 from torch import Tensor
 
 from samestep.quirks.findings import CEREBRAS, XLA
-from samestep.quirks.rewrites import elementwise, indexing, linalg, pooling, reductions, wafer
+from samestep.quirks.rewrites import (
+    convolution,
+    draws,
+    elementwise,
+    indexing,
+    linalg,
+    losses,
+    normalization,
+    pooling,
+    reductions,
+    resizing,
+    scattering,
+    sorting,
+    special,
+    wafer,
+)
+from samestep.quirks.rewrites.building import Function, pointwise
+from samestep.utils.ops import op_info
 
-Function = Callable[..., Any]
+aten = torch.ops.aten
 
 
 class Rewrite(NamedTuple):
@@ -28,14 +46,34 @@ class Rewrite(NamedTuple):
     op: Any
     function: Function
 
+    @property
+    def is_below_autograd(self) -> bool:
+        """Whether it makes a tensor from none, or is what a device makes of a view.
+
+        A rewrite of the view itself would give a copy, and lose what is written to that.
+        """
+        types = (str(argument.type) for argument in op_info(self.op).arguments.values())
+        return self.op is aten.unfold_copy.default or "Tensor" not in " ".join(types)
+
+
+def _name(path: str) -> str:
+    return path.replace("(_)", "").partition(".")[0]
+
 
 def _overload(path: str) -> Any:
-    name, _, overload = path.replace("(_)", "").partition(".")
-    return getattr(getattr(torch.ops.aten, name), overload or "default")
+    return getattr(getattr(aten, _name(path)), path.partition(".")[2] or "default")
 
 
 def _given_the_operator(function: Function, paths: str) -> dict[str, Function]:
     return {path: partial(function, _overload(path)) for path in paths.split()}
+
+
+def _formulas(module: Any, paths: str, **options: bool) -> dict[str, Function]:
+    """The elementwise functions that `module` has under the operators' own names."""
+    return {
+        path: pointwise(getattr(module, _name(path).removeprefix("special_")), **options)
+        for path in paths.split()
+    }
 
 
 def _torchs(paths: str) -> dict[str, Function]:
@@ -57,26 +95,111 @@ def _in_place(function: Function) -> Function:
     return rewrite
 
 
+def _or_a_scalar(function: Function) -> Function:
+    """For a function that takes a dimension, and so needs its tensor to have one."""
+
+    def rewrite(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return (function if x.ndim else partial(reductions.of_a_scalar, function))(
+            x, *args, **kwargs
+        )
+
+    return rewrite
+
+
 # A key lists overloads. With "(_)", the rewrite serves the in-place form too.
 _BOTH: dict[str, dict[str, Function]] = {
+    "elementwise": {
+        **_formulas(
+            elementwise,
+            "copysign(_).Tensor copysign(_).Scalar exp2(_) hypot(_) logaddexp logit(_) signbit "
+            "sinc(_) special_entr special_xlog1py",
+        ),
+        **_formulas(elementwise, "fmax fmin heaviside(_)", keeps_integers=True),
+        "isposinf": pointwise(lambda x: x == math.inf),
+        "logaddexp2": pointwise(partial(elementwise.logaddexp, unit=math.log(2))),
+        "logspace": elementwise.logspace,
+        "round(_).decimals": pointwise(elementwise.round_to),
+        "sgn(_)": pointwise(torch.sign, keeps_integers=True),
+        "special_spherical_bessel_j0": pointwise(
+            lambda x: elementwise.sinc(x, 1).masked_fill(x.isinf(), 0)
+        ),
+    },
+    "special": {
+        **_formulas(
+            special,
+            "i0(_) lgamma(_) mvlgamma(_) polygamma special_erfcx special_i0e special_i1 "
+            "special_i1e special_log_ndtr special_ndtri",
+        ),
+        "digamma(_)": pointwise(partial(special.polygamma, 0)),
+        "polygamma_": _in_place(lambda x, n: x.polygamma(n)),
+        "special_modified_bessel_i0": pointwise(special.i0),
+        "special_modified_bessel_i1": pointwise(special.i1),
+    },
+    "draws": {
+        "cauchy_": draws.filling(draws.cauchy),
+        "exponential_": draws.filling(draws.exponential),
+        "geometric_": draws.filling(draws.geometric),
+        "log_normal_": draws.filling(draws.log_normal),
+        "multinomial": draws.multinomial,
+        "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor": draws.normal,
+    },
     "pooling": {
         "avg_pool2d": partial(pooling.avg_pool, 2),
         "avg_pool3d": partial(pooling.avg_pool, 3),
         "_adaptive_avg_pool2d _adaptive_avg_pool3d": pooling.adaptive_avg_pool,
+        "adaptive_max_pool2d adaptive_max_pool3d": pooling.adaptive_max_pool,
         "max_pool2d": partial(pooling.max_pool, 2),
         "max_pool3d": partial(pooling.max_pool, 3),
         "max_pool2d_with_indices": partial(pooling.max_pool_with_indices, 2),
         "max_pool3d_with_indices": partial(pooling.max_pool_with_indices, 3),
     },
-    "pixel-shuffle": {"pixel_shuffle": pooling.pixel_shuffle},
-    "extremes": _given_the_operator(reductions.extreme, "amax amin"),
+    "interpolate": {
+        "upsample_nearest1d upsample_nearest2d upsample_nearest3d": partial(resizing.nearest, 0),
+        "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": partial(
+            resizing.nearest, 0.5
+        ),
+        "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": resizing.linear,
+        "grid_sampler_2d grid_sampler_3d": resizing.grid_sample,
+    },
+    "pixel-shuffle": {
+        "pixel_shuffle": resizing.pixel_shuffle,
+        "channel_shuffle": resizing.channel_shuffle,
+    },
+    "unfold": {
+        "unfold_copy": indexing.unfold_copy,
+        "unfold_backward": indexing.unfold_backward,
+        "im2col": convolution.im2col,
+    },
+    "extremes": {
+        **_given_the_operator(reductions.extreme, "amax amin"),
+        "aminmax": reductions.aminmax,
+    },
     "count-bools": {
         **_given_the_operator(reductions.cumsum, "cumsum"),
         "count_nonzero count_nonzero.dim_IntList": reductions.count_nonzero,
     },
     "norms": {
         "norm.Scalar norm.ScalarOpt_dim": reductions.vector_norm,
+        "norm.ScalarOpt_dtype norm.ScalarOpt_dim_dtype": reductions.vector_norm,
         "_pdist_forward": reductions.pairwise_distances,
+        "renorm(_)": reductions.renorm,
+    },
+    "statistics": {
+        "cummin": _or_a_scalar(partial(sorting.running_extreme, torch.le)),
+        "histc": scattering.histc,
+        "kthvalue": _or_a_scalar(sorting.kthvalue),
+        "logcumsumexp": _or_a_scalar(sorting.logcumsumexp),
+        "median": partial(sorting.median_of_all, False),
+        "median.dim": _or_a_scalar(partial(sorting.median, False)),
+        "nanmedian": partial(sorting.median_of_all, True),
+        "nanmedian.dim": _or_a_scalar(partial(sorting.median, True)),
+        "nansum": reductions.nansum,
+    },
+    "products": {
+        "addbmm(_)": partial(linalg.plus_product, linalg.summed_products),
+        "addmv(_)": partial(linalg.plus_product, linalg.matrix_vector),
+        "linalg_cross": linalg.cross,
+        "vdot": lambda a, b: a.conj().dot(b),
     },
     "diagonal": {
         **_given_the_operator(indexing.diagonal, "diagonal diagonal_copy"),
@@ -84,61 +207,86 @@ _BOTH: dict[str, dict[str, Function]] = {
         "diagonal_backward": indexing.diagonal_backward,
     },
     "search": {
-        "searchsorted.Tensor searchsorted.Scalar": indexing.searchsorted,
-        "bucketize.Tensor bucketize.Scalar": indexing.bucketize,
+        "searchsorted.Tensor searchsorted.Scalar": sorting.searchsorted,
+        "bucketize.Tensor bucketize.Scalar": sorting.bucketize,
+        "isin.Tensor_Tensor": sorting.isin,
+        "nonzero_static": sorting.nonzero_static,
+        "tril_indices": partial(sorting.triangle_indices, False),
+        "triu_indices": partial(sorting.triangle_indices, True),
     },
     "scatter": {
-        "masked_scatter(_)": indexing.masked_scatter,
-        "scatter_reduce(_).two": indexing.scatter_reduce,
-        "embedding_bag embedding_bag.padding_idx": indexing.embedding_bag,
+        "embedding_bag embedding_bag.padding_idx": scattering.embedding_bag,
+        "index_reduce(_)": _or_a_scalar(scattering.index_reduce),
+        "masked_scatter(_)": scattering.masked_scatter,
     },
     "scalars": {
         **_given_the_operator(
             reductions.of_a_scalar,
-            "all.dim any.dim cumprod _log_softmax max.dim min.dim prod.dim_int "
-            "scatter.src scatter.value scatter_add _softmax sort squeeze.dim topk",
+            "all.dim any.dim cumprod _log_softmax prod.dim_int scatter.src scatter.value "
+            "scatter_add(_) _softmax squeeze.dim topk",
         ),
         "gather": indexing.gather,
-        "nll_loss_forward": reductions.nll_loss,
+        "nll_loss_forward": losses.nll_loss,
     },
-    "decompositions": _torchs("_chunk_cat grid_sampler_2d huber_loss upsample_bicubic2d"),
+    "losses": {**_torchs("huber_loss"), "multi_margin_loss": losses.multi_margin_loss},
+    "decompositions": _torchs("_chunk_cat upsample_bicubic2d"),
 }
-# Every call of these passes through Python, in every step. That rules out `sum` and `addmm`.
+# Every call of these passes through Python, in every step.
 _XLA: dict[str, dict[str, Function]] = {
-    "running-variance": {"native_batch_norm _native_batch_norm_legit": reductions.batch_norm},
-    "elu-gradient": {"elu(_)": elementwise.elu, "celu(_)": elementwise.celu},
+    "running-variance": {
+        "native_batch_norm _native_batch_norm_legit": normalization.native_batch_norm
+    },
     "bounds": {
         **_given_the_operator(
             reductions.of_a_scalar,
-            "cummax index_add(_) index_copy index_fill.int_Scalar index_select mean.dim "
-            "sort.stable",
+            "cummax index_add(_) index_copy(_) index_fill(_).int_Scalar "
+            "index_select mean.dim squeeze.dims squeeze_copy.dim squeeze_copy.dims",
         ),
         **_given_the_operator(elementwise.broadcast, "clamp_min(_).Tensor clamp_max(_).Tensor"),
+        "index_fill(_).int_Tensor": _or_a_scalar(scattering.index_fill),
         "slice.Tensor": indexing.clamped_slice,
-        "reflection_pad1d reflection_pad2d reflection_pad3d": partial(pooling.cropping_pad, True),
+        "reflection_pad1d reflection_pad2d reflection_pad3d": partial(resizing.cropping_pad, True),
         "replication_pad1d replication_pad2d replication_pad3d": partial(
-            pooling.cropping_pad, False
+            resizing.cropping_pad, False
         ),
     },
     "on-host": {
         **_given_the_operator(linalg.batch_on_the_host, "_linalg_svd"),
         **_given_the_operator(linalg.on_the_host, "as_strided_scatter __rshift__.Tensor"),
     },
+    "elu-gradient": _formulas(elementwise, "elu(_) celu(_)"),
+    "weight-norm": {"_weight_norm": normalization.weight_norm},
     "inverse": {"linalg_inv_ex": linalg.inverse},
     "non-finite": {
-        "logsumexp": reductions.logsumexp,
         **_given_the_operator(reductions.position, "argmax argmin"),
+        **_formulas(elementwise, "log_sigmoid"),
+        "clamp(_) clamp_min(_)": elementwise.clamp,
+        "clamp_max(_)": lambda x, max: elementwise.clamp(x, None, max),
+        "logsumexp": reductions.logsumexp,
+        "sort": partial(sorting.unstable, sorting.sort_as_numbers),
+        "sort.stable": sorting.sort_as_numbers,
+        "max": lambda x: x.amax(),
+        "min": lambda x: x.amin(),
+        "max.dim": _or_a_scalar(partial(sorting.extreme_with_index, torch.argmax)),
+        "min.dim": _or_a_scalar(partial(sorting.extreme_with_index, torch.argmin)),
     },
     "integer-division": {
         "floor_divide div(_).Tensor_mode": elementwise.integer_division,
+        "__rshift__.Scalar": lambda x, bits: x.div(2**bits, rounding_mode="floor"),
         "floor_divide_.Tensor": _in_place(elementwise.integer_division),
     },
-    "bias-gradient": {"convolution": reductions.convolution},
-    "exponential": {"exponential_": elementwise.exponential},
+    "half-sums": {
+        "convolution": convolution.with_wide_bias,
+        "sum.dim_IntList": reductions.wide_sum,
+    },
     "on-device": {
+        **_formulas(elementwise, "angle"),
+        "addmm(_)": linalg.scaled_addmm,
         "_cdist_forward": reductions.distances,
         "glu": elementwise.glu,
-        "index_put(_)": indexing.put_by_mask,
+        "index_put(_)": scattering.put_by_mask,
+        "linalg_solve_triangular": linalg.solve_triangular,
+        "scatter_reduce(_).two": _or_a_scalar(scattering.scatter_reduce),
     },
 }
 _CEREBRAS: dict[str, dict[str, Function]] = {
@@ -146,33 +294,110 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         "triu(_)": partial(indexing.triangle, True),
         "tril(_)": partial(indexing.triangle, False),
     },
-    "near-zero": {"log1p(_)": elementwise.log1p, "expm1(_)": elementwise.expm1},
-    "look-up": {
-        "index.Tensor _unsafe_index.Tensor": wafer.look_up,
-        "index_select": wafer.index_select,
+    "near-zero": {
+        **_formulas(elementwise, "acos(_) asin(_) atan(_) expm1(_) log1p(_) sinh(_)"),
     },
-    "indexed-assignment": {"index_put(_)": wafer.put, "index_add(_)": wafer.index_add},
     "distances": {"cdist": reductions.distances},
-    "repeat": {"repeat": wafer.repeat},
-    "batch-norm": {"batch_norm": wafer.batch_norm},
-    "missing": {
-        **_torchs("smooth_l1_loss"),
-        **_given_the_operator(reductions.of_a_scalar, "argmax argmin sum.dim_IntList mean.dim"),
-        **_given_the_operator(wafer.over_dimensions, "all.dims any.dims"),
+    "look-up": {
+        "index.Tensor _unsafe_index.Tensor": indexing.look_up,
+        "index_select": indexing.index_select,
+        "take": indexing.take,
+    },
+    "indexed-assignment": {
+        "index_add(_)": scattering.index_add,
+        "index_copy(_)": _or_a_scalar(scattering.index_copy),
+        "index_fill(_).int_Scalar index_fill(_).int_Tensor": _or_a_scalar(scattering.index_fill),
+        "index_put(_)": scattering.index_put,
+        "max_unpool2d max_unpool3d": scattering.max_unpool,
+        "put(_)": scattering.put,
+        "scatter_reduce(_).two": _or_a_scalar(scattering.scatter_by_sorting),
+    },
+    "conv1d": {
+        "conv1d": partial(convolution.as_2d, aten.conv2d.default),
+        "conv1d.padding": partial(convolution.as_2d, aten.conv2d.padding),
+        "conv_transpose1d": partial(convolution.as_2d, aten.conv_transpose2d.input),
+    },
+    "grouped-convolution": {
+        **_given_the_operator(convolution.grouped, "conv2d conv2d.padding conv3d conv3d.padding"),
+        **_given_the_operator(
+            convolution.grouped_transposed, "conv_transpose2d.input conv_transpose3d.input"
+        ),
+    },
+    "adaptive-pool": {
+        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": pooling.adaptive_avg_pool
+    },
+    "batch-norm": {"batch_norm": normalization.batch_norm},
+    "group-norm": {
+        "group_norm": normalization.group_norm,
+        "instance_norm": normalization.instance_norm,
+    },
+    "activations": {
+        **_formulas(elementwise, "celu(_) elu(_) hardshrink hardsigmoid(_) softshrink"),
+        "_prelu_kernel": pointwise(elementwise.prelu),
+    },
+    "pad": {
+        "constant_pad_nd": resizing.constant_pad,
+        "reflection_pad1d reflection_pad2d reflection_pad3d": partial(resizing.pad, True),
+        "replication_pad1d replication_pad2d replication_pad3d": partial(resizing.pad, False),
+    },
+    "repeat": {"repeat": indexing.repeat},
+    "roll": {"roll": indexing.roll},
+    "broadcast": {
+        **_given_the_operator(
+            elementwise.broadcast,
+            "atan2(_) floor_divide pow.Tensor_Tensor relu(_) tanh threshold(_)",
+        ),
+        "masked_fill.Scalar masked_fill(_).Tensor": wafer.masked_fill,
+        "where.self": wafer.where,
+    },
+    "in-place": {
+        f"{name}_": _in_place(getattr(aten, name).default)
+        for name in ("acosh", "cosh", "hardswish", "log10", "log2", "tan")
+    },
+    "forms": {
+        **_given_the_operator(
+            reductions.of_a_scalar, "argmax argmin max.dim min.dim sort transpose.int"
+        ),
+        **_given_the_operator(wafer.reduction, "mean.dim sum.dim_IntList"),
+        **_given_the_operator(reductions.over_dimensions, "all.dims any.dims"),
         **_given_the_operator(
             wafer.integer_bits,
             "bitwise_and(_).Tensor bitwise_or(_).Tensor bitwise_xor(_).Tensor bitwise_not(_)",
         ),
-        "adaptive_avg_pool2d": wafer.unbatched_adaptive_avg_pool,
-        "argsort.stable": wafer.argsort,
-        "binary_cross_entropy": wafer.binary_cross_entropy,
-        "conv_transpose2d.input": wafer.conv_transpose2d,
-        "diag_embed": wafer.diag_embed,
-        "linalg_vector_norm": reductions.vector_norm,
-        "mv": wafer.matrix_vector,
-        "nan_to_num(_)": wafer.nan_to_num,
+        **_given_the_operator(
+            wafer.with_a_number, "bitwise_and(_).Scalar bitwise_or(_).Scalar bitwise_xor(_).Scalar"
+        ),
+        "linalg_vector_norm": wafer.vector_norm,
         "rsub.Tensor": wafer.rsub,
-        "sort.stable": wafer.sort,
+        "sort.stable": sorting.sort,
+        "argsort.stable": sorting.argsort,
+    },
+    "missing": {
+        **_torchs("smooth_l1_loss"),
+        **_formulas(elementwise, "asinh(_) atanh(_) frac(_) lerp(_).Scalar lerp(_).Tensor"),
+        **_formulas(elementwise, "trunc(_)", keeps_integers=True),
+        **_formulas(elementwise, "xlogy(_).Tensor"),
+        **_formulas(special, "erfc(_) erfinv(_)"),
+        "_foreach_lerp.List _foreach_lerp.Scalar": partial(wafer.for_each, torch.lerp, False),
+        "_foreach_lerp_.List _foreach_lerp_.Scalar": partial(wafer.for_each, Tensor.lerp_, True),
+        "__lshift__.Scalar __lshift__.Tensor bitwise_left_shift(_).Tensor": partial(
+            wafer.shift, True
+        ),
+        "__rshift__.Scalar __rshift__.Tensor bitwise_right_shift(_).Tensor": partial(
+            wafer.shift, False
+        ),
+        "addr(_)": partial(linalg.plus_product, torch.outer),
+        "binary_cross_entropy": losses.binary_cross_entropy,
+        "cummax": _or_a_scalar(partial(sorting.running_extreme, torch.ge)),
+        "diag_embed": indexing.diag_embed,
+        "isneginf": pointwise(lambda x: x == -math.inf),
+        "linspace": wafer.linspace,
+        "mv": linalg.matrix_vector,
+        "nan_to_num(_)": elementwise.nan_to_num,
+        "soft_margin_loss": losses.soft_margin_loss,
+        "std_mean.correction": partial(reductions.with_mean, torch.std),
+        "trace": lambda x: x.diagonal().sum(),
+        "var_mean.correction": partial(reductions.with_mean, torch.var),
     },
 }
 
@@ -181,6 +406,12 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
 def rewrites(vendor: str) -> list[Rewrite]:
     """Those that `vendor` needs."""
     return list(_listed(_BOTH | {XLA: _XLA, CEREBRAS: _CEREBRAS}[vendor]))
+
+
+def lacking_operators() -> set[str]:
+    """Those that a vendor has in no form."""
+    whole = ("elementwise", "special", "statistics", "products", "missing")
+    return {op_info(rewrite.op).name for rewrite in rewrites(CEREBRAS) if rewrite.name in whole}
 
 
 def _listed(table: dict[str, dict[str, Function]]) -> Iterator[Rewrite]:

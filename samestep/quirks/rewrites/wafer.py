@@ -1,39 +1,18 @@
-"""Rewrites of operators, or forms of them, for which Cerebras has no lowering."""
+"""Rewrites of basic operators, in the forms that Cerebras does not lower. Others rest on these."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samestep.quirks.rewrites.indexing import Indices, diagonal_scatter, has_mask, put_by_mask
-from samestep.quirks.rewrites.reductions import normalized, widened
+from samestep.quirks.rewrites import reductions
 from samestep.utils.trees import map_tensors
 
 aten = torch.ops.aten
-
-
-def repeat(x: Tensor, times: Sequence[int]) -> Any:
-    """With more dimensions than `x` has."""
-    extra = len(times) - x.ndim
-    return x.reshape(*[1] * extra, *x.shape).repeat(times) if extra > 0 else NotImplemented
-
-
-def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
-    """The wafer has the gradient of a look-up only along the first dimension."""
-    if not x.ndim:
-        return x.clone()
-    if dim % x.ndim == 0 or not x.requires_grad:
-        return NotImplemented
-    return x.transpose(0, dim).index_select(0, index).transpose(0, dim)
-
-
-def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    rows, added = (torch.atleast_1d(t).transpose(0, dim) for t in (x, source))
-    added = added if alpha == 1 else added * alpha
-    return rows.index_put((index.flatten(),), added, True).transpose(0, dim).reshape(x.shape)
 
 
 def integer_bits(op: Any, *operands: Any) -> Any:
@@ -43,147 +22,71 @@ def integer_bits(op: Any, *operands: Any) -> Any:
     return op(*map_tensors(Tensor.int, operands)).long()
 
 
-def matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
-    return matrix.mm(vector.unsqueeze(1)).squeeze(1)
+def with_a_number(op: Any, x: Tensor, number: int) -> Any:
+    return op.overloadpacket.Tensor(
+        x, torch.full_like(x, number, dtype=torch.result_type(x, number))
+    )
 
 
 def rsub(x: Tensor, other: Tensor, *, alpha: float = 1) -> Tensor:
     return other - x * alpha
 
 
-def nan_to_num(
-    x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None
-) -> Tensor:
-    if not x.is_floating_point():
-        return x.clone()
-    info = torch.finfo(x.dtype)
-    x = x.masked_fill(x.isnan(), nan or 0)
-    x = x.masked_fill(x > info.max, info.max if high is None else high)
-    return x.masked_fill(x < info.min, info.min if low is None else low)
-
-
-def binary_cross_entropy(
-    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1
-) -> Tensor:
-    """In float32, with torch's floor of -100 under each logarithm."""
-
-    def log(p: Tensor) -> Tensor:
-        return p.masked_fill(p == 0, 1).log().clamp(min=-100).masked_fill(p == 0, -100)
-
-    loss = (widened(target) - 1) * log(1 - widened(x)) - widened(target) * log(widened(x))
-    loss = loss if weight is None else loss * weight
-    return (loss, loss.mean(), loss.sum())[reduction].to(x.dtype)
-
-
-def unbatched_adaptive_avg_pool(x: Tensor, output_size: Sequence[int]) -> Any:
-    if x.ndim != 3:
+def reduction(op: Any, x: Tensor, dim: Sequence[int] | None = None, *args: Any, **kw: Any) -> Any:
+    """Over dimensions that are not listed in ascending order, or of a 0-dim tensor."""
+    if not x.ndim:
+        return op(x.reshape(1), [0], *args, **kw).reshape(())
+    if not all(-x.ndim <= d < x.ndim for d in dim or ()):
         return NotImplemented
-    return aten.adaptive_avg_pool2d(x[None], output_size)[0]
+    ascending = sorted(d % x.ndim for d in dim or range(x.ndim))
+    return NotImplemented if ascending == dim else op(x, ascending, *args, **kw)
 
 
-def batch_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    cudnn: bool,
-) -> Any:
-    """In eval mode, or without running statistics, a weight or a bias."""
-    if mean is None or variance is None:
-        dims, wide = [0, *range(2, x.ndim)], widened(x)
-        variance = (wide - wide.mean(dims, keepdim=True)).square().mean(dims)
-        return normalized(x, weight, bias, wide.mean(dims), variance, eps)
-    if not training:
-        return normalized(x, weight, bias, mean, variance, eps)
-    if weight is not None and bias is not None:
+def vector_norm(x: Tensor, order: float = 2, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if order == 2 and x.ndim and dim and dim != (ascending := sorted(d % x.ndim for d in dim)):
+        return torch.linalg.vector_norm(x, 2, ascending, *args, **kwargs)
+    return reductions.vector_norm(x, order, dim, *args, **kwargs)
+
+
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
+    """Of tensors that differ in shape or dtype, or have no dimension."""
+    if condition.shape == a.shape == b.shape and a.ndim and a.dtype is b.dtype:
         return NotImplemented
-    weight = torch.ones_like(mean) if weight is None else weight
-    bias = torch.zeros_like(mean) if bias is None else bias
-    return torch.batch_norm(x, weight, bias, mean, variance, True, momentum, eps, cudnn)
+    shape, dtype = (
+        torch.broadcast_shapes(condition.shape, a.shape, b.shape),
+        torch.result_type(a, b),
+    )
+    sides = (condition, *(side.to(condition.device, dtype) for side in (a, b)))
+    return torch.where(*(side.expand(shape or (1,)) for side in sides)).reshape(shape)
 
 
-def conv_transpose2d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-) -> Any:
-    """With groups, as one convolution for each."""
-    if groups == 1:
+def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Any:
+    """By a larger mask, or with a tensor."""
+    if isinstance(value, Tensor):
+        return torch.where(mask, value.to(x.device, x.dtype), x)
+    shape = torch.broadcast_shapes(x.shape, mask.shape)
+    if shape == x.shape and shape:
         return NotImplemented
-    pairs = zip(x.chunk(groups, -3), weight.chunk(groups), strict=True)
-    options: Any = None, stride, padding, output_padding, 1, dilation
-    output = torch.cat([torch.conv_transpose2d(*pair, *options) for pair in pairs], -3)
-    return output if bias is None else output + bias.reshape(-1, 1, 1)
+    return x.expand(shape or (1,)).masked_fill(mask.expand(shape or (1,)), value).reshape(shape)
 
 
-def over_dimensions(
-    op: Any, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False
-) -> Any:
-    """`all` or `any`, along one dimension after another."""
-    if dim is not None and not dim:
-        return NotImplemented
-    for d in sorted((d % max(x.ndim, 1) for d in dim or range(max(x.ndim, 1))), reverse=True):
-        x = op.overloadpacket.dim(x, d, keepdim)
-    return x
+def linspace(start: float, end: float, steps: int, *, dtype: Any = None, **options: Any) -> Any:
+    """Each half from its own end, as torch's is."""
+    index, step = torch.arange(steps, device=options["device"]), (end - start) / max(steps - 1, 1)
+    sides = index.float() * step + float(start), (index - (steps - 1)).float() * step + float(end)
+    return torch.where(index < max(steps // 2, 1), *sides).to(dtype or torch.get_default_dtype())
 
 
-def sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
-    return NotImplemented if stable else aten.sort.default(x, dim, descending)
+def shift(left: bool, x: Tensor, bits: Tensor | int) -> Tensor:
+    if isinstance(bits, Tensor):  # a product over the bits of `bits`, which stays exact
+        factor: Any = math.prod(1 + (bits // 2**n % 2) * (2**2**n - 1) for n in range(5))
+    else:
+        factor = 2**bits
+    return x * factor if left else x.div(factor, rounding_mode="floor")
 
 
-def argsort(x: Tensor, *, stable: bool, dim: int = -1, descending: bool = False) -> Any:
-    return NotImplemented if stable else aten.sort.default(x, dim, descending)[1]
-
-
-def diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
-    side = x.shape[-1] + abs(offset)
-    matrices = diagonal_scatter(x.new_zeros(*x.shape[:-1], side, side), x, offset, -2, -1)
-    return matrices.movedim((-2, -1), (dim1, dim2))
-
-
-def _as_rows(x: Tensor, indices: Indices) -> tuple[Tensor, Tensor, list[int], int]:
-    """Advanced indexing as one look-up along the first dimension.
-
-    Gives those rows, the index into them, the indexed dimensions, and where torch puts the index's.
-    """
-    dims = [dim for dim, index in enumerate(indices) if index is not None]
-    flat: Any = 0
-    for dim in dims:
-        index: Any = indices[dim]
-        flat = flat * x.shape[dim] + index.long() + (index < 0).long() * x.shape[dim]
-    rows = x.movedim(dims, list(range(len(dims)))).flatten(0, len(dims) - 1)
-    return rows, flat, dims, dims[0] if dims[-1] - dims[0] < len(dims) else 0
-
-
-def look_up(x: Tensor, indices: Indices) -> Any:
-    """`x[:, rows, columns]`, with tensors of integers."""
-    if has_mask(indices) or all(index is None for index in indices[1:]):
-        return NotImplemented
-    rows, flat, _, first = _as_rows(x, indices)
-    return rows[flat].movedim(list(range(flat.ndim)), list(range(first, first + flat.ndim)))
-
-
-def put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
-    """`x[:, rows, columns] = values`."""
-    if has_mask(indices):
-        return put_by_mask(x, indices, values, accumulate)
-    if accumulate and all(index is None for index in indices[1:]):
-        return NotImplemented
-    rows, flat, dims, first = _as_rows(x, indices)
-    rest = rows.shape[1:]
-    values = values.expand(*rest[:first], *flat.shape, *rest[first:])
-    values = values.movedim(list(range(first, first + flat.ndim)), list(range(flat.ndim)))
-    values = values.reshape(-1, *rest)
-    targets = flat.reshape(-1, *[1] * len(rest)).expand(values.shape)
-    rows = rows.scatter_add(0, targets, values) if accumulate else rows.scatter(0, targets, values)
-    result = rows.reshape(*(x.shape[dim] for dim in dims), *rest)
-    return result.movedim(list(range(len(dims))), dims)
+def for_each(op: Any, in_place: bool, tensors: list[Tensor], *args: Any) -> Any:
+    """A `_foreach_` operator, whose own loop would pass by the rewrite of `op`."""
+    columns = (arg if isinstance(arg, list) else [arg] * len(tensors) for arg in args)
+    results = list(map(op, tensors, *columns))
+    return None if in_place else results
