@@ -59,9 +59,12 @@ def _replace(run: ScriptRun, path: str, handler: Callable[..., Any], module: Mod
     if owner is None or (original := getattr(owner, name, None)) is None:
         return
 
+    def handle(args: Any, kwargs: Any) -> Any:
+        return handler(run, original, *args, **kwargs)
+
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return handler(run, original, *args, **kwargs)
+        return handle(args, kwargs)  # a port guards this frame's variables, so `run` is not one
 
     patched.__module__, patched.__qualname__ = module.__name__, path  # how pickle finds it
     is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)

@@ -57,6 +57,7 @@ PATCHES = [
         {
             "torch:Tensor.to": placement.tensor_to,
             "torch:Tensor.cuda": placement.tensor_cuda,
+            "torch._subclasses.functional_tensor:FunctionalTensor.cuda": placement.tensor_cuda,
             "torch:Tensor.type": placement.tensor_type,
             "torch:load": placement.load,
             "torch.serialization:default_restore_location": placement.restore_storage,
@@ -199,7 +200,7 @@ PATCHES = [
     Patch(
         "`init_process_group`",
         ALWAYS,
-        "Off CUDA, NCCL means gloo. On ranks, the script gets their group, and manages them itself.",
+        "Off CUDA, NCCL means gloo. On ranks, the script gets their group, and manages them.",
         {"torch.distributed:init_process_group": ranks.init_process_group},
     ),
     Patch(

@@ -42,6 +42,7 @@ _RANDOM = ("random", "_random", "secrets", "numpy.random")
 _PURE = {
     *("torch", "numpy", "samestep.porting", "samestep.optimizers.schedules", "builtins", "abc"),
     *(folder.strip(os.sep) for folder in VENDOR_FOLDERS),
+    "samestep.scripts.patching",  # torch's own functions, under `samestep run`
     *("math", "cmath", "numbers", "fractions", "statistics", "operator", "itertools", "functools"),
     *("collections", "heapq", "bisect", "copy", "dataclasses", "enum", "types", "typing", "re"),
     *("typing_extensions", "contextlib", "string", "argparse", "weakref", "importlib._bootstrap"),
