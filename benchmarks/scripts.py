@@ -63,7 +63,7 @@ def python_for(backend: str) -> Path:
     return own if own.exists() else Path(sys.executable)
 
 
-def _ending(folder: str, output: str) -> Ending:
+def ending_in(folder: str, output: str) -> Ending:
     pretrained = Path(folder, "model", "model.safetensors")
     if pretrained.exists():
         saved = load_file(pretrained)
@@ -79,14 +79,15 @@ def on_the_cpu(source: str) -> str:
 def plain(case: Case, python: Path) -> Ending:
     source = on_the_cpu((SCRIPTS / f"{case.script}.py").read_text())
     if "lightning" in source:  # beside torch_xla, it would ask a metadata server about TPUs
-        python = Path(sys.executable)
+        python = ROOT / ".envs" / "main" / "bin" / "python"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "plain.py").write_text(source)
-        env, command = os.environ | {"USE_TORCH_XLA": "0"}, [python, "plain.py", *case.args]
+        env = os.environ | {"USE_TORCH_XLA": "0", "TPU_SKIP_MDS_QUERY": "1"}
+        command = [python, "plain.py", *case.args]
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"{case.script} failed under plain torch:\n{done.stderr}")
-        return _ending(folder, done.stdout)
+        return ending_in(folder, done.stdout)
 
 
 def under_samestep(case: Case, target: str) -> tuple[dict, Ending | None, str]:
@@ -98,7 +99,7 @@ def under_samestep(case: Case, target: str) -> tuple[dict, Ending | None, str]:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         result = json.loads(done.stdout or "{}")
         has_ended = result.get("status") == 0 and result["evidence"] != "lowered"
-        return result, _ending(folder, done.stderr) if has_ended else None, done.stderr
+        return result, ending_in(folder, done.stderr) if has_ended else None, done.stderr
 
 
 def gap(ours: Ending, theirs: Ending) -> float:

@@ -425,6 +425,16 @@ class Ported(Captured):
         (Optimizer if state.get("_uncaptured") else Captured).__setstate__(self, state)
 
 
+def original_state_dict(optimizer: Ported) -> dict[str, Any]:
+    """What the original's own `state_dict` would give at this point of the run."""
+    if (stepper := optimizer._uncaptured) is not None:  # noqa: SLF001
+        return stepper.original.state_dict()
+    recipe, habits = optimizer._recipe, optimizer._habits  # noqa: SLF001
+    return from_slots(recipe, habits, optimizer.param_groups, optimizer.state_dict())[
+        0
+    ].state_dict()
+
+
 def _allows_uncaptured(keywords: dict[str, Any]) -> bool:
     """Whether the common keywords ask for nothing that only a captured step can give."""
     backend = keywords.get("backend")

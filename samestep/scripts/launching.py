@@ -70,7 +70,7 @@ def _class_for_ranks(job: ScriptJob) -> Any:
         backend.check_ranks(job.ranks)
         raise SetupError(
             f"The {job.backend} backend runs a script as one rank, since only an eager backend's "
-            "ranks can share its batches. Leave out --ranks, or port the script to ss.launch."
+            "ranks can share its batches. Leave out --ranks. xla:spmd then uses all XLA devices."
         )
     return backend
 

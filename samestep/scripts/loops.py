@@ -56,9 +56,12 @@ def _fetched(run: ScriptRun, batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def _in_graphs(run: ScriptRun, batches: Iterator[Any]) -> Generator[Any]:
-    """End a graph with each iteration, also where no update does. Batches stay on the host."""
+    """End a graph with each iteration, also where no update does.
+
+    Batches stay on the host, unless the rank has a mesh of devices among which to divide them.
+    """
     for batch in _fetched(run, batches):
-        yield batch
+        yield run.backend.upload_early(batch) if hasattr(run.backend, "mesh") else batch
         with run.backend.graph():
             pass
 

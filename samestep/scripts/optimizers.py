@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.validation import is_on
-from samestep.porting.optimizer import port
+from samestep.porting.optimizer import original_state_dict, port
 from samestep.quirks.findings import CEREBRAS, Finding
 from samestep.scripts import placement
 from samestep.scripts.placement import Original
@@ -197,6 +197,14 @@ class PortedOnUse:
 
     step.hooked = True  # type: ignore[attr-defined]  # the port's own step runs torch's hooks
 
+    def state_dict(self) -> Any:
+        """In the original's form, except on a wafer, whose tensors only a step may copy."""
+        if (ported := vars(self).get("_port")) is None:
+            return super().state_dict()  # type: ignore[misc]
+        with self._run.working():
+            is_traced = self._run.backend.device.type == "lazy"
+            return ported.state_dict() if is_traced else original_state_dict(ported)
+
     def ensure_port(self) -> Any:
         """Its port, which is built at the first call from what the script has made of it."""
         own, run = vars(self), self._run
@@ -230,7 +238,7 @@ class PortedOnUse:
         return ported
 
 
-_OWN = ("step", "ensure_port", "_build_port", "_run", "_original")
+_OWN = ("step", "state_dict", "ensure_port", "_build_port", "_run", "_original")
 
 
 def _listed(value: Any) -> Any:

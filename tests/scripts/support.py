@@ -51,6 +51,7 @@ def assert_trains_like_plain_torch(script, *flags):
     (folder / "plain.py").write_text(scripts.on_the_cpu(script.read_text()))
     theirs, ours = run(sys.executable, "plain.py", cwd=folder), samestep_run(script, *flags)
     saved = [torch.load(where / "model.pt", weights_only=True) for where in (script.parent, folder)]
+    assert "steps as itself" not in ours.stderr
     torch.testing.assert_close(*saved, rtol=0, atol=1e-5)
     return ours.stdout, theirs.stdout
 
@@ -128,5 +129,5 @@ for begun in (False, True):
     assert isinstance(optimizer, torch.optim.Adam)
     parts = dict(model=model, optimizer=optimizer, scheduler=scheduler)
     torch.save({name: part.state_dict() for name, part in parts.items()}, "resume.pt")
-torch.save(model.state_dict(), "model.pt")
+torch.save([model.state_dict(), optimizer.state_dict()["state"]], "model.pt")
 """
