@@ -22,6 +22,7 @@ arguments = TrainingArguments(
     eval_strategy="epoch",
     save_strategy="epoch",
     save_total_limit=1,
+    load_best_model_at_end=True,
     remove_unused_columns=False,
     report_to="none",
 )

@@ -74,7 +74,8 @@ def _verdict(job: ScriptJob, result: ScriptResult) -> list[str]:
     if count := len(result.findings):
         summary = f"{count} finding{'s' * (count > 1)} on the {job.backend} backend."
         return [*lines, *map(str, result.findings), f"samestep run: {summary}"]
-    if result.status == 0 and result.evidence in ("emulated", "lowered"):
+    is_judge = result.evidence in ("emulated", "lowered")
+    if result.status == 0 and is_judge and not registry.backend_class(job.backend).capabilities.eager:
         summary = f"no findings in {result.updates} update{'s' * (result.updates != 1)}"
         lines.append(f"samestep run: {summary}; {EVIDENCE[result.evidence]}.")
     return lines

@@ -11,6 +11,7 @@ from typing import Any
 from samestep.distributed import launchers
 from samestep.distributed.objects import broadcast_json
 from samestep.scripts.placement import Original
+from samestep.scripts.ranks import write_once
 from samestep.scripts.shares import whole_loss
 from samestep.scripts.state import ScriptRun
 
@@ -85,6 +86,15 @@ def trainer_train(
             return original(trainer, *args, **kw)
         finally:
             trainer.training_step = step
+
+
+def trainer_checkpoint(
+    run: ScriptRun, original: Original, trainer: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    write_once(run, original, trainer, *args, **kwargs)
+    if run.backend.world_size > 1:  # which each rank may load at the end
+        best = broadcast_json(run.backend, trainer.state.best_model_checkpoint, "best checkpoint")
+        trainer.state.best_model_checkpoint = best
 
 
 def trainer_evaluate(run: ScriptRun, original: Original, /, *args: Any, **kwargs: Any) -> Any:

@@ -186,7 +186,7 @@ PATCHES = [
             "transformers.modeling_utils:PreTrainedModel.save_pretrained": ranks.save_pretrained,
             "peft.peft_model:PeftModel.save_pretrained": ranks.save_pretrained,
             "transformers.trainer:Trainer._save": ranks.write_once,
-            "transformers.trainer:Trainer._save_checkpoint": ranks.write_once,
+            "transformers.trainer:Trainer._save_checkpoint": frameworks.trainer_checkpoint,
             "accelerate.accelerator:Accelerator.save_state": ranks.write_once,
         }
         | _each("os:{}", ("remove", "rename", "replace", "unlink"), ranks.move_file)
