@@ -75,7 +75,11 @@ def _verdict(job: ScriptJob, result: ScriptResult) -> list[str]:
         summary = f"{count} finding{'s' * (count > 1)} on the {job.backend} backend."
         return [*lines, *map(str, result.findings), f"samestep run: {summary}"]
     is_judge = result.evidence in ("emulated", "lowered")
-    if result.status == 0 and is_judge and not registry.backend_class(job.backend).capabilities.eager:
+    if (
+        result.status == 0
+        and is_judge
+        and not registry.backend_class(job.backend).capabilities.eager
+    ):
         summary = f"no findings in {result.updates} update{'s' * (result.updates != 1)}"
         lines.append(f"samestep run: {summary}; {EVIDENCE[result.evidence]}.")
     return lines

@@ -231,31 +231,3 @@ def _data_of(loader: Any) -> Any:
     """A loader's dataset, unless that is a list or the like, which has no weak references."""
     dataset = getattr(loader, "dataset", None)
     return dataset if type(dataset).__weakrefoffset__ else loader
-
-
-def backward(
-    run: ScriptRun,
-    original: Original,
-    tensors: Any,
-    grad_tensors: Any = None,
-    *args: Any,
-    **kw: Any,
-) -> None:
-    if run.inside or torch._C._current_graph_task_id() != -1:  # noqa: SLF001
-        return original(tensors, grad_tensors, *args, **kw)
-    return run.shares.backward(original, tensors, grad_tensors, *args, **kw)
-
-
-def read_loss(run: ScriptRun, original: Original, tensor: Tensor, /, *args: Any) -> Any:
-    """A number that has a gradient's history is a loss, or a term of one: give the batch's."""
-    if tensor.grad_fn is not None and tensor.numel() == 1 and not run.is_forked:
-        tensor = whole_loss(run, tensor)
-    return original(tensor, *args)
-
-
-def whole_loss(run: ScriptRun, loss: Tensor) -> Tensor:
-    if not run.shares.rows or torch.compiler.is_compiling():
-        return loss
-    reduction: Any = "sum" if run.job.reduction == "sum" else "mean"
-    total = run.backend.all_reduce(loss.detach().to(run.backend.device), reduction, name="loss")
-    return total.to(loss.device)

@@ -10,12 +10,12 @@ from samestep.scripts import (
     cuda,
     frameworks,
     loops,
+    losses,
     noise,
     optimizers,
     placement,
     ranks,
     saving,
-    shares,
 )
 from samestep.scripts.patching import Patch, When
 
@@ -151,7 +151,7 @@ PATCHES = [
         "Are observed for the audit. Gradients are averaged, or under `--reduction sum` added.",
         {
             "torch.optim:Optimizer.__init__": optimizers.note_optimizer,
-            "torch.autograd:backward": shares.backward,
+            "torch.autograd:backward": losses.backward,
             "torch.amp:autocast.__enter__": noise.note_autocast,
         },
     ),
@@ -159,7 +159,13 @@ PATCHES = [
         "`loss.item()`, `float(loss)`, formatting a loss",
         RANKS,
         "A number with a gradient's history is read as the whole batch's.",
-        _each("torch:Tensor.{}", ("item", "__float__", "__format__"), shares.read_loss),
+        _each("torch:Tensor.{}", ("item", "__float__", "__format__"), losses.read_loss),
+    ),
+    Patch(
+        "`F.cross_entropy`, `F.nll_loss`",
+        RANKS,
+        "A mean is over all ranks' targets that are not ignored. Class weights are refused.",
+        _each("torch.nn.functional:{}", ("cross_entropy", "nll_loss"), losses.token_mean),
     ),
     Patch(
         "torch's random kernels, `numpy.random`'s common functions, `F.batch_norm`",

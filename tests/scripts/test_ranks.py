@@ -30,6 +30,7 @@ def test_ranks_take_one_devices_steps_on_their_own_rows_and_noise(tmp_path):
         for x, y in loader:  # its last batch has three rows
             noise = torch.randn(len(x), 4) + torch.Tensor(np.random.normal(0, 1, (len(x), 4)))
             time_first = F.dropout(torch.ones(5, len(x), 4), 0.5).mean(0)
+            y = y.masked_fill(x[:, 3] > 0.5, -100)  # as padding is
             shared = torch.randn(4) * torch.rand(())
             loss = F.cross_entropy(scale * model(norm(x.cuda() * time_first + noise + shared)), y)
             update(loss)
@@ -71,6 +72,10 @@ REFUSED = {
     for x, y in loader:
         F.cross_entropy(model(x) @ model(x + 1).T, torch.arange(len(x))).backward()  # here
         optimizer.step()
+    """,
+    "weighted by class": """
+    for x, y in loader:
+        update(F.cross_entropy(model(x), y, torch.tensor([1.0, 1.0, 2.0])))  # here
     """,
     "only repeat each other's work": """
     model(points).sum().backward()  # here
