@@ -5,6 +5,7 @@ JOBS := test-xla test-cerebras test-main test-conformance test-fusion lint
 
 # Tests never look for a TPU, and so never ask a cloud's metadata server about one.
 export PJRT_DEVICE := CPU
+export TPU_SKIP_MDS_QUERY := 1
 # Test processes outnumber the cores, and OpenMP's idle threads would spin on them.
 $(JOBS) test-core: export OMP_NUM_THREADS := 1
 # Or each of their processes would compile samestep anew.
@@ -12,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo envs test quick bench sanitize test-core $(JOBS)
 
-demo:  ## train side by side on the backends available
+demo:  ## run one unmodified script on each backend available
 	@$(PYTHON) tools/envs.py demo
 	@.envs/demo/bin/python tools/demo.py
 
