@@ -99,6 +99,7 @@ CASES = {
     "weight-norm": [call(lambda x: torch._weight_norm(x, x[:1, :, :1, :1], 1))],
     "repeat": [call(lambda x: x[0, 0].repeat(2, 1, 2))],
     "causal-hint": [Masked],
+    "uncompiled": [call(torch.compile(lambda x: F.layer_norm(x, (6,)), backend="eager"))],
     "experts": [call(routed)],
     "checkpoint": [
         call(lambda x: checkpoint(torch.sin, x, use_reentrant=True)),
@@ -179,10 +180,6 @@ CASES = {
     ],
     "pixel-shuffle": [call(F.pixel_shuffle, 2)],
     "triangles": [call(torch.tril, -1), call(lambda x: x * (x > 0).tril(diagonal=1))],
-    "constants": [
-        call(lambda x: x * torch.tensor([1, 2.5, 3, 4, 5, True], device=x.device)),
-        call(lambda x: x * torch.linspace(-1, 2, 6, device=x.device)),
-    ],
     "recurrence": [
         sequence(nn.LSTM, 3, num_layers=2, bidirectional=True, proj_size=2),
         sequence(GRU, 3, batch_first=True),

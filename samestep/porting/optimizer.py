@@ -14,6 +14,7 @@ from torch import Tensor
 
 from samestep.engine import validation
 from samestep.engine.config import Common, StepConfig, chosen_backend
+from samestep.engine.gradients import idle_experts
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules.decision import StepDecision
@@ -346,6 +347,7 @@ class Ported(Captured):
             self._exchange_gradients()
             if self._averager is not None:
                 self._averager.reset()
+            idle_experts.drop_gradients(self._params(), self.step_config.backend)
             work = [SetInputs(s, none, none, s.gradients(), s.states) for s in sets]
             decisions.append(Optimizer._decide(self, work))  # noqa: SLF001
 

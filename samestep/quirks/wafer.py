@@ -100,15 +100,6 @@ def second_model(site: Site) -> Finding:
     return Finding("operation", *site, reason, fix, (CEREBRAS,))
 
 
-def frozen_input(site: Site) -> Finding:
-    reason = "The step takes a tensor from the host, which a wafer would never be sent again."
-    fix = (
-        "Draw noise on the device, as `torch.randn_like(x)` does. Pass what changes in the batch, "
-        "and register what does not as a buffer of the model, before `prepare`."
-    )
-    return Finding("host-tensor", *site, reason, fix, (CEREBRAS,))
-
-
 def frozen_draw(site: Site) -> Finding:
     reason = "The step draws from `random` or `numpy.random`, and a wafer would keep that one draw."
     fix = "Draw on the device, as `torch.rand_like(x)` does, or in the loader."

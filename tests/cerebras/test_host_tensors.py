@@ -1,6 +1,7 @@
-"""A tensor that a step takes from the host would be frozen, and is refused at its line."""
+"""A tensor that a step takes from the host is a constant of the graph, or refused at its line."""
 
 import random
+import re
 from functools import partial
 
 import numpy as np
@@ -9,27 +10,32 @@ import torch
 
 import samestep as ss
 from samestep.processes.child import forked
+from tests.cerebras.test_models import in_a_fork
+from tests.host_tensors import BETWEEN_STEPS, CONSTANT, VARYING, Holder, is_refused
 from tests.wafer_loops import train
 
-NOISE = {
-    "torch's": lambda x: x + torch.randn(2, 3).to(x.device),
-    "numpy's": lambda x: x + torch.from_numpy(np.float32(np.random.rand(2, 3))).to(x.device),
-    "one number": lambda x: x * (1 + torch.rand(())),
-    "a generator's": lambda x: x * torch.rand((), generator=torch.Generator()).to(x.device),
-    "the device's": lambda x: x + torch.rand_like(x),
-}
+
+def lowered_constants(backend):
+    held = {name: Holder() for name in CONSTANT}
+
+    def call(model, x):
+        table = torch.tensor([0.25, 1234.5, -7.0]).to(x.device)
+        return model(sum(use(x, held[name]) for name, use in CONSTANT.items()) * table)
+
+    train(backend, call=call)
+    tables = re.findall(r"\[([-+.,e\d ]+e[-+]\d+)\]", backend.lowering.path.read_text())
+    return backend.lowering.frozen, [list(map(float, table.split(","))) for table in tables]
 
 
-def refused_line(backend, name):
-    try:
-        train(backend, call=lambda model, x: model(NOISE[name](x)))
-    except ss.PortabilityError as error:
-        return [(finding.kind, finding.code.partition(":")[0]) for finding in error.findings]
-    return []
+def test_what_is_the_same_in_every_step_is_in_the_graph(tracer):
+    ((frozen, tables),) = tracer.run(lowered_constants)
+    assert frozen == 0
+    assert [0.25, 1234.5, -7.0] in tables
 
 
-def apart(backend, name):
-    return forked(partial(refused_line, backend, name))
+@pytest.mark.parametrize("name", VARYING | BETWEEN_STEPS)
+def test_what_varies_is_refused(tracer, name):
+    assert tracer.run(in_a_fork, is_refused, name) == [True]
 
 
 def refused_kinds(backend, draw):
@@ -46,9 +52,3 @@ def draws_apart(backend):
 
 def test_a_number_drawn_in_python_is_refused(tracer):
     assert tracer.run(draws_apart) == [[["python-state"]] * 2]
-
-
-@pytest.mark.parametrize("name", NOISE)
-def test_noise_is_refused_unless_the_device_draws_it(tracer, name):
-    expected = [] if name == "the device's" else [("host-tensor", f'"{name}"')]
-    assert tracer.run(apart, name) == [expected]

@@ -119,7 +119,7 @@ class PythonRandom(Sound):
 
 class HostNoise(Sound):
     def direction(self, param, state):
-        noise = torch.randn(param.shape).to(param.device)  # host-tensor python-state
+        noise = torch.randn(param.shape).to(param.device)  # host-tensor
         return param.grad + noise / 100
 
 

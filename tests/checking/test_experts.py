@@ -66,6 +66,34 @@ def test_an_idle_expert_s_count_of_steps_stands_still(ported):
     experts.assert_same(backend, experts.train(backend, model, batches(), ours), expected)
 
 
+class Reading(torch.optim.SGD):
+    """`ss.port` cannot capture it."""
+
+    def step(self):
+        self.first = self.param_groups[0]["params"][0].numpy(force=True).copy()
+        super().step()
+
+
+def test_an_optimizer_that_steps_as_itself_gets_no_gradient_for_an_idle_expert():
+    backend, model = create_backend("cpu"), Mixture(experts.by_busy_experts)
+    expected = experts.in_plain_torch(model, batches())
+    Mender(XLA).follow(model)
+    ported = partial(ss.port(Reading), **experts.OPTIONS, backend=backend)
+    with pytest.warns(ss.SamestepWarning, match="itself"):
+        experts.assert_same(backend, experts.train(backend, model, batches(), ported), expected)
+
+
+def test_a_loop_over_the_classes_in_a_batch_is_no_loop_over_experts():
+    def loss(logits):
+        total, masks = 0, torch.nn.functional.one_hot(logits.argmax(1), 9)
+        for label in masks.sum(0).nonzero():
+            total = total + logits[:, label].exp().sum()
+        return total
+
+    logits = torch.randn(3, 9)
+    assert Mender(XLA).active()(loss)(logits) == loss(logits)
+
+
 def test_an_expert_is_idle_only_if_it_is_so_in_every_pass_of_a_step():
     backend, model = create_backend("strict"), Mixture(experts.by_busy_experts)
     expected = experts.in_plain_torch(model, batches(), passes=2)

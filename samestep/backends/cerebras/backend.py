@@ -26,13 +26,9 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities, P, R
 from samestep.backends.cerebras import feeding
+from samestep.backends.cerebras.constants import HostConstants
 from samestep.backends.cerebras.ir import read_lowering
-from samestep.backends.cerebras.mends import (
-    REWRITES,
-    assignable_device,
-    register_rewrites,
-    register_tables,
-)
+from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_rewrites
 from samestep.backends.cerebras.proxy import OptimizerProxy
 from samestep.backends.cerebras.updates import UpdateWatch
 from samestep.backends.inspector import Inspector, Lowering
@@ -41,6 +37,7 @@ from samestep.data.batches import check_steps
 from samestep.loop.batching import read_plan
 from samestep.quirks import wafer
 from samestep.quirks.findings import CEREBRAS, Finding, PortabilityError, distinct
+from samestep.quirks.host_tensors import frozen_input
 from samestep.quirks.mends import Mender, suspended
 from samestep.quirks.rewrites import kernels
 from samestep.state.slots import Slot
@@ -87,6 +84,7 @@ class _CerebrasMode(Backend):
         self._repeated: object = None  # the loop's batch, once it merely repeats the first
         self._results: list[Tensor] = []
         self._captures: list[Site] = []  # where the run's steps may have frozen a tensor
+        self._constants: list[HostConstants] = []  # those of the run's traces
         self._traced_callbacks: list[Callable[[], None]] | None = None
         self._mender = Mender(CEREBRAS, own=REWRITES)
         self._mender.report = lambda finding: self._refuse([finding])
@@ -152,7 +150,11 @@ class _CerebrasMode(Backend):
             self._traced_callbacks = callbacks
             try:
                 with self._watching(function, (args, kwargs)), self._mender.active():
-                    return function(*args, **kwargs)
+                    result = function(*args, **kwargs)
+                if self._vendor.is_csx and self._executor is not None:
+                    again = functools.partial(self._mender.active()(function), *args, **kwargs)
+                    self._refuse(distinct(self._constants[-1].rehearse(again, (args, kwargs))))
+                return result
             finally:
                 self._traced_callbacks = None
 
@@ -160,6 +162,7 @@ class _CerebrasMode(Backend):
         def run_step(*args: P.args, **kwargs: P.kwargs) -> R:
             if self._executor is not None:
                 self._refuse(self._run.untraced(function))
+                self._refuse_changed_constants()
             result: R = traced(*args, **kwargs)
             if self._vendor.is_csx and self._executor is not None:
                 _export(result)
@@ -189,16 +192,22 @@ class _CerebrasMode(Backend):
         with (
             self._run.stepping(function, self._stand_ins),
             wafer.watching_calls(models, announce),
+            HostConstants(inputs) as constants,
             watch,
         ):
             yield
+        constants.end_step()
+        self._constants.append(constants)
         carried = [vendor.state_dict(), initial_tensors.get(vendor.model)]
-        noise = map(wafer.frozen_input, watch.noise)
+        noise = map(frozen_input, constants.refused)
         self._refuse(distinct([*map(wafer.lost_update, watch.lost(carried)), *noise]))
         if snapshot(GLOBAL[1:]) != before:
-            uploads = distinct(map(wafer.frozen_input, watch.uploads))  # which have a line
+            uploads = distinct(map(frozen_input, constants.values))  # which have a line
             self._refuse(uploads or [wafer.frozen_draw(calling_site())])
-        self._captures += watch.uploads + watch.constants(carried)
+        self._captures += watch.constants(carried)
+
+    def _refuse_changed_constants(self) -> None:
+        self._refuse(distinct(found for each in self._constants for found in each.changed_since()))
 
     def _refuse(self, findings: list[Finding]) -> None:
         if findings and self._vendor.is_csx:  # the CPU mode replays nothing, and so is right
@@ -274,13 +283,14 @@ class _CerebrasMode(Backend):
         self._executor = cstorch.utils.data.DataExecutor(
             loader, num_steps=left, checkpoint_steps=every
         )
-        self._run, self._captures = wafer.ReplayedLoop(), []
+        self._run, self._captures, self._constants = wafer.ReplayedLoop(), [], []
         try:
             run = position.counted(self._executor) if self._vendor.is_csx else self._executor
             for number, batch in enumerate(run):
                 self._repeated = batch if number else None
                 yield batch
                 self._refuse(self._run.end_iteration())
+                self._refuse_changed_constants()
             self._executed(self._executor.artifact_dir)
         finally:
             self._executor, self._repeated, self._results = None, None, []
@@ -289,8 +299,6 @@ class _CerebrasMode(Backend):
         """Called with the vendor's artifacts as a run of `batches` ends."""
 
     def mend_model(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
-        if self._vendor.is_csx and register_tables(model):
-            self._mender.used.add("tables")
         return assignable_device(model)
 
     def move_model(self, model: nn.Module) -> None:
@@ -356,7 +364,8 @@ def _export(result: object) -> None:
 
 def _announce_model(model: nn.Module, args: object) -> None:
     vendor = cstorch.backend()._impl  # noqa: SLF001
-    if model in vendor._compiled_models:  # a deep copy has the hook too  # noqa: SLF001
+    is_announced = vendor._active_model_id is not None and vendor.model is model  # noqa: SLF001
+    if model in vendor._compiled_models and not is_announced:  # noqa: SLF001
         vendor.register_active_model(model, vendor._compiled_models[model])  # noqa: SLF001
 
 
@@ -421,4 +430,4 @@ class CerebrasValidateBackend(_CerebrasMode):
     def _executed(self, artifacts: Path) -> None:
         lowering = self.inspector.lowering = read_lowering(artifacts / "cirh.mlir")
         if lowering.frozen:
-            self._refuse(distinct(map(wafer.frozen_input, self._captures or [calling_site()])))
+            self._refuse(distinct(map(frozen_input, self._captures or [calling_site()])))

@@ -9,7 +9,7 @@ from typing import Any
 import cerebras.pytorch as cstorch
 import torch
 from cerebras.pytorch.decomp.registry import _REGISTRY
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.quirks.findings import CEREBRAS
@@ -41,22 +41,6 @@ def register_rewrites() -> None:
             _REGISTRY.remove_decomposition(rewrite.op)
     kernels.register(rewrites(CEREBRAS), "AutogradLazy")
     kernels.register_on_device(rewrites(CEREBRAS), "Lazy")
-
-
-def register_tables(model: nn.Module) -> bool:
-    """Make unsaved buffers of the matrices that are plain attributes. True if there were any.
-
-    A model moves such a table in its forward pass, where it would be an input that nothing feeds.
-    """
-    tables = [
-        (module, name)
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, Tensor) and value.ndim > 1 and not value.requires_grad
-    ]
-    for module, name in tables:
-        module.register_buffer(name, vars(module).pop(name), persistent=False)
-    return bool(tables)
 
 
 class _WaferAutocast(torch.autocast):

@@ -37,10 +37,6 @@ class UpdateWatch(TorchFunctionMode):
 
     Args:
         exempt: the batch, and the state that the vendor holds as the step begins.
-
-    Attributes:
-        uploads: where a tensor of the host's reached the device.
-        noise: the same for one that the step drew at random.
     """
 
     def __init__(self, exempt: object) -> None:
@@ -48,9 +44,6 @@ class UpdateWatch(TorchFunctionMode):
         self._exempt = list(tensors_in(exempt))
         self._seen = WeakTensorKeyDictionary()
         self._reads: list[_TensorRead] = []
-        self._drawn = WeakTensorKeyDictionary()
-        self.uploads: list[Site] = []
-        self.noise: list[Site] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -61,16 +54,8 @@ class UpdateWatch(TorchFunctionMode):
                 if not (name in _OVERWRITES and tensor is args[0]) and _predates_step(tensor):
                     facts = tensor._version, _memory(tensor), calling_site()  # noqa: SLF001
                     self._reads.append(_TensorRead(weakref.ref(tensor), *facts))
-        on_host = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_cpu]
-        generator = kwargs.get("generator") or torch.default_generator
-        before, result = generator.get_state(), func(*args, **kwargs)
-        is_noise = any(tensor in self._drawn for tensor in on_host)
-        for tensor in tensors_in(result):
-            self._seen[tensor] = None
-            if tensor.is_cpu and (is_noise or not before.equal(generator.get_state())):
-                self._drawn[tensor] = None
-            elif not tensor.is_cpu and (is_noise or any(source.ndim for source in on_host)):
-                (self.noise if is_noise else self.uploads).append(calling_site())
+        result = func(*args, **kwargs)
+        self._seen.update(dict.fromkeys(tensors_in(result)))
         return result
 
     def constants(self, carried: object) -> list[Site]:

@@ -7,6 +7,7 @@ from itertools import zip_longest
 
 from samestep.backends.strict.trace import Operation, StepTrace
 from samestep.quirks.findings import CEREBRAS, XLA, Finding
+from samestep.quirks.host_tensors import frozen_input
 
 _SETTLING_STEPS = 2  # XLA compiles these whatever the code does
 PATIENCE = 3  # new graphs in a row, after which a change is more than a new phase
@@ -70,7 +71,9 @@ def _frozen(last: StepTrace, trace: StepTrace) -> Iterator[Finding]:
         if old.form != new.form:
             yield _python_state(new, f"An argument of `{new.name}` changes between steps")
             return
-        if old.numbers != new.numbers:
+        if old.tables != new.tables:
+            yield frozen_input(new.site)
+        elif old.numbers != new.numbers:
             yield _python_state(new, "A value from the host changes between steps")
         elif old.kept != new.kept and not swaps_known:
             yield _python_state(

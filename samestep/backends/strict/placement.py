@@ -13,20 +13,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from samestep.quirks.host_tensors import HOST_DEVICE
+from samestep.quirks.host_tensors import HOST_DEVICE, NoMemory, memory_of
 from samestep.utils.trees import tensors_in
 
 Location = Literal["host", "device"]
-
-
-def memory_of(tensor: Tensor) -> object:
-    """What a tensor shares with its views. It can be the key of a weak dictionary."""
-    with torch._C.DisableTorchFunction():  # noqa: SLF001
-        return tensor.untyped_storage() if tensor.layout is torch.strided else _NoMemory
-
-
-class _NoMemory:
-    """A sentinel for the memory of sparse tensors, which they do not show."""
 
 
 class Placement:
@@ -39,7 +29,7 @@ class Placement:
         return bool(self._host) and memory_of(tensor) in self._host
 
     def put_on_host(self, result: object) -> None:
-        self._host.update({memory_of(tensor) for tensor in tensors_in(result)} - {_NoMemory})
+        self._host.update({memory_of(tensor) for tensor in tensors_in(result)} - {NoMemory})
 
     def asked_for(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

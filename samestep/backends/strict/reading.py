@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from samestep.backends.strict.placement import memory_of
 from samestep.backends.strict.tracer import Tracer
 from samestep.quirks import wafer
 from samestep.quirks.findings import Finding
+from samestep.quirks.host_tensors import memory_of
 from samestep.utils.callers import Site, calling_site
 from samestep.utils.trees import map_tensors, tensors_in
 

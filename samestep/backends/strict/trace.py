@@ -24,6 +24,7 @@ class Operation(NamedTuple):
     writes: tuple[int, ...]
     kept: tuple[int, ...]  # those of `reads` that are older than any step
     after_read: bool  # its numbers may have come from the device
+    tables: tuple[Hashable, ...]  # its host tensors that are more than a number
 
 
 @dataclass

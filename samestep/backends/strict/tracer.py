@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.backends.strict.placement import Placement, memory_of
+from samestep.backends.strict.placement import Placement
 from samestep.backends.strict.trace import Operation, StepTrace
 from samestep.quirks import operations
 from samestep.quirks.findings import CEREBRAS, Finding
-from samestep.quirks.host_tensors import HOST_DEVICE
+from samestep.quirks.host_tensors import HOST_DEVICE, Use, Varying, frozen_input, memory_of
 from samestep.quirks.mends.recomputation import Resumable
 from samestep.utils.callers import Site, calling_site
 from samestep.utils.ops import named_arguments, op_info
@@ -36,6 +36,7 @@ _READS = {
     "__repr__": "Printing a tensor",
     "__format__": "Formatting a tensor",
 }
+_MOVE_OPERANDS = ("copy_", "__getitem__", "__setitem__")
 _OVERWRITES = ("copy", "fill", "zero")
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
@@ -63,6 +64,9 @@ class Tracer:
         self.unverified: set[str] = set()
         self.listener: Callable[[Any, Any, Any, Any], None] | None = None
         self._origins: weakref.WeakKeyDictionary[object, Origin] = weakref.WeakKeyDictionary()
+        self._varying = Varying()
+        self._moved: list[Use] = []  # older tensors, which may be the host's on a real device
+        self._last_run: object = None
         self._serials = itertools.count()
         self._steps = self._pauses = self._thread = 0
         self._calling = ""
@@ -71,8 +75,11 @@ class Tracer:
     @contextlib.contextmanager
     def recording(self, trace: StepTrace, arguments: list[Tensor]) -> Iterator[None]:
         """Record the block's operations in `trace`."""
-        self._steps += 1
+        self._steps, self._varying = self._steps + 1, Varying()
         self.trace, self._thread = trace, threading.get_ident()
+        moved, self._moved = self._moved, []
+        if trace.run is not None and trace.run is self._last_run:
+            trace.findings += [frozen_input(use.site) for use in moved if use.is_outdated]
         for tensor in arguments:
             self._made(tensor, None)
         try:
@@ -80,6 +87,8 @@ class Tracer:
                 yield
         finally:
             self.trace = None
+        self._moved = [use for use in self._moved if not use.is_outdated]  # else the step did that
+        self._last_run = trace.run
         trace.finish(alive={origin.serial for origin in self._origins.values()})
 
     def placing(self) -> contextlib.AbstractContextManager[object]:
@@ -128,9 +137,13 @@ class Tracer:
             self._read(_READS.get(name, "`torch.tensor` of a list of tensors"), inputs)
             with self.paused():
                 return function(*args, **kwargs)
+        if any(t in self._varying for t in itertools.compress(inputs, on_host)):
+            self.report(frozen_input(calling_site()))
+        if self.trace and asked and name == "to" and self.origin_of(args[0]).step is None:
+            self._moved.append(Use.of(args[0]))
         outer = self._calling, self._uploading
         self._calling = name
-        self._uploading = asked == "device" or function in _FROM_DATA or name == "copy_"
+        self._uploading = asked == "device" or function in _FROM_DATA or name in _MOVE_OPERANDS
         try:
             result = function(*args, **kwargs)
             if asked == "device" and any(map(self.placement.is_on_host, tensors_in(result))):
@@ -159,7 +172,7 @@ class Tracer:
         if copied:
             self._read("A move to the CPU", list(tensors_in(args)))
         with self.paused():
-            result = function(*args, **kwargs)
+            result = self._varying.call(function, args, kwargs)
             result = result.clone() if copied else result
         self.placement.put_on_host(result)
         return result
@@ -181,6 +194,9 @@ class Tracer:
                     self._made(tensor, site)
             if site is None:
                 trace.needed.update(self.origin_of(tensor).serial for tensor in inputs)
+                return result
+            if name == "lift_fresh" and not self._calling:  # `from_numpy`, which no mode sees
+                self.placement.put_on_host(result)
                 return result
             if name in operations.READS:
                 self._on_value(name, inputs)
@@ -213,6 +229,7 @@ class Tracer:
     ) -> Operation:
         name = operations.plain_name(op)
         numbers: list[Hashable] = []
+        tables: list[Hashable] = []
         origins: list[Origin] = []
 
         def describe(value: Any, is_data: bool) -> Hashable:
@@ -220,7 +237,7 @@ class Tracer:
                 return tuple(describe(item, is_data) for item in value)
             if isinstance(value, Tensor):
                 if name == "lift_fresh" or self.placement.is_on_host(value):
-                    numbers.append(_contents(value))
+                    (tables if value.ndim else numbers).append(_contents(value))
                 else:
                     origins.append(self.origin_of(value))
                 return value.shape, value.dtype
@@ -251,6 +268,7 @@ class Tracer:
             # Under TorchScript no call is seen: it makes tensors, and Python picks none.
             kept=tuple(serial for serial, step, _ in origins if step is None and self._calling),
             after_read=trace.host_reads > 0,
+            tables=tuple(tables),
         )
 
     def _judge(self, key: str, site: Site | None = None) -> None:

@@ -30,7 +30,7 @@ from samestep.utils.trees import map_tensors, tensors_in
 
 STEPS = 12  # enough to reach work that an optimizer does only every 10 steps
 _NEVER_REPLAYED = {"host-read", "dynamic-shape", "replaced-state"}
-_EXPLAIN_A_GAP = {"late-state", "python-state", "python-counter"}
+_EXPLAIN_A_GAP = {"late-state", "python-state", "python-counter", "host-tensor"}
 
 
 def check_optimizer(

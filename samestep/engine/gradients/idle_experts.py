@@ -54,24 +54,25 @@ def left_alone(work: Sequence[SetInputs], backend: Backend) -> Iterator[None]:
         commit(writes, proceed=~busy[param])
 
 
+def drop_gradients(params: list[Tensor], backend: Backend | None) -> None:
+    """Set idle experts' to None, by a host read, for an optimizer that keeps counts on the host."""
+    if turn_flags.exist() and (busy := _have_gradients({p: p.grad for p in params}, backend)):
+        for param, is_busy in zip(busy, torch.stack(list(busy.values())).tolist(), strict=True):
+            param.grad = param.grad if is_busy else None
+
+
 def _before_any_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    """Others' optimizers keep counts on the host, so for them the flags must be read."""
-    if hasattr(optimizer, "step_config"):
+    if hasattr(optimizer, "step_config") or torch.compiler.is_dynamo_compiling():
         return None
-
-    def drop_gradients() -> None:
-        grads = {p: p.grad for group in optimizer.param_groups for p in group["params"]}
-        if busy := _have_gradients(grads, backend_of(list(grads))):
-            for param, is_busy in zip(busy, torch.stack(list(busy.values())).tolist(), strict=True):
-                param.grad = param.grad if is_busy else None
-
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    drop = functools.partial(drop_gradients, params, backend_of(params))
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
-        return drop_gradients()
+        return drop()
 
     def dropping_closure() -> Any:
         loss = closure()
-        drop_gradients()
+        drop()
         return loss
 
     if len(args) > 1:

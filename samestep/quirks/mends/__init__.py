@@ -4,6 +4,6 @@
 so that `strict` can apply the same ones.
 """
 
-from samestep.quirks.mends.mender import Mender, suspended
+from samestep.quirks.mends.mender import Mender, is_suspended, suspended
 
-__all__ = ["Mender", "suspended"]
+__all__ = ["Mender", "is_suspended", "suspended"]

@@ -8,6 +8,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _READS = {"all", "any", "item", "tolist", "equal", "allclose"}
@@ -28,6 +29,17 @@ def is_compiling() -> Any:
 def _is_wrapper(frame: FrameType) -> bool:
     is_ours = frame.f_globals.get("__name__", "").startswith(__package__)
     return is_ours or bool(re.match(r"_?is_\w*(compiling|tracing)", frame.f_code.co_name))
+
+
+#: Through this, a function of `torch.compile` turns Dynamo on.
+DYNAMO_SWITCH = "torch._dynamo.eval_frame:" + (
+    "_callback_from_stance" if hasattr(torch.compiler, "set_stance") else "set_eval_frame"
+)
+
+
+def without_dynamo(callback: Any) -> Any:
+    """The vendor compiles the whole step, and Dynamo cannot follow its tensors."""
+    return NotImplemented if callback is None else None
 
 
 def causal_hint(mask: Any, is_causal: bool | None = None, size: int | None = None) -> Any:

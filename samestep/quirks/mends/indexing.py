@@ -17,16 +17,3 @@ def fill_by_mask(input: Tensor, index: Any, value: Any) -> Any:
         return NotImplemented
     input.masked_fill_(index.reshape(index.shape + (1,) * (input.ndim - index.ndim)), value)
     return None
-
-
-def _is_int_list(index: Any) -> bool:
-    return isinstance(index, list) and {type(value) for value in index} == {int}
-
-
-def look_up(input: Tensor, index: Any) -> Any:
-    """`x[:, [2, 0]]`, whose list torch would upload. `torch.tensor` has a mend that does not."""
-    if not (isinstance(index, tuple) and any(map(_is_int_list, index))):
-        return NotImplemented
-    return input[
-        tuple(torch.tensor(i, device=input.device) if _is_int_list(i) else i for i in index)
-    ]

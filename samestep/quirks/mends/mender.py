@@ -43,6 +43,10 @@ def suspended() -> Iterator[None]:
         _thread.is_suspended = outer
 
 
+def is_suspended() -> bool:
+    return _thread.is_suspended
+
+
 class Mender:
     """The mends for some vendors.
 
@@ -144,7 +148,7 @@ class _MendingMode(Resumable):
             return func(*args, **kwargs)
         call, routing = getattr(func, "__name__", ""), self._routing
         is_followed = not (routing.is_busy or _thread.is_suspended)
-        if routing.choices and is_followed and routing.is_concerned(call, (args, kwargs)):
+        if routing.device and is_followed and routing.is_concerned(call, (args, kwargs)):
             name = getattr(func.__self__, "__name__", "") if call == "__get__" else call
             if (result := self._routed(Call(name, func, args, kwargs))) is not NotImplemented:
                 return result

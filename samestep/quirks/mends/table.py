@@ -37,6 +37,7 @@ _RNN = "torch.nn.modules.rnn"
 
 _BOTH: dict[str, dict[str, Callable[..., Any]]] = {
     "traced-branches": {"torch.compiler:is_compiling": control.is_compiling},
+    "uncompiled": {control.DYNAMO_SWITCH: control.without_dynamo},
     "causal-hint": {"torch.nn.modules.transformer:_detect_is_causal_mask": control.causal_hint},
     "checkpoint": {"torch.utils.checkpoint:_infer_device_type": device_type},
     "masked-assignment": {"__setitem__": indexing.fill_by_mask},
@@ -52,10 +53,8 @@ _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
         "__iand__": tensors.and_into,
     },
     "mixed-products": layers.PRODUCTS,
-    "look-up": {"__getitem__": indexing.look_up},
     "float-fill": {"full": tensors.full},
     "one-hot": {"one_hot": tensors.one_hot},
-    "constants": {"tensor": tensors.short_list},
     "recurrence": {
         f"{_RNN}:RNNBase.check_input": recurrent.check_input,
         f"{_RNN}:_VF.lstm": functools.partial(recurrent.past_the_casts, "lstm"),

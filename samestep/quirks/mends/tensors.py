@@ -9,24 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MAX_CONSTANTS = 64  # in a list, where each becomes an operation
-
 
 def empty_on_the_host(data: Any, *, dtype: Any = None, device: Any = None) -> Any:
     """A cache starts as `torch.tensor([])`, whose mere presence aborts the lowering."""
     if device is None or not isinstance(data, list | tuple) or data:
         return NotImplemented
     return torch.tensor([], dtype=dtype)
-
-
-def short_list(data: Any, *, dtype: Any = None, device: Any = None) -> Any:
-    """Uploaded, a list of numbers would be an input that nothing feeds. These are constants."""
-    if device is None or not isinstance(data, list | tuple) or not 0 < len(data) <= _MAX_CONSTANTS:
-        return NotImplemented
-    if not all(isinstance(number, int | float) for number in data):
-        return NotImplemented
-    host = torch.tensor(data, dtype=dtype)
-    return torch.cat([torch.full((1,), n, dtype=host.dtype, device=device) for n in host.tolist()])
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:

@@ -33,15 +33,15 @@ class Routing:
         report: is told of each reason why the host must read a mask. It may raise.
 
     Attributes:
-        choices: the sizes of the dimensions that routers have chosen from.
+        device: that of the router, once one has run.
         is_busy: the calls now being made are its own.
         has_padded: some rows were padded.
     """
 
     def __init__(self, report: Callable[[Finding], None]) -> None:
-        self.choices: set[int] = set()
+        self._counts: set[int] = set()  # how many experts there may be
         self.is_busy = self.has_padded = False
-        self._device: torch.device | None = None
+        self.device: torch.device | None = None
         self._report = report
         self._selections = WeakTensorKeyDictionary()
         self._made: weakref.WeakKeyDictionary[Selection, Site] = weakref.WeakKeyDictionary()
@@ -51,17 +51,17 @@ class Routing:
     def resumed(self) -> Routing:
         """One for recomputing what the step does next."""
         again = Routing(self._report)
-        again.choices, again._device = set(self.choices), self._device
+        again._counts, again.device = set(self._counts), self.device
         return again
 
     def note_router(self, name: str, args: object, result: object) -> None:
         """One of `ROUTERS` has returned."""
         for indices in tensors_in(result):
             if indices.dtype is torch.long and indices.device is not HOST_DEVICE:
-                self.choices.update(
-                    next(tensors_in(result if name == "one_hot" else args)).shape[1:]
-                )
-                self._device = indices.device
+                self.device = indices.device
+                if name == "topk" and indices.ndim > 1:
+                    count = next(tensors_in(args)).shape[-1]
+                    self._counts |= {count, count + 1}  # some add an expert that stands for none
 
     def is_concerned(self, name: str, arguments: object) -> bool:
         """Whether a call must go through `run`."""
@@ -150,7 +150,7 @@ class Routing:
         """One for each mask, so that `x[mask]` and `weights[mask]` may meet."""
         if (
             not (mask.ndim and mask.numel())
-            or mask.device != self._device
+            or mask.device != self.device
             or mask.device is HOST_DEVICE
         ):
             return None
@@ -174,7 +174,7 @@ class Routing:
 
     def _iterate(self, rows: PaddedRows) -> Iterator[Tensor] | None:
         selection = rows.selection
-        is_experts = selection.ndim == 1 and len(selection.mask) in self.choices
+        is_experts = selection.ndim == 1 and len(selection.mask) in self._counts
         if selection.is_read or not (rows.is_places and is_experts) or self._open_loop():
             return None
         caller = sys._getframe(2)  # noqa: SLF001

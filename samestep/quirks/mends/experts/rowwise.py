@@ -74,7 +74,7 @@ _VIEWS = {"squeeze", "unsqueeze", "unbind", "narrow", "chunk", "split"}
 def on_padded_rows(call: Call) -> Any:
     """The result of a call that has `PaddedRows` among its arguments."""
     rows = call.rows
-    if "out" in call.kwargs or any(part.selection is not rows[0].selection for part in rows):
+    if not call.args or "out" in call.kwargs or len({part.selection for part in rows}) > 1:
         return NotImplemented
     name = call.name.strip("_")
     if call.name.startswith("__") and name[1:] in f"{_OPERATORS} div".split():  # such as __rmul__
