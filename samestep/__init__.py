@@ -38,7 +38,7 @@ from samestep.optimizers.sparsified_sgd import SparsifiedSGD
 from samestep.porting.optimizer import port
 from samestep.porting.scheduler import port_scheduler
 from samestep.processes.launch import launch
-from samestep.quirks.findings import Finding, PortabilityError
+from samestep.quirks.findings import Finding, PortabilityError, ValueNeeded
 from samestep.state import Slot
 
 _migrations.install()
@@ -72,6 +72,7 @@ __all__ = [
     "SignSGD",
     "Slot",
     "SparsifiedSGD",
+    "ValueNeeded",
     "__version__",
     "add_arguments",
     "add_kfac_arguments",

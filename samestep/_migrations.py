@@ -19,7 +19,7 @@ Attributes = dict[str, Any]
 #: with samestep, so it must import no vendor.
 MOVED = {
     # 0.1.0
-    "samestep.backends.cerebras:_announce_model": "samestep.backends.cerebras.backend:*",
+    "samestep.backends.cerebras:_announce_model": "samestep._migrations:nothing",
     "samestep.backends.collectives:*": "samestep.distributed.collectives:*",
     "samestep.backends.rules:*": "samestep.engine.rules.rule:*",
     "samestep.backends.xla:XLABackend": "samestep.backends.xla.backend:*",
@@ -59,7 +59,7 @@ class Retired:
 
 
 def nothing(*args: object) -> None:
-    """Stands for a deleted class that was pickled as a call."""
+    """Stands for a deleted hook, or a deleted class that was pickled as a call."""
 
 
 def install() -> None:

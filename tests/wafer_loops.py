@@ -76,7 +76,7 @@ LOOPS = {
     "in place": (in_a_dict(lambda d, new: d["bias"].mul_(0.9).add_(new)), "a buffer"),
     "through a view": (in_a_dict(lambda d, new: d["bias"].detach()[:2].add_(new[:2])), "a buffer"),
     "rebound": (in_a_dict(lambda d, new: d.update(bias=0.9 * d["bias"] + new)), "buffer"),
-    "in another model": (in_a_copy, "a buffer"),
+    "in another model": (in_a_copy, None),
     "never stepped": (partial(train, every=4), "never reached"),
     "nested": (nested, "End the training loop"),
     "short last batch": (partial(train, loader=DataLoader(torch.ones(6, 3), 4)), "drop_last"),

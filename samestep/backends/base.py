@@ -21,6 +21,7 @@ from samestep.distributed import replicas
 from samestep.distributed.rendezvous import LOOPBACK
 from samestep.distributed.transport import Transport
 from samestep.loop import batching, evaluation, means, runner, seeding
+from samestep.loop.bodies import LoopBody
 from samestep.loop.interface import Runner
 from samestep.state.slots import Slot, is_dtensor
 from samestep.utils import devices
@@ -180,6 +181,8 @@ class Backend(Runner):
     ) -> Batches:
         """This rank's share of each batch, on the device. `samestep.load` can resume it.
 
+        The body of a loop over them is a step, unless it calls a function that is marked as one.
+
         Args:
             make_loader: a picklable function that returns an iterable of batches, or
                 such an iterable. Ranks shuffle it alike. Of a `DataLoader` over an indexed
@@ -283,6 +286,14 @@ class Backend(Runner):
         the model's results and the keys of its `state_dict`.
         """
         return contextlib.nullcontext()
+
+    def mending(self) -> contextlib.AbstractContextManager[object]:
+        """Rewrite the calls in this block that the vendor would refuse or get wrong."""
+        return contextlib.nullcontext()
+
+    def loop_body(self, length: Callable[[], int | None]) -> LoopBody:
+        """What surrounds each iteration of a loop over `batches`. `length()` counts them."""
+        return LoopBody(self.mending)
 
     def move_model(self, model: nn.Module) -> None:
         """Put `model` on the device, in place, keeping tied weights tied."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from samestep._errors import UsageError
@@ -11,6 +12,8 @@ from samestep.data.loaders import LoaderSource
 from samestep.data.position import Position
 from samestep.data.read_plan import ReadPlan
 from samestep.utils.callers import warn
+
+_END = object()
 
 
 class Batches(Iterator[Any]):
@@ -29,20 +32,49 @@ class Batches(Iterator[Any]):
         self._steps = steps
         self._resumed_at: int | None = None  # the batches given before a load, once begun
         self._is_spent = False
+        self._iterations: Any = None
 
-    def __iter__(self) -> Batches:
+    def __iter__(self) -> Iterator[Any]:
         if self._is_spent:
             warn("These batches have all been given. Call backend.batches() anew for each epoch.")
-        return self
+        return self if self._iterations is None else self._for_loop()
+
+    def _for_loop(self) -> Iterator[Any]:
+        """An iterator that the loop alone refers to, so that a `break` ends the open step."""
+        self._iterations.in_for_loop = True
+        try:
+            while (batch := next(self, _END)) is not _END:
+                yield batch
+        finally:
+            self._iterations.in_for_loop = False
+            self._iterations.leave()
 
     def __next__(self) -> Any:
         if self._resumed_at is None:
             self._resumed_at = self._position.given(self._steps)
+        if self._iterations is None:
+            return self._load()
+        try:
+            self._iterations.before_loading()
+        except BaseException:  # the step was refused
+            self.close()
+            raise
+        try:
+            return self._iterations.begin(self._load())
+        except BaseException:
+            self._iterations.leave()
+            raise
+
+    def _load(self) -> Any:
         try:
             return next(self._batches)
         except StopIteration:
             self._is_spent = True
             raise
+
+    def __del__(self) -> None:
+        if self._iterations is not None:
+            self._iterations.leave()
 
     def __len__(self) -> int:
         """How many batches it gives in all, without those that were given before a load."""
@@ -64,8 +96,15 @@ class Batches(Iterator[Any]):
         """For an override of `batches`: the same run, by a generator that does not read ahead."""
         return Batches(self.backend, self._position, transform(self._batches), self._steps)
 
+    def as_steps(self, iterations: Callable[[Callable[[], int | None]], Any]) -> Batches:
+        """For the library: have `iterations(most)` told of each. `most()` bounds their number."""
+        self._iterations = iterations(partial(_most, self._position, self._steps))
+        return self
+
     def close(self) -> None:
         """End the run early. Its position can still be saved."""
+        if self._iterations is not None:
+            self._iterations.leave()
         getattr(self._batches, "close", lambda: None)()
         self._position.cursor.release()
 
@@ -83,6 +122,12 @@ class Batches(Iterator[Any]):
         """Go on from another run's position. Call it before taking the first batch."""
         self.check_state_dict(state)
         self._position.load(state)
+
+
+def _most(position: Position, steps: int | None) -> int | None:
+    """How many batches a run has left, counting the one that it has just given."""
+    total = position.length() if steps is None else steps
+    return None if total is None else total - position.given(steps) + 1
 
 
 def stream(

@@ -21,6 +21,7 @@ from samestep.engine.precision import full_precision, outside_inference_mode
 from samestep.engine.rules.hyperparameters import HostOptions
 from samestep.engine.rules.schedules import ParamGroup, Schedules, TracedValues, refuse_scheduler
 from samestep.engine.validation import ParamClaim
+from samestep.loop.bodies import current_body
 from samestep.state import changes
 from samestep.state.slots import MASK, OPTION_TABLE, REMAINDER, STEP, Slot, working_dtype
 from samestep.state.store import StateStore
@@ -241,7 +242,8 @@ class ManagedOptimizer(torch.optim.Optimizer):
     def _take_step(self) -> None:
         """All of `step` that follows the closure."""
         backend = self.step_config.backend
-        refuse_scheduler(self, backend)
+        if current_body(backend) is None:  # a loop follows its schedulers, or refuses them
+            refuse_scheduler(self, backend)
         with outside_inference_mode(self._first_param()), full_precision(backend.device):
             try:  # `_update` marks the state once it begins to change it
                 backend.run_update(self, self._update)
@@ -256,7 +258,11 @@ class ManagedOptimizer(torch.optim.Optimizer):
         """The host's part of a step, which also follows each replay."""
         backend, store = self.step_config.backend, self.state_store
         if not backend.capabilities.retrace:
-            self._traced.require_unchanged(backend, self._host_options(rates_on_device=False))
+            options = self._host_options(rates_on_device=False)
+            if error := self._traced.change(backend, options):
+                if (body := current_body(backend)) is None:
+                    raise error
+                body.on_option_change(error)
         if store.table is not None:
             store.table.steps += 1
         self._set_updates(int(store.counter) if store.counter.is_cpu else store.updates + 1)
@@ -302,12 +308,17 @@ class ManagedOptimizer(torch.optim.Optimizer):
             self.step_config.backend.on_host(lambda: replicas.require_equal(groups, names))
 
     def _host_options(self, rates_on_device: bool = True) -> list[HostOptions]:
-        store, groups, options = self.state_store, self.param_groups, []
+        store, groups = self.state_store, self.param_groups
+        options: list[HostOptions] = []
+        body = current_body(self.step_config.backend)
+        rates = None if body is None else body.scheduled_rates(self)
         for group, schedule in zip(groups, self._schedules.of(groups, store.updates), strict=True):
             if schedule is not None:
                 dtype = working_dtype(group["params"][0].dtype) if group["params"] else torch.float
                 lr = schedule(store.counter.to(dtype)) if rates_on_device else 1.0
                 group = group | {"lr": lr}
+            elif rates is not None:
+                group = group | {"lr": rates[len(options)] if rates_on_device else 1.0}
             options.append(self._split(group))
         if store.table is None:
             return options

@@ -22,6 +22,7 @@ from samestep.engine.gradients.averaging import GradientAverager, share_buffers,
 from samestep.engine.gradients.dense import SPARSE_GRADIENT, is_sparse
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.plan import Plan
+from samestep.engine.precision import full_precision
 from samestep.engine.rules.decision import StepDecision, decide
 from samestep.engine.rules.param_sets import DenseGrads, ParamSetStep, SetInputs, those_present
 from samestep.engine.rules.rule import Options, Rule, State, Update
@@ -56,6 +57,7 @@ class Optimizer(ManagedOptimizer):
     _proceeded: Tensor | None  # False if the last step was skipped
     _shards: Shards | None
     _has_stepped = False
+    _due: Tensor | None = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -113,6 +115,18 @@ class Optimizer(ManagedOptimizer):
         """
         if self._averager is not None:
             self._averager.ensure_averaged(asked=True)
+
+    # What a replayed loop calls
+
+    def masked_update(self, due: Tensor) -> None:
+        """Update on the device, and keep the result only if `due`. It is no call of `step()`."""
+        self._due = due
+        try:
+            with full_precision(self.step_config.backend.device):
+                self._update()
+        finally:
+            del self._due
+        changes.end(self)
 
     # Hooks, which an optimizer may override
 
@@ -190,7 +204,9 @@ class Optimizer(ManagedOptimizer):
             share_buffers(store.slots)
         if found_inf is not None and decision.proceed is not None and backend.world_size > 1:
             torch_internals.tell_scaler(found_inf, decision.proceed)
-        self._proceeded = decision.proceed
+        self._proceeded = proceed = decision.proceed
+        if self._due is not None:
+            return decision._replace(proceed=self._due if proceed is None else proceed & self._due)
         return decision
 
     def _explain_idleness(self) -> None:

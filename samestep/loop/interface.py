@@ -42,6 +42,9 @@ class Runner(Group):
     ) -> Batches: ...
 
     @abstractmethod
+    def loop_body(self, length: Callable[[], int | None]) -> Any: ...
+
+    @abstractmethod
     def on_host(self, function: Callable[..., object], /, *args: Any) -> None: ...
 
     @abstractmethod

@@ -45,13 +45,16 @@ class LoopState:
 
     Attributes:
         in_step: whether a step function is running.
+        iterations: those of the loop whose body is open.
         seeded: whether it has an RNG state to save.
         portable: the "seed", "step" and "rank" of portable dropout, while that is on.
         models: those that it has prepared.
+        has_had_a_step: it has marked a function, or begun a loop.
     """
 
     in_step: bool = False
-    has_marked_step: bool = False
+    iterations: Any = None
+    has_had_a_step: bool = False
     seeded: bool = False
     portable: Carried | None = None
     models: list[weakref.ref[nn.Module]] = field(default_factory=list)

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from samestep._errors import UsageError
 from samestep.loop import batch_norm
 from samestep.loop.batching import resumable_batches
+from samestep.loop.bodies import Iterations
 from samestep.loop.dropout.mode import dropout_set_aside, portable_dropout
 from samestep.loop.interface import Runner
 from samestep.loop.left_behind import watch_replaced
@@ -35,7 +36,7 @@ def serve(cls: type) -> None:
         "step": _step,
         "run_update": _run_update,
         "evaluate": _evaluate,
-        "batches": resumable_batches,
+        "batches": _batches,
     }
     for name, service in services.items():
         method = inspect.getattr_static(cls, name)
@@ -68,6 +69,8 @@ def _prepare(
             "backend.prepare takes only a model. Build the optimizer afterwards, and pass the "
             "loader to backend.batches."
         )
+    if (iterations := loop_state(backend).iterations) and not iterations.in_for_loop:
+        iterations.leave()  # `next` took a batch to look at, and no step follows
     before = list(model.parameters())
     prepared: nn.Module = own(model, *args, **kwargs)
     module = prepared if isinstance(prepared, nn.Module) else model
@@ -87,9 +90,15 @@ def _evaluate(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
     return own(*args, **kwargs)
 
 
+def _batches(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
+    loop_state(backend).has_had_a_step = True
+    batches = resumable_batches(backend, own, *args, **kwargs)
+    return batches.as_steps(functools.partial(Iterations, backend))
+
+
 def _step(backend: Runner, own: Method, function: Method, *args: Any, **kwargs: Any) -> Any:
     state = loop_state(backend)
-    state.has_marked_step = True
+    state.has_had_a_step = True
 
     @functools.wraps(function)
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -104,15 +113,24 @@ def _step(backend: Runner, own: Method, function: Method, *args: Any, **kwargs: 
         finally:
             state.in_step = False
 
-    return own(step, *args, **kwargs)
+    marked = own(step, *args, **kwargs)
+
+    @functools.wraps(marked)
+    def in_loop(*args: Any, **kwargs: Any) -> Any:
+        if state.iterations is not None and not state.in_step:
+            state.iterations.mark()
+        return marked(*args, **kwargs)
+
+    return in_loop
 
 
 def _run_update(backend: Runner, own: Method, *args: Any, **kwargs: Any) -> Any:
     state = loop_state(backend)
-    if state.portable is not None and not state.has_marked_step:
-        state.has_marked_step = True  # so that it warns once
+    if state.portable is not None and not state.has_had_a_step:
+        state.has_had_a_step = True  # so that it warns once
         warn(
-            "Portable dropout acts only in a function marked @backend.step, and this loop has none."
+            "Portable dropout acts only in a loop over backend.batches, or in a function marked "
+            "@backend.step, and this program has neither."
         )
     with dropout_set_aside():  # an optimizer drops nothing, and need not pay for the mode
         return own(*args, **kwargs)

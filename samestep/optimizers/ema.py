@@ -18,7 +18,7 @@ from samestep.checkpoint.objects.modules import reshard
 from samestep.distributed import replicas
 from samestep.engine.config import chosen_backend
 from samestep.engine.precision import outside_inference_mode
-from samestep.loop import loop_state
+from samestep.loop import bodies, loop_state
 from samestep.state import changes, pieces
 from samestep.state.slots import Slot
 from samestep.utils.param_names import plain_names
@@ -70,7 +70,7 @@ class EMA:
         backend = self.backend
         if self._applied:
             raise UsageError("ema.update() would average the averages. Call it outside applied().")
-        if loop_state.is_replaying(backend) and not loop_state.loop_state(backend).in_step:
+        if loop_state.is_replaying(backend) and not bodies.is_in_a_step(backend):
             raise SetupError(
                 f"{backend.name} only replays the step, so call ema.update() in the function "
                 "marked @backend.step."

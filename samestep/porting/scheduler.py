@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from samestep.backends.replay import rates
 from samestep.engine.optimizer import Optimizer
 from samestep.engine.rules.option_tables import OptionTable
 from samestep.engine.rules.schedules import ParamGroup
@@ -203,3 +204,6 @@ def _run_ahead(scheduler: Any, steps: int) -> list[list[ParamGroup]]:
             series.append(_options(groups))
     objects.put(closures, {}, lambda path, leaf: leaf)
     return series
+
+
+rates.run_ahead.append(_run_ahead)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -60,6 +61,31 @@ class PortabilityError(RuntimeError):
 
     def __str__(self) -> str:
         return "\n".join(["This step will not port:", *map(str, self.findings)])
+
+
+class ValueNeeded(SystemExit):
+    """The program needs a value from a backend that only lowers. It ends here, with status 0.
+
+    Attributes:
+        file: with `line`, where it asked.
+    """
+
+    def __init__(self, file: str, line: int) -> None:
+        super().__init__(file, line)
+        self.code, self.file, self.line = 0, file, line
+
+    def __str__(self) -> str:
+        return (
+            f"{self.file}:{self.line}: this line needs a value, and the offline tracer computes "
+            "none, so the program ends here. Each loop that it reached has been lowered. The "
+            "`strict` backend judges the rest."
+        )
+
+    @classmethod
+    def at(cls, site: tuple[str, int]) -> ValueNeeded:
+        """One to raise. It is printed now, since Python ends silently with status 0."""
+        print(error := cls(*site), file=sys.stderr)
+        return error
 
 
 def distinct(findings: Iterable[Finding]) -> list[Finding]:

@@ -6,16 +6,20 @@ Cerebras and strict both raise these findings.
 from __future__ import annotations
 
 import contextlib
+import itertools
+import pickle
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from samestep.data.batch_tree import tensor_nodes
 from samestep.data.digests import shapes_in
 from samestep.quirks.findings import CEREBRAS, Finding
 from samestep.utils.callers import Site, definition_site
-from samestep.utils.trees import tensors_in
+from samestep.utils.trees import leaves, tensors_in
 
 _LEFT_EARLY = "If the loop was left early, call its batches' `close()` first."
 _BETWEEN_RUNS = (
@@ -24,10 +28,10 @@ _BETWEEN_RUNS = (
 )
 
 
-def carried_by(models: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterator[Tensor]:
-    """The weights, buffers and state that stay on a wafer from step to step."""
-    for model in models:
-        yield from (*model.parameters(), *model.buffers())
+def carried_by(modules: Iterable[nn.Module], optimizers: Iterable[Any]) -> Iterator[Tensor]:
+    """What stays on a wafer from step to step, given all the modules of the prepared models."""
+    for module in modules:
+        yield from (*module.parameters(recurse=False), *module.buffers(recurse=False))
     for optimizer in optimizers:
         params = [group["params"] for group in optimizer.param_groups]
         yield from tensors_in([params, optimizer.state, optimizer.state_store.shared])
@@ -63,21 +67,15 @@ def late_read(site: Site) -> Finding:
     return Finding("host-read", *site, reason, fix, (CEREBRAS,))
 
 
-def early_read(site: Site) -> Finding:
-    reason = "`to_host` asks for a value at once, but a wafer runs the step after the loop's body."
-    fix = f"Pass the step's result to `backend.on_host`. {_LEFT_EARLY}"
-    return Finding("host-read", *site, reason, fix, (CEREBRAS,))
-
-
 def lost_update(site: Site) -> Finding:
     reason = (
-        "The step updates a tensor that belongs neither to the prepared model that it calls nor "
-        "to an optimizer. A wafer carries no other, so every step would start from its first value."
+        "The step updates a tensor that belongs neither to a prepared model nor to an "
+        "optimizer. A wafer carries no other, so every step would start from its first value."
     )
     fix = (
         "For an average of the weights, use `samestep.EMA`. Otherwise register it as a buffer of "
-        "that model, before `prepare`, and update it in place. "
-        "For a running total, return each step's value and add them up in `backend.on_host`."
+        "a model, before `prepare`, and update it in place. "
+        "For a running total, add to it in the loop's body, after `optimizer.step()`."
     )
     return Finding("late-state", *site, reason, fix, (CEREBRAS,))
 
@@ -89,15 +87,9 @@ def nested_run(site: Site) -> Finding:
 
 
 def unmarked_update(site: Site) -> Finding:
-    reason = "`optimizer.step()` is called outside a step function, which Cerebras refuses."
-    fix = "Call it in a function marked `@backend.step`, in a loop over `backend.batches`."
+    reason = "`optimizer.step()` is called outside a loop over `batches`, which Cerebras refuses."
+    fix = "Call it in a loop over `backend.batches(loader)`."
     return Finding("python-state", *site, reason, fix, (CEREBRAS,))
-
-
-def second_model(site: Site) -> Finding:
-    reason = "The step calls two prepared models, but Cerebras allows it one."
-    fix = "Make both parts of one module, prepare that, and call them through it."
-    return Finding("operation", *site, reason, fix, (CEREBRAS,))
 
 
 def frozen_draw(site: Site) -> Finding:
@@ -110,6 +102,41 @@ def other_shape(site: Site, difference: str) -> Finding:
     reason = f"{difference}, but a wafer runs one graph for all the batches of a loop."
     fix = "Pad every batch to one length, and leave out a short last one with `drop_last=True`."
     return Finding("dynamic-shape", *site, reason, fix, (CEREBRAS,))
+
+
+def unfit_batch(site: Site, cause: str) -> Finding:
+    reason = f"{cause}. A cluster's workers stream only rows of tensors, in lists and dicts."
+    fix = "Have the collate function give just those, each with one row for each example."
+    return Finding("host-tensor", *site, reason, fix, (CEREBRAS,))
+
+
+def _streamed(value: object) -> Iterator[Tensor]:
+    """The tensors that the vendor's input pipeline finds."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict | UserDict):
+        for item in value if isinstance(value, list | tuple) else value.values():
+            yield from _streamed(item)
+
+
+def _fault_of(batch: Any) -> str | None:
+    """Why no wafer could be fed such a batch."""
+    streamed = list(_streamed(batch))
+    for node in tensor_nodes(batch):
+        if not any(node.value is tensor for tensor in streamed):
+            return f"{node.path} is inside an object"
+    if len(rows := {len(tensor) if tensor.ndim else 1 for tensor in streamed}) > 1:
+        return f"The batch's tensors have {sorted(rows)} rows"
+    return None if streamed else "The batch has no tensor"
+
+
+def _fixed_parts(batch: Any) -> dict[object, object]:
+    """What the loop's batch keeps from the first on a wafer: dtypes, and all that is no tensor."""
+    parts: dict[object, object] = {}
+    for path, leaf in leaves(batch):
+        with contextlib.suppress(Exception):  # what cannot be pickled cannot be compared
+            parts[path] = leaf.dtype if isinstance(leaf, Tensor) else pickle.dumps(leaf)
+    return parts
 
 
 def watching_calls(
@@ -138,13 +165,19 @@ class ReplayedLoop:
         self._traced: set[Site] = set()
         self._left_gradients: Site | None = None
         self._shapes: dict[str, tuple[int, ...]] | None = None
+        self._fixed: dict[Any, object] = {}
 
     def reshaped(self, batch: Any, site: Site) -> list[Finding]:
-        """The finding for a batch whose shapes are not the first one's, if this is one."""
-        shapes = shapes_in(batch)
-        first = self._shapes = shapes if self._shapes is None else self._shapes
-        if shapes == first or (self.updated and not self._traced):  # a loop that no wafer runs
-            return []
+        """The finding for a batch that a wafer cannot take as its first, or after its first."""
+        shapes, fixed = shapes_in(batch), _fixed_parts(batch)
+        if self._shapes is None:
+            self._shapes, self._fixed = shapes, fixed
+            return [unfit_batch(site, fault) for fault in filter(None, [_fault_of(batch)])]
+        if shapes == (first := self._shapes):
+            paths = (key for key in self._fixed | fixed if self._fixed.get(key) != fixed.get(key))
+            names = ("batch" + "".join(f"[{key!r}]" for key in path) for path in paths)
+            cause = "{} changes between batches, and is no tensor of one dtype"
+            return [unfit_batch(site, cause.format(name)) for name in itertools.islice(names, 1)]
         path = next(path for path in first | shapes if first.get(path) != shapes.get(path))
         change = f"has shape {first.get(path)} in the first batch and {shapes.get(path)} later"
         return [other_shape(site, f"{path} {change}")]
@@ -187,6 +220,7 @@ class ReplayedLoop:
         )
         fix = (
             "Step the optimizer with every batch. To accumulate, split a larger batch inside the "
-            "step. If the gradients are not for training, end the step with `zero_grad()`."
+            "step, or leave it unmarked and pass `accumulation_steps=`. If the gradients are not "
+            "for training, end the step with `zero_grad()`."
         )
         return [Finding("python-state", *self._left_gradients, reason, fix, (CEREBRAS,))]

@@ -14,6 +14,7 @@ SMOKE = {
     "agreement": ("--vendor xla", r"xla judged 1 of torch.optim"),
     "checkpoint": ("--rounds 1", r"ss.load .* x torch"),
     "compression_accuracy": ("--chart chart.png", r"dgcsgd +\d"),
+    "everyday": ("gan --only strict", r"gan: strict passes"),
     "groups": ("", r"loading a checkpoint: 2 groups"),
     "kfac": ("", r"K-FAC [\d.]+ ms"),
     "kfac_digits": ("--chart chart.png", r"K-FAC .*% right"),

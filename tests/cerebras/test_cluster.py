@@ -179,7 +179,7 @@ def three_steps(backend, read):
         tensors = step(x, y) | {"the loop's labels": y, "a weight": model.weight}
         if number > 1:
             try:
-                backend.on_host(print, tensors[read]) if read else backend.to_host(tensors["loss"])
+                backend.on_host(print, tensors[read])
             except ss.PortabilityError as error:
                 return number, error.findings[0].file, error.findings[0].reason
     return number, None, ""
@@ -196,7 +196,7 @@ def test_a_result_can_first_be_read_after_the_first_step(tracer, read):
 
 @pytest.mark.parametrize(
     ("read", "reason"),
-    [("the loop's labels", "later batch"), ("a weight", "checkpoint"), (None, "at once")],
+    [("the loop's labels", "later batch"), ("a weight", "checkpoint")],
 )
 def test_what_a_wafer_cannot_send_is_refused_at_its_line(tracer, read, reason):
     ((number, file, found),) = tracer.run(apart, read)

@@ -78,9 +78,9 @@ def host_side_rates(backend):
     with pytest.raises(ss.SetupError, match="hyperparameter changed on the host"):
         run.take(steps, after_each=lambda *_: run.optimizer.param_groups[0].update(lr=0.3))
     run = new_run()
-    torch.optim.lr_scheduler.StepLR(run.optimizer, 100)
-    with pytest.raises(ss.SetupError, match="torch scheduler"):
-        run.take(steps)
+    scheduler = torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
+    with pytest.raises(ss.SetupError, match="port_scheduler"):
+        run.take(steps, after_each=lambda *_: scheduler.step())
 
 
 def test_a_rate_set_on_the_host_is_refused_not_frozen(cpu_mode):
@@ -89,7 +89,7 @@ def test_a_rate_set_on_the_host_is_refused_not_frozen(cpu_mode):
 
 def ordinary_loop(backend):
     model = backend.prepare(nn.Linear(2, 2))
-    with pytest.raises(ss.SetupError, match=r"@backend\.step"):
+    with pytest.raises(ss.SetupError, match=r"loop over backend\.batches"):
         ss.SGD(model.parameters(), lr=0.1, backend=backend).step()
 
 

@@ -178,6 +178,7 @@ def test_misuse_of_the_ema_is_explained():
     with pytest.raises(ValueError, match="outside applied"), ema.applied():
         ema.update()
     for _ in strict.batches([torch.ones(1)]):
+        strict.step(torch.ones)(1)
         with pytest.raises(ss.SetupError, match="only replays the step"):
             ema.update()
         with pytest.raises(ss.SetupError, match="between two runs"), ema.applied():

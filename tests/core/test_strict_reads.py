@@ -98,20 +98,17 @@ def test_a_checkpoint_may_read_the_weights(tmp_path):
     assert {"1", "2", "3"} <= {path.name for path in tmp_path.iterdir()}
 
 
-def test_a_result_taken_at_once_warns_once():
-    with pytest.warns(UserWarning, match="on_host") as warned:
-        assert len(train(lambda loop: loop.keep(loop.backend.to_host(loop.loss)))) == 3
-    assert [warning.filename for warning in warned] == [__file__]
+def test_a_result_can_be_taken_at_once():
+    assert len(train(lambda loop: loop.keep(loop.backend.to_host(loop.loss)))) == 3
 
 
 @pytest.mark.parametrize(("vendors", "count"), [(["xla", "cerebras"], 1), (["xla"], 0)])
-def test_an_ordinary_loop_runs_and_warns_once_of_the_wafer(vendors, count, recwarn):
+def test_a_loop_without_batches_runs_and_warns_once_of_the_wafer(vendors, count, recwarn):
     backend = StrictBackend(vendors=vendors)
     model = backend.prepare(nn.Linear(2, 1))
     optimizer = ss.SGD(model.parameters(), 0.1, backend=backend)
-    for x, y in backend.batches(BATCHES):
+    for x, _ in BATCHES:
         model(x).sum().backward()
         optimizer.step()
-        backend.on_host(print, y, model.weight)
-    warned = [w.filename for w in recwarn if "outside a step function" in str(w.message)]
+    warned = [w.filename for w in recwarn if "outside a loop over" in str(w.message)]
     assert warned == [__file__] * count

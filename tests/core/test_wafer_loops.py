@@ -29,9 +29,8 @@ def test_a_step_that_first_runs_with_a_later_batch(strict):
 
 
 def test_two_prepared_models_in_one_step(strict):
-    teacher = strict.prepare(nn.Linear(3, 3))
-    with pytest.raises(ss.PortabilityError, match="two prepared models"):
-        train(strict, call=lambda model, x: model(x) - teacher(x))
+    teacher = strict.prepare(nn.Linear(3, 3)).requires_grad_(False)
+    train(strict, call=lambda model, x: model(x) - teacher(x))
 
 
 def test_a_loop_that_was_left_early_is_not_an_outer_one(strict):

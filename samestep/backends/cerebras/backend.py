@@ -13,33 +13,38 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import cerebras.pytorch as cstorch
 import torch
 from cerebras.appliance.cluster.config import CSCONFIG_PATH
-from cerebras.pytorch.amp._amp_state import is_cbfloat16_tensor
 from cerebras.pytorch.lib import cerebras_pytorch_lib
 from cerebras.pytorch.utils.step_closures import StepClosureContext
 from torch import Tensor, nn
 
 from samestep._errors import SetupError
+from samestep._migrations import nothing
 from samestep.backends.base import Backend, Capabilities, P, R
-from samestep.backends.cerebras import feeding
+from samestep.backends.cerebras import feeding, state
+from samestep.backends.cerebras.body import WaferBody
 from samestep.backends.cerebras.constants import HostConstants
+from samestep.backends.cerebras.execution import Execution, plain_copy
 from samestep.backends.cerebras.ir import read_lowering
 from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_rewrites
 from samestep.backends.cerebras.proxy import OptimizerProxy
 from samestep.backends.cerebras.updates import UpdateWatch
 from samestep.backends.inspector import Inspector, Lowering
+from samestep.backends.replay.body import marked_step, unwatched
 from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split
 from samestep.data.batches import check_steps
 from samestep.loop.batching import read_plan
+from samestep.loop.bodies import LoopBody, current_body
 from samestep.quirks import wafer
 from samestep.quirks.findings import CEREBRAS, Finding, PortabilityError, distinct
 from samestep.quirks.host_tensors import frozen_input
 from samestep.quirks.mends import Mender, suspended
 from samestep.quirks.rewrites import kernels
+from samestep.quirks.wafer_loops import read_before_the_end
 from samestep.state.slots import Slot
 from samestep.utils.callers import Site, calling_site
 from samestep.utils.rng import GLOBAL, snapshot
@@ -76,13 +81,15 @@ class _CerebrasMode(Backend):
         if self._vendor.is_csx:  # its default, float16, would need a loss scaler
             cstorch.amp.set_half_dtype(half_dtype)
             register_rewrites()
+            config = self._vendor.device.config
+            config.enabled = not config.drop_data  # or `tensor.to(device)` would drop its values
         super().__init__(self._vendor.torch_device, timeout=timeout)
         self._checkpoint_steps = checkpoint_steps
         self._stand_ins: WeakKeyDictionary[Any, OptimizerProxy] = WeakKeyDictionary()
         self._executor: Any = None
         self._run = wafer.ReplayedLoop()
-        self._repeated: object = None  # the loop's batch, once it merely repeats the first
-        self._results: list[Tensor] = []
+        self._execution: Execution | None = None  # only on the wafer's device
+        self._modules: WeakSet[nn.Module] = WeakSet()
         self._captures: list[Site] = []  # where the run's steps may have frozen a tensor
         self._constants: list[HostConstants] = []  # those of the run's traces
         self._traced_callbacks: list[Callable[[], None]] | None = None
@@ -116,18 +123,18 @@ class _CerebrasMode(Backend):
     def to_host(self, tensor: Tensor) -> Tensor:
         if tensor.device.type == "cpu":
             return tensor.detach()
-        if self._vendor.is_csx and self._executor is not None:
-            if StepClosureContext.step_closure_stack:
-                self._require_checkpoint_step()
-            else:
-                self._refuse(self._unreadable(tensor) or [wafer.early_read(calling_site())])
+        if self._execution is not None and StepClosureContext.step_closure_stack:
+            self._require_checkpoint_step()
+        elif (body := self._wafer_body()) is not None and not body.is_paused:
+            return tensor.cpu().detach()  # a read like any other
+        elif self._execution is not None:
+            self._refuse(self._unreadable(tensor) or [read_before_the_end(calling_site())])
         # The vendor crashes on reading what it has dropped, or has only recorded so far.
         if self._vendor.device.config.drop_data:
             raise SetupError(f"{self.name} keeps no values. Select cerebras:cpu to read them.")
         if self._executor is None and not cerebras_pytorch_lib.has_backend_data(tensor):
             self._vendor._impl.initial_mark_step()  # noqa: SLF001
-        deferred = self._vendor.to_cpu(tensor)  # a subclass, which may have no memory of its own
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(deferred.detach())
+        return plain_copy(self._vendor.to_cpu(tensor))
 
     def allocate(self, slot: Slot, param: Tensor) -> Tensor:
         if isinstance(slot.initial, str):
@@ -144,67 +151,91 @@ class _CerebrasMode(Backend):
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
         callbacks: list[Callable[[], None]] = []
 
-        @cstorch.trace
         def traced(*args: P.args, **kwargs: P.kwargs) -> R:
             callbacks.clear()
             self._traced_callbacks = callbacks
             try:
-                with self._watching(function, (args, kwargs)), self._mender.active():
+                with (
+                    self._run.stepping(function, self._stand_ins),
+                    self._watching((args, kwargs)),
+                    self.mending(),
+                ):
                     result = function(*args, **kwargs)
-                if self._vendor.is_csx and self._executor is not None:
+                if self._execution is not None:
                     again = functools.partial(self._mender.active()(function), *args, **kwargs)
                     self._refuse(distinct(self._constants[-1].rehearse(again, (args, kwargs))))
                 return result
             finally:
                 self._traced_callbacks = None
 
+        # The vendor gives a later step the results of a function's last call.
+        traces = functools.cache(lambda call: cstorch.trace(traced))
+
         @functools.wraps(function)
         def run_step(*args: P.args, **kwargs: P.kwargs) -> R:
+            body, execution = self._wafer_body(), self._execution
+            if self._traced_callbacks is not None or (body is not None and not body.is_marked):
+                return function(*args, **kwargs)  # as part of the step that is open
             if self._executor is not None:
                 self._refuse(self._run.untraced(function))
                 self._refuse_changed_constants()
-            result: R = traced(*args, **kwargs)
-            if self._vendor.is_csx and self._executor is not None:
-                _export(result)
-            self._results = list(tensors_in(result)) if self._executor is not None else []
-            for callback in callbacks:
-                callback()
+            if execution is not None:
+                execution.calls[traced] += 1
+            trace = traces(execution.calls[traced] if execution else 1)
+            with marked_step(self, function, (args, kwargs)) as results:
+                result: R = trace(*args, **kwargs)
+                results.append(result)
+                if execution is not None:
+                    execution.send_results(result)
+                for callback in callbacks:
+                    callback()
             return result
 
         return run_step
 
+    def mending(self) -> contextlib.AbstractContextManager[object]:
+        return self._mender.active()
+
+    def loop_body(self, length: Callable[[], int | None]) -> LoopBody:
+        if self._execution is None:
+            return super().loop_body(length)
+        shared = self.mending, self._modules, self._stand_ins, length
+        body = WaferBody(self._execution, self._watching, self._step_optimizer, *shared)
+        body.computes = self.capabilities.numbers
+        return body
+
+    def _wafer_body(self) -> WaferBody | None:
+        body = current_body(self)
+        return body if isinstance(body, WaferBody) else None
+
     @contextlib.contextmanager
-    def _watching(self, function: Callable[..., object], inputs: object) -> Iterator[None]:
+    def _watching(
+        self, inputs: object, may_lose: Callable[[Site], bool] = lambda site: True
+    ) -> Iterator[None]:
         """Refuse a trace that the vendor would accept, and a wafer would get wrong."""
-        if not self._vendor.is_csx or self._executor is None:
+        if self._execution is None:
             yield
             return
         vendor = self._vendor._impl  # noqa: SLF001
         models = list(vendor._compiled_models)  # noqa: SLF001
-        initial_tensors = {model: [*model.parameters(), *model.buffers()] for model in models}
+        weights = list(wafer.carried_by(self._modules, self._stand_ins))
         watch = UpdateWatch([inputs, vendor.state_dict() | {"model": None}])
-
-        def announce(model: nn.Module, module: nn.Module) -> None:
-            if vendor._active_model_id is None:  # noqa: SLF001
-                _announce_model(module if module in initial_tensors else model, ())
-
+        finder = state.StateFinder(self._execution.batch)
         before = snapshot(GLOBAL[1:])  # Python's and numpy's, whose draws `watch` cannot see
-        with (
-            self._run.stepping(function, self._stand_ins),
-            wafer.watching_calls(models, announce),
-            HostConstants(inputs) as constants,
-            watch,
-        ):
+        constants = HostConstants(inputs)
+        with wafer.watching_calls(models, finder.before_forward), finder, constants, watch:
             yield
         constants.end_step()
-        self._constants.append(constants)
-        carried = [vendor.state_dict(), initial_tensors.get(vendor.model)]
-        noise = map(frozen_input, constants.refused)
-        self._refuse(distinct([*map(wafer.lost_update, watch.lost(carried)), *noise]))
+        if self._traced_callbacks is not None:  # a loop's body compares them at each call
+            self._constants.append(constants)
+        held = vendor.state_dict() | {"detached_stateful": [*state.library_owned.keys()]}
+        carried = [held, weights]
+        lost = map(wafer.lost_update, filter(may_lose, watch.lost(carried)))
+        self._refuse(distinct([*lost, *map(frozen_input, constants.refused)]))
         if snapshot(GLOBAL[1:]) != before:
             uploads = distinct(map(frozen_input, constants.values))  # which have a line
             self._refuse(uploads or [wafer.frozen_draw(calling_site())])
-        self._captures += watch.constants(carried)
+        self._captures += watch.constants([carried, vendor.state_dict()])
 
     def _refuse_changed_constants(self) -> None:
         self._refuse(distinct(found for each in self._constants for found in each.changed_since()))
@@ -214,13 +245,13 @@ class _CerebrasMode(Backend):
             raise PortabilityError(findings)
 
     def _unreadable(self, values: object) -> list[Finding]:
-        asked = set(map(id, tensors_in(values))) - set(map(id, self._results))
-        if not (asked and self._vendor.is_csx):
+        if (execution := self._execution) is None:
             return []
-        if not asked.isdisjoint(map(id, tensors_in(self._repeated))):
+        asked = set(map(id, tensors_in(values))) - execution.results.keys()
+        if execution.number and not asked.isdisjoint(map(id, tensors_in(execution.batch))):
             return [wafer.batch_read(calling_site())]
-        models = self._vendor._impl._compiled_models  # noqa: SLF001
-        if not asked.isdisjoint(map(id, wafer.carried_by(models, self._stand_ins))):
+        carried = wafer.carried_by(self._modules, self._stand_ins)
+        if asked and not asked.isdisjoint(map(id, carried)):
             return [wafer.state_read(calling_site())]
         return []
 
@@ -245,11 +276,18 @@ class _CerebrasMode(Backend):
         def call(args: Any, kwargs: Any) -> None:  # the vendor inspects it, so no builtin will do
             function(*args, **kwargs)
 
-        if self._executor is not None:
-            self._refuse(self._unreadable((args, kwargs)))
-            cstorch.step_closure(call)(args, kwargs)
+        body, execution = self._wafer_body(), self._execution
+        if body and execution and (execution.has_run or not (body.is_marked or body.is_paused)):
+            body.on_host(functools.partial(function, *args, **kwargs))
+        elif self._executor is not None and (execution or not self._is_in_a_plain_body()):
+            with unwatched(self):
+                self._refuse(self._unreadable((args, kwargs)))
+                cstorch.step_closure(call)(args, kwargs)
         elif self.capabilities.numbers:
             super().on_host(function, *args, **kwargs)
+
+    def _is_in_a_plain_body(self) -> bool:
+        return (body := current_body(self)) is not None and not body.is_marked
 
     def _execute(
         self,
@@ -284,19 +322,20 @@ class _CerebrasMode(Backend):
             loader, num_steps=left, checkpoint_steps=every
         )
         self._run, self._captures, self._constants = wafer.ReplayedLoop(), [], []
+        if self._vendor.is_csx:
+            self._execution = Execution(self._executor, self._lowered)
+        run: Any = self._execution.batches(position) if self._execution else iter(self._executor)
         try:
-            run = position.counted(self._executor) if self._vendor.is_csx else self._executor
-            for number, batch in enumerate(run):
-                self._repeated = batch if number else None
-                yield batch
-                self._refuse(self._run.end_iteration())
-                self._refuse_changed_constants()
-            self._executed(self._executor.artifact_dir)
+            with contextlib.closing(run):
+                for batch in run:
+                    yield batch
+                    self._refuse(self._run.end_iteration())
+                    self._refuse_changed_constants()
         finally:
-            self._executor, self._repeated, self._results = None, None, []
+            self._executor = self._execution = None
 
-    def _executed(self, artifacts: Path) -> None:
-        """Called with the vendor's artifacts as a run of `batches` ends."""
+    def _lowered(self) -> None:
+        """Called once the first step of a run has been lowered."""
 
     def mend_model(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         return assignable_device(model)
@@ -304,8 +343,8 @@ class _CerebrasMode(Backend):
     def move_model(self, model: nn.Module) -> None:
         cstorch.compile(model, self._vendor)
         # That returns a bare function, which only names the active model and calls it.
-        # A hook does the same, and lets users keep their Module.
-        model.register_forward_pre_hook(_announce_model)
+        # `state.StateFinder` names it instead, and users keep their Module.
+        self._modules.update(model.modules())
 
     def adopt(self, optimizer: Any) -> None:
         super().adopt(optimizer)
@@ -315,18 +354,22 @@ class _CerebrasMode(Backend):
             self._stand_ins[optimizer] = OptimizerProxy(optimizer)
 
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
-        if self._vendor.is_csx and (self._traced_callbacks is None or self._executor is None):
-            raise SetupError(
-                "On Cerebras, call optimizer.step() in a function marked @backend.step, "
-                "and call that in a loop over backend.batches()."
-            )
-        self._run.updated = True
+        body, self._run.updated = self._wafer_body(), True
+        if body is not None and not body.is_paused:
+            body.update(optimizer, update)
+        elif self._vendor.is_csx and (self._traced_callbacks is None or self._executor is None):
+            raise SetupError("On Cerebras, call optimizer.step() in a loop over backend.batches().")
+        else:
+            self._step_optimizer(optimizer, update)
+
+    def _step_optimizer(self, optimizer: Any, update: Callable[[], None]) -> None:
         with suspended():
             self._stand_ins[optimizer].step(update)
 
     def after_step(self, callback: Callable[[], None]) -> None:
         if self._traced_callbacks is None:
-            callback()
+            with unwatched(self):
+                callback()
         else:
             self._traced_callbacks.append(callback)
 
@@ -335,6 +378,8 @@ class _CerebrasMode(Backend):
             self._require_checkpoint_step()
             callback()
 
+        if (body := self._wafer_body()) is not None and not body.is_paused:
+            body.before_state_is_read()
         if self._executor is None:
             callback()
         elif StepClosureContext.step_closure_stack:  # `on_host` has waited for the step already
@@ -355,18 +400,7 @@ class _CerebrasMode(Backend):
         return self._executor
 
 
-def _export(result: object) -> None:
-    """The first step fixes what a wafer sends, and the loop may first ask for `result` later."""
-    on_wafer = (tensor for tensor in tensors_in(result) if tensor.device.type == "lazy")
-    sendable = [tensor for tensor in on_wafer if not is_cbfloat16_tensor(tensor)]
-    cstorch.step_closure(lambda results: None)(sendable)
-
-
-def _announce_model(model: nn.Module, args: object) -> None:
-    vendor = cstorch.backend()._impl  # noqa: SLF001
-    is_announced = vendor._active_model_id is not None and vendor.model is model  # noqa: SLF001
-    if model in vendor._compiled_models and not is_announced:  # noqa: SLF001
-        vendor.register_active_model(model, vendor._compiled_models[model])  # noqa: SLF001
+_announce_model = nothing  # a hook that released pickles name
 
 
 def configuration_file() -> Path:
@@ -421,13 +455,16 @@ class CerebrasValidateBackend(_CerebrasMode):
         os.environ["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', '')}"
         super().__init__("CSX", validate_only=True, **options)
         self.inspector = Inspector()
+        self.lowerings: list[Lowering] = []  # those of all its loops
 
     @property
     def lowering(self) -> Lowering | None:
         """What the last run of `batches` lowered."""
         return self.inspector.lowering
 
-    def _executed(self, artifacts: Path) -> None:
-        lowering = self.inspector.lowering = read_lowering(artifacts / "cirh.mlir")
+    def _lowered(self) -> None:
+        lowering = read_lowering(self._executor.artifact_dir / "cirh.mlir")
+        self.inspector.lowering = lowering
+        self.lowerings.append(lowering)
         if lowering.frozen:
             self._refuse(distinct(map(frozen_input, self._captures or [calling_site()])))

@@ -104,10 +104,10 @@ class Feed:
             if short and ahead < (self.left or 0):
                 difference = f"The last batch of an epoch has {short} examples and not {size}"
                 raise PortabilityError([wafer.other_shape(site, difference)])
-        limit = min(filter(None, [self.left, length, _MAX_BATCHES])) if read else 0
+        limit = min(filter(None, [self.left, length, _MAX_BATCHES])) if read else 1
         run, unread = wafer.ReplayedLoop(), _MAX_BYTES
         with put_back(), contextlib.closing(self._on_host()) as batches:
-            for batch in itertools.islice(batches, limit if limit > 1 else 0):
+            for batch in itertools.islice(batches, limit):
                 if findings := run.reshaped(batch, site):
                     raise PortabilityError(findings)
                 if (unread := unread - sum(x.nbytes for x in tensors_in(batch))) < 0:

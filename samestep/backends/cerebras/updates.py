@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from samestep.utils.callers import Site, calling_site
+from samestep.utils.torch_internals import version_of
 from samestep.utils.trees import tensors_in
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
@@ -52,7 +53,7 @@ class UpdateWatch(TorchFunctionMode):
             if tensor not in self._seen:
                 self._seen[tensor] = None
                 if not (name in _OVERWRITES and tensor is args[0]) and _predates_step(tensor):
-                    facts = tensor._version, _memory(tensor), calling_site()  # noqa: SLF001
+                    facts = version_of(tensor), _memory(tensor), calling_site()
                     self._reads.append(_TensorRead(weakref.ref(tensor), *facts))
         result = func(*args, **kwargs)
         self._seen.update(dict.fromkeys(tensors_in(result)))
@@ -72,7 +73,7 @@ class UpdateWatch(TorchFunctionMode):
         safe = self._safe(carried)
         for reference, version, memory, site in self._reads:
             tensor = reference()
-            changed = tensor is None or tensor._version != version or not _predates_step(tensor)  # noqa: SLF001
+            changed = tensor is None or version_of(tensor) != version or not _predates_step(tensor)
             if changed and memory not in safe:
                 yield site
 

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
-import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep._errors import SamestepWarning, UsageError
 from samestep.backends.base import Capabilities, P, R
 from samestep.backends.inspector import Inspector
+from samestep.backends.replay.body import ReplayedBody, marked_step, unwatched
+from samestep.backends.replay.gradients import is_in_a_window
+from samestep.backends.strict.body import StrictBody, StrictServices
 from samestep.backends.strict.history import History
 from samestep.backends.strict.reading import ReadChecker
 from samestep.backends.strict.snapshot import watching_models, watching_optimizers
@@ -24,6 +26,7 @@ from samestep.backends.strict.trace import StepTrace
 from samestep.backends.strict.tracer import Tracer
 from samestep.backends.torch_native import CPUBackend
 from samestep.data import Batches, LoaderSource, Split
+from samestep.loop.bodies import LoopBody, current_body
 from samestep.loop.dropout.rows import cloned
 from samestep.quirks import wafer
 from samestep.quirks.findings import CEREBRAS, VENDORS, XLA, Finding, PortabilityError, distinct
@@ -58,11 +61,10 @@ class StrictInspector(Inspector):
             self._collected = None
             findings[:] = distinct(findings)
 
-    def add(self, trace: StepTrace, findings: list[Finding]) -> None:
-        """Count a step. Report its `findings`."""
+    def add(self, trace: StepTrace) -> None:
+        """Count a step."""
         self._graphs.add(trace.xla_graph)
         self._host_reads += trace.host_reads
-        self.report(findings)
 
     def report(self, findings: list[Finding]) -> None:
         """Raise `findings`, unless they are being gathered."""
@@ -97,14 +99,15 @@ class StrictBackend(CPUBackend):
         self._tracer = self.inspector.tracer
         self._ours: weakref.WeakSet[Any] = weakref.WeakSet()
         self._loops: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
-        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._carried = WeakIdKeyDictionary()
         self._run: wafer.ReplayedLoop | None = None
         self._reads: ReadChecker | None = None
         self._warned: set[str] = set()
         self._last_run_site = NOWHERE
         self._host_calls: list[Callable[[], None]] = []
         self._mender = Mender(*self._vendors)
-        self._mender.report = self._tracer.report
+        self._mender.report = self._report_mend
         self.mends_used = self._mender.used
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -127,16 +130,33 @@ class StrictBackend(CPUBackend):
             run = self._run if self._tracer.trace is None else None
             run = run or wafer.ReplayedLoop()
             self._report(run.untraced(function))
-            with (
-                run.stepping(function, self._ours),
-                self._watching(history, (args, kwargs), replayed=True),
-                self._mender.active(),
-            ):
-                result = function(*args, **kwargs)
-            is_whole_step = self._tracer.trace is None
-            return self._reads.returned(result) if self._reads and is_whole_step else result
+            with marked_step(self, function, (args, kwargs)) as results:
+                with (
+                    run.stepping(function, self._ours),
+                    self._watching(history, (args, kwargs), replayed=True),
+                    self.mending(),
+                ):
+                    result = function(*args, **kwargs)
+                is_whole = self._tracer.trace is None
+                results.append(self._reads.returned(result) if self._reads and is_whole else result)
+            return cast(R, results[0])
 
         return run_step
+
+    def mending(self) -> contextlib.AbstractContextManager[object]:
+        return self._mender.active()
+
+    def loop_body(self, length: Callable[[], int | None]) -> LoopBody:
+        services = StrictServices(
+            self._tracer,
+            functools.partial(self._recording, carries=True),
+            self.inspector.add,
+            self._report,
+            self._refusals,
+            self._carried,
+        )
+        is_wafer = CEREBRAS in self._vendors and self.world_size == 1
+        return StrictBody(services, self.mending, self._modules, self._ours, length, is_wafer)
 
     def batches(
         self,
@@ -150,6 +170,20 @@ class StrictBackend(CPUBackend):
         return batches.through(self._as_one_run)
 
     def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        body = current_body(self)
+        if isinstance(body, ReplayedBody) and not (body.is_marked or body.is_paused):
+            body.on_host(functools.partial(function, *args, **kwargs))
+            return
+        with unwatched(self):
+            self._on_host(function, args, kwargs)
+
+    def when_state_is_readable(self, callback: Callable[[], None]) -> None:
+        body = current_body(self)
+        if isinstance(body, ReplayedBody) and not body.is_paused:
+            body.before_state_is_read()
+        self.on_host(callback)
+
+    def _on_host(self, function: Callable[..., object], args: Any, kwargs: Any) -> None:
         send, findings = super().on_host, self._refusals((args, kwargs))
 
         def call() -> None:
@@ -166,19 +200,18 @@ class StrictBackend(CPUBackend):
             self._tracer.trace.findings += findings
             self._host_calls.append(call)
 
-    def to_host(self, tensor: Tensor) -> Tensor:
-        if self._reads and self._tracer.trace is None and not _called_by_the_library():
-            self._report(self._refusals(tensor))
-            if self._reads.is_result(tensor):
-                self._warn_once(wafer.early_read(calling_site()))
-        return super().to_host(tensor)
-
     def _refusals(self, values: object) -> list[Finding]:
         if self._reads is None:
             return []
         with self._tracer.paused():
-            carried = wafer.carried_by(self._models, self._ours)
+            carried = wafer.carried_by(self._modules, self._ours)
             return distinct(self._reads.judge(values, carried))
+
+    def _report_mend(self, finding: Finding) -> None:
+        body = current_body(self)
+        if self._tracer.trace is None and isinstance(body, ReplayedBody):  # a read has ended it
+            body.refuse(finding)
+        self._tracer.report(finding)
 
     def _warn_once(self, finding: Finding) -> None:
         """For what only a wafer refuses, in programs that may never be meant for one."""
@@ -215,18 +248,34 @@ class StrictBackend(CPUBackend):
         if self._tracer.trace is not None:  # nested in another step
             yield
             return
-        self._host_calls.clear()
-        tracer, arguments = self._tracer, list(tensors_in(inputs))
-        shapes = [(tensor.shape, tensor.dtype) for tensor in arguments]
+        shapes = [(tensor.shape, tensor.dtype) for tensor in tensors_in(inputs)]
         trace = StepTrace(shapes, self._run, replayed)
+        with self._recording(trace, inputs, carries=replayed, calls_host=False):
+            yield
+        self.inspector.add(trace)
+        self._report(distinct(trace.findings + history.add(trace)))
+        self._call_host()
+
+    @contextlib.contextmanager
+    def _recording(
+        self, trace: StepTrace, inputs: object, *, carries: bool, calls_host: bool = True
+    ) -> Iterator[None]:
+        self._host_calls.clear()
+        tracer, modules = self._tracer, self._modules if carries else ()
         with (
-            watching_models(tracer, trace, self._models, self._ours),
+            watching_models(tracer, trace, modules, self._others_carried()),
             watching_optimizers(tracer, self._ours),
-            tracer.recording(trace, arguments),
+            tracer.recording(trace, list(tensors_in(inputs))),
         ):
             yield
-        findings = filter(self._applies, trace.findings + history.add(trace))
-        self.inspector.add(trace, distinct(findings))
+        if calls_host:
+            self._call_host()
+
+    def _others_carried(self) -> Iterator[Tensor]:
+        yield from wafer.carried_by((), self._ours)
+        yield from self._carried.keys()
+
+    def _call_host(self) -> None:
         while self._host_calls:
             self._host_calls.pop(0)()
 
@@ -241,7 +290,10 @@ class StrictBackend(CPUBackend):
 
     def move_model(self, model: nn.Module) -> None:
         super().move_model(model)
-        self._models.add(model)
+        self._modules.update(model.modules())
+        for tensor in (*model.parameters(), *model.buffers()):  # a loop's body may have made it
+            self._tracer.placement.put_on_device(tensor)
+            self._tracer.mark_as_old(tensor)
 
     def adopt(self, optimizer: Any) -> None:
         super().adopt(optimizer)
@@ -250,9 +302,15 @@ class StrictBackend(CPUBackend):
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
         if self._run is not None:
             self._run.updated = True
-        if self._tracer.trace is None:
+        body = current_body(self)
+        if isinstance(body, ReplayedBody) and not body.is_paused:
+            body.update(optimizer, update)
+            return
+        if self._tracer.trace is None and is_in_a_window(optimizer):
+            self._report([wafer.unmarked_update(calling_site())])
+        elif self._tracer.trace is None:
             self._warn_once(wafer.unmarked_update(calling_site()))
-        # Outside `step` this is an ordinary loop, which XLA runs and no wafer replays.
+        # Outside a step, XLA runs the update as a graph, and no wafer replays it.
         history = self._loops.setdefault(optimizer, History())
         with self._watching(history, (), replayed=False), suspended():
             update()
@@ -263,11 +321,3 @@ class StrictBackend(CPUBackend):
 
     def trace_id(self) -> object:
         return self._run
-
-
-def _called_by_the_library() -> bool:
-    """Whether the caller serves our own code, such as a checkpoint or the divergence check."""
-    frames = traceback.walk_stack(sys._getframe(2))  # noqa: SLF001
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    caller = next(name for name in modules if name != map_tensors.__module__)
-    return bool(caller.startswith("samestep.") and not caller.startswith("samestep.compat_tests"))

@@ -31,6 +31,9 @@ class Placement:
     def put_on_host(self, result: object) -> None:
         self._host.update({memory_of(tensor) for tensor in tensors_in(result)} - {NoMemory})
 
+    def put_on_device(self, tensor: Tensor) -> None:
+        self._host.discard(memory_of(tensor))
+
     def asked_for(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Location | None:

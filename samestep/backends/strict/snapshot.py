@@ -20,7 +20,7 @@ from samestep.backends.strict.trace import StepTrace
 from samestep.backends.strict.tracer import Tracer
 from samestep.quirks import wafer
 from samestep.quirks.findings import CEREBRAS, Finding
-from samestep.utils.callers import NOWHERE, Site, calling_site
+from samestep.utils.callers import NOWHERE, Site
 from samestep.utils.trees import leaves
 
 _TORCHS_OWN = ("state", "param_groups", "defaults", "_opt_called", "_step_count")
@@ -170,25 +170,15 @@ def _source_lines(cls: type) -> list[tuple[Site, str]]:
 
 @contextlib.contextmanager
 def watching_models(
-    tracer: Tracer, trace: StepTrace, models: Collection[nn.Module], optimizers: Iterable[Any]
+    tracer: Tracer, trace: StepTrace, modules: Collection[nn.Module], others: Iterable[Tensor]
 ) -> Iterator[None]:
-    """Add to the block's trace each update that a wafer would lose."""
-    if not (models and trace.replayed):  # without a prepared model, what is carried is unknown
+    """Add to the block's trace each update that a wafer would lose. It carries `others` too."""
+    if not modules:  # without a prepared model, what is carried is unknown
         yield
         return
-    carried: list[Tensor] = []
-    called: list[nn.Module] = []
-
-    def on_call(model: nn.Module, module: nn.Module) -> None:
-        if not called:
-            called.append(module if module in models else model)
-            carried.extend([*called[0].parameters(), *called[0].buffers()])
-        elif module in models and module is not called[0]:
-            trace.findings.append(wafer.second_model(calling_site()))
-
-    with wafer.watching_calls(models, on_call):
-        yield
-    carried += wafer.carried_by((), optimizers)
+    carried = list(wafer.carried_by(modules, ()))
+    yield
+    carried += others
     carried += [tensor.grad for tensor in carried if tensor.is_leaf and tensor.grad is not None]
     safe = {tracer.origin_of(tensor).serial for tensor in carried}
     trace.findings += [

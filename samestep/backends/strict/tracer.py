@@ -104,6 +104,10 @@ class Tracer:
         finally:
             self._pauses -= 1
 
+    @property
+    def is_paused(self) -> bool:
+        return self._pauses > 0
+
     def origin_of(self, tensor: Tensor) -> Origin:
         memory = memory_of(tensor)
         if memory not in self._origins:

@@ -26,6 +26,7 @@ from samestep.backends.xla.wiring import wiring_on
 from samestep.data import LoaderSource
 from samestep.data.batch_tree import to_device
 from samestep.distributed.transport import Transfer, Transport
+from samestep.loop.bodies import LoopBody
 from samestep.quirks.findings import XLA
 from samestep.quirks.mends import Mender, suspended
 from samestep.quirks.mends.recomputation import BY_DEVICE
@@ -260,6 +261,21 @@ class XLABackend(Backend):
         wiring = wiring_on(self.device) if self._depth == 1 else contextlib.nullcontext()
         with wiring, self._mender.active():
             yield
+
+    def mending(self) -> contextlib.AbstractContextManager[object]:
+        return self._mender.active()
+
+    def loop_body(self, length: Callable[[], int | None]) -> LoopBody:
+        return LoopBody(self._iteration)
+
+    @contextlib.contextmanager
+    def _iteration(self) -> Iterator[None]:
+        """An update runs the graph so far, so that reads can follow it. This runs the rest."""
+        wiring = wiring_on(self.device)
+        with contextlib.nullcontext() if self._depth else wiring, self.mending():
+            yield
+        if not self._depth and (self._recorded or wiring.has_calls):
+            self._run_graph()
 
     def to_host(self, tensor: Tensor) -> Tensor:
         if self._recorded and self._depth == 0:  # reading a collective that has not run aborts

@@ -53,6 +53,11 @@ class Wiring(TorchFunctionMode):
             self._connect((result,))
         return result
 
+    @property
+    def has_calls(self) -> bool:
+        """Whether a call has taken or made a tensor since the last graph ran."""
+        return bool(self._edges)
+
     @contextlib.contextmanager
     def updating(self, optimizer: Any) -> Iterator[None]:
         """Around an update by rules. Its many calls follow from its parameters, so skip them."""

@@ -102,13 +102,13 @@ class TracedValues:
         self._trace: object = None
         self._values: object = None
 
-    def require_unchanged(self, backend: Backend, options: Sequence[HostOptions]) -> None:
-        """Raise a `SetupError` if `options` changed since the last step of the same trace."""
+    def change(self, backend: Backend, options: Sequence[HostOptions]) -> SetupError | None:
+        """The error to raise if `options` changed since the last step of the same trace."""
         trace, values = backend.trace_id(), [(o.layout, o.plain_values) for o in options]
         changed = trace is not None and trace is self._trace and values != self._values
         self._trace, self._values = trace, values
-        if changed:
-            raise _not_retraced(f"In {self._owner}, a hyperparameter changed on the host")
+        cause = f"In {self._owner}, a hyperparameter changed on the host"
+        return _not_retraced(cause) if changed else None
 
 
 def _not_retraced(cause: str) -> SetupError:

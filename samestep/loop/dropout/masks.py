@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -47,9 +47,13 @@ class DropoutMasks:
         saved_positions: `position` as each state was returned by `torch.get_rng_state`.
     """
 
-    def __init__(self, state: Carried, ranks: int, size: int) -> None:
-        """Each of `ranks` ranks has `size` examples, where that is known."""
+    def __init__(self, state: Carried, ranks: int, size: int, on_key: Callable[[], object]) -> None:
+        """Each of `ranks` ranks has `size` examples, where that is known.
+
+        `on_key` is called once the step's number has been read.
+        """
         self._state, self._ranks, self._size = state, ranks, size
+        self._on_key = on_key
         self._counts: Counter[int | None] = Counter()
         self._calls: dict[tuple[int, int], tuple[int, Rows | None]] = {}
         self._key: Tensor | None = None
@@ -70,6 +74,7 @@ class DropoutMasks:
         if self._key is None:
             seed, step = self._state["seed"].long(), self._state["step"].long()
             self._key = _fifth_power((_fifth_power(seed) + step + residue("step")) % _PRIME)
+            self._on_key()
         stride, start = (
             self._key * residue(call, part, rows is None) + residue(call, part) for part in "ab"
         )

@@ -16,6 +16,7 @@ from torch.overrides import (
     _get_current_function_mode,
     _get_current_function_mode_stack,
     _pop_mode_temporarily,
+    handle_torch_function,
 )
 
 from samestep.loop.dropout.masks import DropoutMasks
@@ -31,14 +32,19 @@ _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 @contextlib.contextmanager
-def portable_dropout(state: Carried, ranks: int, arguments: object) -> Iterator[None]:
-    """Run one step. If it draws no mask, as in evaluation, it is not counted."""
+def portable_dropout(
+    state: Carried, ranks: int, arguments: object, *, ends_early: bool = False
+) -> Iterator[None]:
+    """Run one step. If it draws no mask, as in evaluation, it is not counted.
+
+    A step that `ends_early`, before the block does, is counted with its first mask.
+    """
     importlib.import_module("torch._dynamo")  # which replaces manual_seed, and must not keep ours
     tracker = RowTracker(arguments)
-    masks = DropoutMasks(state, ranks, tracker.size)
+    masks = DropoutMasks(state, ranks, tracker.size, lambda: ends_early and state["step"].add_(1))
     with diverted(_DETOURS), _DropoutMode(tracker, masks):
         yield
-    if masks.were_drawn:
+    if masks.were_drawn and not ends_early:
         state["step"].add_(1)
 
 
@@ -94,7 +100,9 @@ class _DropoutMode(Resumable):
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
         is_backward = func in _BACKWARDS and self.masks.were_drawn  # it may compute them again
-        if is_backward or name == "multi_head_attention_forward":
+        if is_backward:
+            return self._backward(func, args, kwargs)
+        if name == "multi_head_attention_forward":
             with self:
                 return _inlined(func)(*args, **kwargs)
         result = NotImplemented
@@ -110,6 +118,18 @@ class _DropoutMode(Resumable):
             result = func(*args, **kwargs)
         self._tracker.follow(name, func, args, kwargs, result)
         return result
+
+    def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Stay active in the backward pass, which the modes beneath still see as one call."""
+
+        @functools.wraps(func)
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            if _get_current_function_mode_stack():
+                return handle_torch_function(backward, (), *args, **kwargs)
+            with self:
+                return _inlined(func)(*args, **kwargs)
+
+        return backward(*args, **kwargs)
 
     def _dropout(
         self,

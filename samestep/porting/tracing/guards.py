@@ -41,6 +41,7 @@ _RANDOM = ("random", "_random", "secrets", "numpy.random")
 # Their results follow from their arguments. The last three only report.
 _PURE = {
     *("torch", "numpy", "samestep.porting", "samestep.optimizers.schedules", "builtins", "abc"),
+    "samestep.quirks.mends",  # whose detours call the original during an update
     *(folder.strip(os.sep) for folder in VENDOR_FOLDERS),
     "samestep.scripts.patching",  # torch's own functions, under `samestep run`
     *("math", "cmath", "numbers", "fractions", "statistics", "operator", "itertools", "functools"),
@@ -366,8 +367,15 @@ def _items_of(value: Any) -> dict[Any, Any] | None:
 
 
 def _unpatched(held: dict[Any, Any]) -> dict[Any, Any]:
-    real = ((key, REPLACED.get(id(value), value)) for key, value in held.items())
+    real = ((key, REPLACED.get(id(value), _undiverted(value))) for key, value in held.items())
     return {key: value for key, value in real if value is not ABSENT}
+
+
+def _undiverted(value: Any) -> Any:
+    """The function that a mend stands in for, as it does only inside a step."""
+    while type(value) is types.FunctionType and "diverts" in vars(value):
+        value = vars(value)["diverts"]
+    return value
 
 
 def _array_contents(array: np.ndarray) -> dict[int, Any]:
@@ -380,7 +388,7 @@ def _metadata(tensor: Tensor) -> dict[int, str]:
 
 
 def _same(one: Any, other: Any) -> bool:
-    if one is other:
+    if one is other or _undiverted(one) is other:
         return True
     if type(one) is types.FunctionType:  # torch wraps a class's `step` when one is first built
         return hasattr(one, "hooked") and getattr(one, "__wrapped__", None) is other

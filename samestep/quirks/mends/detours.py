@@ -65,4 +65,5 @@ def _detour(handler: Handler, original: Callable[..., Any]) -> Callable[..., Any
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
 
+    vars(detour)["diverts"] = original  # so that a port takes it for no change
     return detour

@@ -1,0 +1,96 @@
+"""Sorts the calls that a torch function mode sees."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samestep.utils.torch_internals import version_of
+from samestep.utils.trees import tensors_in
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_READS = _names(
+    "item tolist numpy __array__ __repr__ __format__ __bool__ __int__ __float__ __index__ "
+    "__complex__ __contains__ equal allclose is_nonzero __reduce_ex__ untyped_storage"
+)
+_QUESTIONS = _names(
+    "size dim ndimension numel nelement __len__ stride storage_offset element_size is_contiguous "
+    "is_floating_point is_complex is_inference is_pinned get_device data_ptr result_type __hash__ "
+    "register_hook retain_grad _set_grad_enabled"
+)
+_VIEW_ATTRIBUTES = _names("T mT H mH data real imag")
+_ADDITIONS = _names("add_ sub_ __iadd__ __isub__ index_add_ scatter_add_ __setitem__")
+_FROM_DATA = _names("tensor as_tensor asarray")
+#: These update running statistics, and leave the tensors' versions as they were.
+_NORMS = _names("batch_norm instance_norm")
+
+
+class TorchCall(NamedTuple):
+    """One call of a function, a method or an attribute."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    name: str
+    tensors: list[Tensor]
+
+    @classmethod
+    def of(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchCall:
+        name = getattr(function, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            attribute = getattr(function.__self__, "__name__", "")
+            name = f".{attribute}" + ("" if name == "__get__" else "=")
+        return cls(function, args, kwargs, name, list(tensors_in((args, kwargs))))
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    @property
+    def is_question(self) -> bool:
+        """It needs no value and makes no tensor, as for a shape."""
+        if self.name.startswith("."):
+            return self.name[1:].removesuffix("=") not in _VIEW_ATTRIBUTES
+        return self.name in _QUESTIONS or (self.name == "type" and len(self.args) == 1)
+
+    @property
+    def is_read(self) -> bool:
+        """It gives Python a value, whatever device it names."""
+        return self.name in _READS or (self.name in _FROM_DATA and _lists_tensors(self.args))
+
+    @property
+    def is_backward(self) -> bool:
+        return self.name == "backward"
+
+    @property
+    def is_addition(self) -> bool:
+        """It adds to its first argument, as to a running total or a table of results."""
+        return self.name in _ADDITIONS
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.is_addition or (self.name.endswith("_") and not self.name.endswith("__"))
+
+    @property
+    def updates_statistics(self) -> bool:
+        return self.name in _NORMS
+
+
+def _lists_tensors(args: tuple[Any, ...]) -> bool:
+    return bool(args) and isinstance(args[0], list | tuple) and any(True for _ in tensors_in(args))
+
+
+def memory_id(tensor: Tensor) -> int:
+    """What a tensor shares with its views."""
+    with torch._C.DisableTorchFunction():  # noqa: SLF001
+        return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)  # noqa: SLF001
+
+
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    with torch._C.DisableTorchFunction():  # noqa: SLF001
+        return list(map(version_of, tensors))

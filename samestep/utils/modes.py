@@ -1,0 +1,52 @@
+"""Enters and leaves torch function modes that are not the innermost, as a loop's body needs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
+from torch.utils._device import DeviceContext
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def _above(depth: int) -> Iterator[None]:
+    """Take all but the lowest `depth` modes off the stack for the block."""
+    with contextlib.ExitStack() as block:
+        for _ in _get_current_function_mode_stack()[depth:]:
+            block.enter_context(_pop_mode_temporarily())
+        yield
+
+
+class ModeLayer:
+    """Contexts whose modes lie beneath the program's own, and end at any time."""
+
+    _all: list[Any] = []  # noqa: RUF012
+
+    def __init__(self) -> None:
+        self._contexts = contextlib.ExitStack()
+        self._modes: list[Any] = []
+
+    def enter(self, context: contextlib.AbstractContextManager[T], *, lowest: bool = False) -> T:
+        """Enter `context` above all layers, or with `lowest` beneath them."""
+        stack = _get_current_function_mode_stack()
+        floor = int(bool(stack) and isinstance(stack[0], DeviceContext))  # torch wants it there
+        ours = [depth for depth, mode in enumerate(stack, 1) if mode in self._all]
+        depth = floor if lowest else max(ours, default=floor)
+        with _above(depth):
+            result = self._contexts.enter_context(context)
+            added = _get_current_function_mode_stack()[depth:]
+        self._modes += added
+        self._all.extend(added)
+        return result
+
+    def close(self) -> None:
+        stack, modes, self._modes = _get_current_function_mode_stack(), self._modes, []
+        own = [depth for depth, mode in enumerate(stack, 1) if mode in modes]
+        for mode in modes:
+            self._all.remove(mode)
+        with _above(max(own, default=len(stack))):
+            self._contexts.close()
