@@ -107,6 +107,15 @@ CASES = {
     "dimensions out of order": lambda x: x.sum((-1, -2)) + x.mean((2, 1)) + x.norm(dim=(2, 1)),
     "distances by default": lambda x: torch.cdist(x[0], x[1]),
     "activations in place": lambda x: F.hardswish(x * 2, True) + (x.detach().abs() + 2).acosh_(),
+    "integers among floats": lambda x: x.addcmul(n := x.long(), x, value=0.5)
+    + x.addcdiv(n, x.cos() + 2, value=0.5)
+    + (x > 0).asin(),
+    "ties in a running maximum": lambda x: (x > 0).cummax(1).indices + x.round().cummax(1).indices,
+    "a result given with out=": lambda x: torch.amax(x.detach(), out=x.new_zeros(()).detach()),
+    "a spectrum": lambda x: torch.fft.rfft(x).abs(),
+    "rows put back in order": lambda x: (order := x[:, 0, 0].topk(4).indices).sum()
+    + x.index_copy(0, order, x).index_add(0, order, x).index_fill(0, order[:1], 2),
+    "a copy that broadcasts": lambda x: torch.empty_like(x).copy_(x[0, 0]),
     "a sign from a number": lambda x: x.copysign(-0.0),
     "a scalar squeezed": lambda x: torch.squeeze_copy(x.sum(), [0]),
     "a draw with deviations": lambda x: torch.normal(2.0, x.detach() * 0),

@@ -30,7 +30,12 @@ def test_ours_take_the_place_of_the_vendors_inexact_decompositions(tracer):
     assert tracer.run(rewrites_used)[0] >= {"triangles", "near-zero"}
 
 
-REFUSED = {"a write through unfold", "a write to a diagonal", "a scalar squeezed"}
+REFUSED = {
+    "a write through unfold",
+    "a write to a diagonal",
+    "a scalar squeezed",
+    "a spectrum",
+}
 
 
 def lowers(backend, names):

@@ -37,3 +37,10 @@ def test_a_tensor_on_the_host_is_left_alone():
         infinity = torch.full((2,), -torch.inf)
         assert torch.func.functionalize(torch.amax)(infinity) == -torch.inf
     assert "Amax" in torch.ones(2, requires_grad=True).amax().grad_fn.name()
+
+
+def test_complex_doubles_are_refused_for_as_long_as_the_vendor_loses_half_of_them():
+    xla, number = ss.get_backend("xla"), torch.tensor([1 + 2j], dtype=torch.complex128)
+    assert number.to(xla.device).cpu() == 1
+    with pytest.raises(ss.UsageError, match="complex128"):
+        torch.fft.rfft(xla.tensor(torch.ones(4, dtype=torch.float64)))

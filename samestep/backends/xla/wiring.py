@@ -102,7 +102,7 @@ class Wiring(TorchFunctionMode):
         """A read runs a graph of its own, which needs the mark too."""
         if func.__name__ == "to" and not any(map(_is_host, (*args[1:], *kwargs.values()))):
             return
-        pending = [arg for arg in args if type(arg) is Tensor and arg.is_xla]
+        pending = [arg for arg in args if type(arg) is Tensor and arg.device.type == "xla"]
         if pending and any(_XLAC._check_tensor_need_materialization(pending)):  # noqa: SLF001
             _XLAC._xla_sync_multi([*pending, self._mark()], [], True, False)  # noqa: SLF001
 

@@ -18,7 +18,7 @@ from samestep.processes.child import Lost, forked
 #: From best to worst. An operator has the worst of its samples'.
 VERDICTS = ("untried", "right", "lowers", "dynamic", "slow", "failing", "wrong")
 
-_Case = tuple[Sample, Reference]
+Case = tuple[Sample, Reference]
 
 
 @dataclass
@@ -34,7 +34,7 @@ class OperatorResult:
 class _Operands(nn.Module):
     """Holds some samples' tensors, so that the backend moves them as it does a model's."""
 
-    def __init__(self, cases: list[_Case]) -> None:
+    def __init__(self, cases: list[Case]) -> None:
         super().__init__()
         self._cases = cases
         for case, (sample, reference) in enumerate(cases):
@@ -59,7 +59,7 @@ def judge(
 ) -> OperatorResult:
     """The operator's verdict. `on_sample` hears of each sample first, since it may crash."""
     try:
-        cases = _cases(name, seed)
+        cases = [case for s in samples_of(name, seed) if (case := case_of(s, name))]
     except Exception as error:
         return OperatorResult(name, "untried", reason=f"torch cannot make its samples: {error!r}")
     if not cases:
@@ -68,12 +68,12 @@ def judge(
             "untried",
             reason="None of its samples is dense, runs on a CPU and gives a tensor.",
         )
-    if not backend.capabilities.numbers and _attempt(backend, cases)[0] == "lowers":
+    if not backend.capabilities.numbers and attempt(backend, cases)[0] == "lowers":
         return OperatorResult(name, "lowers")  # one trace for all
     worst = OperatorResult(name, "right" if backend.capabilities.numbers else "lowers")
     for sample, reference in cases:
         on_sample(str(sample))
-        verdict, reason = _attempt(backend, [(sample, reference)])
+        verdict, reason = attempt(backend, [(sample, reference)])
         if reference.has_dynamic_shape and verdict in ("slow", "failing"):
             verdict = "dynamic"
         if VERDICTS.index(verdict) > VERDICTS.index(worst.verdict):
@@ -83,21 +83,18 @@ def judge(
     return worst
 
 
-def _cases(name: str, seed: int) -> list[_Case]:
-    cases = []
-    for sample in samples_of(name, seed):
-        try:
-            reference = Reference(sample, uninitialized="empty" in name or "resize" in name)
-        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
-            continue  # torch itself refuses this form, as it does a broadcast in place
-        if reference.expected and all(
-            tensor.layout is torch.strided and tensor.numel() for tensor in reference.expected
-        ):
-            cases.append((sample, reference))
-    return cases
+def case_of(sample: Sample, name: str) -> Case | None:
+    """The sample with torch's results, unless torch refuses it or gives no dense tensor."""
+    try:
+        reference = Reference(sample, uninitialized="empty" in name or "resize" in name)
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError, AttributeError):
+        return None
+    are_dense = (tensor.layout is torch.strided and tensor.numel() for tensor in reference.expected)
+    return (sample, reference) if reference.expected and all(are_dense) else None
 
 
-def _attempt(backend: Backend, cases: list[_Case]) -> tuple[str, str]:
+def attempt(backend: Backend, cases: list[Case]) -> tuple[str, str]:
+    """The verdict on `cases` in one step, and its reason."""
     if backend.capabilities.numbers:
         return _run(backend, cases)
     try:  # a failure spoils a tracer's process
@@ -106,7 +103,7 @@ def _attempt(backend: Backend, cases: list[_Case]) -> tuple[str, str]:
         return "failing", str(crash)
 
 
-def _run(backend: Backend, cases: list[_Case]) -> tuple[str, str]:
+def _run(backend: Backend, cases: list[Case]) -> tuple[str, str]:
     results: list[Any] = []
     stops: set[str] = set()
 
@@ -129,8 +126,9 @@ def _run(backend: Backend, cases: list[_Case]) -> tuple[str, str]:
         return "failing", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     if not backend.capabilities.numbers:
         return "lowers", ""
-    if difference := cases[0][1].difference(results[0]):
-        return "wrong", difference
+    for (_, reference), actual in zip(cases, results, strict=True):
+        if difference := reference.difference(actual):
+            return "wrong", difference
     return (
         ("slow", f"The call leaves the device: {', '.join(sorted(stops))}.")
         if stops

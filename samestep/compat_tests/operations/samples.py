@@ -89,6 +89,12 @@ def samples_of(name: str, seed: int) -> list[Sample]:
     dtype = next((d for d in (torch.float32, torch.int64, torch.bool) if d in dtypes), None)
     if dtype is None:
         return []
+    chosen = varied_samples(op, dtype, seed, _SAMPLES)
+    return sorted([*chosen, *_other_forms(op, chosen, dtypes)], key=lambda sample: sample.size)
+
+
+def varied_samples(op: Any, dtype: torch.dtype, seed: int, count: int) -> list[Sample]:
+    """Up to `count` of an entry's samples. Each adds the most features that those before lack."""
     torch.manual_seed(seed)
     with_gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     candidates = [
@@ -97,8 +103,7 @@ def samples_of(name: str, seed: int) -> list[Sample]:
     ]
     candidates = list(filter(_is_plain, candidates))
     random.Random(seed).shuffle(candidates)
-    chosen = list(_varied(candidates))
-    return sorted([*chosen, *_other_forms(op, chosen, dtypes)], key=lambda sample: sample.size)
+    return list(_varied(candidates, count))
 
 
 def _is_plain(sample: Sample) -> bool:
@@ -106,11 +111,12 @@ def _is_plain(sample: Sample) -> bool:
     return dense and sample.size <= _LARGEST
 
 
-def _varied(candidates: list[Sample]) -> Iterator[Sample]:
-    """Each adds the most features that those before it lack."""
+def _varied(candidates: list[Sample], count: int) -> Iterator[Sample]:
     unseen = [(sample, _features(sample)) for sample in candidates]
-    for _ in range(min(_SAMPLES, len(unseen))):
+    for index in range(min(count, len(unseen))):
         best, seen = unseen.pop(max(range(len(unseen)), key=lambda n: len(unseen[n][1])))
+        if index >= _SAMPLES and not seen:
+            break
         unseen = [(sample, features - seen) for sample, features in unseen]
         yield best
 

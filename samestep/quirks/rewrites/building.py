@@ -33,19 +33,19 @@ def positions(x: Tensor, dim: int) -> Tensor:
     return along(torch.arange(x.shape[dim], device=x.device), dim, x.ndim).expand(x.shape)
 
 
-def pointwise(formula: Function, *, keeps_integers: bool = False) -> Function:
-    """A rewrite that gives `formula` its tensors broadcast, with a dimension, and in float32.
+def pointwise(formula: Function, *, keeps_integers: bool = False, exact: bool = True) -> Function:
+    """A rewrite that gives `formula` its tensors broadcast, with a dimension, and widened.
 
-    So it rounds once, as torch's kernel does. float64 and complex numbers stay the vendor's.
+    So it rounds once, as torch's kernel does. Unless it is `exact`, float64 stays the vendor's.
     """
 
     def rewrite(*args: Any, **kwargs: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         dtype = torch.result_type(tensors[0], tensors[-1])
-        if dtype.is_complex or dtype is torch.float64:
+        if dtype.is_complex or (dtype is torch.float64 and not exact):
             return NotImplemented
         dtype = dtype if dtype.is_floating_point or keeps_integers else torch.float32
-        wide = torch.float32 if dtype.is_floating_point else dtype
+        wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
         device = max((tensor.device for tensor in tensors), key=lambda d: d.type != "cpu")
         shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
         operands = (
@@ -53,7 +53,7 @@ def pointwise(formula: Function, *, keeps_integers: bool = False) -> Function:
             for arg in args
         )
         result = formula(*operands, **kwargs).reshape(shape)
-        return result.to(dtype) if result.is_floating_point() else result
+        return result if result.dtype is torch.bool else result.to(dtype)
 
     return rewrite
 

@@ -233,6 +233,15 @@ def clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Any:
     return x.clamp(-math.inf if min is None else min, math.inf if max is None else max)
 
 
+def promoted(op: Any, *tensors: Tensor, **options: Any) -> Any:
+    """Of integers or bools that should become floats, but which XLA would compute with."""
+    floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    if len(floats) == len(tensors) or (not floats and op is torch.ops.aten.addcmul.default):
+        return NotImplemented
+    dtype = torch.result_type(floats[0], floats[-1]) if floats else torch.get_default_dtype()
+    return op(*(tensor.to(dtype) for tensor in tensors), **options)
+
+
 def logspace(start: float, end: float, steps: int, base: float = 10, **options: Any) -> Tensor:
     dtype = options.get("dtype") or torch.get_default_dtype()
     wide = torch.promote_types(dtype, torch.float32)

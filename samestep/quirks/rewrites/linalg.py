@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep._errors import UsageError
 from samestep.utils.trees import map_tensors
 
 
@@ -15,6 +16,8 @@ def plus_product(
     product: Any, x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Any:
     """`addmv` and its relatives. Where `beta` is 0, `x` is ignored even if it is not finite."""
+    if not (x.is_floating_point() or x.is_complex()):
+        alpha, beta = int(alpha), int(beta)
     result = product(a, b) * alpha
     return result + (x.masked_fill(x == x, 0).masked_fill(x != x, 0) if beta == 0 else x * beta)
 
@@ -61,6 +64,21 @@ def on_the_host(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def batch_on_the_host(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return on_the_host(op, x, *args, **kwargs) if x.ndim > 2 else NotImplemented
+
+
+def magnitude(x: Tensor) -> Any:
+    """XLA's `abs` of complex numbers is complex."""
+    return on_the_host(torch.abs, x) if x.is_complex() else NotImplemented
+
+
+def refuse_complex128(x: Tensor, *args: Any) -> Any:
+    """For operators that make complex numbers of real ones."""
+    if x.dtype is torch.float64:
+        raise UsageError(
+            "torch_xla drops the imaginary part of a complex128 tensor that goes to the host. "
+            "Call `.float()` before making complex numbers, or compute them on the CPU."
+        )
+    return NotImplemented
 
 
 def inverse(x: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:

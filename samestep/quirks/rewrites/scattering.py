@@ -69,6 +69,11 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Ten
     return x.masked_fill(along(marks > 0, dim, x.ndim).expand(x.shape), value)
 
 
+def with_own_index(op: Any, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """XLA aborts if `index` is one of an operation's several results, as `sort`'s is."""
+    return op(x, dim, index + 0, *args, **kwargs)
+
+
 def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, **kw: Any) -> Any:
     targets = along(index.long(), dim, x.ndim).expand(source.shape)
     return x.scatter_reduce(dim, targets, source, *args, **kw)

@@ -85,10 +85,11 @@ def median_of_all(skips_nan: bool, x: Tensor) -> Any:
     return x.masked_fill(others, -math.inf).amax() if x.requires_grad else found
 
 
-def extreme_with_index(position: Any, x: Tensor, dim: int, keepdim: bool = False) -> Any:
-    """`max` or `min` along a dimension, at the `position` that `argmax` or `argmin` gives."""
+def extreme_with_index(op: Any, x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    """`max` or `min` along a dimension, at the position that `argmax` or `argmin` gives."""
     if not x.is_floating_point():
-        return NotImplemented
+        return op(x, dim, keepdim)
+    position = torch.argmax if op is aten.max.dim else torch.argmin
     return _picked(x, dim, position(x.detach(), dim, True), keepdim)
 
 
@@ -111,8 +112,9 @@ def running_extreme(compare: Any, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
         wins = compare(b, a) | b.isnan()
         return torch.where(wins, b, a), torch.where(wins, b_index, a_index)
 
-    index = _scan(better, dim, x.detach(), positions(x, dim))[1]
-    return x.gather(dim, index), index.clone()
+    numbers = x.int() if x.dtype is torch.bool else x
+    index = _scan(better, dim, numbers.detach(), positions(x, dim))[1]
+    return numbers.gather(dim, index).to(x.dtype), index.clone()
 
 
 def logcumsumexp(x: Tensor, dim: int) -> Any:

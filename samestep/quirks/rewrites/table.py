@@ -30,6 +30,7 @@ from samestep.quirks.rewrites import (
 )
 from samestep.quirks.rewrites.building import Function, pointwise
 from samestep.utils.ops import op_info
+from samestep.utils.trees import tensors_in
 
 aten = torch.ops.aten
 
@@ -95,6 +96,27 @@ def _in_place(function: Function) -> Function:
     return rewrite
 
 
+def _out_forms(op: Any) -> Iterator[Any]:
+    """Its overloads with `out=`, which would otherwise reach the vendor's kernel."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        info = op_info(overload)
+        return [(key, str(arg.type)) for key, arg in info.arguments.items() if key not in info.out]
+
+    for name in op.overloadpacket.overloads() if op_info(op).result_count else ():
+        other = getattr(op.overloadpacket, name)
+        takes_tensors = any("Tensor" in type_name for _, type_name in inputs(op))
+        if op_info(other).out and op_info(other).result_count and takes_tensors:
+            yield from [other] if inputs(other) == inputs(op) else []
+
+
+def _into(op: Any, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
+    outputs = [kwargs.pop(name) for name in names]
+    for output, result in zip(outputs, tensors_in(op(*args, **kwargs)), strict=True):
+        (output if output.shape == result.shape else output.resize_(result.shape)).copy_(result)
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
 def _or_a_scalar(function: Function) -> Function:
     """For a function that takes a dimension, and so needs its tensor to have one."""
 
@@ -129,11 +151,12 @@ _BOTH: dict[str, dict[str, Function]] = {
             special,
             "i0(_) lgamma(_) mvlgamma(_) polygamma special_erfcx special_i0e special_i1 "
             "special_i1e special_log_ndtr special_ndtri",
+            exact=False,
         ),
-        "digamma(_)": pointwise(partial(special.polygamma, 0)),
+        "digamma(_)": pointwise(partial(special.polygamma, 0), exact=False),
         "polygamma_": _in_place(lambda x, n: x.polygamma(n)),
-        "special_modified_bessel_i0": pointwise(special.i0),
-        "special_modified_bessel_i1": pointwise(special.i1),
+        "special_modified_bessel_i0": pointwise(special.i0, exact=False),
+        "special_modified_bessel_i1": pointwise(special.i1, exact=False),
     },
     "draws": {
         "cauchy_": draws.filling(draws.cauchy),
@@ -175,7 +198,7 @@ _BOTH: dict[str, dict[str, Function]] = {
         "aminmax": reductions.aminmax,
     },
     "count-bools": {
-        **_given_the_operator(reductions.cumsum, "cumsum"),
+        **_given_the_operator(reductions.cumsum, "cumsum(_)"),
         "count_nonzero count_nonzero.dim_IntList": reductions.count_nonzero,
     },
     "norms": {
@@ -185,6 +208,7 @@ _BOTH: dict[str, dict[str, Function]] = {
         "renorm(_)": reductions.renorm,
     },
     "statistics": {
+        "cummax": _or_a_scalar(partial(sorting.running_extreme, torch.ge)),
         "cummin": _or_a_scalar(partial(sorting.running_extreme, torch.le)),
         "histc": scattering.histc,
         "kthvalue": _or_a_scalar(sorting.kthvalue),
@@ -239,10 +263,13 @@ _XLA: dict[str, dict[str, Function]] = {
     "bounds": {
         **_given_the_operator(
             reductions.of_a_scalar,
-            "cummax index_add(_) index_copy(_) index_fill(_).int_Scalar "
             "index_select mean.dim squeeze.dims squeeze_copy.dim squeeze_copy.dims",
         ),
         **_given_the_operator(elementwise.broadcast, "clamp_min(_).Tensor clamp_max(_).Tensor"),
+        **{
+            path: _or_a_scalar(partial(scattering.with_own_index, _overload(path)))
+            for path in ("index_add(_)", "index_copy(_)", "index_fill(_).int_Scalar")
+        },
         "index_fill(_).int_Tensor": _or_a_scalar(scattering.index_fill),
         "slice.Tensor": indexing.clamped_slice,
         "reflection_pad1d reflection_pad2d reflection_pad3d": partial(resizing.cropping_pad, True),
@@ -252,10 +279,13 @@ _XLA: dict[str, dict[str, Function]] = {
     },
     "on-host": {
         **_given_the_operator(linalg.batch_on_the_host, "_linalg_svd"),
+        "abs": linalg.magnitude,
         **_given_the_operator(linalg.on_the_host, "as_strided_scatter __rshift__.Tensor"),
     },
+    "complex128": {"complex _fft_r2c polar view_as_complex": linalg.refuse_complex128},
     "elu-gradient": _formulas(elementwise, "elu(_) celu(_)"),
     "weight-norm": {"_weight_norm": normalization.weight_norm},
+    "promotion": _given_the_operator(elementwise.promoted, "addcdiv(_) addcmul(_) asin"),
     "inverse": {"linalg_inv_ex": linalg.inverse},
     "non-finite": {
         **_given_the_operator(reductions.position, "argmax argmin"),
@@ -267,8 +297,8 @@ _XLA: dict[str, dict[str, Function]] = {
         "sort.stable": sorting.sort_as_numbers,
         "max": lambda x: x.amax(),
         "min": lambda x: x.amin(),
-        "max.dim": _or_a_scalar(partial(sorting.extreme_with_index, torch.argmax)),
-        "min.dim": _or_a_scalar(partial(sorting.extreme_with_index, torch.argmin)),
+        "max.dim": _or_a_scalar(partial(sorting.extreme_with_index, aten.max.dim)),
+        "min.dim": _or_a_scalar(partial(sorting.extreme_with_index, aten.min.dim)),
     },
     "integer-division": {
         "floor_divide div(_).Tensor_mode": elementwise.integer_division,
@@ -348,6 +378,7 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
             "atan2(_) floor_divide pow.Tensor_Tensor relu(_) tanh threshold(_)",
         ),
         "masked_fill.Scalar masked_fill(_).Tensor": wafer.masked_fill,
+        "copy_": wafer.copy,
         "where.self": wafer.where,
     },
     "in-place": {
@@ -388,7 +419,6 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         ),
         "addr(_)": partial(linalg.plus_product, torch.outer),
         "binary_cross_entropy": losses.binary_cross_entropy,
-        "cummax": _or_a_scalar(partial(sorting.running_extreme, torch.ge)),
         "diag_embed": indexing.diag_embed,
         "isneginf": pointwise(lambda x: x == -math.inf),
         "linspace": wafer.linspace,
@@ -419,5 +449,7 @@ def _listed(table: dict[str, dict[str, Function]]) -> Iterator[Rewrite]:
         for paths, function in functions.items():
             for path in paths.split():
                 yield Rewrite(name, _overload(path), function)
+                for op in _out_forms(_overload(path)):
+                    yield Rewrite(name, op, partial(_into, _overload(path), op_info(op).out))
                 if "(_)" in path:
                     yield Rewrite(name, _overload(path.replace("(_)", "_")), _in_place(function))

@@ -60,6 +60,13 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
     return torch.where(*(side.expand(shape or (1,)) for side in sides)).reshape(shape)
 
 
+def copy(x: Tensor, source: Any, non_blocking: bool = False) -> Any:
+    """From a tensor that must be broadcast."""
+    if not isinstance(source, Tensor) or not source.ndim or source.shape == x.shape:
+        return NotImplemented
+    return x.copy_(source.expand(x.shape))
+
+
 def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Any:
     """By a larger mask, or with a tensor."""
     if isinstance(value, Tensor):
