@@ -42,5 +42,5 @@ def test_a_tensor_on_the_host_is_left_alone():
 def test_complex_doubles_are_refused_for_as_long_as_the_vendor_loses_half_of_them():
     xla, number = ss.get_backend("xla"), torch.tensor([1 + 2j], dtype=torch.complex128)
     assert number.to(xla.device).cpu() == 1
-    with pytest.raises(ss.UsageError, match="complex128"):
+    with pytest.raises(ValueError, match="complex128"):
         torch.fft.rfft(xla.tensor(torch.ones(4, dtype=torch.float64)))
