@@ -45,6 +45,8 @@ class UpdateWatch(TorchFunctionMode):
         self._exempt = list(tensors_in(exempt))
         self._seen = WeakTensorKeyDictionary()
         self._reads: list[_TensorRead] = []
+        # The tracer numbers its tensors as it makes them, in TorchScript too.
+        self._first_new = cerebras_pytorch_lib.get_unique_id(torch.zeros(1, device="lazy"))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -52,12 +54,17 @@ class UpdateWatch(TorchFunctionMode):
         for tensor in () if is_attribute else tensors_in((args, kwargs)):
             if tensor not in self._seen:
                 self._seen[tensor] = None
-                if not (name in _OVERWRITES and tensor is args[0]) and _predates_step(tensor):
+                if not (name in _OVERWRITES and tensor is args[0]) and self._is_older(tensor):
                     facts = version_of(tensor), _memory(tensor), calling_site()
                     self._reads.append(_TensorRead(weakref.ref(tensor), *facts))
         result = func(*args, **kwargs)
         self._seen.update(dict.fromkeys(tensors_in(result)))
         return result
+
+    def _is_older(self, tensor: Tensor) -> bool:
+        return (
+            _predates_step(tensor) and cerebras_pytorch_lib.get_unique_id(tensor) < self._first_new
+        )
 
     def constants(self, carried: object) -> list[Site]:
         """Where the step first read each tensor from before it that the vendor does not hold."""
