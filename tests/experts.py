@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import samestep as ss
+from samestep.quirks.mends.experts.grouped import grouped_mm
 
 TOKENS, WIDTH, EXPERTS, TOP = 5, 4, 6, 2
 
@@ -92,6 +93,15 @@ def by_flat_places(model, x, weights, chosen):
         rows = expert(x.index_select(0, places // TOP)) * weights.reshape(-1, 1)[places]
         output = output.index_add(0, places // TOP, rows)
     return output
+
+
+def by_groups(model, x, weights, chosen):
+    """As transformers 5 does. The mend's own function serves plain torch too, on any version."""
+    experts, order = chosen.flatten().sort()
+    ends = torch.histc(experts.float(), EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
+    rows = grouped_mm(x[order // TOP], torch.stack([e.down for e in model.experts]), ends)
+    rows = torch.empty_like(rows).index_copy_(0, order, rows)
+    return (rows.view(TOKENS, TOP, WIDTH) * weights[..., None]).sum(1)
 
 
 def checkpointed(reentrant, model, *inputs):
@@ -197,7 +207,7 @@ def listed(model, x, weights, chosen):
 
 #: An idle expert's turn has done harm by the time that these show, so every backend raises.
 SPOILED = {"counted": counted, "chained": chained, "left early": left_early, "listed": listed}
-ROUTES = STATIC | DYNAMIC | SPOILED
+ROUTES = STATIC | DYNAMIC | SPOILED | {"groups": by_groups}
 
 
 def batches(barred=((0, 1), (1, 5), (0, 2), (3, 4))):

@@ -6,7 +6,7 @@ from tests import experts
 from tests.cerebras.test_models import in_a_fork
 
 
-@pytest.mark.parametrize("name", ["busy experts", "pairs", "two masks", "checkpointed"])
+@pytest.mark.parametrize("name", ["pairs", "two masks", "checkpointed", "groups"])
 def test_it_lowers_and_has_the_weights_of_plain_torch(tracer, cpu_mode, name):
     assert tracer.run(in_a_fork, experts.refusal, name) == [set()]
     cpu_mode.run(experts.check, name)

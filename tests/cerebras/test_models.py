@@ -35,7 +35,7 @@ def in_a_fork(backend, function, name):
         return forked(partial(function, backend, name))  # a failure spoils the process
 
 
-@pytest.mark.parametrize("family", ["llama:checkpointed", "gptj"])
+@pytest.mark.parametrize("family", ["llama:checkpointed", "mixtral", "modernbert"])
 def test_a_stock_model_trains_and_lowers(cpu_mode, tracer, family):
     assert cpu_mode.run(verdict, family) == tracer.run(verdict, family) == [OK]
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -85,7 +86,7 @@ def test_an_optimizer_that_steps_as_itself_gets_no_gradient_for_an_idle_expert()
 
 def test_a_loop_over_the_classes_in_a_batch_is_no_loop_over_experts():
     def loss(logits):
-        total, masks = 0, torch.nn.functional.one_hot(logits.argmax(1), 9)
+        total, masks = 0, F.one_hot(logits.argmax(1), 9)
         for label in masks.sum(0).nonzero():
             total = total + logits[:, label].exp().sum()
         return total
@@ -151,3 +152,11 @@ def test_grouped_products_are_right_and_cost_less_than_double(seed):
     ours, expected = ([y, *torch.autograd.grad(y.sin().sum(), inputs)] for y in results)
     torch.testing.assert_close(ours, expected)
     assert flops(grouped_mm, *inputs, torch.tensor(ends)) < 2 * flops(torch.mm, x, weight[0])
+
+
+def test_torch_s_grouped_product_is_mended():
+    backend, x, weight = create_backend("strict"), torch.randn(8, 4), torch.randn(3, 4, 4)
+    ends = torch.tensor([5, 5, 8], dtype=torch.int32)
+    found = backend.step(lambda *args: F.grouped_mm(*args, offs=ends))(x, weight)
+    torch.testing.assert_close(found, F.grouped_mm(x, weight, offs=ends))
+    assert backend.mends_used == {"experts"}

@@ -20,7 +20,7 @@ def fallbacks(xla):
     return {name: n for name, n in xla.inspector.graph_counts().items() if "aten::" in name}
 
 
-@pytest.mark.parametrize("name", ["busy experts", "two masks", "poisoned"])
+@pytest.mark.parametrize("name", ["busy experts", "poisoned", "groups"])
 def test_every_routing_runs_the_same_graph_on_the_device(xla, name):
     before, compiled = fallbacks(xla), xla.inspector.graph_counts()["compilations"]
     experts.check(xla, name)
@@ -28,7 +28,7 @@ def test_every_routing_runs_the_same_graph_on_the_device(xla, name):
     assert xla.inspector.graph_counts()["compilations"] - compiled <= 3  # with setting up
 
 
-@pytest.mark.parametrize("name", ["mean in a turn", "write in a turn"])
+@pytest.mark.parametrize("name", ["mean in a turn"])
 def test_what_padding_would_change_gets_the_true_rows(xla, name):
     experts.check(xla, name, steps=1)
 

@@ -30,7 +30,7 @@ def test_every_mend_gives_the_results_of_plain_torch_on_the_device(xla):
     assert fallbacks(xla) == before
 
 
-@pytest.mark.parametrize("family", ["llama:checkpointed", "resnet"])
+@pytest.mark.parametrize("family", ["llama:checkpointed", "resnet", "mixtral"])
 def test_a_stock_model_trains(xla, family):
     assert verdict(xla, family) == OK
 
