@@ -230,17 +230,17 @@ def in_plain_torch(model, data, passes=1, make=None):
     return model.state_dict()
 
 
-def train(backend, model, data, make=None, **options):
+def train(backend, model, data, make=None, marked=True, **options):
     model = backend.prepare(model)
     make = make or partial(ss.SGD, **OPTIONS, backend=backend)
     optimizer = make(model.parameters())
 
-    @backend.step
     def step(batch):
         model(batch).backward()
         optimizer.step()
         optimizer.zero_grad()
 
+    step = backend.step(step) if marked else step
     for batch in backend.batches(data, **options):
         step(batch)
     return model
@@ -251,11 +251,11 @@ def assert_same(backend, model, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-def check(backend, name, steps=3):
+def check(backend, name, steps=3, marked=True):
     """Train with that route, and compare with torch if the backend gives numbers."""
     model, data = Mixture(ROUTES[name]), batches()[:steps]
     expected = in_plain_torch(model, data) if backend.capabilities.numbers else None
-    model = train(backend, model, data)
+    model = train(backend, model, data, marked=marked)
     if expected is not None:
         assert_same(backend, model, expected)
 

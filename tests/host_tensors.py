@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import samestep as ss
-from tests.wafer_loops import train
+from tests.wafer_loops import LOADER
 
 
 class Holder:
@@ -47,6 +46,7 @@ CONSTANT = {
     "half precision": lambda x, held: x * torch.arange(6.0).bfloat16()[::2].to(x.device),
     "indices": lambda x, held: x[:, [2, 0, 1]] + x[:, torch.arange(3).flip(0)],
     "assigned": assigned,
+    "indices of a weight": lambda x, held: x.clone().requires_grad_()[:, torch.arange(3)],
     "copied": lambda x, held: x * torch.empty_like(x).copy_(torch.eye(2, 3)),
     "then changed": lambda x, held: x * torch.arange(3.0).to(x.device).add_(1),
     "an older table": lambda x, held: x * held.table.to(x.device),
@@ -99,19 +99,40 @@ VARYING = {
     "changed by numpy": changed_by_numpy,
 }
 
-#: What the loop does between steps that use `held.table`.
+CHANGES = {
+    "changed": lambda held: held.table.mul_(2),
+    "replaced": lambda held: setattr(held, "table", torch.ones(3) * next(held.count)),
+    "made anew": lambda held: setattr(held, "table", torch.ones(3)),
+}
+#: What the loop does around steps that use `held.table`.
 BETWEEN_STEPS = {
-    "changed by the loop": lambda held, model: held.table.mul_(2),
-    "replaced by the loop": lambda held, model: setattr(held, "table", torch.rand(3)),
+    f"{how} {when}": (CHANGES[how], when) for how in CHANGES for when in ("before", "after")
 }
 
 
-def is_refused(backend, name):
+def train(backend, use, change=None, when=None, marked=True):
+    model, held = backend.prepare(nn.Linear(3, 3)), Holder()
+    optimizer = ss.SGD(model.parameters(), lr=0.1, backend=backend)
+
+    def step(x):
+        model(use(x, held)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step = backend.step(step) if marked else step
+    for x in backend.batches(LOADER):
+        if when == "before":
+            change(held)
+        step(x)
+        if when == "after":
+            change(held)
+
+
+def is_refused(backend, name, marked=True):
     """Whether it is, and by lines of this file."""
-    held, use = Holder(), (CONSTANT | VARYING).get(name, CONSTANT["an older table"])
-    inside = partial(BETWEEN_STEPS[name], held) if name in BETWEEN_STEPS else None
+    use = (CONSTANT | VARYING).get(name, CONSTANT["an older table"])
     try:
-        train(backend, call=lambda model, x: model(use(x, held)), inside=inside)
+        train(backend, use, *BETWEEN_STEPS.get(name, ()), marked=marked)
     except ss.PortabilityError as error:
         assert {finding.file for finding in error.findings} == {__file__}, error
         assert "a second time" not in str(error)

@@ -32,7 +32,8 @@ def version_of(tensor: Tensor) -> int:
 
 def memory_id(tensor: Tensor) -> int:
     """What a tensor shares with its views, on any device."""
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
 def functionalized() -> AbstractContextManager[object]:

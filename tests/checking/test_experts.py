@@ -26,6 +26,11 @@ def test_it_passes_strict_with_the_weights_of_plain_torch(name):
     assert backend.inspector.graph_counts() == {"compilations": 1, "transfers to the host": 0}
 
 
+@pytest.mark.parametrize("name", ["busy experts", "checkpointed"])
+def test_so_it_does_in_an_ordinary_loop(name):
+    experts.check(create_backend("strict"), name, marked=False)
+
+
 @pytest.mark.parametrize("name", DYNAMIC)
 def test_a_use_that_padding_would_change_is_reported_and_gets_the_true_rows(name):
     backend = create_backend("strict")

@@ -92,6 +92,7 @@ class _CerebrasMode(Backend):
         self._modules: WeakSet[nn.Module] = WeakSet()
         self._captures: list[Site] = []  # where the run's steps may have frozen a tensor
         self._constants: list[HostConstants] = []  # those of the run's traces
+        self._body_constants = HostConstants(())
         self._traced_callbacks: list[Callable[[], None]] | None = None
         self._mender = Mender(CEREBRAS, own=REWRITES)
         self._mender.report = lambda finding: self._refuse([finding])
@@ -222,7 +223,10 @@ class _CerebrasMode(Backend):
         watch = UpdateWatch([inputs, vendor.state_dict() | {"model": None}])
         finder = state.StateFinder(self._execution.batch)
         before = snapshot(GLOBAL[1:])  # Python's and numpy's, whose draws `watch` cannot see
-        constants = HostConstants(inputs)
+        if self._traced_callbacks is None:
+            constants = self._body_constants = HostConstants(inputs)
+        else:  # what the loop has just made for a marked step, it will make again
+            constants = HostConstants([inputs, self._body_constants.touched()])
         with wafer.watching_calls(models, finder.before_forward), finder, constants, watch:
             yield
         constants.end_step()
@@ -322,6 +326,7 @@ class _CerebrasMode(Backend):
             loader, num_steps=left, checkpoint_steps=every
         )
         self._run, self._captures, self._constants = wafer.ReplayedLoop(), [], []
+        self._body_constants = HostConstants(())
         if self._vendor.is_csx:
             self._execution = Execution(self._executor, self._lowered)
         run: Any = self._execution.batches(position) if self._execution else iter(self._executor)

@@ -124,6 +124,11 @@ class HostConstants(Resumable):
         constant: Tensor = cstorch.make_constant(sent)
         return constant.to(tensor.dtype)
 
+    def touched(self) -> list[Tensor]:
+        """The tensors that were made or changed under this watch, and still exist."""
+        changed = (use.tensor() for use in self._older if use.is_outdated)
+        return [*self._made.keys(), *(tensor for tensor in changed if tensor is not None)]
+
     def end_step(self) -> None:
         """Go on watching those of the host's tensors that the step itself has left as they were."""
         self._older = [use for use in self._older if self.values and not use.is_outdated]

@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from samestep._errors import SetupError
-from samestep.backends.replay.calls import TorchCall, memory_id, versions_of
+from samestep.backends.replay.calls import TorchCall, versions_of
 from samestep.backends.replay.gradients import GradientWatch
 from samestep.backends.replay.rates import RateFollower
 from samestep.backends.replay.tape import CallTape, TapedCall
@@ -30,6 +30,7 @@ from samestep.quirks.findings import VENDORS, Finding
 from samestep.quirks.mends.detours import unseen
 from samestep.utils.callers import NOWHERE, Site, calling_site, definition_site
 from samestep.utils.modes import ModeLayer
+from samestep.utils.torch_internals import memory_id
 from samestep.utils.trees import tensors_in
 
 

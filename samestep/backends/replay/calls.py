@@ -85,12 +85,6 @@ def _lists_tensors(args: tuple[Any, ...]) -> bool:
     return bool(args) and isinstance(args[0], list | tuple) and any(True for _ in tensors_in(args))
 
 
-def memory_id(tensor: Tensor) -> int:
-    """What a tensor shares with its views."""
-    with torch._C.DisableTorchFunction():  # noqa: SLF001
-        return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)  # noqa: SLF001
-
-
 def versions_of(tensors: list[Tensor]) -> list[int]:
     with torch._C.DisableTorchFunction():  # noqa: SLF001
         return list(map(version_of, tensors))

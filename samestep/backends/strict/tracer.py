@@ -23,6 +23,7 @@ from samestep.backends.strict.trace import Operation, StepTrace
 from samestep.quirks import operations
 from samestep.quirks.findings import CEREBRAS, Finding
 from samestep.quirks.host_tensors import HOST_DEVICE, Use, Varying, frozen_input, memory_of
+from samestep.quirks.mends.detours import unseen
 from samestep.quirks.mends.recomputation import Resumable
 from samestep.utils.callers import Site, calling_site
 from samestep.utils.ops import named_arguments, op_info
@@ -184,7 +185,9 @@ class Tracer:
     # Operations, as a vendor would get them
 
     def on_operation(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
+        # `from_numpy` passes no function mode, and nor must the operation that it makes.
+        with unseen() if op is torch.ops.aten.lift_fresh.default else contextlib.nullcontext():
+            result = op(*args, **kwargs)
         trace = self.trace
         if trace is None or threading.get_ident() != self._thread or op.namespace == "profiler":
             return result
@@ -213,7 +216,8 @@ class Tracer:
                 for key in ["one_hot"] if whole else operations.keys_of(name, named, inputs):
                     self._judge(key, site)
             if name not in ("detach", "alias"):  # autograd adds these as it pleases
-                for tensor in filter(self.placement.is_on_host, inputs):
+                # A backward pass only repeats what the forward pass did with the host's tensors.
+                for tensor in () if in_backward() else filter(self.placement.is_on_host, inputs):
                     self._judge(operations.host_tensor_key(tensor, self._uploading), site)
                 trace.operations.append(self._describe(trace, op, named, result, site))
             if self.listener is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -81,10 +82,11 @@ class Mender:
         if _thread.mender is not None:
             yield
             return
-        routing = Routing(self.report)
+        routing, handled = Routing(self.report), sys.exc_info()[1]
         with _MendingMode(self, self._paths, routing).resumed():
             yield
-        routing.finish()
+        if sys.exc_info()[1] is handled:  # a hook or a loop ends the block even after an error
+            routing.finish()
 
     def follow(self, model: nn.Module) -> None:
         """Be active in `model`'s forward pass, for loops that mark no step."""
