@@ -5,12 +5,14 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 
 import samestep as ss
 from benchmarks.patterns import PATTERNS, kit
 from benchmarks.patterns.cluster import several_steps
 from benchmarks.patterns.judging import outcome
 from samestep.processes.child import forked
+from tests import saved_models
 from tests.support import ROOT, run
 
 STEPS = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]  # each step sends its number for every value
@@ -86,3 +88,43 @@ def test_the_manual_s_port_runs_and_lowers(tmp_path):
 
     assert port("cerebras:cpu").stdout == port("cpu").stdout
     assert "ported.py:30: this line needs a value" in port("cerebras:validate").stderr
+
+
+def save_from_the_wafer_s_device(backend, folder):
+    """No step computes offline, so these are the first weights."""
+
+    def save():
+        several_steps(backend)
+        saved_models.save(backend, folder, train=False)
+        weights = torch.tensor([1.0, 3.0]).to(backend.device)
+        return (weights / weights.sum()).tolist()
+
+    return forked(save)
+
+
+def test_saved_models_open_without_samestep(tracer, tmp_path):
+    assert tracer.run(save_from_the_wafer_s_device, tmp_path) == [[0.25, 0.75]]
+    saved_models.assert_they_open(tmp_path)
+
+
+def save_after_lowering(backend, folder):
+    def save():
+        with pytest.raises(ss.ValueNeeded) as caught:
+            saved_models.save(backend, folder)
+        return caught.value.code, caught.value.file
+
+    return forked(save)
+
+
+def test_saving_ends_a_run_that_only_lowers(tracer, tmp_path):
+    assert tracer.run(save_after_lowering, tmp_path) == [(0, saved_models.__file__)]
+
+
+def compiled(backend):
+    model, optimizer = kit.setup(backend)
+    step = backend.step(partial(kit.fit, torch.compile(model), optimizer))
+    return sum(step(x, y) is not None for x, y in backend.batches(kit.loader(8)))
+
+
+def test_a_compiled_model(cpu_mode):
+    assert cpu_mode.run(compiled) == [2]

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import samestep as ss
 from benchmarks.patterns import kit
+from tests import saved_models
 from tests.core.test_ordinary_loops import assert_as_on_the_cpu
 
 
@@ -41,3 +42,8 @@ def mean_losses(backend):
 
 def test_replicas_draw_the_masks_of_one_cpu(pool):
     assert pool.run(mean_losses) == [pytest.approx(mean_losses(ss.Backend()), abs=1e-5)] * 2
+
+
+def test_saved_models_open_without_samestep(tmp_path):
+    saved_models.save(ss.get_backend("xla"), tmp_path)
+    saved_models.assert_they_open(tmp_path)

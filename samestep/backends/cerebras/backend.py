@@ -25,16 +25,23 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep._migrations import nothing
 from samestep.backends.base import Backend, Capabilities, P, R
-from samestep.backends.cerebras import feeding, state
+from samestep.backends.cerebras import feeding
 from samestep.backends.cerebras.body import WaferBody
-from samestep.backends.cerebras.constants import HostConstants
 from samestep.backends.cerebras.execution import Execution, plain_copy
 from samestep.backends.cerebras.ir import read_lowering
-from samestep.backends.cerebras.mends import REWRITES, assignable_device, register_rewrites
+from samestep.backends.cerebras.mends import (
+    REWRITES,
+    assignable_device,
+    register_rewrites,
+    restore_methods,
+    unsave_hooks,
+)
 from samestep.backends.cerebras.proxy import OptimizerProxy
-from samestep.backends.cerebras.updates import UpdateWatch
+from samestep.backends.cerebras.reading import HostReader
+from samestep.backends.cerebras.watching import TraceWatch
 from samestep.backends.inspector import Inspector, Lowering
 from samestep.backends.replay.body import marked_step, unwatched
+from samestep.backends.saving import serve_save_pretrained
 from samestep.data import Batches, LoaderSource, Position, ReadPlan, Split
 from samestep.data.batches import check_steps
 from samestep.loop.batching import read_plan
@@ -46,8 +53,7 @@ from samestep.quirks.mends import Mender, suspended
 from samestep.quirks.rewrites import kernels
 from samestep.quirks.wafer_loops import read_before_the_end
 from samestep.state.slots import Slot
-from samestep.utils.callers import Site, calling_site
-from samestep.utils.rng import GLOBAL, snapshot
+from samestep.utils.callers import calling_site
 from samestep.utils.tempdirs import plain_folder
 from samestep.utils.trees import tensors_in
 
@@ -90,12 +96,11 @@ class _CerebrasMode(Backend):
         self._run = wafer.ReplayedLoop()
         self._execution: Execution | None = None  # only on the wafer's device
         self._modules: WeakSet[nn.Module] = WeakSet()
-        self._captures: list[Site] = []  # where the run's steps may have frozen a tensor
-        self._constants: list[HostConstants] = []  # those of the run's traces
-        self._body_constants = HostConstants(())
+        self._watch: TraceWatch | None = None
         self._traced_callbacks: list[Callable[[], None]] | None = None
         self._mender = Mender(CEREBRAS, own=REWRITES)
         self._mender.report = lambda finding: self._refuse([finding])
+        self._reader = HostReader(self) if self._vendor.is_csx else None
 
     @property
     def mends_used(self) -> Set[str]:  # type: ignore[override]
@@ -152,20 +157,13 @@ class _CerebrasMode(Backend):
     def step(self, function: Callable[P, R]) -> Callable[P, R]:
         callbacks: list[Callable[[], None]] = []
 
-        def traced(*args: P.args, **kwargs: P.kwargs) -> R:
+        def traced(*args: P.args, **kwargs: P.kwargs) -> Any:
+            call = functools.partial(self._mender.active()(function), *args, **kwargs)
             callbacks.clear()
             self._traced_callbacks = callbacks
             try:
-                with (
-                    self._run.stepping(function, self._stand_ins),
-                    self._watching((args, kwargs)),
-                    self.mending(),
-                ):
-                    result = function(*args, **kwargs)
-                if self._execution is not None:
-                    again = functools.partial(self._mender.active()(function), *args, **kwargs)
-                    self._refuse(distinct(self._constants[-1].rehearse(again, (args, kwargs))))
-                return result
+                with self._run.stepping(function, self._stand_ins):
+                    return self._watch.marked_step(call, (args, kwargs)) if self._watch else call()
             finally:
                 self._traced_callbacks = None
 
@@ -179,8 +177,8 @@ class _CerebrasMode(Backend):
                 return function(*args, **kwargs)  # as part of the step that is open
             if self._executor is not None:
                 self._refuse(self._run.untraced(function))
-                self._refuse_changed_constants()
-            if execution is not None:
+            if execution and self._watch:
+                self._watch.require_same_constants()
                 execution.calls[traced] += 1
             trace = traces(execution.calls[traced] if execution else 1)
             with marked_step(self, function, (args, kwargs)) as results:
@@ -198,51 +196,16 @@ class _CerebrasMode(Backend):
         return self._mender.active()
 
     def loop_body(self, length: Callable[[], int | None]) -> LoopBody:
-        if self._execution is None:
+        if self._execution is None or self._watch is None:
             return super().loop_body(length)
         shared = self.mending, self._modules, self._stand_ins, length
-        body = WaferBody(self._execution, self._watching, self._step_optimizer, *shared)
+        body = WaferBody(self._execution, self._watch, self._step_optimizer, *shared)
         body.computes = self.capabilities.numbers
         return body
 
     def _wafer_body(self) -> WaferBody | None:
         body = current_body(self)
         return body if isinstance(body, WaferBody) else None
-
-    @contextlib.contextmanager
-    def _watching(
-        self, inputs: object, may_lose: Callable[[Site], bool] = lambda site: True
-    ) -> Iterator[None]:
-        """Refuse a trace that the vendor would accept, and a wafer would get wrong."""
-        if self._execution is None:
-            yield
-            return
-        vendor = self._vendor._impl  # noqa: SLF001
-        models = list(vendor._compiled_models)  # noqa: SLF001
-        weights = list(wafer.carried_by(self._modules, self._stand_ins))
-        watch = UpdateWatch([inputs, vendor.state_dict() | {"model": None}])
-        finder = state.StateFinder(self._execution.batch)
-        before = snapshot(GLOBAL[1:])  # Python's and numpy's, whose draws `watch` cannot see
-        if self._traced_callbacks is None:
-            constants = self._body_constants = HostConstants(inputs)
-        else:  # what the loop has just made for a marked step, it will make again
-            constants = HostConstants([inputs, self._body_constants.touched()])
-        with wafer.watching_calls(models, finder.before_forward), finder, constants, watch:
-            yield
-        constants.end_step()
-        if self._traced_callbacks is not None:  # a loop's body compares them at each call
-            self._constants.append(constants)
-        held = vendor.state_dict() | {"detached_stateful": [*state.library_owned.keys()]}
-        carried = [held, weights]
-        lost = map(wafer.lost_update, filter(may_lose, watch.lost(carried)))
-        self._refuse(distinct([*lost, *map(frozen_input, constants.refused)]))
-        if snapshot(GLOBAL[1:]) != before:
-            uploads = distinct(map(frozen_input, constants.values))  # which have a line
-            self._refuse(uploads or [wafer.frozen_draw(calling_site())])
-        self._captures += watch.constants([carried, vendor.state_dict()])
-
-    def _refuse_changed_constants(self) -> None:
-        self._refuse(distinct(found for each in self._constants for found in each.changed_since()))
 
     def _refuse(self, findings: list[Finding]) -> None:
         if findings and self._vendor.is_csx:  # the CPU mode replays nothing, and so is right
@@ -325,19 +288,21 @@ class _CerebrasMode(Backend):
         self._executor = cstorch.utils.data.DataExecutor(
             loader, num_steps=left, checkpoint_steps=every
         )
-        self._run, self._captures, self._constants = wafer.ReplayedLoop(), [], []
-        self._body_constants = HostConstants(())
+        self._run = wafer.ReplayedLoop()
         if self._vendor.is_csx:
             self._execution = Execution(self._executor, self._lowered)
+            self._watch = TraceWatch(self._execution, self._modules, self._stand_ins)
         run: Any = self._execution.batches(position) if self._execution else iter(self._executor)
         try:
             with contextlib.closing(run):
                 for batch in run:
                     yield batch
                     self._refuse(self._run.end_iteration())
-                    self._refuse_changed_constants()
+                    if self._watch is not None:
+                        self._watch.require_same_constants()
         finally:
-            self._executor = self._execution = None
+            self._executor = self._execution = self._watch = None
+            unsave_hooks(self._modules)
 
     def _lowered(self) -> None:
         """Called once the first step of a run has been lowered."""
@@ -350,6 +315,9 @@ class _CerebrasMode(Backend):
         # That returns a bare function, which only names the active model and calls it.
         # `state.StateFinder` names it instead, and users keep their Module.
         self._modules.update(model.modules())
+        restore_methods(model)
+        unsave_hooks(model.modules())
+        serve_save_pretrained(model)
 
     def adopt(self, optimizer: Any) -> None:
         super().adopt(optimizer)
@@ -472,4 +440,5 @@ class CerebrasValidateBackend(_CerebrasMode):
         self.inspector.lowering = lowering
         self.lowerings.append(lowering)
         if lowering.frozen:
-            self._refuse(distinct(map(frozen_input, self._captures or [calling_site()])))
+            captures = self._watch and self._watch.captures
+            self._refuse(distinct(map(frozen_input, captures or [calling_site()])))

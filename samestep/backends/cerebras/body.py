@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from samestep.backends.cerebras import state
 from samestep.backends.cerebras.execution import Execution, plain_copy
+from samestep.backends.cerebras.watching import TraceWatch
 from samestep.backends.replay.calls import TorchCall
 from samestep.backends.replay.stand_ins import StandInBody
 from samestep.quirks import wafer, wafer_loops
@@ -29,8 +30,6 @@ from samestep.utils.callers import Site, calling_site, raising_site
 from samestep.utils.modes import ModeLayer
 from samestep.utils.trees import map_tensors, tensors_in
 
-#: Watches a trace, given its inputs and which lines may lose an update.
-Watching = Callable[[Any, Callable[[Site], bool]], contextlib.AbstractContextManager[object]]
 _STACK = "Stack Trace:|Exception raised from"
 
 
@@ -44,12 +43,12 @@ class WaferBody(StandInBody):
     def __init__(
         self,
         execution: Execution,
-        watching: Watching,
+        watch: TraceWatch,
         step_optimizer: Callable[[Any, Callable[[], None]], None],
         *args: Any,
     ) -> None:
         super().__init__(*args)
-        self._execution, self._watching_trace = execution, watching
+        self._execution, self._trace_watch = execution, watch
         self._step_optimizer, self._tracing, self._keeps = step_optimizer, ModeLayer(), True
         self.device = state.vendor_backend().torch_device
 
@@ -85,7 +84,7 @@ class WaferBody(StandInBody):
                 contextlib.suppress(_Dropped),
                 CerebrasFunctionMode(),
                 ModuleNamesGenerator(),
-                self._watching_trace(batch, changes_state),
+                self._trace_watch.tracing(batch, changes_state),
                 register_optimizer_step_post_hook(self._refuse_state),
             ):
                 yield

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import MethodType
 from typing import Any
 
 import cerebras.pytorch as cstorch
@@ -16,6 +17,7 @@ from samestep.quirks.findings import CEREBRAS
 from samestep.quirks.mends.recomputation import BY_DEVICE, Recomputation
 from samestep.quirks.rewrites import kernels
 from samestep.quirks.rewrites.table import rewrites
+from samestep.utils.hooks import UnsavedHook
 from samestep.utils.torch_internals import functionalized
 from samestep.utils.trees import map_tensors, tensors_in
 
@@ -32,6 +34,28 @@ def assignable_device(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.__class__ = original
+
+
+def restore_methods(model: nn.Module) -> None:
+    """The vendor's `train` and `apply` are closures, by which a deep copy acts on the original."""
+    vars(model).pop("train", None)
+    for module in model.modules():
+        vars(module)["apply"] = MethodType(apply, module)
+    vars(model)["_debug_name"] = type(model).__name__  # or naming a compiled model would fail
+
+
+def unsave_hooks(modules: Iterable[nn.Module]) -> None:
+    """The vendor's move, which each run repeats, adds a hook that cannot be pickled."""
+    for module in modules:
+        hooks = module._load_state_dict_pre_hooks  # noqa: SLF001
+        for key, wrapped in list(hooks.items()):
+            if getattr(getattr(wrapped, "hook", None), "__module__", "").startswith("cerebras."):
+                hooks[key] = UnsavedHook(wrapped.hook)
+
+
+def apply(module: nn.Module, function: Any) -> Any:
+    """As the vendor's, it also takes a sparsity algorithm. It is pickled as torch's own method."""
+    return type(module).apply(module, function) if callable(function) else function.apply(module)
 
 
 def register_rewrites() -> None:

@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from samestep._errors import SetupError
-from samestep.backends.replay.calls import TorchCall, versions_of
+from samestep.backends.replay.calls import TorchCall, memory_ids, versions_of
 from samestep.backends.replay.gradients import GradientWatch
 from samestep.backends.replay.rates import RateFollower
 from samestep.backends.replay.tape import CallTape, TapedCall
@@ -27,7 +27,6 @@ from samestep.loop.bodies import LoopBody, current_body
 from samestep.loop.interface import Runner
 from samestep.quirks import wafer, wafer_loops
 from samestep.quirks.findings import VENDORS, Finding
-from samestep.quirks.mends.detours import unseen
 from samestep.utils.callers import NOWHERE, Site, calling_site, definition_site
 from samestep.utils.modes import ModeLayer
 from samestep.utils.torch_internals import memory_id
@@ -300,9 +299,8 @@ class ReplayedBody(LoopBody, ABC):
     def is_state(self, tensor: Tensor) -> bool:
         """Whether `tensor` shares its memory with a weight, a buffer or an optimizer's state."""
         if self._state is None:
-            with unseen():
-                self._state = set(map(memory_id, wafer.carried_by(self._modules, self._optimizers)))
-        return memory_id(tensor) in self._state
+            self._state = memory_ids(wafer.carried_by(self._modules, self._optimizers))
+        return memory_ids([tensor]) <= self._state
 
     # Each call of torch
 

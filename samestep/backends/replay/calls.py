@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samestep.utils.torch_internals import version_of
+from samestep.utils.torch_internals import memory_id, version_of
 from samestep.utils.trees import tensors_in
 
 
@@ -52,6 +53,19 @@ class TorchCall(NamedTuple):
         return self.function(*self.args, **self.kwargs)
 
     @property
+    def place(self) -> Any:
+        """The device that it names for its result, or a tensor on that, if any."""
+        place = self.kwargs.get("device", "cpu" if self.name == "cpu" else None)
+        if place is None and self.name in ("to", "type_as") and len(self.args) > 1:
+            place = self.args[1]
+        return place if isinstance(place, Tensor | str | torch.device) else None
+
+    @property
+    def moves_to_the_cpu(self) -> bool:
+        place = self.place if self.name in ("to", "cpu") else None
+        return place is not None and torch.device(getattr(place, "device", place)).type == "cpu"
+
+    @property
     def is_question(self) -> bool:
         """It needs no value and makes no tensor, as for a shape."""
         if self.name.startswith("."):
@@ -83,6 +97,11 @@ class TorchCall(NamedTuple):
 
 def _lists_tensors(args: tuple[Any, ...]) -> bool:
     return bool(args) and isinstance(args[0], list | tuple) and any(True for _ in tensors_in(args))
+
+
+def memory_ids(tensors: Iterable[Tensor]) -> set[int]:
+    with torch._C.DisableTorchFunction():  # noqa: SLF001
+        return set(map(memory_id, tensors))
 
 
 def versions_of(tensors: list[Tensor]) -> list[int]:

@@ -88,14 +88,11 @@ class StandInBody(ReplayedBody):
             return tensor.is_cpu and not isinstance(tensor, Unsent)
 
     def destination(self, call: TorchCall) -> str | None:
-        device = call.kwargs.get("device", "cpu" if call.name == "cpu" else None)
-        if device is None and call.name in ("to", "type_as") and len(call.args) > 1:
-            device = call.args[1]
-        if isinstance(device, Tensor):
-            return "host" if self.is_on_host(device) else "device"
-        if not isinstance(device, str | torch.device):
+        if (place := call.place) is None:
             return None
-        return "device" if torch.device(device).type == self.device.type else "host"
+        if isinstance(place, Tensor):
+            return "host" if self.is_on_host(place) else "device"
+        return "device" if torch.device(place).type == self.device.type else "host"
 
     def begin(self, batch: Any) -> Any:
         if not (self.tape.is_recording or self.is_marked):

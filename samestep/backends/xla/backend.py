@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from samestep._errors import SetupError
 from samestep.backends.base import Backend, Capabilities, P, R
 from samestep.backends.inspector import Inspector
+from samestep.backends.saving import serve_save_pretrained
 from samestep.backends.xla.numerics import XLARecomputation
 from samestep.backends.xla.threads import Turns
 from samestep.backends.xla.wiring import wiring_on
@@ -350,6 +351,7 @@ class XLABackend(Backend):
                 "outdated weights. Select it first, or set XLA_FLAGS=--xla_cpu_use_xnnpack=false."
             )
         self._mender.follow(model)
+        serve_save_pretrained(model)
         return super().mend_model(model)
 
     def move_model(self, model: nn.Module) -> None:

@@ -20,6 +20,7 @@ from samestep.quirks.mends.experts.routing import ROUTERS, Routing
 from samestep.quirks.mends.experts.rowwise import Call
 from samestep.quirks.mends.recomputation import DETOURS, Resumable
 from samestep.quirks.mends.table import MENDS, Mend
+from samestep.utils.hooks import UnsavedHook
 from samestep.utils.trees import map_tensors, tensors_in
 
 
@@ -90,12 +91,13 @@ class Mender:
 
     def follow(self, model: nn.Module) -> None:
         """Be active in `model`'s forward pass, for loops that mark no step."""
-        hooked = self.end_forward in model._forward_hooks.values()  # noqa: SLF001
+        begin, end = UnsavedHook(self.begin_forward), UnsavedHook(self.end_forward)
+        hooked = end in model._forward_hooks.values()  # noqa: SLF001
         if not hooked and not isinstance(model, torch.jit.ScriptModule):
-            model.register_forward_pre_hook(self.begin_forward, prepend=True)
-            model.register_forward_hook(self.end_forward, always_call=True)
+            model.register_forward_pre_hook(begin, prepend=True)
+            model.register_forward_hook(end, always_call=True)
 
-    # Pickled models name these two.
+    # Released pickles name these two.
 
     def begin_forward(self, module: nn.Module, args: object) -> None:
         if not torch.compiler.is_dynamo_compiling() and _thread.mender is None:
