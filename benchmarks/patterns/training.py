@@ -334,7 +334,22 @@ def clips_the_weights(backend):
 def gradient_checkpointing(backend):
     model, optimizer = setup(backend)
     for x, y in backend.batches(loader()):
-        train(optimizer, F.cross_entropy(checkpoint(model, x, use_reentrant=False), y))
+        hidden = checkpoint(model[0], x, use_reentrant=False)
+        output = checkpoint(model[1:], hidden, use_reentrant=True)
+        optimizer.zero_grad()
+        F.cross_entropy(output, y).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    return model
+
+
+@pattern
+def vmap_of_a_closure(backend):
+    model, optimizer = setup(backend)
+    for x, y in backend.batches(loader()):
+        mean = x.mean(0)
+        output = model(torch.vmap(lambda row: row - mean)(x))  # noqa: B023
+        train(optimizer, F.cross_entropy(output, y))
     return model
 
 

@@ -21,6 +21,8 @@ HOST_DEVICE = torch.device("cpu")
 def memory_of(tensor: Tensor) -> object:
     """What a tensor shares with its views. It can be the key of a weak dictionary."""
     with torch._C.DisableTorchFunction():  # noqa: SLF001
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # noqa: SLF001
+            tensor = torch._C._functorch.get_unwrapped(tensor)  # noqa: SLF001
         return tensor.untyped_storage() if tensor.layout is torch.strided else NoMemory
 
 

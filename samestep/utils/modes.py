@@ -6,7 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode_temporarily,
+)
 from torch.utils._device import DeviceContext
 
 T = TypeVar("T")
@@ -19,6 +23,16 @@ def _above(depth: int) -> Iterator[None]:
         for _ in _get_current_function_mode_stack()[depth:]:
             block.enter_context(_pop_mode_temporarily())
         yield
+
+
+@contextlib.contextmanager
+def pushed(mode: TorchFunctionMode) -> Iterator[None]:
+    """Without the mode's own `__enter__`, which has been called."""
+    TorchFunctionMode.__enter__(mode)
+    try:
+        yield
+    finally:
+        TorchFunctionMode.__exit__(mode, None, None, None)
 
 
 class ModeLayer:

@@ -84,7 +84,7 @@ class WaferBody(StandInBody):
                 contextlib.suppress(_Dropped),
                 CerebrasFunctionMode(),
                 ModuleNamesGenerator(),
-                self._trace_watch.tracing(batch, changes_state),
+                self._trace_watch.loop_body(batch, changes_state),
                 register_optimizer_step_post_hook(self._refuse_state),
             ):
                 yield

@@ -31,11 +31,14 @@ class TraceWatch:
     ) -> None:
         self._execution, self._modules, self._optimizers = execution, modules, optimizers
         self._constants: list[HostConstants] = []
+        self._body = HostConstants(())
         self.captures: list[Site] = []
 
     def marked_step(self, step: Callable[[], Any], inputs: object) -> Any:
         """Trace `step`, whose Python never runs again."""
-        with self.tracing(inputs) as constants:
+        # What the loop has just made on the host for this step, it will make again.
+        constants = HostConstants([inputs, self._body.touched()])
+        with self._tracing(inputs, constants, lambda site: True):
             result = step()
         self._constants.append(constants)
         _refuse(constants.rehearse(step, inputs))
@@ -44,19 +47,25 @@ class TraceWatch:
     def require_same_constants(self) -> None:
         _refuse(found for constants in self._constants for found in constants.changed_since())
 
-    @contextlib.contextmanager
-    def tracing(
-        self, inputs: object, may_lose: Callable[[Site], bool] = lambda site: True
-    ) -> Iterator[HostConstants]:
+    def loop_body(
+        self, batch: object, may_lose: Callable[[Site], bool]
+    ) -> contextlib.AbstractContextManager[None]:
         """`may_lose` tells the lines at which an update that is not carried would matter."""
+        self._body = HostConstants(batch)
+        return self._tracing(batch, self._body, may_lose)
+
+    @contextlib.contextmanager
+    def _tracing(
+        self, inputs: object, constants: HostConstants, may_lose: Callable[[Site], bool]
+    ) -> Iterator[None]:
         vendor = state.vendor_backend()
         models = list(vendor._compiled_models)  # noqa: SLF001
         weights = list(wafer.carried_by(self._modules, self._optimizers))
         watch = UpdateWatch([inputs, vendor.state_dict() | {"model": None}])
-        finder, constants = state.StateFinder(self._execution.batch), HostConstants(inputs)
+        finder = state.StateFinder(self._execution.batch)
         before = snapshot(GLOBAL[1:])  # Python's and numpy's, whose draws no mode sees
         with wafer.watching_calls(models, finder.before_forward), finder, constants, watch:
-            yield constants
+            yield
         constants.end_step()
         held = vendor.state_dict() | {"detached_stateful": list(state.library_owned.keys())}
         lost = map(wafer.lost_update, filter(may_lose, watch.lost([held, weights])))

@@ -8,38 +8,39 @@ one's calls, as far as the last that changes what is carried.
 from __future__ import annotations
 
 import contextlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from samestep._errors import SetupError
-from samestep.backends.replay.calls import TorchCall, memory_ids, versions_of
+from samestep.backends.replay.calls import DETOURS, TorchCall, versions_of
 from samestep.backends.replay.gradients import GradientWatch
+from samestep.backends.replay.interface import BodyInterface
 from samestep.backends.replay.rates import RateFollower
-from samestep.backends.replay.tape import CallTape, TapedCall
-from samestep.loop.bodies import LoopBody, current_body
+from samestep.backends.replay.tape import TapedCall
+from samestep.loop.bodies import current_body
 from samestep.loop.interface import Runner
 from samestep.quirks import wafer, wafer_loops
-from samestep.quirks.findings import VENDORS, Finding
+from samestep.quirks.findings import VENDORS, Finding, PortabilityError
+from samestep.quirks.mends.detours import diverted
 from samestep.utils.callers import NOWHERE, Site, calling_site, definition_site
 from samestep.utils.modes import ModeLayer
 from samestep.utils.torch_internals import memory_id
 from samestep.utils.trees import tensors_in
 
 
-class ReplayedBody(LoopBody, ABC):
+class ReplayedBody(BodyInterface):
     """What `strict` and the wafer share, so that both take and refuse the same loops.
 
     Args:
         modules: all the prepared models' modules.
         length: gives how many iterations the loop has at most, if that is known.
-        emulates: it is for a wafer, so accumulation and schedulers move onto the device.
     """
 
     def __init__(
@@ -50,68 +51,19 @@ class ReplayedBody(LoopBody, ABC):
         length: Callable[[], int | None],
         emulates: bool = True,
     ) -> None:
-        super().__init__(mending)
+        super().__init__(mending, emulates)
         self._modules, self._optimizers = modules, optimizers
-        self.tape = CallTape(self.is_on_host)
-        self.emulates = emulates
         self._gradients = GradientWatch(self, optimizers)
         self._rates = RateFollower(self, optimizers, length, self._finish_windows)
         self._watch = ModeLayer()
-        self._pauses = self._depth = 0
+        self._depth = 0  # of calls of prepared modules
+        self._is_in_vmap = False
         self._state: set[int] | None = None
         self._host_calls: list[partial[object]] = []
         self._marked_calls: dict[Hashable, Hashable] = {}
         self._marked_count = 0
-        self.is_open = False  # the step has begun, and not yet ended
-        self.is_astray = False  # the iteration has been refused, and is compared no further
         self._ended_by: Finding | None = None  # what to blame if the device has more to do
         self._cuts: list[Site] = []  # the reads that came before an update
-
-    # What each backend supplies
-
-    @abstractmethod
-    def is_on_host(self, tensor: Tensor) -> bool: ...
-
-    @abstractmethod
-    def destination(self, call: TorchCall) -> str | None:
-        """Where the call says that its result belongs: "host", "device", or None."""
-
-    @abstractmethod
-    def refuse(self, finding: Finding) -> None:
-        """Raise `finding`, or keep it and return."""
-
-    @abstractmethod
-    def carry(self, value: Tensor) -> Tensor:
-        """A copy of a host tensor that passes from step to step. It may be made in a step."""
-
-    @abstractmethod
-    def _open_step(self, batch: Any) -> None: ...
-
-    @abstractmethod
-    def _close_step(self, *, run: bool) -> None:
-        """Have the step run and send its tensors, or drop it."""
-
-    @abstractmethod
-    def _repeat(self, call: TorchCall, taped: TapedCall) -> Any:
-        """The result of a later iteration's call."""
-
-    @abstractmethod
-    def _run_on_host(self, call: TorchCall) -> Any: ...
-
-    @abstractmethod
-    def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
-        """Have `update` be part of this step."""
-
-    def _answer(self, call: TorchCall) -> Any:
-        return call.run()
-
-    def _read_in_model(self, call: TorchCall) -> Any:
-        self.refuse(wafer_loops.read_in_model(calling_site()))
-        return call.run()
-
-    def _read_batch(self, call: TorchCall) -> Any:
-        """Serve a read of the first batch, which the host has."""
-        return call.run()
 
     # An iteration
 
@@ -128,7 +80,9 @@ class ReplayedBody(LoopBody, ABC):
 
     def end(self, *, finished: bool) -> None:
         try:
-            with contextlib.closing(self._watch):
+            # After one refusal, the mends would only report that their work was cut short.
+            ignored = [PortabilityError] if self.is_astray and not finished else []
+            with contextlib.closing(self._watch), contextlib.suppress(*ignored):
                 super().end(finished=finished)
             self._end_iteration(finished)
         finally:
@@ -205,19 +159,6 @@ class ReplayedBody(LoopBody, ABC):
         self.tape.label(results, (function, number))
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """The block's calls are the library's own."""
-        self._pauses += 1
-        try:
-            yield
-        finally:
-            self._pauses -= 1
-
-    @property
-    def is_paused(self) -> bool:
-        return self._pauses > 0
-
-    @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         def enter(module: nn.Module, args: object) -> None:
             if module in self._modules and not torch.compiler.is_dynamo_compiling():
@@ -232,6 +173,7 @@ class ReplayedBody(LoopBody, ABC):
             register_module_forward_pre_hook(enter),
             register_module_forward_hook(leave, always_call=True),
             self._rates.watching(),
+            diverted(DETOURS),
             _BodyMode(self),
         ):
             yield
@@ -267,9 +209,6 @@ class ReplayedBody(LoopBody, ABC):
             with self.paused():
                 self._call_on_host(call)
 
-    def _call_on_host(self, call: partial[object]) -> None:
-        call()
-
     def before_state_is_read(self) -> None:
         """A checkpoint is about to be written, which must hold the steps so far and no other."""
         if self._is_undecided:
@@ -299,12 +238,14 @@ class ReplayedBody(LoopBody, ABC):
     def is_state(self, tensor: Tensor) -> bool:
         """Whether `tensor` shares its memory with a weight, a buffer or an optimizer's state."""
         if self._state is None:
-            self._state = memory_ids(wafer.carried_by(self._modules, self._optimizers))
-        return memory_ids([tensor]) <= self._state
+            self._state = set(map(memory_id, wafer.carried_by(self._modules, self._optimizers)))
+        return memory_id(tensor) in self._state
 
     # Each call of torch
 
     def on_call(self, call: TorchCall) -> Any:
+        if self._is_in_vmap or torch._C._are_functorch_transforms_active():  # noqa: SLF001
+            return self._run_transformed(call)
         if call.name == ".grad=" or (call.name == ".grad" and call.args[0].is_leaf):
             if not self.tape.has_made(call.args[0]):
                 return self._gradients.access(call)
@@ -334,10 +275,23 @@ class ReplayedBody(LoopBody, ABC):
             else:
                 self._go_on(wafer_loops.outside_step)
         if self.is_open:
-            return self._run_in_step(call, on_device)
+            self._is_in_vmap = call.name == "vmap"
+            try:
+                return self._run_in_step(call, on_device)
+            finally:
+                self._is_in_vmap = False
         if any(self.tape.has_made(t) and not self.tape.is_batch(t) for t in on_device):
             self.before_read()  # of a marked step's result
         return self._run_on_host(call)
+
+    def _run_transformed(self, call: TorchCall) -> Any:
+        """Inside `vmap`, which is one call, or another transform, whose results have no labels."""
+        if self.is_open and not (self._is_in_vmap or self.tape.is_recording):
+            self.go_astray(wafer_loops.other_call(calling_site()))
+        if self.is_open and not call.is_question:
+            plain = [t for t in call.tensors if not is_functorch_wrapped_tensor(t)]
+            self._gradients.before_call(call, [], [t for t in plain if not self.tape.has_made(t)])
+        return call.run()
 
     def _uses_state(self, tensors: list[Tensor]) -> bool:
         return any(self.is_state(t) or self._gradients.is_gradient(t) for t in tensors)
@@ -373,9 +327,6 @@ class ReplayedBody(LoopBody, ABC):
         tape.advance(call, result)
         return result
 
-    def _trace(self, call: TorchCall) -> Any:
-        return call.run()
-
     def _compare(self, key: Hashable) -> TapedCall | None:
         if self.tape.is_recording or self.is_astray:
             return None
@@ -400,11 +351,6 @@ class ReplayedBody(LoopBody, ABC):
         self.go_astray(blamed or finding_at(calling_site()))
         self.is_open, self._ended_by = True, None
         self._open_step(None)
-
-    def go_astray(self, finding: Finding) -> None:
-        if not self.is_astray or finding.kind == "host-read":
-            self.is_astray = True
-            self.refuse(finding)
 
 
 def marked_step(

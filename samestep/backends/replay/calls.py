@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack, handle_torch_function
 
-from samestep.utils.torch_internals import memory_id, version_of
+from samestep.utils.modes import pushed
+from samestep.utils.torch_internals import version_of
 from samestep.utils.trees import tensors_in
 
 
@@ -99,11 +102,24 @@ def _lists_tensors(args: tuple[Any, ...]) -> bool:
     return bool(args) and isinstance(args[0], list | tuple) and any(True for _ in tensors_in(args))
 
 
-def memory_ids(tensors: Iterable[Tensor]) -> set[int]:
-    with torch._C.DisableTorchFunction():  # noqa: SLF001
-        return set(map(memory_id, tensors))
-
-
 def versions_of(tensors: list[Tensor]) -> list[int]:
     with torch._C.DisableTorchFunction():  # noqa: SLF001
         return list(map(version_of, tensors))
+
+
+def _as_one_call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Show the modes a function whose inner tensors come and go unseen. They stay active in it."""
+    modes = _get_current_function_mode_stack()
+
+    def vmap(*args: Any, **kwargs: Any) -> Any:
+        if _get_current_function_mode_stack():
+            return handle_torch_function(vmap, (), *args, **kwargs)
+        with contextlib.ExitStack() as block:
+            for mode in modes:
+                block.enter_context(pushed(mode))
+            return original(*args, **kwargs)
+
+    return vmap(*args, **kwargs)
+
+
+DETOURS: dict[str, Callable[..., Any]] = {"torch._functorch.apis:vmap_impl": _as_one_call}

@@ -85,13 +85,17 @@ class GradientWatch:
         self.trains, self._site = False, NOWHERE
         self._owned = {id(param): param for each in self._optimizers for param in params_of(each)}
         with unseen():
-            known = (self._owned | self.leaves).items()
-            self._stale = {key for key, leaf in known if leaf.grad is not None}
+            self._stale = {id(leaf) for leaf in self.candidates if leaf.grad is not None}
         self.leaves = {}
         self._updated: set[int] = set()
         self._passes: Counter[Any] = Counter()
         self._due: dict[Any, bool] = {}  # of the windows that this iteration has added to
         self._stepped_at: dict[Any, int] = {}
+
+    @property
+    def candidates(self) -> list[Tensor]:
+        """All that may get a gradient. Reentrant checkpointing uses its weights unseen."""
+        return list((self._owned | self.leaves).values())
 
     @property
     def are_pending(self) -> bool:

@@ -110,7 +110,7 @@ class StandInBody(ReplayedBody):
     def _trace(self, call: TorchCall) -> Any:
         if not (call.is_backward or call.name == ".grad="):
             return call.run()
-        leaves = [(leaf, leaf.grad) for leaf in self._gradients.leaves.values()]
+        leaves = [(leaf, leaf.grad) for leaf in self._gradients.candidates]
         result = call.run()
         given = [(leaf, leaf.grad) for leaf, before in leaves if leaf.grad is not before]
         self._gradients_after[self.tape.position] = given

@@ -62,7 +62,7 @@ class StrictBody(ReplayedBody):
         self._step = ModeLayer()
         self._findings: list[Finding] = []
         self._graphs, self._updates = History(), History()
-        self._update_operations: list[Operation] = []
+        self._inner_operations: list[Operation] = []
         self._has_recorded = self._was_run = False
         self._unsent = WeakIdKeyDictionary()
 
@@ -100,14 +100,19 @@ class StrictBody(ReplayedBody):
             warn(str(error))  # Python ignores what is raised as a loop is left
 
     def run_update(self, optimizer: Any, update: Callable[[], None]) -> None:
+        with suspended(), self._compared():
+            update()
+
+    @contextlib.contextmanager
+    def _compared(self) -> Iterator[None]:
+        """The block is one call on the tape, so compare the operations inside it."""
         trace = self._tracer.trace
         before = len(trace.operations) if trace else 0
-        with suspended():
-            update()
+        yield
         here = calling_site()  # which for a window's update is wherever the step happens to end
         for op in trace.operations[before:] if trace else ():
             site = self.first_site if op.site == here else op.site
-            self._update_operations.append(op._replace(site=site))
+            self._inner_operations.append(op._replace(site=site))
 
     @property
     def is_paused(self) -> bool:
@@ -126,7 +131,7 @@ class StrictBody(ReplayedBody):
     @contextlib.contextmanager
     def _recording(self, batch: Any) -> Iterator[None]:
         trace, is_first = StepTrace(None, self, replayed=False), self.tape.is_recording
-        self._update_operations, before = [], snapshot(GLOBAL[1:]) if is_first else None
+        self._inner_operations, before = [], snapshot(GLOBAL[1:]) if is_first else None
         with self._services.recording(trace, batch):
             yield
         self._findings += trace.findings if self._was_run else []
@@ -135,14 +140,18 @@ class StrictBody(ReplayedBody):
         self._has_recorded = True  # what follows a refusal is not compared
         self._services.count(trace)
         self._findings += self._graphs.add(trace)
-        updates = StepTrace(None, self, True, self._update_operations, settling=trace.settling)
+        updates = StepTrace(None, self, True, self._inner_operations, settling=trace.settling)
         changes = [] if self.is_astray else self._updates.add(updates)
         self._findings += [found for found in changes if found.kind != "recompile"]
         if is_first and snapshot(GLOBAL[1:]) != before:
             self._findings.append(wafer.frozen_draw(self.first_site))
 
     def _repeat(self, call: TorchCall, taped: TapedCall) -> Any:
-        return call.run()
+        return self._trace(call)
+
+    def _trace(self, call: TorchCall) -> Any:
+        with self._compared() if call.name == "vmap" else contextlib.nullcontext():
+            return call.run()
 
     def _read_in_model(self, call: TorchCall) -> Any:
         return call.run()  # which the tracer reports

@@ -23,6 +23,7 @@ from torch.overrides import (
 )
 
 from samestep.quirks.mends.recomputation import Resumable
+from samestep.utils.modes import pushed
 
 _XLAC = torch_xla._XLAC  # noqa: SLF001
 _READS = {
@@ -70,7 +71,7 @@ class Wiring(TorchFunctionMode):
                     self._connect([param for param in group["params"] if param.grad is not None])
             for mode in modes:
                 if not isinstance(mode, Wiring | Resumable):
-                    block.enter_context(_pushed(mode))
+                    block.enter_context(pushed(mode))
             yield
 
     @contextlib.contextmanager
@@ -109,16 +110,6 @@ class Wiring(TorchFunctionMode):
 
 #: Each replica has a device of its own.
 wiring_on = functools.cache(Wiring)
-
-
-@contextlib.contextmanager
-def _pushed(mode: TorchFunctionMode) -> Iterator[None]:
-    """Without the mode's own `__enter__`, which has been called."""
-    TorchFunctionMode.__enter__(mode)
-    try:
-        yield
-    finally:
-        TorchFunctionMode.__exit__(mode, None, None, None)
 
 
 def _is_host(value: object) -> bool:
