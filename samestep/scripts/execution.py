@@ -17,7 +17,7 @@ from samestep._errors import CollectiveError, SetupError
 from samestep.backends.base import Backend
 from samestep.backends.inspector import Inspector
 from samestep.backends.registry import get_backend
-from samestep.quirks.findings import PortabilityError, distinct
+from samestep.quirks.findings import PortabilityError, ValueNeeded, distinct
 from samestep.scripts import loops
 from samestep.scripts.audit import GradientAudit, Rehearser
 from samestep.scripts.cuda import NeedsCuda
@@ -62,20 +62,22 @@ def execute(
                 _record(error, run, result)
     run.has_group = True  # which the backend is to leave at exit
     result.findings = distinct([*gathered, *run.findings])
-    result.updates, result.lowered = run.updates, run.lowered
+    result.updates = run.updates
+    result.lowered = [site._asdict() | {"carried": count} for site, count in run.lowered.items()]
     return dataclasses.replace(result, status=result.status or int(bool(result.findings)))
 
 
 def _run_script(job: ScriptJob, backend: Backend) -> None:
     # A wafer applies its mends in each step. XLA's steps need not be in any loop.
-    mending = getattr(backend, "mending", contextlib.nullcontext)
-    with mending() if backend.capabilities.retrace else contextlib.nullcontext():
+    with backend.mending() if backend.capabilities.retrace else contextlib.nullcontext():
         run_as_main(job)
 
 
 def _record(error: BaseException, run: ScriptRun, result: ScriptResult) -> None:
     if isinstance(error, PortabilityError):
         run.findings += error.findings
+    elif isinstance(error, ValueNeeded):
+        result.stopped_at = f"{error.file}:{error.line}"
     elif isinstance(error, NeedsCuda):
         fix = 'Make tensors on the host and move them with `.to("cuda")`, or leave the call out.'
         run.add_finding("device", str(error), fix, script_site(error))

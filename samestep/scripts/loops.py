@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
+import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from samestep.backends.inspector import Inspector
+from samestep.quirks.findings import PortabilityError
 from samestep.scripts import optimizers
 from samestep.scripts.placement import Original
 from samestep.scripts.state import ScriptRun, script_site
 
 _END = object()
+_runs: weakref.WeakSet[Generator[Any]] = weakref.WeakSet()
 
 
 def iterate(run: ScriptRun, original: Original, loader: Any) -> Any:
@@ -22,7 +25,8 @@ def iterate(run: ScriptRun, original: Original, loader: Any) -> Any:
     run.stop_if_refused()
     if not run.capabilities.retrace:
         optimizers.port_all(run)
-        return LoopIterator(loader, _as_one_run(run, loader))
+        _runs.add(one_run := _as_one_run(run, loader))
+        return LoopIterator(loader, one_run)
     if run.shares is not None and run.shares.is_driven:
         return original(loader)
     loop = run.shares and run.shares.open(loader)
@@ -77,35 +81,35 @@ def _shared(run: ScriptRun, loop: Any, batches: Iterator[Any]) -> Generator[Any]
 
 
 def _as_one_run(run: ScriptRun, loader: Any) -> Generator[Any]:
-    site, inspector = script_site(), run.backend.inspector
-    earlier = inspector and inspector.lowering
+    site, inspector = script_site(), run.backend.inspector or Inspector()
+    earlier = inspector.lowering
     with run.working():
-        run.loops.append(batches := run.backend.batches(loader))
+        batches = run.backend.batches(loader)
+    run.open_loops += 1
     try:
         yield from _fetched(run, batches)
     finally:
-        run.loops.remove(batches)
+        run.open_loops -= 1
         try:
             with run.working():
                 batches.close()
-        finally:
-            if inspector and (lowering := inspector.lowering) and lowering is not earlier:
-                where = {"file": site.file, "line": site.line, "carried": len(lowering.carried)}
-                run.lowered += [] if where in run.lowered else [where]  # type: ignore[list-item]
+        except PortabilityError as error:  # after `break`, Python would only print it
+            run.keep_refusal(error.findings)
+        if (lowering := inspector.lowering) is not None and lowering is not earlier:
+            run.lowered.setdefault(site, len(lowering.carried))
 
 
 def close_all(run: ScriptRun) -> None:
     """End the runs whose iterators the script has kept."""
-    with contextlib.ExitStack() as stack:
-        for batches in run.loops:
-            stack.callback(batches.close)
+    for batches in list(_runs):
+        batches.close()
 
 
 def require_loops(run: ScriptRun) -> None:
     """Refuse a call of a model outside a loop, on which the vendor's tracer would crash."""
 
     def before_forward(module: nn.Module, args: object) -> None:
-        param = None if run.loops or run.inside else next(module.parameters(), None)
+        param = None if run.open_loops or run.inside else next(module.parameters(), None)
         if param is not None and param.device.type == "lazy":
             optimizers.without_loader(run)
 

@@ -46,7 +46,7 @@ def _before_step(run: ScriptRun, optimizer: Any, *call: object) -> None:
     if run.shares is not None:
         prepare_loose_parameters(run)
     # Only the vendor's CPU mode runs a step that no loader feeds.
-    if not (run.capabilities.retrace or run.loops or run.backend.evidence == "vendor-cpu"):
+    if not (run.capabilities.retrace or run.open_loops or run.backend.evidence == "vendor-cpu"):
         without_loader(run)
 
 

@@ -34,7 +34,8 @@ class ScriptRun:
         shares: the `BatchShares` by which the ranks divide batches, unless the script does that.
         models: those that it has moved to the device, by the order in which it did.
         optimizers: those that it has built, in the same way.
-        loops: on a backend that traces once, the `Batches` that are open.
+        open_loops: on a backend that traces once, how many loops over a loader it is in.
+        lowered: how many tensors each lowered loop carries.
         prepared_layout: how many parameters each optimizer had when they were last prepared.
         asked_for_device: it has put something on "cuda".
         inside: the library itself is at work, so a loader or an optimizer is none of the script's.
@@ -55,9 +56,8 @@ class ScriptRun:
         self.models: list[weakref.ref[nn.Module]] = []
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self.findings: list[Finding] = []
-        self.lowered: list[dict[str, str | int]] = []
-        self.loops: list[Any] = []
-        self.updates = 0
+        self.lowered: dict[Site, int] = {}
+        self.updates = self.open_loops = 0
         self.prepared_layout: object = None
         self._is_refused = False
 
@@ -88,10 +88,11 @@ class ScriptRun:
 
     def add_finding(self, kind: Kind, reason: str, fix: str, site: Site | None = None) -> None:
         """Refuse where nothing can be raised. `stop_if_refused` will."""
+        self.keep_refusal([Finding(kind, *(site or script_site()), reason, fix, (self.job.backend,))])
+
+    def keep_refusal(self, findings: list[Finding]) -> None:
         self._is_refused = True
-        self.findings.append(
-            Finding(kind, *(site or script_site()), reason, fix, (self.job.backend,))
-        )
+        self.findings += findings
 
     def refuse(self, kind: Kind, reason: str, fix: str, site: Site | None = None) -> NoReturn:
         """End the script with a finding, by default at the line that it is on."""
