@@ -81,5 +81,9 @@ def _verdict(job: ScriptJob, result: ScriptResult) -> list[str]:
         and not registry.backend_class(job.backend).capabilities.eager
     ):
         summary = f"no findings in {result.updates} update{'s' * (result.updates != 1)}"
-        lines.append(f"samestep run: {summary}; {EVIDENCE[result.evidence]}.")
+        is_idle = result.evidence == "lowered" and not result.lowered
+        evidence = (
+            "NO loop was reached, so none was lowered" if is_idle else EVIDENCE[result.evidence]
+        )
+        lines.append(f"samestep run: {summary}; {evidence}.")
     return lines

@@ -194,10 +194,32 @@ def grad_scaler(run: ScriptRun, original: Original, /, *args: Any, **kwargs: Any
 
 
 def compile_nothing(run: ScriptRun, original: Original, model: Any = None, **options: Any) -> Any:
-    """A module keeps torch's wrapper, so that its `state_dict` has the same keys."""
     if model is None:
         return functools.partial(compile_nothing, run, original)
-    return torch.compiler.disable(model) if isinstance(model, nn.Module) else model
+    return Uncompiled(model) if isinstance(model, nn.Module) else model
+
+
+class Uncompiled(nn.Module):
+    """Has the attributes and the `state_dict` keys of what `torch.compile` makes of a module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._orig_mod, self.training = module, module.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        is_own = name.startswith("_")
+        return super().__getattr__(name) if is_own else getattr(self._orig_mod, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name == "training":
+            return super().__setattr__(name, value)
+        return setattr(self._orig_mod, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.compile, (self._orig_mod,)  # which opens without samestep
 
 
 def skip(run: ScriptRun, original: Original, /, *args: Any, **kwargs: Any) -> None:

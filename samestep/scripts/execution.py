@@ -13,20 +13,20 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from samestep._errors import CollectiveError, SetupError
+from samestep._errors import SetupError
 from samestep.backends.base import Backend
 from samestep.backends.inspector import Inspector
 from samestep.backends.registry import get_backend
-from samestep.quirks.findings import PortabilityError, ValueNeeded, distinct
+from samestep.quirks.findings import ValueNeeded
 from samestep.scripts import loops
 from samestep.scripts.audit import GradientAudit, Rehearser
-from samestep.scripts.cuda import NeedsCuda
 from samestep.scripts.interpreter import exit_status, run_as_main
 from samestep.scripts.job import Rehearsal, ScriptJob, ScriptResult
 from samestep.scripts.patching import install
 from samestep.scripts.shares import BatchShares
 from samestep.scripts.state import Refused, ScriptRun, script_site
 from samestep.scripts.table import PATCHES
+from samestep.scripts.verdict import ScriptLines, explain
 
 
 def execute(
@@ -51,7 +51,7 @@ def execute(
     if job.setup is not None:
         pkgutil.resolve_name(job.setup)(run)
 
-    result = ScriptResult(0, backend.device_name, backend.evidence)
+    lines, result = ScriptLines(), ScriptResult(0, backend.device_name, backend.evidence)
     with (backend.inspector or Inspector()).findings() as gathered:
         for part in (lambda: _run_script(job, backend), lambda: loops.close_all(run)):
             try:
@@ -61,9 +61,10 @@ def execute(
                     raise
                 _record(error, run, result)
     run.has_group = True  # which the backend is to leave at exit
-    result.findings = distinct([*gathered, *run.findings])
+    result.findings = lines.relocated([*gathered, *run.findings])
     result.updates = run.updates
-    result.lowered = [site._asdict() | {"carried": count} for site, count in run.lowered.items()]
+    if not (result.error or result.findings):  # or a loop may have been lowered in part
+        result.lowered = [site._asdict() | {"carried": n} for site, n in run.lowered.items()]
     return dataclasses.replace(result, status=result.status or int(bool(result.findings)))
 
 
@@ -74,24 +75,12 @@ def _run_script(job: ScriptJob, backend: Backend) -> None:
 
 
 def _record(error: BaseException, run: ScriptRun, result: ScriptResult) -> None:
-    if isinstance(error, PortabilityError):
-        run.findings += error.findings
-    elif isinstance(error, ValueNeeded):
-        result.stopped_at = f"{error.file}:{error.line}"
-    elif isinstance(error, NeedsCuda):
-        fix = 'Make tensors on the host and move them with `.to("cuda")`, or leave the call out.'
-        run.add_finding("device", str(error), fix, script_site(error))
-    elif not isinstance(error, Refused):
+    if isinstance(error, ValueNeeded):
+        result.stopped_at = "{}:{}".format(*script_site(error))
+    elif not (isinstance(error, Refused) or explain(run, error)):
         result.status = result.status or exit_status(error)
         if not isinstance(error, SystemExit):
             result.error = result.error or f"{type(error).__name__}: {error}"
-        is_new = isinstance(error, RuntimeError | ValueError) and not isinstance(
-            error, CollectiveError
-        )
-        if is_new and run.shares is not None and run.shares.has_split and not run.updates:
-            reason = "This line ran with the whole batch, and fails with one rank's rows of it."
-            fix = "Take the number of examples from the batch, as in `len(x)`, not from a setting."
-            run.add_finding("ranks", reason, fix, script_site(error))
 
 
 def _become_a_rank(

@@ -68,6 +68,17 @@ def lightning_log_folder(run: ScriptRun, original: Original, logger: Any) -> Any
     )
 
 
+def own_loop(run: ScriptRun, original: Original, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not run.is_vendors_cpu:
+        run.refuse(
+            "loop",
+            f"The training loop of {type(trainer).__name__} reads values and further batches in the "
+            "middle of a step, which a wafer traces only once.",
+            "For Cerebras, train the same model in a plain `for` loop over a `DataLoader`.",
+        )
+    return original(trainer, *args, **kwargs)
+
+
 def trainer_train(
     run: ScriptRun, original: Original, trainer: Any, /, *args: Any, **kw: Any
 ) -> Any:

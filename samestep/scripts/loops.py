@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from samestep.backends.inspector import Inspector
 from samestep.quirks.findings import PortabilityError
-from samestep.scripts import optimizers
+from samestep.scripts import optimizers, saving
 from samestep.scripts.placement import Original
 from samestep.scripts.state import ScriptRun, script_site
 
@@ -25,6 +26,9 @@ def iterate(run: ScriptRun, original: Original, loader: Any) -> Any:
     run.stop_if_refused()
     if not run.capabilities.retrace:
         optimizers.port_all(run)
+        if run.open_loops and run.is_vendors_cpu:  # it runs one loop at a time, and needs none
+            with run.working():
+                return LoopIterator(loader, _fetched(run, original(loader)))
         _runs.add(one_run := _as_one_run(run, loader))
         return LoopIterator(loader, one_run)
     if run.shares is not None and run.shares.is_driven:
@@ -48,7 +52,7 @@ class LoopIterator(Iterator[Any]):
         return len(self._loader)
 
 
-def _fetched(run: ScriptRun, batches: Iterator[Any]) -> Iterator[Any]:
+def _fetched(run: ScriptRun, batches: Iterator[Any]) -> Generator[Any]:
     """`batches`, which may themselves come from a loader."""
     while True:
         run.stop_if_refused()
@@ -105,12 +109,30 @@ def close_all(run: ScriptRun) -> None:
         batches.close()
 
 
+# Outside a wafer's loops
+
+
 def require_loops(run: ScriptRun) -> None:
     """Refuse a call of a model outside a loop, on which the vendor's tracer would crash."""
 
     def before_forward(module: nn.Module, args: object) -> None:
-        param = None if run.open_loops or run.inside else next(module.parameters(), None)
-        if param is not None and param.device.type == "lazy":
+        if not (run.open_loops or run.inside or run.is_forked) and any(
+            module is part for _, model in run.live_models() for part in model.modules()
+        ):
             optimizers.without_loader(run)
 
     register_module_forward_pre_hook(before_forward)
+
+
+def read(run: ScriptRun, original: Original, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Between loops, a wafer's tensor is read through the backend."""
+    if not (run.open_loops or run.inside) and tensor.device.type == "lazy":
+        tensor = saving.to_host(run, tensor)
+    return original(tensor, *args, **kwargs)
+
+
+def move(run: ScriptRun, original: Original, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device", next(iter(args), None))
+    if isinstance(device, str | torch.device) and str(device) == "cpu":
+        return read(run, original, tensor, *args, **kwargs)
+    return original(tensor, *args, **kwargs)

@@ -45,8 +45,7 @@ def _before_step(run: ScriptRun, optimizer: Any, *call: object) -> None:
     require_on_device(run, optimizer)
     if run.shares is not None:
         prepare_loose_parameters(run)
-    # Only the vendor's CPU mode runs a step that no loader feeds.
-    if not (run.capabilities.retrace or run.open_loops or run.backend.evidence == "vendor-cpu"):
+    if not (run.capabilities.retrace or run.open_loops):
         without_loader(run)
 
 
@@ -63,9 +62,11 @@ def _after_step(run: ScriptRun, optimizer: Any, *call: object) -> None:
 
 
 def without_loader(run: ScriptRun) -> None:
-    """Report work for a wafer outside any loop over a loader. Only `strict` can go on."""
+    """Report work for a wafer outside any loop over a loader. `strict` then goes on."""
     reason = "This runs outside any loop over a `DataLoader`, and only a loader can feed a wafer."
     fix = "Put the data in a `DataLoader`, and this line in a `for` loop over it."
+    if run.is_vendors_cpu:
+        return
     if run.backend.evidence != "emulated":
         run.refuse("loop", reason, fix)
     if (finding := Finding("loop", *script_site(), reason, fix, (CEREBRAS,))) not in run.findings:

@@ -207,7 +207,8 @@ def _succeed(old: Tensor, new: Tensor) -> Tensor:
     # A vendor with a class of its own keeps track of that very object.
     vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})
     if type(old) is nn.Parameter:
-        old.data = torch.empty(0)
+        if old.is_cpu:
+            old.data = torch.empty(0)  # spares the host's memory
         vars(old)["successor"], old.__class__ = new, MovedParameter
     return new
 

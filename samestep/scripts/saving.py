@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from samestep.quirks.findings import ValueNeeded
 from samestep.scripts.placement import Original, current
-from samestep.scripts.state import ScriptRun
+from samestep.scripts.state import ScriptRun, script_site
 from samestep.utils.devices import is_recorded
 
 
@@ -32,11 +33,18 @@ def save(
     original(obj, f, on_host, *args, **kwargs)
 
 
+def to_host(run: ScriptRun, tensor: Tensor) -> Tensor:
+    if not (run.capabilities.numbers or run.open_loops or tensor.is_cpu):
+        raise ValueNeeded.at(script_site())
+    with run.working():
+        return run.backend.to_host(tensor)
+
+
 def _on_host(run: ScriptRun, tensor: Tensor) -> Tensor:
-    copy = run.backend.to_host(tensor)
+    copy = to_host(run, tensor)
     return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
 
 
 def save_file(run: ScriptRun, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
-    on_host = {name: run.backend.to_host(tensor) for name, tensor in tensors.items()}
+    on_host = {name: to_host(run, tensor) for name, tensor in tensors.items()}
     original(on_host, *args, **kwargs)

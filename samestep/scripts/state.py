@@ -20,6 +20,8 @@ from samestep.quirks.findings import Finding, Kind
 from samestep.scripts.job import Rehearsal, ScriptJob
 from samestep.utils.callers import NOWHERE, Site, is_user_code
 
+INSTALLED = f"-packages{os.sep}"  # in the path of any installed package's file
+
 
 class Refused(BaseException):
     """Ends the script for a finding. It is no `Exception`, which the script might ignore."""
@@ -67,6 +69,11 @@ class ScriptRun:
         return get_backend(self.job.backend)
 
     @property
+    def is_vendors_cpu(self) -> bool:
+        """Whether it is a vendor's CPU mode, which runs any Python."""
+        return self.backend.evidence == "vendor-cpu"
+
+    @property
     def is_forked(self) -> bool:
         """Whether this is a copy of the script's process, such as a loader's worker."""
         return os.getpid() != self.pid
@@ -88,7 +95,9 @@ class ScriptRun:
 
     def add_finding(self, kind: Kind, reason: str, fix: str, site: Site | None = None) -> None:
         """Refuse where nothing can be raised. `stop_if_refused` will."""
-        self.keep_refusal([Finding(kind, *(site or script_site()), reason, fix, (self.job.backend,))])
+        self.keep_refusal(
+            [Finding(kind, *(site or script_site()), reason, fix, (self.job.backend,))]
+        )
 
     def keep_refusal(self, findings: list[Finding]) -> None:
         self._is_refused = True
@@ -127,5 +136,5 @@ def script_site(error: BaseException | None = None) -> Site:
             break
         if is_user_code(frame.f_code.co_filename):
             sites.append(Site(frame.f_code.co_filename, line or 0))
-    own = (site for site in sites if f"-packages{os.sep}" not in site.file)
+    own = (site for site in sites if INSTALLED not in site.file)
     return next(own, next(iter(sites), NOWHERE))

@@ -34,6 +34,7 @@ _FABRIC, _LIGHTNING = (
     ("lightning.fabric", "lightning_fabric"),
     ("lightning.pytorch", "pytorch_lightning"),
 )
+_READS = ("cpu", "item", "tolist", "__bool__", "__float__", "__int__", "__format__")
 
 
 def _each(pattern: str, names: Iterable[str], handler: Any) -> dict[str, Any]:
@@ -139,11 +140,18 @@ PATCHES = [
         {"torch:save": saving.save, "safetensors.torch:save_file": saving.save_file},
     ),
     Patch(
-        "A call of a model",
+        "A call of a model, or a read of a tensor, outside such a loop",
         WAFER,
-        "Is refused outside such a loop.",
-        {},
+        "The call is refused, except on `cerebras:cpu`. The read is `backend.to_host`.",
+        {"torch:Tensor.to": loops.move} | _each("torch:Tensor.{}", _READS, loops.read),
         [loops.require_loops],
+    ),
+    Patch(
+        "`Trainer.train`, Lightning's `Trainer.fit`",
+        WAFER,
+        "Are refused, except on `cerebras:cpu`.",
+        {"transformers.trainer:Trainer.train": frameworks.own_loop}
+        | _each("{}.trainer.trainer:Trainer.fit", _LIGHTNING, frameworks.own_loop),
     ),
     Patch(
         "`Optimizer.__init__`, `backward`, entering `autocast`",

@@ -25,6 +25,8 @@ class Site(NamedTuple):
 
 
 NOWHERE = Site("<unknown>", 0)
+#: Each is called with every line that `calling_site` names, while that line is running.
+site_listeners: list[Callable[[Site], None]] = []
 VENDOR_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch_xla", "cerebras"))
 
 _OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -60,7 +62,10 @@ def calling_site() -> Site:
     """The innermost line above the caller that belongs to a model or an optimizer."""
     for frame, line in traceback.walk_stack(sys._getframe(2)):  # noqa: SLF001
         if _can_be_at_fault(frame.f_code.co_filename):
-            return Site(frame.f_code.co_filename, line or 0)
+            site = Site(frame.f_code.co_filename, line or 0)
+            for listener in site_listeners:
+                listener(site)
+            return site
     return NOWHERE
 
 
