@@ -72,8 +72,8 @@ def own_loop(run: ScriptRun, original: Original, trainer: Any, /, *args: Any, **
     if not run.is_vendors_cpu:
         run.refuse(
             "loop",
-            f"The training loop of {type(trainer).__name__} reads values and further batches in the "
-            "middle of a step, which a wafer traces only once.",
+            f"The training loop of {type(trainer).__name__} reads values and further batches in "
+            "the middle of a step, which a wafer traces only once.",
             "For Cerebras, train the same model in a plain `for` loop over a `DataLoader`.",
         )
     return original(trainer, *args, **kwargs)

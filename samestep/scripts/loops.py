@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from samestep.backends.inspector import Inspector
 from samestep.quirks.findings import PortabilityError
@@ -91,7 +91,8 @@ def _as_one_run(run: ScriptRun, loader: Any) -> Generator[Any]:
         batches = run.backend.batches(loader)
     run.open_loops += 1
     try:
-        yield from _fetched(run, batches)
+        with optimizers.scheduling_ports():
+            yield from _fetched(run, batches)
     finally:
         run.open_loops -= 1
         try:
@@ -115,13 +116,21 @@ def close_all(run: ScriptRun) -> None:
 def require_loops(run: ScriptRun) -> None:
     """Refuse a call of a model outside a loop, on which the vendor's tracer would crash."""
 
+    reported: list[nn.Module] = []  # the call in progress, whose parts need no finding
+
     def before_forward(module: nn.Module, args: object) -> None:
-        if not (run.open_loops or run.inside or run.is_forked) and any(
-            module is part for _, model in run.live_models() for part in model.modules()
-        ):
+        if run.open_loops or run.inside or run.is_forked or reported:
+            return
+        if any(module is part for _, model in run.live_models() for part in model.modules()):
             optimizers.without_loader(run)
+            reported.append(module)
+
+    def after_forward(module: nn.Module, args: object, output: object) -> None:
+        if reported and reported[0] is module:
+            reported.clear()
 
     register_module_forward_pre_hook(before_forward)
+    register_module_forward_hook(after_forward, always_call=True)
 
 
 def read(run: ScriptRun, original: Original, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:

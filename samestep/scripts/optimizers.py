@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import weakref
@@ -14,6 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.engine.validation import is_on
@@ -25,6 +27,7 @@ from samestep.scripts.state import ScriptRun, params_of, script_site
 from samestep.utils.torch_internals import hidden_from_dynamo
 
 _IMPLEMENTATION_SWITCHES = ("fused", "foreach", "capturable")
+_schedulers = WeakIdKeyDictionary()
 _holders: list[nn.Module] = []  # a backend holds its models weakly
 
 
@@ -97,7 +100,7 @@ def prepare_loose_parameters(run: ScriptRun) -> None:
         return
     run.prepared_layout = layout
     known = {id(param) for _, model in run.live_models() for param in model.parameters()}
-    params = map(placement.current, (p for optimizer in optimizers for p in params_of(optimizer)))
+    params = (param for optimizer in optimizers for param in params_of(optimizer))
     loose = {id(p): p for p in params if id(p) not in known and is_on(p, run.backend.device)}
     if loose:
         _holders.append(holder := nn.Module())
@@ -134,6 +137,31 @@ def port_new_optimizers(run: ScriptRun) -> None:
     Optimizer.__new__ = staticmethod(new)  # type: ignore[method-assign, assignment]
 
 
+def note_scheduler(
+    run: ScriptRun, original: Original, scheduler: Any, name: str, value: Any
+) -> None:
+    original(scheduler, name, value)
+    if name == "optimizer" and isinstance(value, PortedOnUse):
+        _schedulers[scheduler] = True
+
+
+@contextlib.contextmanager
+def scheduling_ports() -> Iterator[None]:
+    """In a wafer's loop a scheduler has the port itself, by which the backend follows it."""
+    views = [(vars(scheduler), scheduler.optimizer) for scheduler in _schedulers]
+    views = [(held, view) for held, view in views if "_port" in vars(view)]
+    for held, view in views:
+        ported = held["optimizer"] = view.ensure_port()
+        if "step" not in vars(ported):  # as a scheduler marks the optimizer that it is built on
+            ported.step = functools.partial(ported.step)
+            ported.step._wrapped_by_lr_sched = True  # noqa: SLF001
+    try:
+        yield
+    finally:
+        for held, view in views:
+            held["optimizer"] = view
+
+
 @functools.cache
 def _ported_on_use(run: ScriptRun, cls: type) -> type:
     members = {"_run": run, "_original": cls, "__module__": cls.__module__, "__doc__": cls.__doc__}
@@ -143,7 +171,7 @@ def _ported_on_use(run: ScriptRun, cls: type) -> type:
 def port_all(run: ScriptRun) -> None:
     """Port the optimizers whose parameters are on the device, so that all their state exists."""
     for _, optimizer in run.live_optimizers():
-        params = map(placement.current, params_of(optimizer))
+        params = params_of(optimizer)
         if isinstance(optimizer, PortedOnUse) and all(is_on(p, run.backend.device) for p in params):
             optimizer.ensure_port()
 
@@ -210,7 +238,6 @@ class PortedOnUse:
         """Its port, which is built at the first call from what the script has made of it."""
         own, run = vars(self), self._run
         if "_port" not in own:
-            _follow_moves(own["param_groups"], own["state"])
             require_on_device(run, self)  # type: ignore[arg-type]
             prepare_loose_parameters(run)
             with run.working():
@@ -244,11 +271,3 @@ _OWN = ("step", "state_dict", "ensure_port", "_build_port", "_run", "_original")
 
 def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) else value
-
-
-def _follow_moves(groups: list[dict[str, Any]], state: dict[Tensor, Any]) -> None:
-    for group in groups:
-        for index, param in enumerate(group["params"]):
-            if (moved := placement.current(param)) is not param:
-                group["params"][index] = moved
-                state.update({moved: state.pop(param)} if param in state else {})

@@ -142,6 +142,8 @@ def module_to(
     if run.inside:
         return original(module, *args, **kwargs)
     device, dtype, _, layout = torch._C._nn._parse_to(*_parsable(args), **kwargs)  # noqa: SLF001
+    if device is not None and device.type == "cpu" and run.backend.device.type == "lazy":
+        return original(module.cpu(), *args, **kwargs)  # the vendor's `to` may give no values
     if device is None or not (is_cuda(device) or device.type == run.backend.device.type != "cpu"):
         with _keeping_parameters(module):
             return original(module, *args, **kwargs)
@@ -167,12 +169,19 @@ def prepare(run: ScriptRun, model: nn.Module) -> None:
     tensors = (*model.parameters(), *model.buffers())
     if is_known and all(tensor.device.type == backend.device.type for tensor in tensors):
         return
+    is_traced = backend.device.type == "lazy"
+    if is_known and is_traced:
+        reason = "A model cannot return to a wafer, whose optimizers hold its former parameters."
+        run.refuse("device", reason, "Leave the model there, and save its `state_dict()`.")
     if not is_known:
         run.models.append(weakref.ref(model))
-    with run.working(), _keeping_parameters(model):
-        if backend.world_size > 1 and run.shares is None:  # the script sees to its replicas
-            backend.move_model(model)
-        else:
+    with run.working():
+        with _keeping_parameters(model):
+            if backend.world_size > 1 and run.shares is None:  # the script sees to its replicas
+                backend.move_model(model)
+            else:
+                backend.prepare(model)
+        if is_traced:  # the vendor tracks the very objects that the model holds as it moves
             backend.prepare(model)
 
 
@@ -180,14 +189,7 @@ def prepare(run: ScriptRun, model: nn.Module) -> None:
 def _keeping_parameters(model: nn.Module) -> Iterator[None]:
     """CUDA moves a parameter in place, whereas other devices make a new one for each name."""
     holders: list[Any] = [module._parameters for module in model.modules()]  # noqa: SLF001
-    places = [
-        (held, name, current(param))
-        for held in holders
-        for name, param in held.items()
-        if param is not None
-    ]
-    for held, name, param in places:
-        held[name] = param
+    places = [(held, *entry) for held in holders for entry in held.items() if entry[1] is not None]
     yield
     kept: dict[int, Tensor] = {}
     for held, name, old in places:
@@ -197,32 +199,11 @@ def _keeping_parameters(model: nn.Module) -> Iterator[None]:
 
 
 def _succeed(old: Tensor, new: Tensor) -> Tensor:
-    """Make `old` stand for `new`, and give the one that the model is to hold."""
-    if new is old:
-        return old
-    if type(new) is type(old):
-        torch._C._swap_tensor_impl(old, new)  # noqa: SLF001
-        left_behind.reinstate(old)
-        return old
-    # A vendor with a class of its own keeps track of that very object.
-    vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})
-    if type(old) is nn.Parameter:
-        if old.is_cpu:
-            old.data = torch.empty(0)  # spares the host's memory
-        vars(old)["successor"], old.__class__ = new, MovedParameter
-    return new
-
-
-class MovedParameter(nn.Parameter):
-    """A parameter that a move has replaced. Any use of it is a use of its successor."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*map_tensors(current, args), **map_tensors(current, kwargs or {}))
-
-
-def current(param: Tensor) -> Tensor:
-    """`param`, or what has replaced it."""
-    while type(param) is MovedParameter:
-        param = vars(param)["successor"]
-    return param
+    """Turn `old` into `new` if that can be done, and give the one that the model is to hold."""
+    if new is old or not isinstance(new, type(old)):
+        return new
+    torch._C._swap_tensor_impl(old, new)  # noqa: SLF001
+    old.__class__ = type(new)
+    vars(old).update(vars(new))
+    left_behind.reinstate(old)
+    return old

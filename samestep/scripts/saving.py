@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from samestep.quirks.findings import ValueNeeded
-from samestep.scripts.placement import Original, current
+from samestep.scripts.placement import Original
 from samestep.scripts.state import ScriptRun, script_site
 from samestep.utils.devices import is_recorded
 
@@ -26,7 +26,7 @@ def save(
     class HostPickler(pickle_module.Pickler):
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, Tensor) and is_recorded(value):
-                return _on_host(run, current(value)).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+                return _on_host(run, value).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
             return getattr(super(), "reducer_override", lambda value: NotImplemented)(value)
 
     on_host = SimpleNamespace(**vars(pickle_module) | {"Pickler": HostPickler})

@@ -118,6 +118,12 @@ PATCHES = [
         [optimizers.port_new_optimizers],
     ),
     Patch(
+        "Each torch scheduler's `optimizer`",
+        WAFER,
+        "Is the port itself during a loop.",
+        {"torch.optim.lr_scheduler:LRScheduler.__setattr__": optimizers.note_scheduler},
+    ),
+    Patch(
         "`torch.compile`",
         GRAPHS,
         "Compiles nothing, since the backend does.",

@@ -131,3 +131,20 @@ for begun in (False, True):
     torch.save({name: part.state_dict() for name, part in parts.items()}, "resume.pt")
 torch.save([model.state_dict(), optimizer.state_dict()["state"]], "model.pt")
 """
+
+#: A loose parameter, an optimizer from before the move, and a scheduler that steps with each batch.
+SCHEDULED = """
+scale = torch.ones(1, device="cuda", requires_grad=True)
+parameters = [*model.parameters(), scale]
+optimizer = torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+model = torch.compile(model.cuda(), backend="eager")
+for epoch in range(2):
+    for x, y in DataLoader(data, 8, shuffle=True, drop_last=True):  # trains
+        optimizer.zero_grad()
+        F.cross_entropy(scale * model(x.cuda()), y.cuda()).backward()
+        nn.utils.clip_grad_norm_(parameters, 0.1)
+        optimizer.step()
+        scheduler.step()
+torch.save([model.state_dict(), scale], "model.pt")  # needs values
+"""
