@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +31,8 @@ def save(
             return getattr(super(), "reducer_override", lambda value: NotImplemented)(value)
 
     on_host = SimpleNamespace(**vars(pickle_module) | {"Pickler": HostPickler})
+    if not run.capabilities.numbers:  # find out whether it needs values before a file is emptied
+        original(obj, io.BytesIO(), on_host, *args, **kwargs)
     original(obj, f, on_host, *args, **kwargs)
 
 

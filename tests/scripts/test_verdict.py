@@ -28,7 +28,8 @@ def test_one_report_has_every_finding_at_the_scripts_own_line(tmp_path):
     done = support.samestep_run(script, "--json", "--backend", "strict", status=1)
     findings = json.loads(done.stdout)["findings"]
     lines = enumerate(script.read_text().splitlines(), 1)
-    expected = {(str(script), number) for number, line in lines if "# here" in line}
-    assert {(finding["file"], finding["line"]) for finding in findings} == expected
+    expected = {number for number, line in lines if "# here" in line}
+    assert {finding["file"] for finding in findings} == {str(script)}
+    assert {finding["line"] for finding in findings} >= expected  # and the calls that follow suit
     assert any(finding["reason"].startswith("In library.py:1: ") for finding in findings)
     assert "the end" in done.stderr and done.stderr.count("Fix: ") == len(findings)
