@@ -10,6 +10,7 @@ from unittest import mock
 
 import cerebras.pytorch as cstorch
 import torch
+from cerebras.appliance.appliance_manager import ApplianceManager
 from cerebras.pytorch.utils.data.streamer.data_pipe import BlockValidator, SampleSpec, TensorNamer
 
 from samestep.utils.rng import put_back
@@ -36,6 +37,10 @@ def several_steps(backend):
             stream(vendor.run_context.dataloader.input_fn, vendor.run_context.num_steps)
         start()
 
+    def no_client(manager):
+        raise AssertionError("The vendor asked for a cluster.")
+
+    ApplianceManager.grpc_client = property(no_client)
     backend.capabilities = dataclasses.replace(backend.capabilities, numbers=True)
     vendor.run_step_closures = as_on_a_cluster(vendor.run_step_closures)
     vendor._get_cpu_tensor, vendor.on_run_start = sent, start_with_the_workers

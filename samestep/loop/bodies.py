@@ -20,15 +20,23 @@ from samestep.utils.modes import ModeLayer
 
 
 class LoopBody:
-    """What a backend does around each iteration of one loop. This one applies its mends.
+    """What a backend does around each iteration of one loop.
+
+    Args:
+        mending: surrounds each iteration that is a step.
+        finish: follows each of those that runs to its end.
 
     Attributes:
         is_marked: the loop leaves its steps to functions marked `@backend.step`.
     """
 
-    def __init__(self, mending: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+    def __init__(
+        self,
+        mending: Callable[[], contextlib.AbstractContextManager[object]],
+        finish: Callable[[], None] = lambda: None,
+    ) -> None:
         self.is_marked = False
-        self._mending, self._mends = mending, ModeLayer()
+        self._mending, self._finish, self._mends = mending, finish, ModeLayer()
 
     def begin(self, batch: Any) -> Any:
         """Begin an iteration. Returns the batch, as the loop is to get it."""
@@ -39,6 +47,8 @@ class LoopBody:
     def end(self, *, finished: bool) -> None:
         """End the iteration, which a `break` or an exception has left unless it is `finished`."""
         self._mends.close()
+        if finished and not self.is_marked:
+            self._finish()
 
     def resume(self) -> None:
         """What has just begun is the rest of an iteration, after a loop inside it."""
@@ -119,9 +129,10 @@ class Iterations:
 
     def mark(self) -> None:
         """A marked step is about to be called, whose arguments say where the examples are."""
-        self._has_marked_step = True
-        self._dropout.close()
-        self.body.mark()
+        if self._thread == threading.get_ident():
+            self._has_marked_step = True
+            self._dropout.close()
+            self.body.mark()
 
 
 def current_body(backend: Runner) -> LoopBody | None:

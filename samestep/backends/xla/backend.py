@@ -258,8 +258,8 @@ class XLABackend(Backend):
         return super().step(self._recording()(function))
 
     @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
-        wiring = wiring_on(self.device) if self._depth == 1 else contextlib.nullcontext()
+    def _recording(self, depth: int = 1) -> Iterator[None]:
+        wiring = wiring_on(self.device) if self._depth == depth else contextlib.nullcontext()
         with wiring, self._mender.active():
             yield
 
@@ -267,15 +267,11 @@ class XLABackend(Backend):
         return self._mender.active()
 
     def loop_body(self, length: Callable[[], int | None]) -> LoopBody:
-        return LoopBody(self._iteration)
+        return LoopBody(functools.partial(self._recording, depth=0), self._run_the_rest)
 
-    @contextlib.contextmanager
-    def _iteration(self) -> Iterator[None]:
-        """An update runs the graph so far, so that reads can follow it. This runs the rest."""
-        wiring = wiring_on(self.device)
-        with contextlib.nullcontext() if self._depth else wiring, self.mending():
-            yield
-        if not self._depth and (self._recorded or wiring.has_calls):
+    def _run_the_rest(self) -> None:
+        """An update runs the graph so far, so that reads can follow it."""
+        if not self._depth and (self._recorded or wiring_on(self.device).has_calls):
             self._run_graph()
 
     def to_host(self, tensor: Tensor) -> Tensor:
