@@ -6,13 +6,12 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from samestep.backends.inspector import Inspector
 from samestep.quirks.findings import PortabilityError
-from samestep.scripts import optimizers, saving
+from samestep.scripts import optimizers
 from samestep.scripts.placement import Original
 from samestep.scripts.state import ScriptRun, script_site
 
@@ -110,9 +109,6 @@ def close_all(run: ScriptRun) -> None:
         batches.close()
 
 
-# Outside a wafer's loops
-
-
 def require_loops(run: ScriptRun) -> None:
     """Refuse a call of a model outside a loop, on which the vendor's tracer would crash."""
 
@@ -131,17 +127,3 @@ def require_loops(run: ScriptRun) -> None:
 
     register_module_forward_pre_hook(before_forward)
     register_module_forward_hook(after_forward, always_call=True)
-
-
-def read(run: ScriptRun, original: Original, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Between loops, a wafer's tensor is read through the backend."""
-    if not (run.open_loops or run.inside) and tensor.device.type == "lazy":
-        tensor = saving.to_host(run, tensor)
-    return original(tensor, *args, **kwargs)
-
-
-def move(run: ScriptRun, original: Original, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    device = kwargs.get("device", next(iter(args), None))
-    if isinstance(device, str | torch.device) and str(device) == "cpu":
-        return read(run, original, tensor, *args, **kwargs)
-    return original(tensor, *args, **kwargs)

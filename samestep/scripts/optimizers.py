@@ -148,18 +148,17 @@ def note_scheduler(
 @contextlib.contextmanager
 def scheduling_ports() -> Iterator[None]:
     """In a wafer's loop a scheduler has the port itself, by which the backend follows it."""
-    views = [(vars(scheduler), scheduler.optimizer) for scheduler in _schedulers]
-    views = [(held, view) for held, view in views if "_port" in vars(view)]
-    for held, view in views:
-        ported = held["optimizer"] = view.ensure_port()
-        if "step" not in vars(ported):  # as a scheduler marks the optimizer that it is built on
-            ported.step = functools.partial(ported.step)
-            ported.step._wrapped_by_lr_sched = True  # noqa: SLF001
-    try:
+    with contextlib.ExitStack() as undo:
+        for scheduler in list(_schedulers):
+            if (ported := vars(view := scheduler.optimizer).get("_port")) is None:
+                continue
+            vars(scheduler)["optimizer"] = ported
+            undo.callback(vars(scheduler).update, optimizer=view)
+            if "step" not in vars(ported):  # as a scheduler marks the optimizer that it is built on
+                ported.step = functools.partial(ported.step)
+                ported.step._wrapped_by_lr_sched = True  # noqa: SLF001
+                undo.callback(delattr, ported, "step")
         yield
-    finally:
-        for held, view in views:
-            held["optimizer"] = view
 
 
 @functools.cache

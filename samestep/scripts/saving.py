@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.quirks.findings import ValueNeeded
 from samestep.scripts.placement import Original
-from samestep.scripts.state import ScriptRun, script_site
+from samestep.scripts.state import ScriptRun
 from samestep.utils.devices import is_recorded
 
 
@@ -27,7 +26,7 @@ def save(
     class HostPickler(pickle_module.Pickler):
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, Tensor) and is_recorded(value):
-                return _on_host(run, value).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+                return _on_host(value).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
             return getattr(super(), "reducer_override", lambda value: NotImplemented)(value)
 
     on_host = SimpleNamespace(**vars(pickle_module) | {"Pickler": HostPickler})
@@ -36,18 +35,11 @@ def save(
     original(obj, f, on_host, *args, **kwargs)
 
 
-def to_host(run: ScriptRun, tensor: Tensor) -> Tensor:
-    if not (run.capabilities.numbers or run.open_loops or tensor.is_cpu):
-        raise ValueNeeded.at(script_site())
-    with run.working():
-        return run.backend.to_host(tensor)
-
-
-def _on_host(run: ScriptRun, tensor: Tensor) -> Tensor:
-    copy = to_host(run, tensor)
+def _on_host(tensor: Tensor) -> Tensor:
+    copy = tensor.detach().cpu()
     return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
 
 
 def save_file(run: ScriptRun, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
-    on_host = {name: to_host(run, tensor) for name, tensor in tensors.items()}
+    on_host = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     original(on_host, *args, **kwargs)

@@ -34,7 +34,6 @@ _FABRIC, _LIGHTNING = (
     ("lightning.fabric", "lightning_fabric"),
     ("lightning.pytorch", "pytorch_lightning"),
 )
-_READS = ("cpu", "item", "tolist", "__bool__", "__float__", "__int__", "__format__")
 
 
 def _each(pattern: str, names: Iterable[str], handler: Any) -> dict[str, Any]:
@@ -146,10 +145,10 @@ PATCHES = [
         {"torch:save": saving.save, "safetensors.torch:save_file": saving.save_file},
     ),
     Patch(
-        "A call of a model, or a read of a tensor, outside such a loop",
+        "A call of a model outside such a loop",
         WAFER,
-        "The call is refused, except on `cerebras:cpu`. The read is `backend.to_host`.",
-        {"torch:Tensor.to": loops.move} | _each("torch:Tensor.{}", _READS, loops.read),
+        "Is refused, except on `cerebras:cpu`.",
+        {},
         [loops.require_loops],
     ),
     Patch(
