@@ -280,3 +280,30 @@ def takes_each_batch_by_next(backend):
     while batch := next(batches, None):
         losses.append(fit(model, optimizer, *batch).item())
     return model, losses
+
+
+@pattern
+def asks_for_the_length(backend):
+    (model, optimizer), batches = setup(backend), backend.batches(loader())
+    for x, y in batches:
+        loss = train(optimizer, F.cross_entropy(model(x), y) / len(batches))
+        mean = backend.all_reduce(loss, "mean").item()
+    return model, mean
+
+
+@pattern
+def asks_whether_the_step_was_skipped(backend):
+    (model, optimizer), skipped = setup(backend, skip_nonfinite=True), 0
+    for x, y in backend.batches(loader()):
+        fit(model, optimizer, x, y)
+        skipped += optimizer.step_skipped  # refused
+
+
+@pattern
+def changes_a_result_only_at_first(backend):
+    (model, optimizer), log = setup(backend), []
+    for i, (x, y) in enumerate(backend.batches(loader())):
+        doubled = fit(model, optimizer, x, y).detach() * 2
+        if i == 0:
+            doubled += 1
+        log.append(doubled.item())  # refused

@@ -12,6 +12,7 @@ from samestep.data.loaders import LoaderSource
 from samestep.data.position import Position
 from samestep.data.read_plan import ReadPlan
 from samestep.utils.callers import warn
+from samestep.utils.modes import unseen
 
 _END = object()
 
@@ -79,7 +80,7 @@ class Batches(Iterator[Any]):
     def __len__(self) -> int:
         """How many batches it gives in all, without those that were given before a load."""
         done = self._position.given(self._steps) if self._resumed_at is None else self._resumed_at
-        total = self._position.length() if self._steps is None else self._steps
+        total = _length(self._position, self._steps)
         if total is None:
             raise TypeError("The loader has no length, so its batches have none. Pass steps=.")
         return max(total - done, 0)
@@ -110,7 +111,8 @@ class Batches(Iterator[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position: the batches given so far, and the RNG states that ordered them."""
-        return self._position.state()
+        with unseen():
+            return self._position.state()
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise a `ValueError` if `load_state_dict` would."""
@@ -124,9 +126,14 @@ class Batches(Iterator[Any]):
         self._position.load(state)
 
 
+def _length(position: Position, steps: int | None) -> int | None:
+    with unseen():
+        return position.length() if steps is None else steps
+
+
 def _most(position: Position, steps: int | None) -> int | None:
     """How many batches a run has left, counting the one that it has just given."""
-    total = position.length() if steps is None else steps
+    total = _length(position, steps)
     return None if total is None else total - position.given(steps) + 1
 
 

@@ -1,4 +1,4 @@
-"""Enters and leaves torch function modes that are not the innermost, as a loop's body needs."""
+"""Hides work from torch's modes, and enters and leaves modes that are not the innermost."""
 
 from __future__ import annotations
 
@@ -6,14 +6,23 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch.overrides import (
     TorchFunctionMode,
     _get_current_function_mode_stack,
     _pop_mode_temporarily,
 )
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """The block is the host's own work, which no tracer must take for part of the step."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():  # noqa: SLF001
+        yield
 
 
 @contextlib.contextmanager

@@ -25,9 +25,8 @@ from samestep.backends.replay.calls import TorchCall
 from samestep.backends.replay.stand_ins import StandInBody
 from samestep.quirks import wafer, wafer_loops
 from samestep.quirks.findings import PortabilityError, ValueNeeded
-from samestep.quirks.mends.detours import unseen
 from samestep.utils.callers import Site, calling_site, raising_site
-from samestep.utils.modes import ModeLayer
+from samestep.utils.modes import ModeLayer, unseen
 from samestep.utils.trees import map_tensors, tensors_in
 
 _STACK = "Stack Trace:|Exception raised from"
@@ -138,7 +137,8 @@ class WaferBody(StandInBody):
         elif self.is_state(tensor):
             raise PortabilityError([wafer.state_read(calling_site())])
         elif not cerebras_pytorch_lib.has_backend_data(tensor) or self.is_marked:
-            raise PortabilityError([wafer.late_read(calling_site())])
+            unsent = wafer.late_read if self.is_marked else wafer_loops.not_sent
+            raise PortabilityError([unsent(calling_site())])
         if not self.computes:
             raise ValueNeeded.at(calling_site())
         if id(tensor) in execution.results:

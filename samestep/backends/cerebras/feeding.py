@@ -50,6 +50,8 @@ def for_this_process(
     """For the CPU mode, where this process reads the loader and so advances `position`."""
     batches = stream(_Opener(source), steps, plan, position)
     first = list(itertools.islice(batches, 1))  # which opens the loader
+    if first and next(visit_torch_tensors(first), None) is None:
+        raise PortabilityError(wafer.ReplayedLoop().reshaped(first[0], calling_site()))
     total = length_of(position.cursor.loader) if steps is None else steps
     left = total and total - position.given(steps) + 1
     return DataLoader(partial(itertools.chain, first, batches)), left if first else 0

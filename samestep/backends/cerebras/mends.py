@@ -49,8 +49,9 @@ def unsave_hooks(modules: Iterable[nn.Module]) -> None:
     for module in modules:
         hooks = module._load_state_dict_pre_hooks  # noqa: SLF001
         for key, wrapped in list(hooks.items()):
-            if getattr(getattr(wrapped, "hook", None), "__module__", "").startswith("cerebras."):
-                hooks[key] = UnsavedHook(wrapped.hook)
+            hook: Any = getattr(wrapped, "hook", None)
+            if getattr(hook, "__module__", "").startswith("cerebras."):
+                hooks[key] = UnsavedHook(hook)
 
 
 def apply(module: nn.Module, function: Any) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samestep.quirks.mends.detours import unseen
+from samestep.utils.modes import unseen
 from samestep.utils.trees import tensors_in
 
 _keys, _serials = WeakIdKeyDictionary(), itertools.count()  # a tensor keeps its name between runs

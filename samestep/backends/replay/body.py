@@ -314,11 +314,12 @@ class ReplayedBody(BodyInterface):
             taped = self._compare(key)
             result = call.run() if taped is None else self._repeat(call, taped)
         else:
-            shared = [tensor for tensor in on_device if not tape.is_fresh(tensor)]
-            versions = versions_of(shared)
+            before = versions_of(on_device)
             result = self._trace(call)
             tape.record(key, calling_site(), call, result)
-            if versions != versions_of(shared) or call.is_backward or call.updates_statistics:
+            versions = zip(on_device, before, versions_of(on_device), strict=True)
+            tape.note_changes([tensor for tensor, old, new in versions if old != new])
+            if call.is_backward or call.updates_statistics:
                 tape.require_all()
             elif self._uses_state(on_device):
                 tape.stateful = len(tape.calls)

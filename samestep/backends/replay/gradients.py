@@ -15,8 +15,8 @@ from samestep.backends.replay.calls import TorchCall
 from samestep.backends.replay.interface import BodyInterface
 from samestep.quirks import wafer_loops
 from samestep.quirks.mends import suspended
-from samestep.quirks.mends.detours import unseen
 from samestep.utils.callers import NOWHERE, calling_site
+from samestep.utils.modes import unseen
 
 
 def params_of(optimizer: Any) -> list[Tensor]:

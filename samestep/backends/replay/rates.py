@@ -20,8 +20,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from samestep._errors import SetupError
 from samestep.backends.replay.interface import BodyInterface
 from samestep.quirks import wafer_loops
-from samestep.quirks.mends.detours import unseen
 from samestep.utils.callers import calling_site
+from samestep.utils.modes import unseen
 
 _LONGEST = 10**6  # the rows of a table
 #: Gives each group's options in a scheduler's next n updates. `samestep.porting` registers it.

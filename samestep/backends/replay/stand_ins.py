@@ -20,8 +20,8 @@ from samestep.backends.replay.calls import TorchCall
 from samestep.backends.replay.tape import TapedCall, stand_in
 from samestep.quirks import wafer_loops
 from samestep.quirks.findings import Finding, PortabilityError, ValueNeeded
-from samestep.quirks.mends.detours import unseen
 from samestep.utils.callers import calling_site
+from samestep.utils.modes import unseen
 from samestep.utils.trees import map_tensors
 
 
@@ -134,12 +134,13 @@ class StandInBody(ReplayedBody):
         self._end_trace(keep=run)
         held = [(tensor, label) for tensor, label in self.tape.held() if not self.is_state(tensor)]
         if run and not self._is_sending:
-            self._is_sending, sent = True, self.tape.sent or set()
-            self._send({label: self._emptied(tensor) for tensor, label in held if label in sent})
+            self._is_sending = True
+            sent = [(tensor, label) for tensor, label in held if self.tape.is_sent(label)]
+            self._send({label: self._emptied(tensor) for tensor, label in sent})
         if run:
             values = self._run_step()
             for tensor, label in held:
-                if label in values:
+                if label in values and self.tape.is_sent(label):
                     self._swap(tensor, values[label])
                 else:
                     tensor.__class__ = Unsent if self.computes else Uncomputed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import zlib
 from collections.abc import Callable, Hashable, Mapping
 from numbers import Number
@@ -14,8 +15,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.backends.replay.calls import TorchCall
-from samestep.quirks.mends.detours import unseen
 from samestep.utils.callers import Site
+from samestep.utils.modes import unseen
+from samestep.utils.torch_internals import memory_id
 from samestep.utils.trees import map_tensors, tensors_in
 
 #: The most elements that a tensor may have, for a wafer to send it unasked at every step.
@@ -45,13 +47,13 @@ class CallTape:
         position: how many calls this iteration has made.
         required: how many of them every iteration must make, since they change what is carried.
         stateful: how many it takes to pass the last call that uses what is carried.
-        sent: the labels of the tensors that reach the host, once the first step has ended.
     """
 
     def __init__(self, is_on_host: Callable[[Tensor], bool]) -> None:
         self.calls: list[TapedCall] = []
         self.position = self.required = self.stateful = 0
-        self.sent: set[Hashable] | None = None
+        self._sent: dict[Hashable, int] | None = None  # each with the calls that make its value
+        self._changed: dict[int, int] = {}  # the same, by memory
         self._is_on_host = is_on_host
         self._labels, self._fresh = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._older, self._serials = WeakIdKeyDictionary(), itertools.count()
@@ -59,7 +61,7 @@ class CallTape:
 
     @property
     def is_recording(self) -> bool:
-        return self.sent is None
+        return self._sent is None
 
     def rewind(self, batch: Any) -> None:
         self.position, self._labels, self._fresh = 0, WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -120,14 +122,20 @@ class CallTape:
                 self._labels.setdefault(tensor, (self.position, number))
         self.position += 1
 
-    def is_fresh(self, tensor: Tensor) -> bool:
-        """Whether a change of `tensor` is sure to leave all that is carried as it was."""
-        return tensor in self._fresh
-
     def require_all(self) -> None:
         """The latest call has changed something that is carried."""
         self.required = self.stateful = len(self.calls)
         self._scalars.clear()
+
+    def note_changes(self, tensors: list[Tensor]) -> None:
+        """The latest call has changed these in place."""
+        self._changed |= dict.fromkeys(map(memory_id, tensors), len(self.calls))
+        if not all(tensor in self._fresh for tensor in tensors):  # one may be carried
+            self.require_all()
+
+    def is_sent(self, label: Hashable) -> bool:
+        """Whether the step sends that tensor, with the value that it has at this point."""
+        return self._sent is not None and self._sent.get(label, math.inf) <= self.position
 
     def held(self) -> list[tuple[Tensor, Hashable]]:
         """This iteration's tensors that something still refers to, apart from gradients."""
@@ -137,8 +145,11 @@ class CallTape:
         """End the recording. The step sends what is `wanted`, and all that is held and small."""
         asked = set(map(id, tensors_in(wanted)))
         with unseen():
-            held = self.held()
-            self.sent = {label for t, label in held if t.numel() <= LARGEST_SENT or id(t) in asked}
+            self._sent = {
+                label: self._changed.get(memory_id(tensor), 0)
+                for tensor, label in self.held()
+                if tensor.numel() <= LARGEST_SENT or id(tensor) in asked
+            }
 
     def release(self) -> None:
         self._scalars.clear()

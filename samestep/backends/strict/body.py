@@ -125,8 +125,14 @@ class StrictBody(ReplayedBody):
         self._was_run = run
         self._step.close()
         for tensor, label in self.tape.held() if run else ():
-            if label not in (self.tape.sent or ()):
+            self._tracer.mark_as_old(tensor)
+            if not self.tape.is_sent(label):
                 self._unsent[tensor] = None
+
+    def _is_unsent(self, tensor: Tensor) -> bool:
+        """An update or a hook of the backward pass may have made it, where no label is given."""
+        is_this_steps = self._tracer.origin_of(tensor).step == self._tracer.steps
+        return tensor in self._unsent or (is_this_steps and not self.is_on_host(tensor))
 
     @contextlib.contextmanager
     def _recording(self, batch: Any) -> Iterator[None]:
@@ -163,13 +169,13 @@ class StrictBody(ReplayedBody):
     def _run_on_host(self, call: TorchCall) -> Any:
         if self.is_marked:
             self._services.report(self._services.judge_read(call.tensors))
-        elif not self.is_astray and any(tensor in self._unsent for tensor in call.tensors):
+        elif not self.is_astray and any(map(self._is_unsent, call.tensors)):
             self.refuse(wafer_loops.not_sent(calling_site()))
         return call.run()
 
     def _call_on_host(self, call: partial[object]) -> None:
         arguments = call.args, call.keywords
-        if any(tensor in self._unsent for tensor in tensors_in(arguments)):
+        if any(map(self._is_unsent, tensors_in(arguments))):
             self.refuse(wafer_loops.not_sent(calling_site()))
         args, kwargs = map_tensors(Tensor.detach, arguments)
         call.func(*args, **kwargs)

@@ -106,6 +106,11 @@ class Tracer:
             self._pauses -= 1
 
     @property
+    def steps(self) -> int:
+        """How many it has begun to record."""
+        return self._steps
+
+    @property
     def is_paused(self) -> bool:
         return self._pauses > 0
 

@@ -1,4 +1,4 @@
-"""Patches functions that no torch mode sees, and hides the host's own work from all modes."""
+"""Patches functions that no torch mode sees."""
 
 from __future__ import annotations
 
@@ -10,20 +10,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from samestep.utils.modes import unseen as unseen
 
 Handler = Callable[..., Any]  # takes the original function, and then the call's arguments
 
 _lock = threading.Lock()
 _users: list[object] = []
 _undo: dict[tuple[str, Handler], Callable[[], None]] = {}
-
-
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """The block is the host's own work, which no tracer must take for part of the step."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():  # noqa: SLF001
-        yield
 
 
 @contextlib.contextmanager
