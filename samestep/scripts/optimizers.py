@@ -27,6 +27,7 @@ from samestep.scripts.state import ScriptRun, params_of, script_site
 from samestep.utils.torch_internals import hidden_from_dynamo
 
 _IMPLEMENTATION_SWITCHES = ("fused", "foreach", "capturable")
+_MOVE = 'Move the model and its batches with `.to("cuda")`, which here means that device.'
 _schedulers = WeakIdKeyDictionary()
 _holders: list[nn.Module] = []  # a backend holds its models weakly
 
@@ -88,8 +89,16 @@ def require_on_device(run: ScriptRun, optimizer: Optimizer) -> None:
             "device",
             f"{type(optimizer).__name__} would train parameters on {elsewhere or 'the host'}, and "
             f"not on the {run.job.backend} backend's device.",
-            'Move the model and its batches with `.to("cuda")`, which here means that device.',
+            _MOVE,
         )
+
+
+def backward(run: ScriptRun, original: Original, /, *args: Any, **kwargs: Any) -> None:
+    """A script may update its weights by hand, where no optimizer shows their device."""
+    if not (run.asked_for_device or run.inside):
+        reason = f"This would train on the host, and not on the {run.job.backend} backend's device."
+        run.refuse("device", reason, _MOVE)
+    original(*args, **kwargs)
 
 
 def prepare_loose_parameters(run: ScriptRun) -> None:
@@ -187,9 +196,13 @@ class PortedOnUse:
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         run, args = self._run, tuple(map(_listed, args))
         kwargs = {k: _listed(v) for k, v in kwargs.items() if k not in _IMPLEMENTATION_SWITCHES}
+        given = (
+            [*map(_with_copied_groups, args)],
+            {k: _with_copied_groups(kwargs[k]) for k in kwargs},
+        )
         with run.working():  # any optimizer that it builds is a part of it
             super().__init__(*args, **kwargs)
-        vars(self).update(_arguments=(args, kwargs), _edited={})
+        vars(self).update(_arguments=given, _edited={})
         run.optimizers.append(weakref.ref(self))  # type: ignore[arg-type]
 
     def __getattribute__(self, name: str) -> Any:
@@ -248,13 +261,15 @@ class PortedOnUse:
         own = vars(self)
         (args, kwargs), groups = own["_arguments"], own["param_groups"]
         saved = self._original.state_dict(self) if own["state"] else None
-        if "params" in kwargs:
-            kwargs = kwargs | {"params": groups}
-        elif args and not isinstance(args[0], nn.Module):
-            args = (groups, *args[1:])
         if (window := self._run.job.accumulation_steps) > 1:
             kwargs = kwargs | {"accumulation_steps": window}
         ported = port(self._original)(*args, **kwargs, backend=self._run.backend)
+        for added in groups[len(ported.param_groups) :]:
+            ported.add_param_group(dict(added))
+        for group, built in zip(groups, ported.param_groups, strict=False):
+            group.update(built | group)
+        ported.param_groups[:] = groups  # which the script may hold, and may have edited
+        ported.preinitialize()
         for name, value in own.items():
             if name in own["_edited"]:
                 setattr(ported, name, value)
@@ -269,4 +284,16 @@ _OWN = ("step", "state_dict", "ensure_port", "_build_port", "_run", "_original")
 
 
 def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, Iterator) else value
+    """An argument that can be read twice, as can the parameters of any groups in it."""
+    value = list(value) if isinstance(value, Iterator) else value
+    for group in value if type(value) in (list, tuple) else ():
+        if type(group) is dict and "params" in group:
+            group["params"] = _listed(group["params"])
+    return value
+
+
+def _with_copied_groups(value: Any) -> Any:
+    """An argument as it is now, since a constructor fills in the groups that it is given."""
+    if type(value) not in (list, tuple):
+        return value
+    return type(value)(dict(group) if type(group) is dict else group for group in value)

@@ -110,6 +110,12 @@ PATCHES = [
         [optimizers.watch_steps],
     ),
     Patch(
+        "`backward`",
+        GRAPHS,
+        "Is refused in a script that has put nothing on the device.",
+        {"torch.autograd:backward": optimizers.backward},
+    ),
+    Patch(
         "Each optimizer's class",
         GRAPHS,
         "A subclass, which becomes a view of its `ss.port` once the parameters are on the device.",

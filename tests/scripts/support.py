@@ -136,7 +136,12 @@ torch.save([model.state_dict(), optimizer.state_dict()["state"]], "model.pt")
 SCHEDULED = """
 scale = torch.ones(1, device="cuda", requires_grad=True)
 parameters = [*model.parameters(), scale]
-optimizer = torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
+class LargestFirst(torch.optim.SGD):
+    def __init__(self, params):
+        super().__init__(sorted(params, key=torch.numel, reverse=True), lr=1.0, momentum=0.9)
+optimizer = LargestFirst(model.parameters())
+optimizer.add_param_group({"params": [scale], "lr": 0.2})
+optimizer.param_groups[0]["lr"] = 0.1
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 model = torch.compile(model.cuda(), backend="eager")
 for epoch in range(2):

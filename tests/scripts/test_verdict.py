@@ -33,3 +33,8 @@ def test_one_report_has_every_finding_at_the_scripts_own_line(tmp_path):
     assert {finding["line"] for finding in findings} >= expected  # and the calls that follow suit
     assert any(finding["reason"].startswith("In library.py:1: ") for finding in findings)
     assert "the end" in done.stderr and done.stderr.count("Fix: ") == len(findings)
+
+
+def test_a_script_that_never_uses_the_device_gets_no_pass(tmp_path):
+    script = support.write(tmp_path, "model(points).sum().backward()  # here")
+    support.assert_refused(script, "--backend", "strict", saying="would train on the host")
