@@ -46,6 +46,8 @@ def main() -> int:
     args = parser.parse_args()
     if args.only != ["strict"]:
         import cerebras.pytorch  # noqa: F401  (once, before the forks)
+    import torch._dynamo  # noqa: F401
+
     totals: dict[str, Counter[str]] = {judge: Counter() for judge in args.only}
     missed = []
     for name in args.names:

@@ -166,6 +166,11 @@ def accumulation_across_epochs(backend):
 
 
 @pattern
+def accumulation_in_two_epochs(backend):
+    return accumulate(backend, 2, epochs=2, accumulation_steps=2)
+
+
+@pattern
 def accumulation_by_a_port(backend):
     return accumulate(backend, 2, cls=ss.port(torch.optim.AdamW), accumulation_steps=2)
 

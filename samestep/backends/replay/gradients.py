@@ -148,6 +148,9 @@ class GradientWatch:
                 self._refuse(optimizer, f"the loop {'does not' if due else 'steps sooner'}")
             elif position is not None and position < self._replay.tape.stateful:
                 self._refuse(optimizer, "the body uses the weights after its `step()`")
+            elif not self._replay.computes:  # the iterations that would end the window never run
+                del _windows[optimizer]
+                optimizer.zero_grad()
         if is_first and self._site != NOWHERE and not self._updated:
             with unseen():
                 left = [self._owned[key].grad for key in self._owned.keys() & self.leaves.keys()]

@@ -23,9 +23,12 @@ class BodyInterface(LoopBody, ABC):
 
     Attributes:
         emulates: it is for a wafer, so accumulation and schedulers move onto the device.
+        computes: steps give values. Otherwise only the first iteration runs.
         is_open: the step has begun, and not yet ended.
         is_astray: the iteration has been refused, and is compared no further.
     """
+
+    computes = True
 
     def __init__(
         self, mending: Callable[[], contextlib.AbstractContextManager[object]], emulates: bool

@@ -53,11 +53,9 @@ class StandInBody(ReplayedBody):
 
     Attributes:
         device: the one that the loop's tensors seem to be on.
-        computes: steps send values.
     """
 
     device: torch.device
-    computes = True
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
