@@ -22,20 +22,23 @@ JUDGES = ("strict", "cerebras:cpu", "cerebras:validate", "all steps")
 TOLERANCE = 2e-5
 
 
-def judged(judge: str, name: str) -> Outcome:
+def judged(judge: str, names: list[str]) -> dict[str, Outcome]:
     """For a process of its own, since Cerebras allows one backend in each."""
-    expected = outcome(create_backend("cpu"), name)
-    backend = create_backend("cerebras:validate" if judge == "all steps" else judge)
-    if judge == "all steps":
-        from benchmarks.patterns.cluster import several_steps
-
-        several_steps(backend)
     computes = judge in JUDGES[:2]
-    found = outcome(backend, name, weights=computes)
-    if computes and found.verdict == "passes":
-        pairs = zip(found.detail, expected.detail, strict=True)
+    expected = {name: outcome(create_backend("cpu"), name) for name in names if computes}
+    if judge == "strict":
+        found = {name: outcome(create_backend(judge), name) for name in names}
+    else:
+        backend = create_backend("cerebras:validate" if judge == "all steps" else judge)
+        if judge == "all steps":
+            from benchmarks.patterns.cluster import several_steps
+
+            several_steps(backend)
+        found = {name: forked(partial(outcome, backend, name, computes)) for name in names}
+    for name in (name for name in expected if found[name].verdict == "passes"):
+        pairs = zip(found[name].detail, expected[name].detail, strict=True)
         if (gap := max((abs(one - other) for one, other in pairs), default=0)) > TOLERANCE:
-            return Outcome("differs", gap)
+            found[name] = Outcome("differs", gap)
     return found
 
 
@@ -44,14 +47,13 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=list(PATTERNS))
     parser.add_argument("--only", nargs="+", choices=JUDGES, default=JUDGES)
     args = parser.parse_args()
-    if args.only != ["strict"]:
-        import cerebras.pytorch  # noqa: F401  (once, before the forks)
-    import torch._dynamo  # noqa: F401
+    import torch._dynamo  # noqa: F401  (once, before the forks)
 
+    results = {judge: forked(partial(judged, judge, args.names)) for judge in args.only}
     totals: dict[str, Counter[str]] = {judge: Counter() for judge in args.only}
     missed = []
     for name in args.names:
-        found = {judge: forked(partial(judged, judge, name)) for judge in args.only}
+        found = {judge: results[judge][name] for judge in args.only}
         for judge, (verdict, detail) in found.items():
             totals[judge][verdict] += 1
             if verdict not in ("passes", "refused") or (verdict == "refused" and is_sound(name)):
