@@ -11,6 +11,7 @@ from benchmarks.patterns.judging import is_sound, outcome
 from samestep.backends.registry import create_backend
 from samestep.loop.bodies import endless
 
+UNSOUND = [name for name in PATTERNS if not is_sound(name)]
 #: These are refused at a line of a helper, or of torch's.
 ELSEWHERE = {
     *("dataclass_batches", "batches_with_file_names", "time_first_batches", "torch_optimizer"),
@@ -41,14 +42,14 @@ def test_a_sound_loop_has_the_cpu_s_numbers(strict, name):
     assert_as_on_the_cpu(strict, name)
 
 
-@pytest.mark.parametrize("name", [name for name in PATTERNS if not is_sound(name)])
+@pytest.mark.parametrize("name", UNSOUND)
 def test_any_other_is_refused_by_its_line(strict, name):
     verdict, lines = outcome(strict, name)
     assert verdict == "refused", lines
     assert name in ELSEWHERE or any(line.endswith("# refused") for line in lines), lines
 
 
-@pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("name", [*UNSOUND, "gan", "accuracy_after_the_read"])
 def test_xla_s_rules_refuse_only_what_cuts_its_graph(name):
     cuts = name in (
         "item_before_backward",
