@@ -14,6 +14,7 @@ import gc
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -115,13 +116,21 @@ def write(results: Path, backend: str, environment: str, name: str, found: str) 
 
 def judge_in(environment: str, backend: str, names: list[str], results: Path) -> None:
     """Those of `names` that belong in `environment`, and that `results` lacks."""
-    done = read(results)
-    names = [name for name in names if environment in environments(name, backend)]
-    if names := [name for name in names if (name, backend, environment) not in done]:
-        python = ROOT / ".envs" / environment / "bin" / "python"
-        command = [python, "-m", "benchmarks.models", "--only", backend, "--results", results]
-        env = os.environ | {"PJRT_DEVICE": "CPU", "HF_HUB_OFFLINE": "1"}
-        subprocess.run([*command, *names], cwd=ROOT, env=env, check=True)
+
+    def left() -> list[str]:
+        done = read(results)
+        wanted = (name for name in names if environment in environments(name, backend))
+        return [name for name in wanted if (name, backend, environment) not in done]
+
+    python = ROOT / ".envs" / environment / "bin" / "python"
+    command = [python, "-m", "benchmarks.models", "--only", backend, "--results", results]
+    env = os.environ | {"PJRT_DEVICE": "CPU", "HF_HUB_OFFLINE": "1"}
+    while left():
+        done = subprocess.run([*command, *left()], cwd=ROOT, env=env, check=False)
+        if done.returncode != -signal.SIGABRT:  # by which XLA refuses some graphs
+            done.check_returncode()
+        elif left():
+            write(results, backend, environment, left()[0], "crashed: it aborted")
 
 
 def report(found: Verdicts, names: list[str]) -> str:
