@@ -121,4 +121,26 @@ FAMILIES = {
         axes_dims_rope=(2, 2, 4),
         **_LAYERS | _TEXTS,
     ),
+    # Held out.
+    "sana": _family(
+        "encoder",
+        "SanaTransformer2DModel",
+        _prompted,
+        num_cross_attention_heads=2,
+        cross_attention_head_dim=8,
+        cross_attention_dim=16,
+        caption_channels=TEXT,
+        sample_size=SIZE,
+        **_LAYERS,
+    ),
+    "tiny-vae": _family(
+        "autoencoder",
+        "AutoencoderTiny",
+        _reconstructed,
+        encoder_block_out_channels=(8, 8),
+        decoder_block_out_channels=(8, 8),
+        num_encoder_blocks=(1, 1),
+        num_decoder_blocks=(1, 1),
+        **_ENDS,
+    ),
 }

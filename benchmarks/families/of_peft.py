@@ -32,4 +32,7 @@ FAMILIES = {
     "vera": _family("adapter", "Vera"),
     "prefix-tuning": _family("prompt", "PrefixTuning", num_virtual_tokens=4),
     "prompt-tuning": _family("prompt", "PromptTuning", num_virtual_tokens=4),
+    # Held out.
+    "hra": _family("adapter", "HRA", target_modules=["q_proj", "v_proj"]),
+    "vblora": _family("adapter", "VBLoRA", vector_length=8),
 }

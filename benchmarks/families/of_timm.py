@@ -58,4 +58,21 @@ FAMILIES = {
         depths=(2, 1),
         num_heads=(2, 2),
     ),
+    # Held out.
+    "timm-densenet": _family("convolutional", "densenet121", block_config=(1, 1), growth_rate=8),
+    "timm-maxvit": _family(
+        "windowed", "maxvit_tiny_rw_224", 64, img_size=64, depths=(1, 1), embed_dim=(32, 32)
+    ),
+    "timm-twins": _family(
+        "windowed",
+        "twins_svt_small",
+        56,
+        img_size=56,
+        embed_dims=(8, 16),
+        mlp_ratios=(4, 4),
+        wss=(7, 7),
+        sr_ratios=(8, 4),
+        depths=(2, 2),
+        num_heads=(2, 2),
+    ),
 }

@@ -120,5 +120,32 @@ _TABLE: dict[str, tuple[Any, ...]] = {
     "wav2vec2": ("audio", AUDIO, WAVEFORM),
     "wavlm": ("audio", AUDIO, WAVEFORM),
     "whisper": ("audio", SPEECH, {"max_source_positions": 4}),
+    # Held out.
+    "cohere": ("decoder", CAUSAL),
+    "gpt_neo": (
+        "decoder",
+        CAUSAL,
+        {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
+    ),
+    "qwen3_moe": ("experts", CAUSAL, {"num_experts": 12}),
+    "jamba": (
+        "experts",
+        CAUSAL,
+        {
+            "num_hidden_layers": 2,
+            "num_experts": 4,
+            "attn_layer_period": 2,
+            "attn_layer_offset": 1,
+            "use_mamba_kernels": False,
+        },
+    ),
+    "marian": ("encoder-decoder", SEQ2SEQ, {"decoder_vocab_size": WORDS}),
+    "electra": ("encoder", MASKED),
+    "segformer": (
+        "encoder",
+        IMAGE,
+        STAGES | {"num_encoder_blocks": 2, "num_attention_heads": [1, 2]},
+    ),
+    "data2vec-audio": ("audio", AUDIO, WAVEFORM),
 }
 FAMILIES = {name: _family(name, *row) for name, row in _TABLE.items()}
