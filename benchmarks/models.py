@@ -124,9 +124,8 @@ def judge_in(environment: str, backend: str, names: list[str], results: Path) ->
 
     python = ROOT / ".envs" / environment / "bin" / "python"
     command = [python, "-m", "benchmarks.models", "--only", backend, "--results", results]
-    env = os.environ | {"PJRT_DEVICE": "CPU", "HF_HUB_OFFLINE": "1"}
     while left():
-        done = subprocess.run([*command, *left()], cwd=ROOT, env=env, check=False)
+        done = subprocess.run([*command, *left()], cwd=ROOT, check=False)
         if done.returncode != -signal.SIGABRT:  # by which XLA refuses some graphs
             done.check_returncode()
         elif left():
@@ -164,6 +163,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         results = (args.results or Path(folder, "results")).resolve()
+        os.environ |= {"PJRT_DEVICE": "CPU", "HF_HUB_OFFLINE": "1"}
         os.chdir(folder)  # where Cerebras leaves its dumps
         if args.only:
             keep = partial(write, results, args.only, Path(sys.prefix).name)

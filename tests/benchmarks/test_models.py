@@ -1,6 +1,6 @@
 """The support table of the models benchmark says what its verdicts do."""
 
-from benchmarks import models
+from benchmarks import families, models
 
 
 def verdicts(names, exceptions):
@@ -23,3 +23,8 @@ def test_a_family_works_only_if_it_does_on_every_backend_and_version():
     assert table.startswith("2 of 5 families work everywhere. `strict` wrongly passes 1.")
     assert "| transformers | falcon, gpt2, llama:eager |" in table
     assert "| bert | ok / ok | ok / slow | ok / ok | ok / ok |" in table
+
+
+def test_the_evidence_has_every_family():
+    table = models.EVIDENCE.read_text().split(models.MARK)[1]
+    assert set(families.FAMILIES) <= set(table.replace(",", " ").split())
