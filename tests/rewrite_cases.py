@@ -106,7 +106,9 @@ CASES = {
     ),
     "dimensions out of order": lambda x: x.sum((-1, -2)) + x.mean((2, 1)) + x.norm(dim=(2, 1)),
     "distances by default": lambda x: torch.cdist(x[0], x[1]),
-    "activations in place": lambda x: F.hardswish(x * 2, True) + (x.detach().abs() + 2).acosh_(),
+    "activations in place": lambda x: F.hardswish(x * 2, True)
+    + F.selu(x * 2, True)
+    + (x.detach().abs() + 2).acosh_(),
     "integers among floats": lambda x: x.addcmul(n := x.long(), x, value=0.5)
     + x.addcdiv(n, x.cos() + 2, value=0.5)
     + (x > 0).asin(),
@@ -116,6 +118,15 @@ CASES = {
     "rows put back in order": lambda x: (order := x[:, 0, 0].topk(4).indices).sum()
     + x.index_copy(0, order, x).index_add(0, order, x).index_fill(0, order[:1], 2),
     "a copy that broadcasts": lambda x: torch.empty_like(x).copy_(x[0, 0]),
+    "rounded integers": lambda x: x.long().floor() + x.long().ceil() + x.long().round(),
+    "a floor of another dtype": lambda x: x.detach().bfloat16().max(x.new_zeros(())),
+    "a choice of two dtypes": lambda x: torch.where(x > 0, x.long(), x),
+    "half precision with wide weights": lambda x: F.layer_norm(
+        x.detach().bfloat16(), (5,), x[0, 0].detach(), x[0, 1].detach()
+    ),
+    "means in a wider dtype": lambda x: (half := x.detach().bfloat16()).mean(dtype=torch.float32)
+    + half.mean(1, dtype=torch.float32)
+    + torch.linalg.vector_norm(half, dtype=torch.float32),
     "a sign from a number": lambda x: x.copysign(-0.0),
     "a scalar squeezed": lambda x: torch.squeeze_copy(x.sum(), [0]),
     "a draw with deviations": lambda x: torch.normal(2.0, x.detach() * 0),

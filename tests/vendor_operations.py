@@ -1,64 +1,55 @@
-"""Gives the examples in strict's table of operations to a backend."""
+"""Checks strict's table, and what it holds of any operator, against a real vendor."""
 
 import warnings
-from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from samestep.quirks.mends import Mender
-from samestep.quirks.operations import table
+from samestep.quirks.operations import GENERAL
+from tools.operations_table import asking
+from tools.operations_table.replaying import replay
 
-ROWS = list(table().values())
-
-
-def operands():
-    """A loader of one batch. Examples know its tensors by these names, and `w` and `c` too."""
-    generator = torch.Generator().manual_seed(0)
-    x, y = torch.randn(2, 4, 6, generator=generator)
-    whole = torch.randint(4, (4, 6), generator=generator, dtype=torch.int32)
-    tensors = {
-        "x": x,
-        "y": y,
-        "v": x[0] + y[1],
-        "t": y.sum(),
-        "s": x @ x.T + torch.eye(4),
-        "m": x > 0,
-        "i": whole,
-        "n": whole,
-        "k": torch.tensor([2, 0, 3], dtype=torch.int32),
-    }
-    return [{name: tensor[None].clone() for name, tensor in tensors.items()}]
+#: Each is given a batch `x` and a weight `w`, of shape (4, 4).
+EXAMPLES = {
+    "data": "w.data + x",
+    "generator": "x + torch.rand(4, generator=torch.Generator(), device=x.device)",
+    "host tensor": "x @ torch.ones(4, 4)",
+    "write": "[y := x + 1, y.diagonal().zero_()][0]",
+    "complex64": "torch.complex(x, x).abs()",
+    "complex128": "torch.complex(x.double(), x.double()).abs()",
+    "float64": "x.double().sum()",
+    "int8": "x.to(torch.int8) + 1",
+    "uint8": "x.to(torch.uint8) + 1",
+}
+GENERAL_EXAMPLES = [(trouble, EXAMPLES[key]) for key, trouble in GENERAL.items()]
+SAMPLE = "cumprod exp index_add linalg.det masked_select max.reduction_with_dim scatter_reduce.prod"
 
 
-class Examples(nn.Module):
-    """Evaluates some rows' examples, with `w` a parameter and `c` a Python number."""
+def run_example(backend, example, c=0.3):
+    model, results = backend.prepare(nn.Linear(4, 4)), []
 
-    def __init__(self, rows):
-        super().__init__()
-        self.w = nn.Parameter(operands()[0]["y"][0] / 2)
-        self.rows = rows
+    @backend.step
+    def step(x):
+        return eval(
+            example, {"torch": torch, "x": model(x).detach(), "w": model.weight, "c": c}
+        ).float()
 
-    def forward(self, batch, c=0.3):
-        def train(output):
-            output.square().sum().backward()
-            grad, self.w.grad = self.w.grad, None
-            return grad
-
-        names = {name: tensor[0] for name, tensor in batch.items()}
-        names |= {name: names[name].long() for name in "ik"}
-        names |= {"torch": torch, "F": F, "train": train, "w": self.w, "c": c}
-        # Cerebras refuses a graph that uses nothing of its batch.
-        return [eval(row.example, names).float() + names["t"] for row in self.rows]
-
-
-def run_examples(backend, rows, c=0.3):
-    """The examples' results, from one step without mends: the table is of the vendors alone."""
-    model, results = backend.prepare(Examples(rows)), []
-    with warnings.catch_warnings(), mock.patch.object(backend, "_mender", Mender()):
-        step = backend.step(lambda batch: model(batch, c))
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for batch in backend.batches(operands, steps=1):
-            backend.on_host(results.extend, step(batch))
+        for batch in backend.batches([torch.ones(4, 4)], steps=1):
+            backend.on_host(results.append, step(batch))
     return results
+
+
+def check_a_sample(backend, vendor, log):
+    """With other samples than the table was made from."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        answers = [a for name in SAMPLE.split() for a in asking.ask(backend, name, 7, log)]
+    replays = [replay(vendor, answer) for answer in answers]
+    assert {found.verdict for found in replays} > {"ok", "dynamic"}
+    assert [
+        found.about for found in replays if found.verdict != "ok" and found.says == "passed"
+    ] == []
+    working = [found.says for found in replays if found.verdict == "ok"]
+    assert working.count("passed") > 0.85 * len(working)

@@ -223,8 +223,9 @@ class Following(Optimizer):
         troubles = list(program.troubles())
         fatal = [
             finding
-            for row, finding in troubles
-            if row.xla in ("error", "wrong") or (CEREBRAS in finding.vendors and not can.retrace)
+            for trouble, finding in troubles
+            if trouble.verdicts.get(XLA) in ("failing", "wrong")
+            or (CEREBRAS in finding.vendors and not can.retrace)
         ]
         if fatal:
             raise PortabilityError(distinct(fatal))

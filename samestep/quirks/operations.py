@@ -1,20 +1,24 @@
-"""What each vendor does with each operation. The facts are in operations.tsv."""
+"""What each vendor does with each form of each operator.
+
+`python -m tools.operations_table` generates operations.tsv from the real vendors. For a vendor,
+an operator has a row for each form that goes wrong, and a row "ok" with the options that passed.
+That row says "fragile" if even a call without options has failed, and then lists details too.
+"""
 
 from __future__ import annotations
 
 import csv
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samestep.quirks.findings import CEREBRAS, XLA, Finding, Kind
-from samestep.quirks.rewrites.indexing import has_mask
-from samestep.quirks.rewrites.scattering import fills_rows
+from samestep.quirks.findings import CEREBRAS, VENDORS, XLA, Finding, Kind
+from samestep.quirks.forms import Form, plain_name
 from samestep.utils.callers import Site
 from samestep.utils.ops import op_info
 
@@ -35,141 +39,166 @@ STAY_A_TENSOR = (
     "Keep it a tensor: `torch.where` for `if`, `torch.sqrt` for `math.sqrt`, `x * t` "
     "for `alpha=t`. To log it, pass it to `backend.on_host`."
 )
+#: XLA builds the numbers that these are given into its graph.
+STATIC = ("pow",)
 
+_PASSES = ("ok", "fragile")
+_NAMES = {XLA: "XLA", CEREBRAS: "Cerebras"}
 _VERDICTS = {
-    (XLA, "cpu"): "XLA runs it on the CPU, which stops the graph",
-    (XLA, "error"): "XLA raises an error",
-    (XLA, "wrong"): "XLA gives a wrong result, without an error",
-    (CEREBRAS, "error"): "Cerebras refuses it",
-    (CEREBRAS, "frozen"): "Cerebras makes it an input that nothing feeds",
+    "slow": "{} runs it on the CPU, which stops the graph",
+    "failing": "{} refuses it",
+    "wrong": "{} gives a wrong result, without an error",
+    "untried": "{} was never seen to take it",
 }
-_SUBJECTS = {
-    "data": "`.data`",
-    "dtype": "The dtype",
-    "host tensor": "A host tensor",
-    "lift_fresh": "`torch.tensor`",
-    "random": "A random draw",
+_REWRITE = "Write it with other operations, or move it out of the step."
+_CONFIRM = f"{_REWRITE} Or ask the vendor itself, with `samestep compare`."
+KEEP_SHAPES = "Keep the shape fixed: mask with `torch.where`, or use `topk` with a fixed k."
+_REMEDIES = {
+    "_linalg_check_errors": "Use the `_ex` form, which does not check for errors.",
+    "linalg": "Use an iteration of matrix products, such as Newton-Schulz.",
+    "as_strided": "Use slices and `reshape`.",
+    "complex": "Keep real and imaginary parts apart.",
+    "one_hot": "Give it `num_classes`.",
+    "randperm": "Sort random numbers, and take the indices.",
 }
-_USUAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool}
 
 
-@dataclass(frozen=True)
-class Row:
-    """One operation, or one way of calling it.
+class Trouble(NamedTuple):
+    """Something that one vendor or both cannot do well.
 
     Attributes:
-        key: aten's name without a trailing underscore, then any variant after a colon.
-        xla: "ok", "static" (its numbers are built into the graph), "cpu", "error" or "wrong".
-        cerebras: "ok", "error" or "frozen".
-        example: an expression that the tests give to the vendors themselves.
+        verdicts: by vendor, a key of `_VERDICTS`.
     """
 
-    key: str
-    kind: Kind
-    xla: str
-    cerebras: str
-    example: str
-    instead: str
-
-    @functools.cached_property
-    def troubled(self) -> dict[str, str]:
-        """What goes wrong, for each vendor where something does."""
-        verdicts = [(XLA, self.xla), (CEREBRAS, self.cerebras)]
-        return {pair[0]: _VERDICTS[pair] for pair in verdicts if pair in _VERDICTS}
+    subject: str
+    verdicts: Mapping[str, str]
+    fix: str
+    kind: Kind = "operation"
 
     def finding(self, site: Site) -> Finding:
-        name, _, variant = self.key.partition(":")
-        subject = _SUBJECTS.get(name, f"`{name}`") + (f" ({variant})" if variant else "")
-        if self.kind == "dynamic-shape":
-            subject += " has a shape that depends on values"
-        reason = f"{subject}: {', and '.join(self.troubled.values())}."
-        fix = self.instead or "Write it with other operations, or move it out of the step."
-        return Finding(self.kind, *site, reason, fix, tuple(self.troubled))
+        effects = (_VERDICTS[word].format(_NAMES[vendor]) for vendor, word in self.verdicts.items())
+        reason = f"{self.subject}: {', and '.join(effects)}."
+        return Finding(self.kind, *site, reason, self.fix, tuple(self.verdicts))
+
+
+_BOTH_LACK = {XLA: "slow", CEREBRAS: "failing"}
+_WAFER_LACKS = {CEREBRAS: "failing"}
+#: What holds for any operator. The tests confirm each on the vendors.
+GENERAL = {
+    "data": Trouble(
+        "`.data` of a parameter",
+        _WAFER_LACKS,
+        "Use `.detach()`, or the tensor itself under `torch.no_grad()`.",
+    ),
+    "generator": Trouble("A random draw with a generator", _BOTH_LACK, "Leave out the generator."),
+    "host tensor": Trouble(
+        "A host tensor among the device's",
+        {XLA: "failing"},
+        "Make it with `device=`, or move it.",
+        "host-tensor",
+    ),
+    "write": Trouble(
+        "A write to a view made by `diagonal` or `unfold`", _WAFER_LACKS, "Use `torch.where`."
+    ),
+    "complex64": Trouble("The dtype complex64", _BOTH_LACK, _REMEDIES["complex"]),
+    "complex128": Trouble(
+        "The dtype complex128", dict.fromkeys(VENDORS, "failing"), _REMEDIES["complex"]
+    ),
+    "float64": Trouble("The dtype float64", _WAFER_LACKS, "Compute in float32."),
+    "int8": Trouble("The dtype int8", _WAFER_LACKS, "Use int32."),
+    "uint8": Trouble("The dtype uint8", _WAFER_LACKS, "Use int32 or bool."),
+}
+
+
+class _Row(NamedTuple):
+    verdict: str
+    features: frozenset[str]
 
 
 @functools.cache
-def table() -> dict[str, Row]:
-    """Every row, by its key."""
+def _table() -> dict[tuple[str, str], list[_Row]]:
+    """The rows of each operator and vendor."""
     lines = (files(__package__) / "operations.tsv").read_text("utf-8").splitlines()
-    rows: Any = csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE, restval="")
-    return {row["key"]: Row(**row) for row in rows}
+    table = defaultdict(list)
+    for row in csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE, restval=""):
+        features = frozenset(filter(None, row["features"].split(", ")))
+        table[row["operator"], row["vendor"]].append(_Row(row["verdict"], features))
+    return dict(table)
+
+
+def _verdict(form: Form, vendor: str) -> tuple[str, frozenset[str]]:
+    """A verdict, and the features that earn it.
+
+    An untried form is "unconfirmed", not "untried", if forms like it make a fault unlikely.
+    """
+    rows = _table().get((form.operator, vendor), [])
+    faults = (row for row in rows if row.verdict not in _PASSES and row.features <= form.features)
+    if fault := next(faults, None):
+        return fault
+    if (tried := next((row for row in rows if row.verdict in _PASSES), None)) is None:
+        return "untried", frozenset()
+    is_fragile = tried.verdict == "fragile"
+    if options := form.options - tried.features:
+        return "untried" if is_fragile else "unconfirmed", options
+    details = form.details - tried.features if is_fragile else frozenset()
+    return "unconfirmed" if details else "ok", details
+
+
+def _subject(form: Form, features: frozenset[str]) -> str:
+    return f"`{form.operator}`" + (f" ({', '.join(sorted(features))})" if features else "")
 
 
 @functools.cache
-def plain_name(op: Any) -> str:
-    """One name for an operation and its in-place and foreach forms."""
-    name: str = op.overloadpacket.__name__.removeprefix("_foreach_")
-    if name.startswith("__"):  # such as __rshift__ and __irshift__
-        return name.strip("_").removeprefix("i")
-    return name.removesuffix("_")
+def troubles_of(form: Form) -> list[Trouble]:
+    """What the vendors cannot do with `form`, or may not."""
+    verdicts: dict[tuple[str, str, Kind], dict[str, str]] = defaultdict(dict)
+    for vendor in VENDORS:
+        word, features = _verdict(form, vendor)
+        subject = _subject(form, features)
+        if word == "dynamic":
+            subject = f"`{form.operator}` has a shape that depends on values"
+            verdicts[subject, KEEP_SHAPES, "dynamic-shape"][vendor] = _BOTH_LACK[vendor]
+        elif word in _VERDICTS:
+            fix = remedy(form.operator) or (_CONFIRM if word == "untried" else _REWRITE)
+            verdicts[subject, fix, "operation"][vendor] = word
+    return [Trouble(subject, by, fix, kind) for (subject, fix, kind), by in verdicts.items()]
+
+
+@functools.cache
+def unconfirmed(form: Form, vendor: str) -> str | None:
+    """Names `form` if nothing speaks against it, but `vendor` was never given one like it."""
+    word, features = _verdict(form, vendor)
+    return _subject(form, features) if word == "unconfirmed" else None
+
+
+def is_dynamic(operator: str) -> bool:
+    """Whether its result's shape can depend on values."""
+    return any(row.verdict == "dynamic" for row in _table().get((operator, XLA), []))
+
+
+def remedy(operator: str) -> str | None:
+    return next((fix for part, fix in _REMEDIES.items() if part in operator), None)
+
+
+def general_troubles(
+    op: Any, arguments: Mapping[str, Any], tensors: Sequence[Tensor]
+) -> Iterator[Trouble]:
+    """Those of `GENERAL` that a call's arguments show."""
+    if arguments.get("generator") is not None:
+        yield GENERAL["generator"]
+    made = None if plain_name(op) == "empty" else arguments.get("dtype")  # batch norm's, unused
+    yield from filter(None, map(dtype_trouble, {made, *(tensor.dtype for tensor in tensors)}))
+
+
+def dtype_trouble(dtype: torch.dtype | None) -> Trouble | None:
+    return GENERAL.get(str(dtype).removeprefix("torch."))
 
 
 @functools.cache
 def data_arguments(op: Any) -> dict[str, bool]:
     """For each argument in order, whether a Python number there is an input of XLA's graph."""
-    row = table().get(plain_name(op))
-    static = row is not None and row.xla == "static"
+    static = plain_name(op) in STATIC
     return {
         name: not static and any(word in str(argument.type) for word in ("number", "Tensor"))
         for name, argument in op_info(op).arguments.items()
     }
-
-
-def keys_of(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) -> Iterator[str]:
-    """The rows that apply to one call."""
-    if "_backward" in name:  # the row of its forward operation covers it
-        return
-    variants = (f"{name}:{variant}" for variant in _variants(name, arguments, tensors))
-    yield next((key for key in variants if key in table()), name)
-    if arguments.get("generator") is not None:
-        yield "random:with a generator"
-    made = None if name == "empty" else arguments.get("dtype")  # batch norm makes bytes, unused
-    for dtype in {made, *(tensor.dtype for tensor in tensors)} - _USUAL_DTYPES - {None}:
-        yield f"dtype:{str(dtype).removeprefix('torch.')}"
-
-
-def _variants(name: str, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) -> Iterator[str]:
-    if has_mask(_indices(arguments)):
-        values = arguments.get("values")
-        if values is None or not fills_rows(tensors[0], _indices(arguments), values):
-            yield "by a mask"
-    past_a_slice = any(index is None for index in _indices(arguments))
-    if arguments.get("accumulate"):  # the gradient of a look-up
-        yield "adding, past a slice" if past_a_slice else "adding"
-    if past_a_slice and sum(index is not None for index in _indices(arguments)) > 1:
-        yield "by several tensors, past a slice"
-    if arguments.get("groups", 1) != 1:
-        yield "grouped"
-    if arguments.get("ceil_mode"):
-        yield "with ceil_mode"
-    if arguments.get("stable"):
-        yield "stable"
-    if (order := arguments.get("ord", arguments.get("p"))) not in (2, None):
-        yield f"order {order}"
-        yield "other orders"
-    if name == "addmm" and (arguments.get("alpha", 1), arguments.get("beta", 1)) != (1, 1):
-        yield "with alpha or beta"
-    if "decimals" in arguments:
-        yield "to decimals"
-    if isinstance(arguments.get("mean"), Tensor):
-        yield "around a tensor"
-    if name == "lift_fresh" and tensors[0].ndim:
-        yield "of a list"
-    if name == "view" and "dtype" in arguments:
-        yield "as a dtype"
-    if tensors and tensors[0].dtype is torch.bool:
-        yield "of bools"
-    if isinstance(arguments.get("other"), int | float):
-        yield "with a number"
-
-
-def _indices(arguments: Mapping[str, Any]) -> Sequence[Tensor | None]:
-    indices = arguments.get("indices")
-    return indices if isinstance(indices, list | tuple) else ()
-
-
-def host_tensor_key(tensor: Tensor, uploading: bool) -> str:
-    """The row for a host tensor that an operation on the device is given."""
-    if tensor.ndim == 0:
-        return "host tensor:0-dim, moved in a step" if uploading else "host tensor:0-dim"
-    return "host tensor:moved in a step" if uploading else "host tensor:mixed in"

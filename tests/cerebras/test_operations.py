@@ -57,3 +57,21 @@ def lowers(backend, names):
 
 def test_the_calls_that_op_db_lacks_lower_too(tracer):
     assert tracer.run(lowers, sorted(CASES.keys() - REFUSED)) == [True]
+
+
+def traced_facts(backend):
+    model, facts = backend.prepare(torch.nn.Linear(2, 2)), []
+
+    @backend.step
+    def step(x):
+        (model(x).detach() @ model.weight.detach() + model.bias).sum().backward()
+        facts.extend([model.weight.grad is None, model.weight.to(x.device, torch.bfloat16).dtype])
+        return model.bias.grad + x
+
+    for x in backend.batches([torch.ones(2, 2)], steps=1):
+        step(x)
+    return facts
+
+
+def test_a_parameter_can_be_detached_and_cast(tracer):
+    assert tracer.run(traced_facts) == [[True, torch.bfloat16]]

@@ -1,44 +1,46 @@
 """strict's table and verdicts, against Cerebras's real tracer."""
 
-import gc
 import os
+import sys
+from functools import partial
 
 import pytest
 
 import samestep as ss
 from samestep.processes.child import forked
 from tests.checking import specimens
-from tests.vendor_operations import ROWS, run_examples
+from tests.support import ROOT, importing_from, run
+from tests.vendor_operations import GENERAL_EXAMPLES, run_example
 
 
-def verdict(backend, rows):
-    def lower():
-        try:
-            run_examples(backend, rows)
-        except ss.PortabilityError:
-            return "frozen"
-        except RuntimeError:
-            return "error"
-        return "frozen" if backend.lowering.frozen else "ok"
-
-    return forked(lower)  # a failure spoils the process
-
-
-def verdicts(backend):
+def refusals(backend):
     from samestep.backends.cerebras.foreign import leaving_no_debris
 
-    run_examples(backend, ROWS[:1])  # loads, once, what each fork would
-    gc.freeze()  # and spares each a collection
-    with leaving_no_debris():
-        allowed = [row for row in ROWS if row.cerebras == "ok"]
-        together = verdict(backend, allowed) == "ok"
-        alone = [row for row in ROWS if not (together and row.cerebras == "ok")]
-        return {row.key: (row.cerebras, verdict(backend, [row])) for row in alone}
+    def is_refused(example):
+        try:
+            run_example(backend, example)
+        except RuntimeError:
+            return True
+        return False
+
+    with leaving_no_debris():  # a failure spoils the process
+        return [forked(partial(is_refused, example)) for _, example in GENERAL_EXAMPLES]
 
 
-def test_the_table_says_what_the_tracer_does(tracer):
-    (found,) = tracer.run(verdicts)
-    assert {key: pair for key, pair in found.items() if pair[0] != pair[1]} == {}
+def test_what_holds_for_any_operator(tracer):
+    expected = ["cerebras" in trouble.verdicts for trouble, _ in GENERAL_EXAMPLES]
+    assert tracer.run(refusals) == [expected]
+
+
+AUDIT = """
+import pathlib
+from tests.vendor_operations import asking, check_a_sample
+check_a_sample(asking.start("cerebras"), "cerebras", pathlib.Path("log"))
+"""
+
+
+def test_the_table_foresees_a_fresh_sample_of_the_census(tmp_path):
+    run(sys.executable, "-c", AUDIT, cwd=tmp_path, env=importing_from(ROOT))
 
 
 def checked(backend, target, folder):

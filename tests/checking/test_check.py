@@ -77,12 +77,12 @@ def test_a_finding_without_a_line_points_at_the_users_rule_and_not_at_our_step()
     assert [found.file for found in findings] == [__file__]
 
 
-def test_an_operation_outside_the_table_is_named_and_not_passed_in_silence():
-    class Bessel(specimens.Sound):
+def test_a_form_outside_the_table_is_named_and_not_passed_in_silence():
+    class Empty(specimens.Sound):
         def direction(self, param, state):
-            return param.grad / param.i0()
+            return param.grad + param[:0].sin().sum()
 
-    assert ss.check(Bessel).notes[0].endswith("not judged: i0.")
+    assert any("cannot vouch for `sin` (self empty)" in note for note in ss.check(Empty).notes)
 
 
 def test_it_adapts_to_closures_matrices_and_functions():

@@ -12,7 +12,6 @@ from samestep.backends.registry import create_backend
 from samestep.quirks.findings import PortabilityError
 from tests.checking import specimens
 from tests.support import assert_identical
-from tests.vendor_operations import ROWS, run_examples
 
 
 @pytest.fixture
@@ -156,18 +155,3 @@ def test_an_optimizer_on_it_can_be_pickled(strict):
 def test_unknown_vendors_are_refused():
     with pytest.raises(ValueError, match="vendors must be"):
         create_backend("strict", vendors=["tpu"])
-
-
-def test_each_example_in_the_table_reaches_its_own_row(strict, monkeypatch):
-    judged, judge = [], strict._tracer._judge
-    monkeypatch.setattr(strict._tracer, "_judge", lambda *a: (judged.append(a[0]), judge(*a)))
-    misses = []
-    for row in ROWS:
-        judged.clear()
-        with strict.inspector.findings() as findings:
-            run_examples(strict, [row])
-        troubled = {vendor for finding in findings for vendor in finding.vendors}
-        if row.key not in judged or troubled != set(row.troubled):
-            misses.append((row.key, troubled, " ".join(judged[9:])))
-    assert not misses, str(misses)
-    assert not strict._tracer.unverified

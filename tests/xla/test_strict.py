@@ -1,13 +1,17 @@
 """strict's table and verdicts, against real XLA."""
 
 import pytest
-import torch
 
 import samestep as ss
+from samestep.quirks.operations import STATIC
 from tests.checking import specimens
-from tests.vendor_operations import ROWS, Examples, operands, run_examples
+from tests.vendor_operations import GENERAL_EXAMPLES, check_a_sample, run_example
 
-RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial")
+WITH_A_NUMBER = """
+x+c x.sub(x,alpha=c) x*c x/c c-x x.addcmul(x,x,value=c) x.addcdiv(x,x,value=c) x.clamp(-c,c)
+x.clamp_min(c) x.clamp_max(c) x.eq(c) x.ge(c) x.lt(c) x.fmod(c) x.remainder(c) x.lerp(w,c)
+x.masked_fill(x>0,c) x.clone().fill_(c) torch.full_like(x,c) torch.where(x>0,x,c)
+"""
 
 
 @pytest.fixture
@@ -15,57 +19,33 @@ def xla():
     return ss.get_backend("xla")
 
 
-def having(verdict):
-    return [row for row in ROWS if row.xla == verdict]
+def test_the_table_foresees_a_fresh_sample_of_the_census(xla, tmp_path):
+    check_a_sample(xla, "xla", tmp_path / "log")
 
 
-def compilations(xla):
-    return xla.inspector.graph_counts()["compilations"]
+@pytest.mark.parametrize(("trouble", "example"), GENERAL_EXAMPLES, ids=str)
+def test_what_holds_for_any_operator(xla, trouble, example):
+    def fallbacks():
+        return sum(n for name, n in xla.inspector.graph_counts().items() if "aten::" in name)
 
-
-def stops(xla, rows):
-    """How often XLA's counters say that it left the device, while it recorded these."""
-    model = xla.prepare(Examples(rows))
-    (batch,) = xla.batches(operands)
-    before = sum(xla.inspector.graph_counts().values())
-    model.forward(batch)  # past the hooks that would mend it
-    return sum(xla.inspector.graph_counts().values()) - before
-
-
-def wrong(xla, rows):
-    results = zip(rows, run_examples(xla, rows), Examples(rows)(operands()[0]), strict=True)
-    return [
-        row.key
-        for row, ours, right in results
-        if not row.key.startswith(RANDOM)
-        and not torch.allclose(ours, right, rtol=1e-3, atol=1e-4, equal_nan=True)
-    ]
-
-
-def test_what_the_table_allows_stays_on_the_device(xla):
-    assert [row.key for row in having("ok") + having("static") if stops(xla, [row])] == []
-
-
-def test_what_the_table_allows_is_right(xla):
-    assert wrong(xla, having("ok") + having("static") + having("cpu")) == []
-
-
-def test_what_the_table_sends_to_the_cpu_still_goes_there(xla):
-    assert [row.key for row in having("cpu") if not stops(xla, [row])] == []
+    before = fallbacks()
+    try:
+        run_example(xla, example)
+        verdict = "slow" if fallbacks() > before else None
+    except (RuntimeError, ValueError):
+        verdict = "failing"
+    assert verdict == trouble.verdicts.get("xla")
 
 
 def test_only_the_static_operations_compile_for_a_new_number(xla):
-    def compiles(rows):
-        run_examples(xla, rows, c=0.3)
-        before = compilations(xla)
-        run_examples(xla, rows, c=0.7)
-        return compilations(xla) > before
+    def compiles(example):
+        run_example(xla, example, c=0.3)
+        before = xla.inspector.graph_counts()["compilations"]
+        run_example(xla, example, c=0.7)
+        return xla.inspector.graph_counts()["compilations"] > before
 
-    with_a_number = [
-        row for row in having("ok") if "c" in compile(row.example, "", "eval").co_names
-    ]
-    assert not compiles(with_a_number)
-    assert all(compiles([row]) for row in having("static"))
+    assert not compiles(f"torch.stack([{', '.join(WITH_A_NUMBER.split())}])")
+    assert all(compiles(f"x.abs().{name}(c)") for name in STATIC)
 
 
 @pytest.mark.parametrize(

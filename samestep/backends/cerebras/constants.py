@@ -185,7 +185,7 @@ def _reaches_device(name: str, args: Any, kwargs: dict[str, Any], tensors: list[
 def _with_tensors(index: Any) -> Any:
     """`index`, with host tensors in place of the lists and arrays that torch would upload."""
     if isinstance(index, list) and not all(isinstance(part, int | np.integer) for part in index):
-        return index  # torch reads some of these as tuples
+        index = tuple(index) if len(index) < 32 else index  # as torch reads it
     parts = index if isinstance(index, tuple) else (index,)
     with unseen():
         return tuple(

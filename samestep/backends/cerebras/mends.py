@@ -13,6 +13,7 @@ from cerebras.pytorch.decomp.registry import _REGISTRY
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from samestep.backends.cerebras.parameters import mend_parameters
 from samestep.quirks.findings import CEREBRAS
 from samestep.quirks.mends.recomputation import BY_DEVICE, Recomputation
 from samestep.quirks.rewrites import kernels
@@ -66,6 +67,7 @@ def register_rewrites() -> None:
             _REGISTRY.remove_decomposition(rewrite.op)
     kernels.register(rewrites(CEREBRAS), "AutogradLazy")
     kernels.register_on_device(rewrites(CEREBRAS), "Lazy")
+    mend_parameters()
 
 
 class _WaferAutocast(torch.autocast):

@@ -40,10 +40,12 @@ class StrictInspector(Inspector):
 
     Attributes:
         tracer: what records the steps.
+        notes: the forms of operators that passed without a vendor's confirmation.
     """
 
     def __init__(self) -> None:
         self.tracer = Tracer()
+        self.notes: list[str] = []
         self._graphs: set[int] = set()
         self._host_reads = 0
         self._collected: list[Finding] | None = None
@@ -65,6 +67,16 @@ class StrictInspector(Inspector):
         """Count a step."""
         self._graphs.add(trace.xla_graph)
         self._host_reads += trace.host_reads
+
+    def warn_of_untried(self, vendors: Sequence[str]) -> None:
+        """Once for each form."""
+        for vendor in vendors:
+            for subject, site in self.tracer.operators.unconfirmed[vendor].items():
+                note = f"strict cannot vouch for {subject}: it was never tried on a vendor."
+                if note not in self.notes:
+                    self.notes.append(note)
+                    message = f"{note} Confirm it with `samestep compare`."
+                    warnings.warn_explicit(message, SamestepWarning, *site)
 
     def report(self, findings: list[Finding]) -> None:
         """Raise `findings`, unless they are being gathered."""
@@ -268,6 +280,7 @@ class StrictBackend(CPUBackend):
             tracer.recording(trace, list(tensors_in(inputs))),
         ):
             yield
+        self.inspector.warn_of_untried(self._vendors)
         if calls_host:
             self._call_host()
 

@@ -18,10 +18,12 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from samestep.backends.strict.operators import OperatorJudge
 from samestep.backends.strict.placement import Placement
 from samestep.backends.strict.trace import Operation, StepTrace
 from samestep.quirks import operations
-from samestep.quirks.findings import CEREBRAS, Finding
+from samestep.quirks.findings import CEREBRAS, XLA, Finding
+from samestep.quirks.forms import plain_name
 from samestep.quirks.host_tensors import HOST_DEVICE, Use, Varying, frozen_input, memory_of
 from samestep.quirks.mends.detours import unseen
 from samestep.quirks.mends.recomputation import Resumable
@@ -55,14 +57,14 @@ class Tracer:
 
     Attributes:
         trace: the step being recorded, if any.
-        unverified: the operations it has seen that the table says nothing about.
+        operators: looks operations up in the table of what the vendors take.
         listener: is called for each operation on the device, with its arguments and its result.
     """
 
     def __init__(self) -> None:
         self.placement = Placement()
         self.trace: StepTrace | None = None
-        self.unverified: set[str] = set()
+        self.operators = OperatorJudge()
         self.listener: Callable[[Any, Any, Any, Any], None] | None = None
         self._origins: weakref.WeakKeyDictionary[object, Origin] = weakref.WeakKeyDictionary()
         self._varying = Varying()
@@ -151,6 +153,8 @@ class Tracer:
             self.report(frozen_input(calling_site()))
         if self.trace and asked and name == "to" and self.origin_of(args[0]).step is None:
             self._moved.append(Use.of(args[0]))
+        if name in ("backward", "grad"):
+            self.operators.backward_site = calling_site()
         outer = self._calling, self._uploading
         self._calling = name
         self._uploading = asked == "device" or function in _FROM_DATA or name in _MOVE_OPERANDS
@@ -171,7 +175,7 @@ class Tracer:
         if attribute == "device" and on_host[0]:
             return HOST_DEVICE
         if (attribute, function.__name__) == ("data", "__get__") and isinstance(args[0], Parameter):
-            self._judge("data:of a parameter")
+            self._judge([operations.GENERAL["data"]], calling_site())
         with self.paused() if on_host[0] else contextlib.nullcontext():
             return function(*args)
 
@@ -197,7 +201,7 @@ class Tracer:
         if trace is None or threading.get_ident() != self._thread or op.namespace == "profiler":
             return result
         with torch._C.DisableTorchFunction():  # noqa: SLF001
-            name, inputs = operations.plain_name(op), list(tensors_in((args, kwargs)))
+            name, inputs = plain_name(op), list(tensors_in((args, kwargs)))
             site = None if self._pauses else calling_site()
             # `torch.tensor` hands over what it has made, as if it were an input.
             old = set() if name == "lift_fresh" else set(map(memory_of, inputs))
@@ -211,19 +215,16 @@ class Tracer:
                 self.placement.put_on_host(result)
                 return result
             if name in operations.READS:
-                self._on_value(name, inputs)
+                if not self.operators.is_derived(site):
+                    self._on_value(name, inputs)
                 return result
             named = named_arguments(op, args, kwargs)
-            # Vendors have a one_hot of their own, and do not see the parts of the CPU's.
-            whole = self._calling == "one_hot"
-            # Nor do they see how the CPU's autograd follows a write to a view.
-            if name != "as_strided" or not in_backward():
-                for key in ["one_hot"] if whole else operations.keys_of(name, named, inputs):
-                    self._judge(key, site)
+            self._judge(self.operators.troubles(op, named, result, self._calling, site), site)
             if name not in ("detach", "alias"):  # autograd adds these as it pleases
                 # A backward pass only repeats what the forward pass did with the host's tensors.
-                for tensor in () if in_backward() else filter(self.placement.is_on_host, inputs):
-                    self._judge(operations.host_tensor_key(tensor, self._uploading), site)
+                on_host = () if in_backward() else filter(self.placement.is_on_host, inputs)
+                if not self._uploading and any(tensor.ndim for tensor in on_host):
+                    self._judge([operations.GENERAL["host tensor"]], site)
                 trace.operations.append(self._describe(trace, op, named, result, site))
             if self.listener is not None:
                 self.listener(op, args, kwargs, result)
@@ -240,7 +241,7 @@ class Tracer:
     def _describe(
         self, trace: StepTrace, op: Any, named: dict[str, Any], result: object, site: Site
     ) -> Operation:
-        name = operations.plain_name(op)
+        name = plain_name(op)
         numbers: list[Hashable] = []
         tables: list[Hashable] = []
         origins: list[Origin] = []
@@ -284,15 +285,12 @@ class Tracer:
             tables=tuple(tables),
         )
 
-    def _judge(self, key: str, site: Site | None = None) -> None:
+    def _judge(self, troubles: list[operations.Trouble], site: Site) -> None:
         if self.trace is None:
             return
-        row = operations.table().get(key)
-        if row is None:
-            self.unverified.add(key)
-        elif row.troubled:
-            self.trace.findings.append(row.finding(site or calling_site()))
-            self.trace.host_reads += row.xla == "cpu"
+        for trouble in troubles:
+            self.report(trouble.finding(site))
+            self.trace.host_reads += trouble.verdicts.get(XLA) == "slow"
 
     def _read(self, how: str, tensors: list[Tensor]) -> None:
         if self.trace is None:

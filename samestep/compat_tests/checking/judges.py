@@ -43,9 +43,7 @@ def judge(job: CheckedJob) -> Verdict:
 def _by_rules(job: CheckedJob, backend: StrictBackend) -> Verdict:
     with backend.inspector.findings() as findings:
         job.train()
-    unverified = ", ".join(sorted(backend.inspector.tracer.unverified))
-    note = f"Not in the table of vendors' operations, and so not judged: {unverified}."
-    return findings, [note] if unverified else []
+    return findings, list(backend.inspector.notes)
 
 
 class _CounterWatch(TorchFunctionMode):
@@ -76,10 +74,11 @@ def _findings_for(counters: list[str], site: Site) -> list[Finding]:
     names = [name.removeprefix("aten::") for name in counters if name.startswith("aten::")]
     findings = []
     for name in (name for name in names if name not in operations.READS):
-        row = operations.table().get(name.removesuffix("_"))
+        operator = name.partition(".")[0].removesuffix("_")
+        kind: Kind = "dynamic-shape" if operations.is_dynamic(operator) else "operation"
         reason = f"XLA ran `{name}` on the CPU, which stops the graph."
-        fix = row.instead if row and row.instead else _SEE_STRICT
-        findings.append(Finding(row.kind if row else "operation", *site, reason, fix, (XLA,)))
+        fix = operations.KEEP_SHAPES if kind != "operation" else operations.remedy(operator)
+        findings.append(Finding(kind, *site, reason, fix or _SEE_STRICT, (XLA,)))
     reason = "XLA stopped to run its graph, and to take a value to the host."
     return findings or [Finding("host-read", *site, reason, operations.STAY_A_TENSOR, (XLA,))]
 

@@ -14,6 +14,7 @@ from samestep.backends.base import Backend
 from samestep.compat_tests.operations.reference import Reference, results_and_gradients
 from samestep.compat_tests.operations.samples import Sample, samples_of
 from samestep.processes.child import Lost, forked
+from samestep.utils.trees import map_tensors
 
 #: From best to worst. An operator has the worst of its samples'.
 VERDICTS = ("untried", "right", "lowers", "dynamic", "slow", "failing", "wrong")
@@ -118,17 +119,23 @@ def _run(backend: Backend, cases: list[Case]) -> tuple[str, str]:
         def step(batch: Tensor) -> Any:
             before, outputs = host_counts(), model(batch)
             stops.update(name for name, _ in host_counts().items() - before.items())
+            if not backend.capabilities.numbers:  # a tracer knows shapes, at least
+                results.extend(
+                    map_tensors(
+                        lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), outputs
+                    )
+                )
             return outputs, batch + 1  # Cerebras refuses a graph that ignores its batch
 
         for batch in backend.batches([torch.zeros(1)], steps=1):
             backend.on_host(results.extend, step(batch)[0])
     except Exception as error:
         return "failing", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    for (_, reference), actual in zip(cases, results, strict=True):
+        if difference := reference.difference(actual, numbers=backend.capabilities.numbers):
+            return "wrong", difference
     if not backend.capabilities.numbers:
         return "lowers", ""
-    for (_, reference), actual in zip(cases, results, strict=True):
-        if difference := reference.difference(actual):
-            return "wrong", difference
     return (
         ("slow", f"The call leaves the device: {', '.join(sorted(stops))}.")
         if stops

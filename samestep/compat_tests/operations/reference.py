@@ -67,18 +67,21 @@ class Reference:
         self.cotangents = [torch.randn(out.shape, generator=self._generator) for out in results]
         self.expected = results_and_gradients(sample, self._copies(), self.cotangents, _CPU)
 
-    def difference(self, actual: list[Tensor]) -> str | None:
-        """How `actual` is wrong, if it is."""
+    def difference(self, actual: list[Tensor], *, numbers: bool = True) -> str | None:
+        """How `actual` is wrong, if it is. Without `numbers`, any floats will do for floats."""
         if len(actual) != len(self.expected):
             return f"The call gives {len(actual)} results and gradients, not {len(self.expected)}."
         for index, (got, want) in enumerate(zip(actual, self.expected, strict=True)):
             count = self._result_count
             name = f"Result {index}" if index < count else f"Gradient {index - count}"
-            if (got.shape, got.dtype) != (want.shape, want.dtype):
+            kinds = {t.dtype if numbers else t.is_floating_point() for t in (got, want)}
+            if got.shape != want.shape or len(kinds) > 1:
                 return (
                     f"{name} is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}."
                 )
-            if self._has_values and (error := _error(got, want)) > self._allowed(index, error):
+            if not (numbers and self._has_values):
+                continue
+            if (error := _error(got, want)) > self._allowed(index, error):
                 return f"{name} is off by {error:.3g}, where torch's reaches {_largest(want):.3g}."
         return None
 

@@ -27,14 +27,17 @@ from samestep.porting.ir.graph import (
     evaluate,
     in_order,
     joined,
+    substituted,
 )
 from samestep.porting.ir.rewrites import REWRITES
 from samestep.porting.ir.routines import Routine, dtype_of, is_pointwise, name_of
 from samestep.porting.lowering.checks import Check
 from samestep.quirks import operations
 from samestep.quirks.findings import Finding
+from samestep.quirks.forms import form_of
 from samestep.quirks.rewrites.table import lacking_operators
 from samestep.state.slots import STEP
+from samestep.utils.ops import named_arguments
 
 _ELEMENTWISE = ("where", "rsub", "masked_fill", "floor_divide")  # not tagged so in every torch
 _REDUCTIONS = ("linalg_vector_norm", "sum", "mean", "max", "min", "std", "var", "any", "all")
@@ -171,12 +174,11 @@ class Program:
         """Whether the original computes anything in 16 bits."""
         return any(node.dtype in (torch.bfloat16, torch.float16) for node in self._nodes)
 
-    def troubles(self) -> Iterator[tuple[operations.Row, Finding]]:
+    def troubles(self) -> Iterator[tuple[operations.Trouble, Finding]]:
         """The operations that some vendor lacks, and that remain after the rewrites."""
         for node in self._nodes:
-            for row in filter(None, map(operations.table().get, _rows_for(node))):
-                if row.troubled:
-                    yield row, row.finding(node.site)
+            for trouble in _troubles_of(node):
+                yield trouble, trouble.finding(node.site)
 
     def depends_on(self, owner: Owner, path: tuple[Any, ...]) -> bool:
         """Whether a value that the original holds affects anything but itself."""
@@ -248,17 +250,25 @@ def _is_grad(key: Key) -> bool:
     return key.path == GRAD and key.owner.level == "param"
 
 
-def _rows_for(node: Node) -> Iterator[str]:
-    """The keys of the table of operations that apply to a node."""
+def _troubles_of(node: Node) -> Iterator[operations.Trouble]:
     name, dtype = name_of(node.op), getattr(node.kind, "dtype", torch.float64)
     is_aten = not isinstance(node.op, str)
     if is_aten and name not in REWRITES:
-        plain = name.strip("_") if name.startswith("__") else name
-        yield f"{plain}:stable" if dict(node.kwargs).get("stable") else plain
+        args, kwargs = substituted((node.args, node.kwargs), _without_values)
+        form = form_of(node.op, named_arguments(node.op, args, dict(kwargs)), name)
+        known = operations.troubles_of(form)  # what was never tried is for `strict` to report
+        yield from (trouble for trouble in known if set(trouble.verdicts.values()) != {"untried"})
     # Small integers are held in int32, which differs only where one could wrap around.
     narrows = name == "cast" and not node.args[0].kind.dtype.is_floating_point
     if dtype != torch.float64 and (narrows or (is_aten and not node.op.is_view)):
-        yield f"dtype:{str(dtype).removeprefix('torch.')}"
+        yield from filter(None, [operations.dtype_trouble(dtype)])
+
+
+def _without_values(node: Node) -> Any:
+    """As a device without float64 would be given it."""
+    if node.dtype is None:
+        return node.args[0] if node.op == "const" else 1.0
+    return torch.empty(node.kind.shape, dtype=dtype_of(node.kind, False), device="meta")
 
 
 @dataclass

@@ -52,6 +52,8 @@ def grouped(
     kernel, channel = weight.shape[2:], 1 - weight.ndim
     if groups == 1 or x.shape[channel] != groups * weight.shape[1]:
         return NotImplemented
+    stride, dilation = per_dim(stride, len(kernel)), per_dim(dilation, len(kernel))
+    padding = padding if isinstance(padding, str) else per_dim(padding, len(kernel))
     if weight.shape[1] > 1 or groups <= math.prod(kernel):
         pairs = zip(x.chunk(groups, channel), weight.chunk(groups), strict=True)
         output = torch.cat([op(*pair, None, stride, padding, dilation) for pair in pairs], channel)
@@ -76,7 +78,8 @@ def grouped_transposed(
 ) -> Any:
     if groups == 1:
         return NotImplemented
-    channel, options = 1 - weight.ndim, (None, stride, padding, output_padding, 1, dilation)
+    sizes = [per_dim(size, weight.ndim - 2) for size in (stride, padding, output_padding, dilation)]
+    channel, options = 1 - weight.ndim, (None, *sizes[:3], 1, sizes[3])
     pairs = zip(x.chunk(groups, channel), weight.chunk(groups), strict=True)
     output = torch.cat([op(*pair, *options) for pair in pairs], channel)
     return output if bias is None else output + along(bias, channel, output.ndim)
@@ -97,7 +100,8 @@ def _taps(
     spans = [size - total for size, total in zip(x.shape[-dims:], reach, strict=True)]
     for tap in itertools.product(*map(range, kernel)):
         sides = zip(tap, dilation, spans, stride, strict=True)
-        yield x[(..., *(slice(n * gap, n * gap + span, step) for n, gap, span, step in sides))]
+        window: Any = [slice(n * gap, n * gap + span, step) for n, gap, span, step in sides]
+        yield x[(..., *window)]
 
 
 def im2col(x: Tensor, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Tensor:

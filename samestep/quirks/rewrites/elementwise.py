@@ -27,6 +27,10 @@ def celu(x: Tensor, alpha: float = 1) -> Tensor:
     return elu(x, alpha, 1, 1 / alpha)
 
 
+def selu(x: Tensor) -> Tensor:
+    return elu(x, 1.6732632423543772, 1.0507009873554805)
+
+
 def glu(x: Tensor, dim: int = -1) -> Any:
     if not x.ndim or x.shape[dim] % 2:
         return NotImplemented
@@ -242,6 +246,14 @@ def promoted(op: Any, *tensors: Tensor, **options: Any) -> Any:
     return op(*(tensor.to(dtype) for tensor in tensors), **options)
 
 
+def promoted_where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
+    """XLA would give the result the dtype of `a`."""
+    if a.dtype is b.dtype:
+        return NotImplemented
+    dtype = torch.result_type(a, b)
+    return torch.where(condition, a.to(dtype), b.to(dtype))
+
+
 def logspace(start: float, end: float, steps: int, base: float = 10, **options: Any) -> Tensor:
     dtype = options.get("dtype") or torch.get_default_dtype()
     wide = torch.promote_types(dtype, torch.float32)
@@ -250,15 +262,14 @@ def logspace(start: float, end: float, steps: int, base: float = 10, **options: 
 
 
 def broadcast(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """For an operator that would not broadcast its tensors itself, or take 0-dim ones."""
+    """For an operator that would not broadcast or promote its tensors, or take 0-dim ones."""
     if not isinstance(args[0], Tensor):  # as in `7 // x`
         args = torch.full_like(args[1], args[0], dtype=torch.result_type(*args)), *args[1:]
         return op(*args, **kwargs)
-    shapes = {arg.shape for arg in args if isinstance(arg, Tensor)}
-    if len(shapes) == 1 and all(shapes):
-        return NotImplemented
-    shape = torch.broadcast_shapes(*shapes)
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if len({(tensor.shape, tensor.dtype) for tensor in tensors}) == 1 and tensors[0].ndim:
+        return NotImplemented
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
     dtype = torch.result_type(tensors[0], tensors[-1])  # in which a 0-dim tensor counts less
     device = max((tensor.device for tensor in tensors), key=lambda d: d.type != "cpu")
     operands = (

@@ -97,6 +97,8 @@ def unfold_backward(grad: Tensor, sizes: list[int], dim: int, size: int, step: i
 
 
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    if not dims and len(shifts) == 1:
+        return roll(x.flatten(), shifts, [0]).reshape(x.shape) if x.numel() else x.clone()
     if len(shifts) != len(dims) or not x.numel():
         return NotImplemented
     for shift, dim in zip(shifts, dims, strict=True):

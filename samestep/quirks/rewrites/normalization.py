@@ -126,6 +126,13 @@ def instance_norm(
     return group_norm(x, x.shape[1], weight, bias, eps) if use_input_stats else NotImplemented
 
 
+def layer_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, *args: Any) -> Any:
+    """In half precision with weights in float32, whose dtype XLA would give the result."""
+    if weight is None or weight.dtype is x.dtype:
+        return NotImplemented
+    return aten.layer_norm(x.to(weight.dtype), shape, weight, *args).to(x.dtype)
+
+
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
     others = [d for d in range(v.ndim) if d != dim]
     if dim < 0 or not others:

@@ -35,6 +35,14 @@ def wide_sum(
     return x.float().sum(dim, keepdim).to(dtype or x.dtype)
 
 
+def cast_first(op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
+    """A reduction with `dtype=`, or of a 0-dim tensor. XLA would cast only the result."""
+    if dtype not in (None, x.dtype):
+        x = x.to(dtype)
+        return op(x, *args) if x.ndim or not args else of_a_scalar(op, x, *args)
+    return of_a_scalar(op, x, *args) if args else NotImplemented
+
+
 def nansum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     return x.masked_fill(x.isnan(), 0).sum(dim, keepdim, dtype=dtype)
 

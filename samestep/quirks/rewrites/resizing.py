@@ -90,7 +90,8 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners:
     """`mode` is 0 for linear, 1 for nearest, 2 for cubic. `padding`: zeros, border, reflection."""
     framed = torch.constant_pad_nd(widened(x), (0, 1) * (x.ndim - 2))  # what lies outside reads a 0
     pixels, points = framed.flatten(2), widened(grid).flatten(1, -2)
-    taps = []  # for each dimension, the coordinates that a point reads and their weights
+    # For each dimension, the coordinates that a point reads and their weights.
+    taps: list[list[tuple[Any, Any]]] = []
     for size, point in zip(x.shape[2:], reversed(points.unbind(-1)), strict=True):
         centre = (point + 1) * ((size - align_corners) / 2) - (0 if align_corners else 0.5)
         centre = centre if mode == 2 else _padded(centre, size, padding, align_corners)

@@ -137,6 +137,7 @@ _BOTH: dict[str, dict[str, Function]] = {
             "sinc(_) special_entr special_xlog1py",
         ),
         **_formulas(elementwise, "fmax fmin heaviside(_)", keeps_integers=True),
+        "isneginf": pointwise(lambda x: x == -math.inf),
         "isposinf": pointwise(lambda x: x == math.inf),
         "logaddexp2": pointwise(partial(elementwise.logaddexp, unit=math.log(2))),
         "logspace": elementwise.logspace,
@@ -246,7 +247,7 @@ _BOTH: dict[str, dict[str, Function]] = {
     "scalars": {
         **_given_the_operator(
             reductions.of_a_scalar,
-            "all.dim any.dim cumprod _log_softmax prod.dim_int scatter.src scatter.value "
+            "all.dim any.dim cumprod _log_softmax prod.dim_int scatter(_).src scatter(_).value "
             "scatter_add(_) _softmax squeeze.dim topk",
         ),
         "gather": indexing.gather,
@@ -263,7 +264,7 @@ _XLA: dict[str, dict[str, Function]] = {
     "bounds": {
         **_given_the_operator(
             reductions.of_a_scalar,
-            "index_select mean.dim squeeze.dims squeeze_copy.dim squeeze_copy.dims",
+            "index_select squeeze.dims squeeze_copy.dim squeeze_copy.dims",
         ),
         **_given_the_operator(elementwise.broadcast, "clamp_min(_).Tensor clamp_max(_).Tensor"),
         **{
@@ -283,9 +284,15 @@ _XLA: dict[str, dict[str, Function]] = {
         **_given_the_operator(linalg.on_the_host, "as_strided_scatter __rshift__.Tensor"),
     },
     "complex128": {"complex _fft_r2c polar view_as_complex": linalg.refuse_complex128},
-    "elu-gradient": _formulas(elementwise, "elu(_) celu(_)"),
+    "elu-gradient": _formulas(elementwise, "celu(_) elu(_) selu(_)"),
     "weight-norm": {"_weight_norm": normalization.weight_norm},
-    "promotion": _given_the_operator(elementwise.promoted, "addcdiv(_) addcmul(_) asin"),
+    "promotion": {
+        **_given_the_operator(elementwise.promoted, "addcdiv(_) addcmul(_) asin"),
+        **_given_the_operator(reductions.cast_first, "mean mean.dim"),
+        **_given_the_operator(elementwise.broadcast, "fmod.Tensor remainder.Tensor"),
+        "layer_norm": normalization.layer_norm,
+        "where.self": elementwise.promoted_where,
+    },
     "inverse": {"linalg_inv_ex": linalg.inverse},
     "non-finite": {
         **_given_the_operator(reductions.position, "argmax argmin"),
@@ -375,7 +382,8 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
     "broadcast": {
         **_given_the_operator(
             elementwise.broadcast,
-            "atan2(_) floor_divide pow.Tensor_Tensor relu(_) tanh threshold(_)",
+            "atan2(_) clamp_max(_).Tensor clamp_min(_).Tensor floor_divide maximum minimum "
+            "pow.Tensor_Tensor relu(_) tanh threshold(_)",
         ),
         "masked_fill.Scalar masked_fill(_).Tensor": wafer.masked_fill,
         "copy_": wafer.copy,
@@ -386,6 +394,7 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         for name in ("acosh", "cosh", "hardswish", "log10", "log2", "tan")
     },
     "forms": {
+        "ceil floor round": lambda x: NotImplemented if x.is_floating_point() else x.clone(),
         **_given_the_operator(
             reductions.of_a_scalar, "argmax argmin max.dim min.dim sort transpose.int"
         ),
@@ -420,7 +429,6 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         "addr(_)": partial(linalg.plus_product, torch.outer),
         "binary_cross_entropy": losses.binary_cross_entropy,
         "diag_embed": indexing.diag_embed,
-        "isneginf": pointwise(lambda x: x == -math.inf),
         "linspace": wafer.linspace,
         "mv": linalg.matrix_vector,
         "nan_to_num(_)": elementwise.nan_to_num,

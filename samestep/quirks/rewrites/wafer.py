@@ -42,10 +42,11 @@ def reduction(op: Any, x: Tensor, dim: Sequence[int] | None = None, *args: Any, 
     return NotImplemented if ascending == dim else op(x, ascending, *args, **kw)
 
 
-def vector_norm(x: Tensor, order: float = 2, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if order == 2 and x.ndim and dim and dim != (ascending := sorted(d % x.ndim for d in dim)):
-        return torch.linalg.vector_norm(x, 2, ascending, *args, **kwargs)
-    return reductions.vector_norm(x, order, dim, *args, **kwargs)
+def vector_norm(x: Tensor, order: float = 2, dim: Any = None, *args: Any, dtype: Any = None) -> Any:
+    ascending = sorted(d % x.ndim for d in dim) if dim and x.ndim else dim
+    if order == 2 and x.ndim and (dim != ascending or dtype not in (None, x.dtype)):
+        return torch.linalg.vector_norm(x.to(dtype or x.dtype), 2, ascending, *args)
+    return reductions.vector_norm(x, order, dim, *args, dtype=dtype)
 
 
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
@@ -57,12 +58,13 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
         torch.result_type(a, b),
     )
     sides = (condition, *(side.to(condition.device, dtype) for side in (a, b)))
-    return torch.where(*(side.expand(shape or (1,)) for side in sides)).reshape(shape)
+    condition, a, b = (side.expand(shape or (1,)) for side in sides)
+    return torch.where(condition, a, b).reshape(shape)
 
 
 def copy(x: Tensor, source: Any, non_blocking: bool = False) -> Any:
     """From a tensor that must be broadcast."""
-    if not isinstance(source, Tensor) or not source.ndim or source.shape == x.shape:
+    if not isinstance(source, Tensor) or source.shape == x.shape or source.device != x.device:
         return NotImplemented
     return x.copy_(source.expand(x.shape))
 
