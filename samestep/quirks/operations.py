@@ -58,7 +58,7 @@ _REMEDIES = {
     "linalg": "Use an iteration of matrix products, such as Newton-Schulz.",
     "as_strided": "Use slices and `reshape`.",
     "complex": "Keep real and imaginary parts apart.",
-    "one_hot": "Give it `num_classes`.",
+    "one_hot": "Compare with `torch.arange`.",
     "randperm": "Sort random numbers, and take the indices.",
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -187,6 +188,18 @@ def in_process_group() -> bool:
 def is_under_fsdp(module: torch.nn.Module) -> bool:
     """Whether FSDP1 or FSDP2 shards its parameters, which look ordinary during a pass."""
     return "_is_fsdp_managed_module" in vars(module)
+
+
+@functools.cache
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """The kernel of an operator that is only ever made of others, such as `linear`."""
+    keys, name = torch._C.DispatchKey, op.name()
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    if torch._C._dispatch_has_kernel(name) and has(keys.CompositeImplicitAutograd):
+        return (
+            None if has(keys.CPU) else functools.partial(op._op_dk, keys.CompositeImplicitAutograd)
+        )
+    return None
 
 
 def without_subclasses() -> AbstractContextManager[object]:

@@ -59,6 +59,18 @@ def test_hooks_are_judged_in_a_backward_pass_but_not_what_autograd_derives():
     assert [f.code for f in findings_of(lambda x: step(x, hook))] == ["return doubled(grad)"]
 
 
+def test_inference_mode_meets_the_same_operators():
+    with torch.inference_mode():
+        assert not findings_of(lambda x: torch.nn.functional.linear(x, x).softmax(0).reshape(-1))
+        assert [f.kind for f in findings_of(lambda x: x.argwhere())] == ["dynamic-shape"]
+
+
+def test_one_hot_reads_a_value_only_if_it_must_count_the_classes():
+    one_hot, labels = torch.nn.functional.one_hot, torch.arange(3)
+    assert not findings_of(lambda x: one_hot(x, 3), labels, vendors=["xla"])
+    assert "host-read" in [f.kind for f in findings_of(one_hot, labels, vendors=["xla"])]
+
+
 def test_a_gradient_penalty_is_reported():
     def step(x):
         (grad,) = torch.autograd.grad(x.tanh().sum(), x, create_graph=True)

@@ -68,7 +68,7 @@ def test_all_findings_are_gathered(strict):
             model(x).max().item()
             kit.train(optimizer, model(x)[y >= 0].sum()).item()
     lines = {finding.code.partition("(")[0] for finding in findings}
-    assert lines == {"model", "kit.train", "loss.backward"}
+    assert lines == {"model", "kit.train"}
     assert [finding.kind for finding in findings].count("host-read") == 1
 
 

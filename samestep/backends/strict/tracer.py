@@ -29,7 +29,7 @@ from samestep.quirks.mends.detours import unseen
 from samestep.quirks.mends.recomputation import Resumable
 from samestep.utils.callers import Site, calling_site
 from samestep.utils.ops import named_arguments, op_info
-from samestep.utils.torch_internals import in_backward
+from samestep.utils.torch_internals import decomposition_of, in_backward
 from samestep.utils.trees import tensors_in
 
 _READS = {
@@ -156,7 +156,9 @@ class Tracer:
         if name in ("backward", "grad"):
             self.operators.backward_site = calling_site()
         outer = self._calling, self._uploading
-        self._calling = name
+        classes = kwargs.get("num_classes", args[-1]) if name == "one_hot" else 0
+        counts_classes = isinstance(classes, Tensor) or classes < 0  # as a vendor's would
+        self._calling = "item" if counts_classes else name
         self._uploading = asked == "device" or function in _FROM_DATA or name in _MOVE_OPERANDS
         try:
             result = function(*args, **kwargs)
@@ -336,4 +338,7 @@ class _OperationWatcher(TorchDispatchMode):
         self._tracer = tracer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if parts := decomposition_of(func):  # as it is outside inference mode, and on a vendor
+            with self:
+                return parts(*args, **kwargs or {})
         return self._tracer.on_operation(func, args, kwargs or {})
