@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from samestep.quirks.rewrites.table import Rewrite
+from samestep.quirks.rewrites.overloads import Rewrite
 from samestep.utils.ops import op_info
 
 _library = torch.library.Library("aten", "IMPL")  # a kernel lasts only as long as its library

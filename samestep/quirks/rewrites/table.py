@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,114 +27,30 @@ from samestep.quirks.rewrites import (
     wafer,
 )
 from samestep.quirks.rewrites.building import Function, pointwise
+from samestep.quirks.rewrites.overloads import (
+    Rewrite,
+    formulas,
+    given_the_operator,
+    in_place,
+    listed,
+    or_a_scalar,
+    overload,
+    torchs,
+)
 from samestep.utils.ops import op_info
-from samestep.utils.trees import tensors_in
 
 aten = torch.ops.aten
-
-
-class Rewrite(NamedTuple):
-    """One overload's rewrite. Several may share a name, if they cure one fault.
-
-    Attributes:
-        function: takes the overload's arguments and gives its result, or `NotImplemented` to
-            leave the call to the vendor. Any call that it makes of the same overload is left so.
-    """
-
-    name: str
-    op: Any
-    function: Function
-
-    @property
-    def is_below_autograd(self) -> bool:
-        """Whether it makes a tensor from none, or is what a device makes of a view.
-
-        A rewrite of the view itself would give a copy, and lose what is written to that.
-        """
-        types = (str(argument.type) for argument in op_info(self.op).arguments.values())
-        return self.op is aten.unfold_copy.default or "Tensor" not in " ".join(types)
-
-
-def _name(path: str) -> str:
-    return path.replace("(_)", "").partition(".")[0]
-
-
-def _overload(path: str) -> Any:
-    return getattr(getattr(aten, _name(path)), path.partition(".")[2] or "default")
-
-
-def _given_the_operator(function: Function, paths: str) -> dict[str, Function]:
-    return {path: partial(function, _overload(path)) for path in paths.split()}
-
-
-def _formulas(module: Any, paths: str, **options: bool) -> dict[str, Function]:
-    """The elementwise functions that `module` has under the operators' own names."""
-    return {
-        path: pointwise(getattr(module, _name(path).removeprefix("special_")), **options)
-        for path in paths.split()
-    }
-
-
-def _torchs(paths: str) -> dict[str, Function]:
-    """torch's own decompositions, of those that end in operators with gradients."""
-
-    def decomposed(op: Any, *args: Any, **kwargs: Any) -> Any:
-        from torch._decomp import decomposition_table  # which takes a second
-
-        return decomposition_table[op](*args, **kwargs)
-
-    return _given_the_operator(decomposed, paths)
-
-
-def _in_place(function: Function) -> Function:
-    def rewrite(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = function(x.clone(), *args, **kwargs)  # autograd may need the old values
-        return result if result is NotImplemented else x.copy_(result)
-
-    return rewrite
-
-
-def _out_forms(op: Any) -> Iterator[Any]:
-    """Its overloads with `out=`, which would otherwise reach the vendor's kernel."""
-
-    def inputs(overload: Any) -> list[tuple[str, str]]:
-        info = op_info(overload)
-        return [(key, str(arg.type)) for key, arg in info.arguments.items() if key not in info.out]
-
-    for name in op.overloadpacket.overloads() if op_info(op).result_count else ():
-        other = getattr(op.overloadpacket, name)
-        takes_tensors = any("Tensor" in type_name for _, type_name in inputs(op))
-        if op_info(other).out and op_info(other).result_count and takes_tensors:
-            yield from [other] if inputs(other) == inputs(op) else []
-
-
-def _into(op: Any, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
-    outputs = [kwargs.pop(name) for name in names]
-    for output, result in zip(outputs, tensors_in(op(*args, **kwargs)), strict=True):
-        (output if output.shape == result.shape else output.resize_(result.shape)).copy_(result)
-    return tuple(outputs) if len(outputs) > 1 else outputs[0]
-
-
-def _or_a_scalar(function: Function) -> Function:
-    """For a function that takes a dimension, and so needs its tensor to have one."""
-
-    def rewrite(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return (function if x.ndim else partial(reductions.of_a_scalar, function))(
-            x, *args, **kwargs
-        )
-
-    return rewrite
 
 
 # A key lists overloads. With "(_)", the rewrite serves the in-place form too.
 _BOTH: dict[str, dict[str, Function]] = {
     "elementwise": {
-        **_formulas(
+        **formulas(
             elementwise,
             "copysign(_).Tensor copysign(_).Scalar exp2(_) hypot(_) logaddexp logit(_) signbit "
             "sinc(_) special_entr special_xlog1py",
         ),
-        **_formulas(elementwise, "fmax fmin heaviside(_)", keeps_integers=True),
+        **formulas(elementwise, "fmax fmin heaviside(_)", keeps_integers=True),
         "isneginf": pointwise(lambda x: x == -math.inf),
         "isposinf": pointwise(lambda x: x == math.inf),
         "logaddexp2": pointwise(partial(elementwise.logaddexp, unit=math.log(2))),
@@ -148,14 +62,14 @@ _BOTH: dict[str, dict[str, Function]] = {
         ),
     },
     "special": {
-        **_formulas(
+        **formulas(
             special,
             "i0(_) lgamma(_) mvlgamma(_) polygamma special_erfcx special_i0e special_i1 "
             "special_i1e special_log_ndtr special_ndtri",
             exact=False,
         ),
         "digamma(_)": pointwise(partial(special.polygamma, 0), exact=False),
-        "polygamma_": _in_place(lambda x, n: x.polygamma(n)),
+        "polygamma_": in_place(lambda x, n: x.polygamma(n)),
         "special_modified_bessel_i0": pointwise(special.i0, exact=False),
         "special_modified_bessel_i1": pointwise(special.i1, exact=False),
     },
@@ -195,11 +109,11 @@ _BOTH: dict[str, dict[str, Function]] = {
         "im2col": convolution.im2col,
     },
     "extremes": {
-        **_given_the_operator(reductions.extreme, "amax amin"),
+        **given_the_operator(reductions.extreme, "amax amin"),
         "aminmax": reductions.aminmax,
     },
     "count-bools": {
-        **_given_the_operator(reductions.cumsum, "cumsum(_)"),
+        **given_the_operator(reductions.cumsum, "cumsum(_)"),
         "count_nonzero count_nonzero.dim_IntList": reductions.count_nonzero,
     },
     "norms": {
@@ -209,15 +123,15 @@ _BOTH: dict[str, dict[str, Function]] = {
         "renorm(_)": reductions.renorm,
     },
     "statistics": {
-        "cummax": _or_a_scalar(partial(sorting.running_extreme, torch.ge)),
-        "cummin": _or_a_scalar(partial(sorting.running_extreme, torch.le)),
+        "cummax": or_a_scalar(partial(sorting.running_extreme, torch.ge)),
+        "cummin": or_a_scalar(partial(sorting.running_extreme, torch.le)),
         "histc": scattering.histc,
-        "kthvalue": _or_a_scalar(sorting.kthvalue),
-        "logcumsumexp": _or_a_scalar(sorting.logcumsumexp),
+        "kthvalue": or_a_scalar(sorting.kthvalue),
+        "logcumsumexp": or_a_scalar(sorting.logcumsumexp),
         "median": partial(sorting.median_of_all, False),
-        "median.dim": _or_a_scalar(partial(sorting.median, False)),
+        "median.dim": or_a_scalar(partial(sorting.median, False)),
         "nanmedian": partial(sorting.median_of_all, True),
-        "nanmedian.dim": _or_a_scalar(partial(sorting.median, True)),
+        "nanmedian.dim": or_a_scalar(partial(sorting.median, True)),
         "nansum": reductions.nansum,
     },
     "products": {
@@ -227,7 +141,7 @@ _BOTH: dict[str, dict[str, Function]] = {
         "vdot": lambda a, b: a.conj().dot(b),
     },
     "diagonal": {
-        **_given_the_operator(indexing.diagonal, "diagonal diagonal_copy"),
+        **given_the_operator(indexing.diagonal, "diagonal diagonal_copy"),
         "diagonal_scatter": indexing.diagonal_scatter,
         "diagonal_backward": indexing.diagonal_backward,
     },
@@ -241,11 +155,11 @@ _BOTH: dict[str, dict[str, Function]] = {
     },
     "scatter": {
         "embedding_bag embedding_bag.padding_idx": scattering.embedding_bag,
-        "index_reduce(_)": _or_a_scalar(scattering.index_reduce),
+        "index_reduce(_)": or_a_scalar(scattering.index_reduce),
         "masked_scatter(_)": scattering.masked_scatter,
     },
     "scalars": {
-        **_given_the_operator(
+        **given_the_operator(
             reductions.of_a_scalar,
             "all.dim any.dim cumprod _log_softmax prod.dim_int scatter(_).src scatter(_).value "
             "scatter_add(_) _softmax squeeze.dim topk",
@@ -253,8 +167,8 @@ _BOTH: dict[str, dict[str, Function]] = {
         "gather": indexing.gather,
         "nll_loss_forward": losses.nll_loss,
     },
-    "losses": {**_torchs("huber_loss"), "multi_margin_loss": losses.multi_margin_loss},
-    "decompositions": _torchs("_chunk_cat upsample_bicubic2d"),
+    "losses": {**torchs("huber_loss"), "multi_margin_loss": losses.multi_margin_loss},
+    "decompositions": torchs("_chunk_cat upsample_bicubic2d"),
 }
 # Every call of these passes through Python, in every step.
 _XLA: dict[str, dict[str, Function]] = {
@@ -262,16 +176,16 @@ _XLA: dict[str, dict[str, Function]] = {
         "native_batch_norm _native_batch_norm_legit": normalization.native_batch_norm
     },
     "bounds": {
-        **_given_the_operator(
+        **given_the_operator(
             reductions.of_a_scalar,
             "index_select squeeze.dims squeeze_copy.dim squeeze_copy.dims",
         ),
-        **_given_the_operator(elementwise.broadcast, "clamp_min(_).Tensor clamp_max(_).Tensor"),
+        **given_the_operator(elementwise.broadcast, "clamp_min(_).Tensor clamp_max(_).Tensor"),
         **{
-            path: _or_a_scalar(partial(scattering.with_own_index, _overload(path)))
+            path: or_a_scalar(partial(scattering.with_own_index, overload(path)))
             for path in ("index_add(_)", "index_copy(_)", "index_fill(_).int_Scalar")
         },
-        "index_fill(_).int_Tensor": _or_a_scalar(scattering.index_fill),
+        "index_fill(_).int_Tensor": or_a_scalar(scattering.index_fill),
         "slice.Tensor": indexing.clamped_slice,
         "reflection_pad1d reflection_pad2d reflection_pad3d": partial(resizing.cropping_pad, True),
         "replication_pad1d replication_pad2d replication_pad3d": partial(
@@ -279,24 +193,24 @@ _XLA: dict[str, dict[str, Function]] = {
         ),
     },
     "on-host": {
-        **_given_the_operator(linalg.batch_on_the_host, "_linalg_svd"),
+        **given_the_operator(linalg.batch_on_the_host, "_linalg_svd"),
         "abs": linalg.magnitude,
-        **_given_the_operator(linalg.on_the_host, "as_strided_scatter __rshift__.Tensor"),
+        **given_the_operator(linalg.on_the_host, "as_strided_scatter __rshift__.Tensor"),
     },
     "complex128": {"complex _fft_r2c polar view_as_complex": linalg.refuse_complex128},
-    "elu-gradient": _formulas(elementwise, "celu(_) elu(_) selu(_)"),
+    "elu-gradient": formulas(elementwise, "celu(_) elu(_) selu(_)"),
     "weight-norm": {"_weight_norm": normalization.weight_norm},
     "promotion": {
-        **_given_the_operator(elementwise.promoted, "addcdiv(_) addcmul(_) asin"),
-        **_given_the_operator(reductions.cast_first, "mean mean.dim"),
-        **_given_the_operator(elementwise.broadcast, "fmod.Tensor remainder.Tensor"),
+        **given_the_operator(elementwise.promoted, "addcdiv(_) addcmul(_) asin"),
+        **given_the_operator(reductions.cast_first, "mean mean.dim"),
+        **given_the_operator(elementwise.broadcast, "fmod.Tensor remainder.Tensor"),
         "layer_norm": normalization.layer_norm,
         "where.self": elementwise.promoted_where,
     },
     "inverse": {"linalg_inv_ex": linalg.inverse},
     "non-finite": {
-        **_given_the_operator(reductions.position, "argmax argmin"),
-        **_formulas(elementwise, "log_sigmoid"),
+        **given_the_operator(reductions.position, "argmax argmin"),
+        **formulas(elementwise, "log_sigmoid"),
         "clamp(_) clamp_min(_)": elementwise.clamp,
         "clamp_max(_)": lambda x, max: elementwise.clamp(x, None, max),
         "logsumexp": reductions.logsumexp,
@@ -304,26 +218,26 @@ _XLA: dict[str, dict[str, Function]] = {
         "sort.stable": sorting.sort_as_numbers,
         "max": lambda x: x.amax(),
         "min": lambda x: x.amin(),
-        "max.dim": _or_a_scalar(partial(sorting.extreme_with_index, aten.max.dim)),
-        "min.dim": _or_a_scalar(partial(sorting.extreme_with_index, aten.min.dim)),
+        "max.dim": or_a_scalar(partial(sorting.extreme_with_index, aten.max.dim)),
+        "min.dim": or_a_scalar(partial(sorting.extreme_with_index, aten.min.dim)),
     },
     "integer-division": {
         "floor_divide div(_).Tensor_mode": elementwise.integer_division,
         "__rshift__.Scalar": lambda x, bits: x.div(2**bits, rounding_mode="floor"),
-        "floor_divide_.Tensor": _in_place(elementwise.integer_division),
+        "floor_divide_.Tensor": in_place(elementwise.integer_division),
     },
     "half-sums": {
         "convolution": convolution.with_wide_bias,
         "sum.dim_IntList": reductions.wide_sum,
     },
     "on-device": {
-        **_formulas(elementwise, "angle"),
+        **formulas(elementwise, "angle"),
         "addmm(_)": linalg.scaled_addmm,
         "_cdist_forward": reductions.distances,
         "glu": elementwise.glu,
         "index_put(_)": scattering.put_by_mask,
         "linalg_solve_triangular": linalg.solve_triangular,
-        "scatter_reduce(_).two": _or_a_scalar(scattering.scatter_reduce),
+        "scatter_reduce(_).two": or_a_scalar(scattering.scatter_reduce),
     },
 }
 _CEREBRAS: dict[str, dict[str, Function]] = {
@@ -332,7 +246,7 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         "tril(_)": partial(indexing.triangle, False),
     },
     "near-zero": {
-        **_formulas(elementwise, "acos(_) asin(_) atan(_) expm1(_) log1p(_) sinh(_)"),
+        **formulas(elementwise, "acos(_) asin(_) atan(_) expm1(_) log1p(_) sinh(_)"),
     },
     "distances": {"cdist": reductions.distances},
     "look-up": {
@@ -342,12 +256,12 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
     },
     "indexed-assignment": {
         "index_add(_)": scattering.index_add,
-        "index_copy(_)": _or_a_scalar(scattering.index_copy),
-        "index_fill(_).int_Scalar index_fill(_).int_Tensor": _or_a_scalar(scattering.index_fill),
+        "index_copy(_)": or_a_scalar(scattering.index_copy),
+        "index_fill(_).int_Scalar index_fill(_).int_Tensor": or_a_scalar(scattering.index_fill),
         "index_put(_)": scattering.index_put,
         "max_unpool2d max_unpool3d": scattering.max_unpool,
         "put(_)": scattering.put,
-        "scatter_reduce(_).two": _or_a_scalar(scattering.scatter_by_sorting),
+        "scatter_reduce(_).two": or_a_scalar(scattering.scatter_by_sorting),
     },
     "conv1d": {
         "conv1d": partial(convolution.as_2d, aten.conv2d.default),
@@ -355,8 +269,8 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         "conv_transpose1d": partial(convolution.as_2d, aten.conv_transpose2d.input),
     },
     "grouped-convolution": {
-        **_given_the_operator(convolution.grouped, "conv2d conv2d.padding conv3d conv3d.padding"),
-        **_given_the_operator(
+        **given_the_operator(convolution.grouped, "conv2d conv2d.padding conv3d conv3d.padding"),
+        **given_the_operator(
             convolution.grouped_transposed, "conv_transpose2d.input conv_transpose3d.input"
         ),
     },
@@ -369,7 +283,7 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         "instance_norm": normalization.instance_norm,
     },
     "activations": {
-        **_formulas(elementwise, "celu(_) elu(_) hardshrink hardsigmoid(_) softshrink"),
+        **formulas(elementwise, "celu(_) elu(_) hardshrink hardsigmoid(_) softshrink"),
         "_prelu_kernel": pointwise(elementwise.prelu),
     },
     "pad": {
@@ -380,7 +294,7 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
     "repeat": {"repeat": indexing.repeat},
     "roll": {"roll": indexing.roll},
     "broadcast": {
-        **_given_the_operator(
+        **given_the_operator(
             elementwise.broadcast,
             "atan2(_) clamp_max(_).Tensor clamp_min(_).Tensor floor_divide maximum minimum "
             "pow.Tensor_Tensor relu(_) tanh threshold(_)",
@@ -390,21 +304,21 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         "where.self": wafer.where,
     },
     "in-place": {
-        f"{name}_": _in_place(getattr(aten, name).default)
+        f"{name}_": in_place(getattr(aten, name).default)
         for name in ("acosh", "cosh", "hardswish", "log10", "log2", "tan")
     },
     "forms": {
         "ceil floor round": lambda x: NotImplemented if x.is_floating_point() else x.clone(),
-        **_given_the_operator(
+        **given_the_operator(
             reductions.of_a_scalar, "argmax argmin max.dim min.dim sort transpose.int"
         ),
-        **_given_the_operator(wafer.reduction, "mean.dim sum.dim_IntList"),
-        **_given_the_operator(reductions.over_dimensions, "all.dims any.dims"),
-        **_given_the_operator(
+        **given_the_operator(wafer.reduction, "mean.dim sum.dim_IntList"),
+        **given_the_operator(reductions.over_dimensions, "all.dims any.dims"),
+        **given_the_operator(
             wafer.integer_bits,
             "bitwise_and(_).Tensor bitwise_or(_).Tensor bitwise_xor(_).Tensor bitwise_not(_)",
         ),
-        **_given_the_operator(
+        **given_the_operator(
             wafer.with_a_number, "bitwise_and(_).Scalar bitwise_or(_).Scalar bitwise_xor(_).Scalar"
         ),
         "linalg_vector_norm": wafer.vector_norm,
@@ -413,11 +327,11 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         "argsort.stable": sorting.argsort,
     },
     "missing": {
-        **_torchs("smooth_l1_loss"),
-        **_formulas(elementwise, "asinh(_) atanh(_) frac(_) lerp(_).Scalar lerp(_).Tensor"),
-        **_formulas(elementwise, "trunc(_)", keeps_integers=True),
-        **_formulas(elementwise, "xlogy(_).Tensor"),
-        **_formulas(special, "erfc(_) erfinv(_)"),
+        **torchs("smooth_l1_loss"),
+        **formulas(elementwise, "asinh(_) atanh(_) frac(_) lerp(_).Scalar lerp(_).Tensor"),
+        **formulas(elementwise, "trunc(_)", keeps_integers=True),
+        **formulas(elementwise, "xlogy(_).Tensor"),
+        **formulas(special, "erfc(_) erfinv(_)"),
         "_foreach_lerp.List _foreach_lerp.Scalar": partial(wafer.for_each, torch.lerp, False),
         "_foreach_lerp_.List _foreach_lerp_.Scalar": partial(wafer.for_each, Tensor.lerp_, True),
         "__lshift__.Scalar __lshift__.Tensor bitwise_left_shift(_).Tensor": partial(
@@ -443,21 +357,10 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
 @functools.cache
 def rewrites(vendor: str) -> list[Rewrite]:
     """Those that `vendor` needs."""
-    return list(_listed(_BOTH | {XLA: _XLA, CEREBRAS: _CEREBRAS}[vendor]))
+    return list(listed(_BOTH | {XLA: _XLA, CEREBRAS: _CEREBRAS}[vendor]))
 
 
 def lacking_operators() -> set[str]:
     """Those that a vendor has in no form."""
     whole = ("elementwise", "special", "statistics", "products", "missing")
     return {op_info(rewrite.op).name for rewrite in rewrites(CEREBRAS) if rewrite.name in whole}
-
-
-def _listed(table: dict[str, dict[str, Function]]) -> Iterator[Rewrite]:
-    for name, functions in table.items():
-        for paths, function in functions.items():
-            for path in paths.split():
-                yield Rewrite(name, _overload(path), function)
-                for op in _out_forms(_overload(path)):
-                    yield Rewrite(name, op, partial(_into, _overload(path), op_info(op).out))
-                if "(_)" in path:
-                    yield Rewrite(name, _overload(path.replace("(_)", "_")), _in_place(function))
