@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.quirks.rewrites.building import with_slope
+from samestep.quirks.rewrites.building import along, with_slope
 
 # Activations
 
@@ -38,8 +38,12 @@ def glu(x: Tensor, dim: int = -1) -> Any:
     return values * gates.sigmoid()
 
 
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return torch.where(x > 0, x, x * slope)
+def prelu(x: Tensor, weight: Tensor) -> Any:
+    """Also under the wafer's casts, which leave the weight in float32."""
+    if weight.numel() not in (1, *x.shape[1:2]):
+        return NotImplemented
+    slope = along(weight, 1, x.ndim) if weight.numel() > 1 else weight.sum()
+    return torch.where(x > 0, x, (x * slope).to(x.dtype))
 
 
 def hardsigmoid(x: Tensor) -> Tensor:

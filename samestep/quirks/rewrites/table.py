@@ -284,7 +284,7 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
     },
     "activations": {
         **formulas(elementwise, "celu(_) elu(_) hardshrink hardsigmoid(_) softshrink"),
-        "_prelu_kernel": pointwise(elementwise.prelu),
+        "prelu": elementwise.prelu,
     },
     "pad": {
         "constant_pad_nd": resizing.constant_pad,
