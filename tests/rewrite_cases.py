@@ -127,6 +127,9 @@ CASES = {
     "means in a wider dtype": lambda x: (half := x.detach().bfloat16()).mean(dtype=torch.float32)
     + half.mean(1, dtype=torch.float32)
     + torch.linalg.vector_norm(half, dtype=torch.float32),
+    "the least of infinities": lambda x: torch.linalg.vector_norm(
+        masked_row(x.detach()), -math.inf, -1
+    ),
     "a sign from a number": lambda x: x.copysign(-0.0),
     "a scalar squeezed": lambda x: torch.squeeze_copy(x.sum(), [0]),
     "a draw with deviations": lambda x: torch.normal(2.0, x.detach() * 0),

@@ -9,6 +9,11 @@ PAIRS = {
     "outputs": lambda a, b, c, swap: (a * b, (b if swap else a) + c, (a if swap else b) + c),
     "a list": lambda a, b, c, swap: (a * b * c, torch.cat([b, a] if swap else [a, b])),
     "a keyword": lambda a, b, c, swap: (a * b, torch.sub(c, other=[a, b][swap]), a - b),
+    "a reflected operator": lambda a, b, c, swap: (
+        (a := a.view(1, 7, 1) * c) * (b := b.view(1, 7, 1) * c),
+        (a.__rmatmul__ if swap else a.matmul)(b),
+        a - b,
+    ),
     "a read": lambda a, b, c, swap: (
         torch.tensor(((a - c) * [a, b][swap] * (a - b)).sum().item()),
     ),

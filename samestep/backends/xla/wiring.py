@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -48,6 +49,7 @@ class Wiring(TorchFunctionMode):
             self._before_read(func, args, kwargs or {})
         result = func(*args, **kwargs) if kwargs else func(*args)
         if result is None or isinstance(result, Tensor | tuple | list):
+            self._edges.append(_digest(getattr(func, "__name__", "")))  # `rsub` swaps operands too
             self._connect(args)
             if kwargs:
                 self._connect(list(kwargs.values()))
@@ -93,6 +95,8 @@ class Wiring(TorchFunctionMode):
                 edges.append(known[0])
             elif type(value) in (tuple, list):
                 self._connect(value)
+            elif type(value) is str:  # and so may an equation
+                edges.append(_digest(value))
 
     def _mark(self) -> Tensor:
         digest = hash(tuple(self._edges))  # of integers, so every process gets the same
@@ -110,6 +114,11 @@ class Wiring(TorchFunctionMode):
 
 #: Each replica has a device of its own.
 wiring_on = functools.cache(Wiring)
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest(text: str) -> int:
+    return zlib.crc32(text.encode())
 
 
 def _is_host(value: object) -> bool:

@@ -213,6 +213,7 @@ _XLA: dict[str, dict[str, Function]] = {
         **formulas(elementwise, "log_sigmoid"),
         "clamp(_) clamp_min(_)": elementwise.clamp,
         "clamp_max(_)": lambda x, max: elementwise.clamp(x, None, max),
+        "linalg_vector_norm": reductions.vector_norm,
         "logsumexp": reductions.logsumexp,
         "sort": partial(sorting.unstable, sorting.sort_as_numbers),
         "sort.stable": sorting.sort_as_numbers,
