@@ -78,7 +78,7 @@ CASES = {
     "maxima with NaN": lambda x: torch.stack(
         [x.maximum(with_nans(x))[0, 0], with_nans(x).max(0).values[0], with_nans(x).min() + x[0, 0]]
     ).detach(),
-    "one side of a clamp": lambda x: masked_row(x).clamp(max=1).detach(),
+    "one side of a clamp": lambda x: masked_row(x).clamp(max=1).clamp_max(0.5).detach(),
     "a median with NaN": lambda x: torch.stack(
         [(y := with_nans(x.detach())).median(0).values, y.nanmedian(0).values]
     ),

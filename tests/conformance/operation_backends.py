@@ -81,7 +81,8 @@ class Rewritten(ss.Backend):
 
 def check_rewrites(vendor):
     """Every one of them takes some call, and gives torch's results and gradients."""
-    backend, idle = Rewritten(), {r.op for r in rewrites(vendor) if r.name != "complex128"}
+    chosen = [rewrite for rewrite in rewrites(vendor) if rewrite.name != "complex128"]  # a refusal
+    backend, idle = Rewritten(), {rewrite.op for rewrite in chosen}
 
     def watched(rewrite):
         def function(*args, **kwargs):
@@ -91,18 +92,17 @@ def check_rewrites(vendor):
 
         return rewrite._replace(function=function)
 
-    kernels.register(map(watched, rewrites(vendor)), "AutogradCPU", lambda args: Rewritten.is_on)
+    kernels.register(map(watched, chosen), "AutogradCPU", lambda args: Rewritten.is_on)
     BelowAutograd.functions = {
-        rewrite.op: watched(rewrite).function
-        for rewrite in rewrites(vendor)
-        if rewrite.is_below_autograd
+        rewrite.op: watched(rewrite).function for rewrite in chosen if rewrite.is_below_autograd
     }
     results = [judge(backend, name, seed=1) for name in operators()]
-    assert [result for result in results if result.verdict not in ("right", "untried")] == []
+    faults = [result for result in results if result.verdict not in ("right", "untried")]
+    assert not faults, faults
     for name in CASES:
         check_case(backend, name)
     # One function makes each form that writes from the plain one.
-    plain = {op_info(rewrite.op).name for rewrite in rewrites(vendor) if rewrite.op not in idle}
+    plain = {op_info(rewrite.op).name for rewrite in chosen if rewrite.op not in idle}
     idle = {op for op in idle if not (op_info(op).written and op_info(op).name in plain)}
     assert not idle, idle
 
