@@ -113,7 +113,7 @@ def _exact(function: Any, args: Any, kwargs: Any) -> Tensor | None:
     # `record` goes round the dispatcher, through which a sharded tensor would gather itself.
     tensors = [t if type(t) in (Tensor, nn.Parameter) else torch.stack([t])[0] for t in tensors]
     forms = tuple(_Operand(leaf.shape) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-    with _switch:
+    with _switch, torch._C.DisableTorchFunction():  # noqa: SLF001 (it is no part of the step)
         record = _lowered(_CallKey(function, forms, str(tree), tree), tensors[0].device)
     return None if record is None else record(tensors)
 

@@ -250,6 +250,11 @@ def promoted(op: Any, *tensors: Tensor, **options: Any) -> Any:
     return op(*(tensor.to(dtype) for tensor in tensors), **options)
 
 
+def of_one_dtype(op: Any, a: Tensor, b: Tensor) -> Any:
+    """XLA would let a 0-dim tensor widen the result."""
+    return NotImplemented if a.dtype is b.dtype else broadcast(op, a, b)
+
+
 def promoted_where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
     """XLA would give the result the dtype of `a`."""
     if a.dtype is b.dtype:

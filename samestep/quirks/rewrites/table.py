@@ -204,6 +204,7 @@ _XLA: dict[str, dict[str, Function]] = {
         **given_the_operator(elementwise.promoted, "addcdiv(_) addcmul(_) asin"),
         **given_the_operator(reductions.cast_first, "mean mean.dim"),
         **given_the_operator(elementwise.broadcast, "fmod.Tensor remainder.Tensor"),
+        **given_the_operator(elementwise.of_one_dtype, "maximum minimum"),
         "layer_norm": normalization.layer_norm,
         "where.self": elementwise.promoted_where,
     },
