@@ -119,7 +119,10 @@ CASES = {
     + x.index_copy(0, order, x).index_add(0, order, x).index_fill(0, order[:1], 2),
     "a copy that broadcasts": lambda x: torch.empty_like(x).copy_(x[0, 0]),
     "rounded integers": lambda x: x.long().floor() + x.long().ceil() + x.long().round(),
-    "a floor of another dtype": lambda x: x.detach().bfloat16().max(x.new_zeros(())),
+    "a floor of another dtype": lambda x: x.detach()
+    .bfloat16()
+    .max(t := x.new_zeros(()))
+    .min(t + 1),
     "a choice of two dtypes": lambda x: torch.where(x > 0, x.long(), x),
     "half precision with wide weights": lambda x: F.layer_norm(
         x.detach().bfloat16(), (5,), x[0, 0].detach(), x[0, 1].detach()
