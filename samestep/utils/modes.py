@@ -26,7 +26,7 @@ def unseen() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _above(depth: int) -> Iterator[None]:
+def above(depth: int) -> Iterator[None]:
     """Take all but the lowest `depth` modes off the stack for the block."""
     with contextlib.ExitStack() as block:
         for _ in _get_current_function_mode_stack()[depth:]:
@@ -59,7 +59,7 @@ class ModeLayer:
         floor = int(bool(stack) and isinstance(stack[0], DeviceContext))  # torch wants it there
         ours = [depth for depth, mode in enumerate(stack, 1) if mode in self._all]
         depth = floor if lowest else max(ours, default=floor)
-        with _above(depth):
+        with above(depth):
             result = self._contexts.enter_context(context)
             added = _get_current_function_mode_stack()[depth:]
         self._modes += added
@@ -71,5 +71,5 @@ class ModeLayer:
         own = [depth for depth, mode in enumerate(stack, 1) if mode in modes]
         for mode in modes:
             self._all.remove(mode)
-        with _above(max(own, default=len(stack))):
+        with above(max(own, default=len(stack))):
             self._contexts.close()

@@ -66,7 +66,7 @@ class OperatorJudge:
         return general + [t for t in operations.troubles_of(form) if t.verdicts.keys() - settled]
 
     def _of_views(self, op: Any, named: Mapping[str, Any], result: object) -> list[Trouble]:
-        if named.get("self") is None or not isinstance(named["self"], Tensor):
+        if not isinstance(named.get("self"), Tensor):
             return []
         info, is_strided = op_info(op), named["self"] in self._strided_views
         if info.is_view and (is_strided or info.name in ("diagonal", "unfold")):

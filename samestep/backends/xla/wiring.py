@@ -17,14 +17,10 @@ from typing import Any
 import torch
 import torch_xla
 from torch import Tensor
-from torch.overrides import (
-    TorchFunctionMode,
-    _get_current_function_mode_stack,
-    _pop_mode_temporarily,
-)
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from samestep.quirks.mends.recomputation import Resumable
-from samestep.utils.modes import pushed
+from samestep.utils.modes import above, pushed
 
 _XLAC = torch_xla._XLAC  # noqa: SLF001
 _READS = {
@@ -45,11 +41,12 @@ class Wiring(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs or {})
-        if getattr(func, "__name__", "") in _READS:
+        name = getattr(func, "__name__", "")
+        if name in _READS:
             self._before_read(func, args, kwargs or {})
         result = func(*args, **kwargs) if kwargs else func(*args)
         if result is None or isinstance(result, Tensor | tuple | list):
-            self._edges.append(_digest(getattr(func, "__name__", "")))  # `rsub` swaps operands too
+            self._edges.append(_digest(name))  # `rsub` swaps operands too
             self._connect(args)
             if kwargs:
                 self._connect(list(kwargs.values()))
@@ -65,9 +62,7 @@ class Wiring(TorchFunctionMode):
     def updating(self, optimizer: Any) -> Iterator[None]:
         """Around an update by rules. Its many calls follow from its parameters, so skip them."""
         modes = _get_current_function_mode_stack()
-        with contextlib.ExitStack() as block:
-            for _ in modes:
-                block.enter_context(_pop_mode_temporarily())
+        with above(0), contextlib.ExitStack() as block:
             if self in modes:
                 for group in optimizer.param_groups:
                     self._connect([param for param in group["params"] if param.grad is not None])

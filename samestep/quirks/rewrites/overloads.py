@@ -85,11 +85,13 @@ def _out_forms(op: Any) -> Iterator[Any]:
         info = op_info(form)
         return [(key, str(arg.type)) for key, arg in info.arguments.items() if key not in info.out]
 
-    for name in op.overloadpacket.overloads() if op_info(op).result_count else ():
+    given = inputs(op)
+    if not (op_info(op).result_count and any("Tensor" in type_name for _, type_name in given)):
+        return
+    for name in op.overloadpacket.overloads():
         other = getattr(op.overloadpacket, name)
-        takes_tensors = any("Tensor" in type_name for _, type_name in inputs(op))
-        if op_info(other).out and op_info(other).result_count and takes_tensors:
-            yield from [other] if inputs(other) == inputs(op) else []
+        if op_info(other).out and op_info(other).result_count and inputs(other) == given:
+            yield other
 
 
 def _into(op: Any, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
