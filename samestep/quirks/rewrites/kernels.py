@@ -15,6 +15,7 @@ from samestep.utils.ops import op_info
 
 _library = torch.library.Library("aten", "IMPL")  # a kernel lasts only as long as its library
 _registered: set[tuple[Any, str]] = set()
+_registering = threading.Lock()  # XLA's replicas may be threads, which all start at once
 _TAKE_NUMBERS = ("div", "floor_divide")  # in place of tensors
 
 #: The names of the rewrites that have taken a call in this process.
@@ -33,22 +34,25 @@ def register(
     rewrites: Iterable[Rewrite], key: str, applies: Callable[[Any], bool] = lambda args: True
 ) -> None:
     """Give a dispatch key, such as "AutogradXLA", these kernels for the rest of the process."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of replacing the vendor's kernel, which we still call
-        for rewrite in rewrites:
-            if not rewrite.is_below_autograd and (rewrite.op, key) not in _registered:
-                _registered.add((rewrite.op, key))
-                _library.impl(rewrite.op, _kernel(rewrite, key, applies), key, with_keyset=True)
+    above = (rewrite for rewrite in rewrites if not rewrite.is_below_autograd)
+    _register(above, key, lambda rewrite: _kernel(rewrite, key, applies), with_keyset=True)
 
 
 def register_on_device(rewrites: Iterable[Rewrite], key: str) -> None:
     """Give a device's own key, such as "XLA", those that autograd never sees."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    below = (rewrite for rewrite in rewrites if rewrite.is_below_autograd)
+    _register(below, key, lambda rewrite: functools.partial(_noted, rewrite), with_keyset=False)
+
+
+def _register(
+    rewrites: Iterable[Rewrite], key: str, kernel_of: Callable[[Rewrite], Any], *, with_keyset: bool
+) -> None:
+    with _registering, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of replacing the vendor's kernel, which we still call
         for rewrite in rewrites:
-            if rewrite.is_below_autograd and (rewrite.op, key) not in _registered:
+            if (rewrite.op, key) not in _registered:
+                _library.impl(rewrite.op, kernel_of(rewrite), key, with_keyset=with_keyset)
                 _registered.add((rewrite.op, key))
-                _library.impl(rewrite.op, functools.partial(_noted, rewrite), key)
 
 
 def _noted(rewrite: Rewrite, /, *args: Any, **kwargs: Any) -> Any:
