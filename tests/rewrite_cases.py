@@ -136,6 +136,7 @@ CASES = {
     "a sign from a number": lambda x: x.copysign(-0.0),
     "a scalar squeezed": lambda x: torch.squeeze_copy(x.sum(), [0]),
     "a draw with deviations": lambda x: torch.normal(2.0, x.detach() * 0),
+    "xlogy with numbers": lambda x: torch.xlogy(2, x.abs() + 1) + (x * 1).xlogy_(3) + x.xlogy(0.5),
     "weight norm": lambda x: torch._weight_norm(x, x[:, :1, :1], 0),
     **{
         f"cropping by {mode} in {dims}": padded(mode, dims)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from samestep._errors import SetupError
-from samestep.data import Batches
 from samestep.loop.dropout.mode import portable_dropout
 from samestep.loop.interface import Runner
 from samestep.loop.loop_state import loop_state
@@ -145,18 +142,3 @@ def is_in_a_step(backend: Runner) -> bool:
     """Whether a marked step is running, or the body of a loop that has none."""
     body = current_body(backend)
     return loop_state(backend).in_step or (body is not None and not body.is_marked)
-
-
-def endless(backend: Any) -> Batches:
-    """Steps for a loop that has no loader: `next` begins one, and `close` ends the last."""
-    if backend.evidence == "hardware" and not backend.capabilities.retrace:
-        raise SetupError(
-            f"Only a loader can feed {backend.name}, whose workers read it in processes of their "
-            "own. Sample the batches in a DataLoader, and loop over `backend.batches(loader)`."
-        )
-    batches: Batches = backend.batches(_placeholders, steps=2**30, sharded=True)
-    return batches
-
-
-def _placeholders() -> Iterator[Tensor]:
-    return itertools.repeat(torch.zeros(1, device="cpu"))

@@ -21,7 +21,6 @@ from samestep.quirks.findings import CEREBRAS, Finding
 from samestep.utils.callers import Site, definition_site
 from samestep.utils.trees import leaves, tensors_in
 
-_LEFT_EARLY = "If the loop was left early, call its batches' `close()` first."
 _BETWEEN_RUNS = (
     "End the training loop, evaluate, and start another: "
     "`for _ in range(rounds): for batch in backend.batches(..., steps=N): ...; evaluate()`."
@@ -53,7 +52,7 @@ def state_read(site: Site) -> Finding:
     )
     fix = (
         "Return a `clone()` or a summary of it from the step, save it with `samestep.save`, "
-        f"or read it after the loop. {_LEFT_EARLY}"
+        "or read it after the loop."
     )
     return Finding("host-read", *site, reason, fix, (CEREBRAS,))
 
@@ -82,8 +81,19 @@ def lost_update(site: Site) -> Finding:
 
 def nested_run(site: Site) -> Finding:
     reason = "A loop over `batches` is inside another, but Cerebras runs one at a time."
-    fix = f"{_BETWEEN_RUNS} If the other loop was left early, call its batches' `close()`."
-    return Finding("python-state", *site, reason, fix, (CEREBRAS,))
+    return Finding("python-state", *site, reason, _BETWEEN_RUNS, (CEREBRAS,))
+
+
+def cut_short(site: Site) -> Finding:
+    reason = (
+        "This loop was left before its last batch, and the program then goes on to use the "
+        "weights. Cerebras ends such a run without taking them from the wafer."
+    )
+    fix = (
+        "Give the loop only the batches that it is to take, by `steps=`, a `Subset` or a sampler's "
+        "`num_samples`. To stop early, decide between two loops."
+    )
+    return Finding("loop", *site, reason, fix, (CEREBRAS,))
 
 
 def unmarked_update(site: Site) -> Finding:

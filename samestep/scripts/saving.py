@@ -30,9 +30,16 @@ def save(
             return getattr(super(), "reducer_override", lambda value: NotImplemented)(value)
 
     on_host = SimpleNamespace(**vars(pickle_module) | {"Pickler": HostPickler})
+    _require_weights(run)
     if not run.capabilities.numbers:  # find out whether it needs values before a file is emptied
         original(obj, io.BytesIO(), on_host, *args, **kwargs)
     original(obj, f, on_host, *args, **kwargs)
+
+
+def _require_weights(run: ScriptRun) -> None:
+    """On `strict` they are plain tensors, so it must be told that they are being read."""
+    if not (run.open_loops or run.inside or run.is_forked):
+        run.backend.when_state_is_readable(lambda: None)
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -41,5 +48,6 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def save_file(run: ScriptRun, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    _require_weights(run)
     on_host = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     original(on_host, *args, **kwargs)

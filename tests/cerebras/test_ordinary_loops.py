@@ -52,6 +52,28 @@ def test_what_a_wafer_would_get_wrong_is_refused_by_its_line(tracer, name):
     assert verdict == "refused" and lines[0].endswith("# refused"), lines
 
 
+def use_after_a_break(backend, taken):
+    def use():
+        several_steps(backend)
+        model, optimizer = kit.setup(backend)
+        for number, (x, y) in enumerate(backend.batches(kit.loader, steps=3), 1):  # cut
+            kit.fit(model, optimizer, x, y).item()
+            if number == taken:
+                break
+        try:
+            next(backend.batches(kit.loader))
+        except ss.PortabilityError as error:
+            return [finding.code[-5:] for finding in error.findings]
+        return []
+
+    return forked(use)
+
+
+@pytest.mark.parametrize(("taken", "lines"), [(2, ["# cut"]), (3, [])])
+def test_a_run_that_was_cut_short_is_not_gone_on_from(tracer, taken, lines):
+    assert tracer.run(use_after_a_break, taken) == [lines]
+
+
 def lowered(backend, name):
     def lower():
         with pytest.raises(ss.ValueNeeded):

@@ -1,7 +1,6 @@
 """The body of a loop is a step. tests/cerebras and tests/xla give the vendors the same loops."""
 
 import pytest
-import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
@@ -9,7 +8,6 @@ import samestep as ss
 from benchmarks.patterns import PATTERNS, kit
 from benchmarks.patterns.judging import is_sound, outcome
 from samestep.backends.registry import create_backend
-from samestep.loop.bodies import endless
 
 UNSOUND = [name for name in PATTERNS if not is_sound(name)]
 #: These are refused at a line of a helper, or of torch's.
@@ -118,6 +116,20 @@ def test_break_and_exceptions_end_the_step(strict):
     assert _get_current_function_mode_stack() == [] and batches.done == 2
 
 
+@pytest.mark.parametrize(("taken", "is_lost"), [(0, False), (2, True), (3, False)])
+def test_weights_are_missed_after_a_loop_that_was_cut_short(strict, tmp_path, taken, is_lost):
+    model, optimizer = kit.setup(strict)
+    with strict.inspector.findings() as findings:
+        for number, (x, y) in enumerate(strict.batches(kit.loader(), steps=3), 1):  # cut
+            if taken:
+                kit.fit(model, optimizer, x, y)
+            if number >= taken:
+                break
+        assert not findings  # a program may well end here
+        ss.save(tmp_path / "run", model, optimizer)
+    assert [finding.code.endswith("# cut") for finding in findings] == [True] * is_lost
+
+
 def test_the_program_s_own_mode_sees_each_call_first(strict):
     class Redirect(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -129,17 +141,6 @@ def test_the_program_s_own_mode_sees_each_call_first(strict):
         for x, y in strict.batches(kit.loader()):
             assert _get_current_function_mode_stack()[-1] is mode
             kit.fit(model, optimizer, x.to("cuda"), y).item()
-
-
-def test_a_loop_without_a_loader(strict):
-    (model, optimizer), steps = kit.setup(strict), endless(strict)
-    with strict.inspector.findings() as findings:
-        for _ in range(3):
-            next(steps)
-            x = torch.randn(4, 5).to(strict.device)
-            kit.train(optimizer, model(x).sum()).item()
-        steps.close()
-    assert {finding.code for finding in findings} == {"x = torch.randn(4, 5).to(strict.device)"}
 
 
 def test_a_checkpoint_in_the_body_holds_the_steps_so_far(strict, tmp_path):

@@ -1,5 +1,6 @@
 """The loop's services on one XLA device, and on two replicas."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -28,6 +29,43 @@ def test_one_device_follows_the_cpu(xla, tmp_path):
 @pytest.mark.parametrize("check", [loops.check_evaluation, loops.check_ema, loops.check_autocast])
 def test_on_one_device(xla, check):
     check(xla)
+
+
+def test_a_step_leaves_no_tensor_to_the_garbage_collector(xla):
+    """It would be an output of some replicas' graphs, or of some steps' alone."""
+    xla.seed(0, portable=True)
+    step, x = xla.step(lambda x: F.dropout(x).sum()), xla.tensor(torch.ones(4, 2))
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step(x)
+        gc.collect()
+        assert not [value for value in gc.garbage if isinstance(value, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        xla.seed(0)
+
+
+@on_ranks
+def test_the_host_s_work_in_a_step_may_differ_by_rank(backend):
+    @backend.step
+    def step(x):
+        for _ in range(backend.rank):
+            torch.ones(x.shape).sum()
+        return backend.all_reduce(x * 2, "mean")
+
+    assert backend.to_host(step(backend.tensor([1.0, 2.0]))).tolist() == [2, 4]
+
+
+def test_a_model_runs_in_inference_mode(xla):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)), loops.wave(2, 3, 4)
+    expected, model = model(x), xla.prepare(model)
+    with torch.inference_mode():
+        in_a_step = xla.step(lambda x: (x * 1).add_(model[0].weight.T[0] * 0) @ model[0].weight.T)
+        torch.testing.assert_close(model(xla.tensor(x)).cpu(), expected)
+        shifted = in_a_step(xla.tensor(x)) + model[0].bias
+        torch.testing.assert_close(shifted.relu().cpu(), expected)
 
 
 def test_the_device_s_generator_is_seeded_and_saved(xla, tmp_path):

@@ -97,6 +97,7 @@ class _CerebrasMode(Backend):
         self._execution: Execution | None = None  # only on the wafer's device
         self._modules: WeakSet[nn.Module] = WeakSet()
         self._watch: TraceWatch | None = None
+        self._lost: WeakKeyDictionary[nn.Module, Finding] = WeakKeyDictionary()  # and why
         self._traced_callbacks: list[Callable[[], None]] | None = None
         self._mender = Mender(CEREBRAS, own=REWRITES)
         self._mender.report = lambda finding: self._refuse([finding])
@@ -135,6 +136,7 @@ class _CerebrasMode(Backend):
             return tensor.cpu().detach()  # a read like any other
         elif self._execution is not None:
             self._refuse(self._unreadable(tensor) or [read_before_the_end(calling_site())])
+        self._require_weights()
         # The vendor crashes on reading what it has dropped, or has only recorded so far.
         if self._vendor.device.config.drop_data:
             raise SetupError(f"{self.name} keeps no values. Select cerebras:cpu to read them.")
@@ -211,6 +213,9 @@ class _CerebrasMode(Backend):
         if findings and self._vendor.is_csx:  # the CPU mode replays nothing, and so is right
             raise PortabilityError(findings)
 
+    def _require_weights(self) -> None:
+        self._refuse(distinct(self._lost.values()))
+
     def _unreadable(self, values: object) -> list[Finding]:
         if (execution := self._execution) is None:
             return []
@@ -270,6 +275,7 @@ class _CerebrasMode(Backend):
             raise PortabilityError([wafer.nested_run(calling_site())])
         if self._vendor.is_csx:
             gc.collect()  # the vendor would carry the state of optimizers that are no longer used
+            self._require_weights()
             feed = feeding.Feed(source, steps, position, plan, sharded)
             cluster = self._vendor.cluster_config
             feed.check_workers(cluster.num_csx, cluster.num_workers_per_csx)
@@ -288,7 +294,7 @@ class _CerebrasMode(Backend):
         self._executor = cstorch.utils.data.DataExecutor(
             loader, num_steps=left, checkpoint_steps=every
         )
-        self._run = wafer.ReplayedLoop()
+        self._run, site = wafer.ReplayedLoop(), calling_site()
         if self._vendor.is_csx:
             self._execution = Execution(self._executor, self._lowered)
             self._watch = TraceWatch(self._execution, self._modules, self._stand_ins)
@@ -301,6 +307,8 @@ class _CerebrasMode(Backend):
                     if self._watch is not None:
                         self._watch.require_same_constants()
         finally:
+            if self._execution is not None and self._execution.is_cut_short:
+                self._lost.update(dict.fromkeys(self._modules, wafer.cut_short(site)))
             self._executor = self._execution = self._watch = None
             unsave_hooks(self._modules)
 

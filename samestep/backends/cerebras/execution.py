@@ -30,6 +30,7 @@ class Execution:
         first_batch: on the host.
         batch: the current step's inputs, which hold no values.
         has_run: the current step has ended.
+        is_cut_short: it was left after a step that is not its last, which loses the weights.
         calls: how often it has called each marked step.
         results: what its marked steps have returned, by id.
         received: what it has sent, unless nothing is computed.
@@ -38,6 +39,7 @@ class Execution:
     def __init__(self, executor: Any, after_first: Callable[[], None]) -> None:
         self._executor, self._after_first = executor, after_first
         self.number, self.has_run, self._is_whole = 0, False, False
+        self.is_cut_short = False
         self.first_batch: Any = None
         self.batch: Any = None
         self.calls: Counter[object] = Counter()
@@ -63,6 +65,7 @@ class Execution:
                     except GeneratorExit:  # after which the vendor would drop the weights
                         if self._is_whole and executor.run_context.is_final_step:
                             return
+                        self.is_cut_short = self._is_whole or self.number > 0
                         raise
                     self.run_step()
         finally:

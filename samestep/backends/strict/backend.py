@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -41,13 +42,14 @@ class StrictInspector(Inspector):
     Attributes:
         tracer: what records the steps.
         notes: the forms of operators that passed without a vendor's confirmation.
+        steps: how many have run.
     """
 
     def __init__(self) -> None:
         self.tracer = Tracer()
         self.notes: list[str] = []
         self._graphs: set[int] = set()
-        self._host_reads = 0
+        self.steps = self._host_reads = 0
         self._collected: list[Finding] | None = None
 
     def graph_counts(self) -> dict[str, int]:
@@ -65,6 +67,7 @@ class StrictInspector(Inspector):
 
     def add(self, trace: StepTrace) -> None:
         """Count a step."""
+        self.steps += 1
         self._graphs.add(trace.xla_graph)
         self._host_reads += trace.host_reads
 
@@ -77,6 +80,10 @@ class StrictInspector(Inspector):
                     self.notes.append(note)
                     message = f"{note} Confirm it with `samestep compare`."
                     warnings.warn_explicit(message, SamestepWarning, *site)
+
+    @property
+    def is_gathering(self) -> bool:
+        return self._collected is not None
 
     def report(self, findings: list[Finding]) -> None:
         """Raise `findings`, unless they are being gathered."""
@@ -117,6 +124,7 @@ class StrictBackend(CPUBackend):
         self._reads: ReadChecker | None = None
         self._warned: set[str] = set()
         self._last_run_site = NOWHERE
+        self._cut_short: Finding | None = None
         self._host_calls: list[Callable[[], None]] = []
         self._mender = Mender(*self._vendors)
         self._mender.report = self._report_mend
@@ -179,7 +187,7 @@ class StrictBackend(CPUBackend):
         split: Split | None = None,
     ) -> Batches:
         batches = super().batches(make_loader, steps, sharded=sharded, split=split)
-        return batches.through(self._as_one_run)
+        return batches.through(functools.partial(self._as_one_run, whole=batches))
 
     def on_host(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         body = current_body(self)
@@ -193,6 +201,7 @@ class StrictBackend(CPUBackend):
         body = current_body(self)
         if isinstance(body, ReplayedBody) and not body.is_paused:
             body.before_state_is_read()
+        self._report_lost_weights()
         self.on_host(callback)
 
     def _on_host(self, function: Callable[..., object], args: Any, kwargs: Any) -> None:
@@ -232,8 +241,18 @@ class StrictBackend(CPUBackend):
             message = f"{finding.reason} {finding.fix} For XLA's rules alone, pass vendors=['xla']."
             warnings.warn_explicit(message, SamestepWarning, finding.file, finding.line)
 
-    def _as_one_run(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _report_lost_weights(self) -> None:
+        """The weights are about to be used, which a wafer's last run may not have handed over."""
+        finding, self._cut_short = self._cut_short, None
+        if finding is not None and self.inspector.is_gathering:
+            self._report([finding])
+        elif finding is not None:
+            self._warn_once(finding)
+
+    def _as_one_run(self, batches: Iterator[Any], whole: Batches) -> Iterator[Any]:
+        self._report_lost_weights()
         run = self._run = wafer.ReplayedLoop()
+        earlier_steps = self.inspector.steps
         site = self._last_run_site = calling_site()
         checker = ReadChecker(self._tracer) if CEREBRAS in self._vendors else None
         try:
@@ -248,6 +267,11 @@ class StrictBackend(CPUBackend):
                     self._run = run
                     self._report([wafer.nested_run(self._last_run_site)])
                 self._report(run.end_iteration())
+        except GeneratorExit:
+            has_run = self.world_size == 1 and self.inspector.steps > earlier_steps
+            if has_run and operator.length_hint(whole, 1):  # the batches that are left
+                self._cut_short = wafer.cut_short(site)
+            raise
         finally:
             if self._run is run:
                 self._run = self._reads = None

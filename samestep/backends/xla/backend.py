@@ -400,9 +400,12 @@ class XLABackend(Backend):
         collectives = self._recorded.copy()
         self._recorded.clear()
         turns = self._turns if collectives else None
+        wiring = wiring_on(self.device)
         if turns is not None:
+            if on_cpu() and wiring.has_calls:  # whose runtime aborts unless they share one program
+                collectives.append(f"calls with the hash {wiring.digest % 2**32:08x}")
             turns.meet(self.rank, collectives, self.timeout)
-        with wiring_on(self.device).marked():
+        with wiring.marked():
             torch_xla.sync()
         if turns is not None:
             turns.meet(self.rank, collectives, self.timeout)

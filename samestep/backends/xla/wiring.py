@@ -45,7 +45,7 @@ class Wiring(TorchFunctionMode):
         if name in _READS:
             self._before_read(func, args, kwargs or {})
         result = func(*args, **kwargs) if kwargs else func(*args)
-        if result is None or isinstance(result, Tensor | tuple | list):
+        if _is_on_xla(args[:1] if result is None else result):  # the host's work may differ by rank
             self._edges.append(_digest(name))  # `rsub` swaps operands too
             self._connect(args)
             if kwargs:
@@ -57,6 +57,10 @@ class Wiring(TorchFunctionMode):
     def has_calls(self) -> bool:
         """Whether a call has taken or made a tensor since the last graph ran."""
         return bool(self._edges)
+
+    @property
+    def digest(self) -> int:
+        return hash(tuple(self._edges))  # of integers, so every process gets the same
 
     @contextlib.contextmanager
     def updating(self, optimizer: Any) -> Iterator[None]:
@@ -94,7 +98,7 @@ class Wiring(TorchFunctionMode):
                 edges.append(_digest(value))
 
     def _mark(self) -> Tensor:
-        digest = hash(tuple(self._edges))  # of integers, so every process gets the same
+        digest = self.digest
         with torch._C.DisableTorchFunction():  # noqa: SLF001
             return torch.zeros(0, digest % 2**31, (digest >> 31) % 2**31, device=self._device)
 
@@ -114,6 +118,13 @@ wiring_on = functools.cache(Wiring)
 @functools.lru_cache(maxsize=4096)
 def _digest(text: str) -> int:
     return zlib.crc32(text.encode())
+
+
+def _is_on_xla(value: object) -> bool:
+    if isinstance(value, Tensor):
+        with torch._C.DisableTorchFunction():  # noqa: SLF001
+            return bool(value.is_xla)
+    return isinstance(value, tuple | list) and any(map(_is_on_xla, value))
 
 
 def _is_host(value: object) -> bool:

@@ -63,6 +63,10 @@ class DropoutMasks:
     def were_drawn(self) -> bool:
         return bool(self._calls)
 
+    def close(self) -> None:
+        """A live tensor is an output of XLA's graph, which must not depend on the collector."""
+        self._key = None
+
     def draw(self, shape: Sequence[int], trail: Trail, probability: float) -> Tensor:
         """A bool tensor on the device, in which each element is True with this `probability`."""
         if torch._guards.active_fake_mode() is not None:  # noqa: SLF001

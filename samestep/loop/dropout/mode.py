@@ -42,7 +42,7 @@ def portable_dropout(
     importlib.import_module("torch._dynamo")  # which replaces manual_seed, and must not keep ours
     tracker = RowTracker(arguments)
     masks = DropoutMasks(state, ranks, tracker.size, lambda: ends_early and state["step"].add_(1))
-    with diverted(_DETOURS), _DropoutMode(tracker, masks):
+    with diverted(_DETOURS), _DropoutMode(tracker, masks), contextlib.closing(masks):
         yield
     if masks.were_drawn and not ends_early:
         state["step"].add_(1)

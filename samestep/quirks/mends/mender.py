@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from samestep.quirks.findings import Finding
+from samestep.quirks.mends import inference
 from samestep.quirks.mends.detours import Handler, diverted, unseen
 from samestep.quirks.mends.experts import rows
 from samestep.quirks.mends.experts.routing import ROUTERS, Routing
@@ -151,6 +152,9 @@ class _MendingMode(Resumable):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         call, routing = getattr(func, "__name__", ""), self._routing
+        if torch.is_inference_mode_enabled() and inference.must_leave(call, args, kwargs):
+            with torch.inference_mode(False), torch.no_grad():
+                return self.__torch_function__(func, types, args, kwargs)
         is_followed = not (routing.is_busy or _thread.is_suspended)
         if routing.device and is_followed and routing.is_concerned(call, (args, kwargs)):
             name = getattr(func.__self__, "__name__", "") if call == "__get__" else call

@@ -108,6 +108,13 @@ def xlogy(x: Tensor, y: Tensor) -> Tensor:
     return x * y.masked_fill((x == 0) & ((y <= 0) | y.isinf()), 1).log()
 
 
+def with_a_number(op: Any, *operands: Any) -> Any:
+    """By the overload for two tensors."""
+    like, dtype = next(filter(torch.is_tensor, operands)), torch.result_type(*operands)
+    tensors = (x if torch.is_tensor(x) else torch.full_like(like, x, dtype=dtype) for x in operands)
+    return op.overloadpacket.Tensor(*tensors)
+
+
 def xlog1py(x: Tensor, y: Tensor) -> Tensor:
     return x * y.masked_fill((x == 0) & ((y <= -1) | y.isinf()), 0).log1p()
 

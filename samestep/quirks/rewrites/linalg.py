@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,6 +53,22 @@ def solve_triangular(
         warnings.simplefilter("ignore")  # of its deprecation
         solution = torch.triangular_solve(b if left else b.mT, a, upper, not left, unitriangular)[0]
     return solution if left else solution.mT
+
+
+def substitution(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    """`solve_triangular` by halves, in a graph that grows with the number of rows."""
+    if not left:
+        return substitution(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
+    if (rows := a.shape[-1]) <= 1:
+        return b / (torch.ones_like(a) if unitriangular else a) if rows else b.clone()
+    halves = slice(rows // 2), slice(rows // 2, None)
+    first, second = reversed(halves) if upper else halves
+    solve = partial(substitution, upper=upper, unitriangular=unitriangular)
+    known = solve(a[..., first, first], b[..., first, :])
+    rest = solve(a[..., second, second], b[..., second, :] - a[..., second, first] @ known)
+    return torch.cat([rest, known] if upper else [known, rest], -2)
 
 
 def on_the_host(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -48,9 +48,10 @@ _BOTH: dict[str, dict[str, Function]] = {
         **formulas(
             elementwise,
             "copysign(_).Tensor copysign(_).Scalar exp2(_) hypot(_) logaddexp logit(_) signbit "
-            "sinc(_) special_entr special_xlog1py",
+            "sinc(_) special_entr special_xlog1py xlogy(_).Tensor",
         ),
         **formulas(elementwise, "fmax fmin heaviside(_)", keeps_integers=True),
+        **given_the_operator(elementwise.with_a_number, "xlogy(_).Scalar_Other xlogy.Scalar_Self"),
         "isneginf": pointwise(lambda x: x == -math.inf),
         "isposinf": pointwise(lambda x: x == math.inf),
         "logaddexp2": pointwise(partial(elementwise.logaddexp, unit=math.log(2))),
@@ -321,7 +322,8 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
             "bitwise_and(_).Tensor bitwise_or(_).Tensor bitwise_xor(_).Tensor bitwise_not(_)",
         ),
         **given_the_operator(
-            wafer.with_a_number, "bitwise_and(_).Scalar bitwise_or(_).Scalar bitwise_xor(_).Scalar"
+            elementwise.with_a_number,
+            "bitwise_and(_).Scalar bitwise_or(_).Scalar bitwise_xor(_).Scalar",
         ),
         "linalg_vector_norm": wafer.vector_norm,
         "rsub.Tensor": wafer.rsub,
@@ -332,7 +334,6 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         **torchs("smooth_l1_loss"),
         **formulas(elementwise, "asinh(_) atanh(_) frac(_) lerp(_).Scalar lerp(_).Tensor"),
         **formulas(elementwise, "trunc(_)", keeps_integers=True),
-        **formulas(elementwise, "xlogy(_).Tensor"),
         **formulas(special, "erfc(_) erfinv(_)"),
         "_foreach_lerp.List _foreach_lerp.Scalar": partial(wafer.for_each, torch.lerp, False),
         "_foreach_lerp_.List _foreach_lerp_.Scalar": partial(wafer.for_each, Tensor.lerp_, True),
@@ -345,6 +346,7 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         "addr(_)": partial(linalg.plus_product, torch.outer),
         "binary_cross_entropy": losses.binary_cross_entropy,
         "diag_embed": indexing.diag_embed,
+        "linalg_solve_triangular": linalg.substitution,
         "linspace": wafer.linspace,
         "mv": linalg.matrix_vector,
         "nan_to_num(_)": elementwise.nan_to_num,

@@ -22,12 +22,6 @@ def integer_bits(op: Any, *operands: Any) -> Any:
     return op(*map_tensors(Tensor.int, operands)).long()
 
 
-def with_a_number(op: Any, x: Tensor, number: int) -> Any:
-    return op.overloadpacket.Tensor(
-        x, torch.full_like(x, number, dtype=torch.result_type(x, number))
-    )
-
-
 def rsub(x: Tensor, other: Tensor, *, alpha: float = 1) -> Tensor:
     return other - x * alpha
 
