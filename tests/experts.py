@@ -108,6 +108,14 @@ def checkpointed(reentrant, model, *inputs):
     return checkpoint(partial(by_busy_experts, model), *inputs, use_reentrant=reentrant)
 
 
+def each_expert_checkpointed(model, x, weights, chosen):
+    output = torch.zeros_like(x)
+    for number, expert in enumerate(model.experts):
+        mask = chosen[:, 0] == number
+        output[mask] = checkpoint(expert, x[mask], use_reentrant=False)
+    return output * weights[:, :1]
+
+
 def poisoned(model, x, weights, chosen):
     """Each expert gives NaN for the tokens of the others, and 0 / 0 for a row of zeros or ones."""
     output = torch.zeros_like(x)
@@ -129,6 +137,7 @@ STATIC = {
     "flat places": by_flat_places,
     "checkpointed": partial(checkpointed, False),
     "reentrant": partial(checkpointed, True),
+    "each expert checkpointed": each_expert_checkpointed,
     "poisoned": poisoned,
 }
 

@@ -106,7 +106,11 @@ CASES = {
         call(lambda x: checkpoint(lambda x, by: x.sin() * by, x, by=2, use_reentrant=False)),
     ],
     "count-bools": [call(lambda x: x * (x > 0).cumsum(-1))],
-    "masked-assignment": [assigning(lambda x: x[..., 0] > 0, lambda x: 0.5)],
+    "masked-assignment": [
+        assigning(lambda x: x[..., 0] > 0, lambda x: 0.5),
+        assigning(lambda x: (slice(None), x[0, ..., 0] > 0), lambda x: 0.5),
+        assigning(lambda x: (..., x[0, 0, 0] > 0), lambda x: 0),
+    ],
     "indexed-assignment": [
         assigning(
             lambda x: (torch.arange(2, device=x.device), x[:, :, 0, 0].argmax(1) - 4), lambda x: 1

@@ -76,7 +76,8 @@ def check_the_device_s_masks(backend, reentrant):
     """The gradient of dropout(x) * x is twice the dropped x, if the mask is the same again."""
 
     def twice(x):
-        return checkpoint(lambda x: F.dropout(x) * x, x, use_reentrant=reentrant)
+        given = [x] * reentrant  # or else only its closure shows the device
+        return checkpoint(lambda x=x: F.dropout(x) * x, *given, use_reentrant=reentrant)
 
     @backend.step
     def step(x):

@@ -32,6 +32,19 @@ def indices(x, *shape):
     return (torch.arange(math.prod(shape), device=x.device) - 1).reshape(shape)
 
 
+def norms(x):
+    return torch.stack(
+        [F.layer_norm(x, (6, 5)), F.group_norm(x, 2), F.batch_norm(x, None, None, training=True)]
+    )
+
+
+def pooled_volume(half):
+    try:
+        return F.avg_pool3d(half, half.shape[1:]).sum()
+    except RuntimeError:  # the CPU has no kernel for half precision
+        return pooled_volume(half.float()).to(half.dtype)
+
+
 # Each takes a tensor of shape (4, 6, 5).
 CASES = {
     "a window longer than the text": lambda x: x[:, -4095:] + x[:, -9:-7].sum(),
@@ -137,6 +150,46 @@ CASES = {
     "a scalar squeezed": lambda x: torch.squeeze_copy(x.sum(), [0]),
     "a draw with deviations": lambda x: torch.normal(2.0, x.detach() * 0),
     "xlogy with numbers": lambda x: torch.xlogy(2, x.abs() + 1) + (x * 1).xlogy_(3) + x.xlogy(0.5),
+    "long reductions in half precision": lambda x: torch.stack(
+        [
+            *(
+                (half := (x.repeat(9, 9, 1) + 3).bfloat16()).sum(),
+                half.mean(),
+                half.var(),
+                half.norm(),
+            ),
+            *(
+                half.mean((0, 1))[0],
+                F.mse_loss(half, half * 0),
+                F.avg_pool2d(half.mT, (5, 54)).sum(),
+            ),
+        ]
+    ).detach(),
+    "rarer ones in half precision": lambda x: torch.stack(
+        [
+            F.cross_entropy(half := x.detach().bfloat16()[None], (x[None, 0] > 0).long()),
+            pooled_volume(half),
+            torch.ops.aten.norm(half, 2),
+            half.sign().prod(),
+        ]
+    ),
+    "norms far from zero": lambda x: (norms(x + 4096) - norms(x)).abs() < 0.01,
+    "integers within float bounds": lambda x: (n := indices(x, 4)).clamp(min=1e-9)
+    + n.clamp(0.5, 1.5)
+    + n.clamp_min(0.5)
+    + n.clamp_max(0.5)
+    + n % 0.75,
+    "operands from the host": lambda x: torch.where(x > 0, x, h := torch.tensor(0.7))
+    + x.clamp(max=h)
+    + x.abs() ** (h + 1)
+    + x.lerp(x * 2, h)
+    + x.atan2(h)
+    + torch.arange(9.0)[indices(x, 5) + 1].to(x.device),
+    "a product onto a buffer": lambda x: torch.baddbmm(
+        x.new_full((1, 1, 1), math.nan), x, x.mT, beta=0, alpha=0.125
+    ),
+    "an ellipsis in a trace": lambda x: torch.einsum("...ii", x[:, :5]),
+    "a scale that leaves the size": lambda x: F.interpolate(x.detach()[None], scale_factor=1.1),
     "weight norm": lambda x: torch._weight_norm(x, x[:, :1, :1], 0),
     **{
         f"cropping by {mode} in {dims}": padded(mode, dims)

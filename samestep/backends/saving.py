@@ -35,7 +35,7 @@ def _from_host(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         backend = preparer_of(model)
-        with contextlib.nullcontext() if backend is None else _on_host(backend, model):
+        with contextlib.nullcontext() if backend is None else model_on_host(backend, model):
             return method(model, *args, **kwargs)
 
     vars(save_pretrained)["saves_from_host"] = True
@@ -43,7 +43,7 @@ def _from_host(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _on_host(backend: Any, model: nn.Module) -> Iterator[None]:
+def model_on_host(backend: Any, model: nn.Module) -> Iterator[None]:
     """In the block, `model` has host copies of its tensors, which are tied as those are."""
     places = [
         (members, name, tensor)

@@ -74,7 +74,7 @@ def lost_update(site: Site) -> Finding:
     fix = (
         "For an average of the weights, use `samestep.EMA`. Otherwise register it as a buffer of "
         "a model, before `prepare`, and update it in place. "
-        "For a running total, add to it in the loop's body, after `optimizer.step()`."
+        "For a running total, add to a whole tensor, and no part of one, after `optimizer.step()`."
     )
     return Finding("late-state", *site, reason, fix, (CEREBRAS,))
 

@@ -100,8 +100,9 @@ def other_window(site: Site, declared: int, what: str) -> Finding:
 def changed_option(site: Site) -> Finding:
     reason = "A hyperparameter has changed on the host in mid-loop, which a wafer would never see."
     fix = (
-        "Pass a function of the step as `lr=`, step a torch scheduler with every batch, use "
-        "`samestep.port_scheduler`, or make the change between two loops."
+        "Pass a function of the step as `lr=`, use `samestep.port_scheduler`, or make the change "
+        "between two loops. A torch scheduler that steps with every batch may change `lr` alone, "
+        "so give `OneCycleLR` `cycle_momentum=False`."
     )
     return _for_a_wafer(site, reason, fix)
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from samestep.distributed import launchers
 from samestep.distributed.objects import broadcast_json
+from samestep.scripts.files import write_once
 from samestep.scripts.losses import whole_loss
 from samestep.scripts.placement import Original
-from samestep.scripts.ranks import write_once
 from samestep.scripts.state import ScriptRun
 
 _LAUNCHERS = (launchers.TORCHRUN, launchers.OPEN_MPI, launchers.HYDRA, launchers.OTHER_PMI)

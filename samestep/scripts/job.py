@@ -55,6 +55,7 @@ class Rehearsal:
         loops: the loops over a loader that it trained on, by the order in which they began.
         optimizers: those that made an update, by the order in which they were built.
         shapes: of each random draw and each batch norm's input, after the operation's name.
+        folders: those that it made.
     """
 
     seed: int
@@ -63,6 +64,7 @@ class Rehearsal:
     optimizers: set[int] = field(default_factory=set)
     shapes: list[tuple[str, Shape]] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import pickle
 import secrets
@@ -25,12 +26,18 @@ from samestep.distributed.objects import broadcast_json
 from samestep.distributed.rendezvous import LOOPBACK
 from samestep.quirks.findings import Finding, distinct
 from samestep.scripts.execution import execute
+from samestep.scripts.files import remove_empty_folders
 from samestep.scripts.interpreter import SignalExit, require_script
 from samestep.scripts.job import Rehearsal, ScriptJob, ScriptResult
 from samestep.scripts.ranks import STORE
+from samestep.scripts.signals import POSTED, SignalPost
 from samestep.utils.tempdirs import plain_folder
 
 _GRACE = 5.0  # seconds for the other ranks to end by themselves, once one has failed
+_PARTED = (
+    "samestep run: one rank ended the script while another went on. Decide nothing by a training "
+    "metric, which each has of its own examples, but by `loss.item()` or a loop without gradients."
+)
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
@@ -60,6 +67,7 @@ def run_script(job: ScriptJob, *, here: bool = False, python: str | None = None)
             return rehearsal
         shared = _same_hashes() | {launchers.IGNORE_LAUNCHER: "1"}
         shared |= {STORE: str(folder / "script-store"), "GLOO_SOCKET_IFNAME": LOOPBACK}
+        shared |= {} if rehearsal.own_group else {POSTED: str(folder / "signal")}
         with backend.rendezvous(job.ranks, folder) as environments:
             return _run_ranks(job, rehearsal, [shared | own for own in environments], folder)
 
@@ -108,6 +116,7 @@ def _rehearse(job: ScriptJob, folder: Path) -> Rehearsal | ScriptResult:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         status = _supervise([(request, {"env": env | _same_hashes(), **streams})])[0]
     if isinstance(answer := _answer(request, status), Rehearsal):
+        remove_empty_folders(answer.folders)
         return answer
     sys.stderr.write(log.read_text(errors="replace"))
     if answer.status == 0:
@@ -150,6 +159,8 @@ def _run_ranks(
     if len(ends) > 1 and log.exists() and not results[culprit].findings:
         tail = log.read_text(errors="replace")[-8000:]
         print(f"samestep run: rank {culprit} failed first.\n{tail}", file=sys.stderr)
+    if failures and len(failures) < job.ranks and "CollectiveError" in str(results[culprit].error):
+        print(_PARTED, file=sys.stderr)
     findings = results[0].findings or results[culprit].findings
     return dataclasses.replace(results[culprit], findings=distinct(findings))
 
@@ -171,7 +182,7 @@ def _supervise(starts: list[tuple[Path, Any]], python: str | None = None) -> dic
     processes: list[subprocess.Popen[bytes]] = []
     statuses: dict[int, int] = {}
     try:
-        with _forwarding_signals(processes):
+        with _catching_signals(post := SignalPost(starts[0][1]["env"].get(POSTED))):
             for request, options in starts:
                 code = f"from {__name__} import serve; serve({str(request)!r}, {lifeline})"
                 options |= {"pass_fds": [lifeline], "start_new_session": True}
@@ -181,6 +192,8 @@ def _supervise(starts: list[tuple[Path, Any]], python: str | None = None) -> dic
             deadline = float("inf")
             while len(statuses) < len(processes) and time.monotonic() < deadline:
                 time.sleep(0.02)
+                for number, process in itertools.product(post.overdue(), processes):
+                    process.send_signal(number)
                 for rank, process in enumerate(processes):
                     if (status := process.poll()) is not None:
                         statuses.setdefault(rank, status)
@@ -197,14 +210,10 @@ def _supervise(starts: list[tuple[Path, Any]], python: str | None = None) -> dic
 
 
 @contextlib.contextmanager
-def _forwarding_signals(processes: list[subprocess.Popen[bytes]]) -> Iterator[None]:
-    def forward(number: int, frame: object) -> None:
-        for process in processes:
-            process.send_signal(number)
-
+def _catching_signals(post: SignalPost) -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     numbers = [getattr(signal, name) for name in _FORWARDED if is_main]
-    handlers = [signal.signal(number, forward) for number in numbers]
+    handlers = [signal.signal(number, lambda n, frame: post.add(n)) for number in numbers]
     try:
         yield
     finally:

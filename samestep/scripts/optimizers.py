@@ -23,6 +23,7 @@ from samestep.porting.optimizer import original_state_dict, port
 from samestep.quirks.findings import CEREBRAS, Finding
 from samestep.scripts import placement
 from samestep.scripts.placement import Original
+from samestep.scripts.signals import raise_if_due
 from samestep.scripts.state import ScriptRun, params_of, script_site
 from samestep.utils.torch_internals import hidden_from_dynamo
 
@@ -60,6 +61,7 @@ def _after_step(run: ScriptRun, optimizer: Any, *call: object) -> None:
     run.updates += 1
     if run.shares is not None:
         run.shares.after_update(optimizer)
+        raise_if_due(run)
     if run.capabilities.retrace:
         with run.backend.graph():  # ends the graph of an optimizer that was not ported
             pass

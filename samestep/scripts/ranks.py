@@ -1,4 +1,4 @@
-"""What several ranks do once, and the process group of a script that starts its own."""
+"""The process group of a script that starts its own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samestep.data.digests import checksum
-from samestep.distributed import store_barrier
 from samestep.distributed.objects import all_gather_json
 from samestep.scripts.audit import Rehearser
 from samestep.scripts.placement import Original
@@ -20,87 +19,18 @@ from samestep.scripts.state import ScriptRun
 #: Names a file at which the ranks of a backend without a process group can start one.
 STORE = "SAMESTEP_SCRIPT_STORE"
 
-_written_by_others: set[str] = set()
 
-
-def _end_rehearsal(run: ScriptRun, own_group: bool = False) -> None:
+def end_rehearsal(run: ScriptRun, own_group: bool = False) -> None:
     if run.shares is not None and isinstance(run.shares.audit, Rehearser):
         assert run.rehearsal is not None
         run.rehearsal.own_group = own_group
         run.shares.audit.finish()
 
 
-# Files
-
-
-def save(run: ScriptRun, original: Original, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    path = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
-    _once(run, path, lambda: original(obj, f, *args, **kwargs))
-
-
-def save_file(
-    run: ScriptRun, original: Original, tensors: Any, filename: Any, *args: Any, **kwargs: Any
-) -> None:
-    _once(run, filename, lambda: original(tensors, filename, *args, **kwargs))
-
-
-def save_pretrained(
-    run: ScriptRun, original: Original, model: Any, save_directory: Any, *args: Any, **kwargs: Any
-) -> Any:
-    return _once(run, save_directory, lambda: original(model, save_directory, *args, **kwargs))
-
-
-def write_once(run: ScriptRun, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    """For a framework's method that writes a whole checkpoint."""
-    return _once(run, original.__qualname__, lambda: original(*args, **kwargs))
-
-
-def _once(run: ScriptRun, path: Any, write: Any) -> Any:
-    """The first rank that names `path` writes it, and the others wait until it has."""
-    if run.inside or run.is_forked or not isinstance(path, str | os.PathLike):
-        return write()
-    run.stop_if_refused()
-    if run.updates:  # the ranks must not resume from what the rehearsal has saved
-        _end_rehearsal(run)
-    backend, path = run.backend, os.path.abspath(path)
-    if backend.world_size == 1:
-        return write()
-    remedy = "Save on every rank, and decide by no metric of one rank's examples."
-    store_barrier.require_every_rank(backend, "The script saves a file", remedy)
-    result, paths = None, all_gather_json(backend, path, "saving")
-    if paths.index(path) == backend.rank:
-        with run.working():
-            result = write()
-    else:
-        _written_by_others.add(path)
-    backend.barrier(name="saved")
-    return result
-
-
-def move_file(run: ScriptRun, original: Original, /, *args: Any, **kwargs: Any) -> None:
-    """`os.replace` and `os.remove`: the rank that wrote a file is the one to move it."""
-    paths = [os.path.abspath(arg) for arg in args if isinstance(arg, str | os.PathLike)]
-    if not paths or kwargs or paths[0] not in _written_by_others or run.inside:
-        return original(*args, **kwargs)
-    _written_by_others.remove(paths[0])
-    _written_by_others.update(paths[1:])
-    return None
-
-
-def load(run: ScriptRun, original: Original, f: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wait for the rank that may still be moving the file into place."""
-    if not (run.inside or run.is_forked) and run.updates and run.backend.world_size > 1:
-        run.backend.barrier(name="loading")
-    return original(f, *args, **kwargs)
-
-
-# Process groups
-
-
 def init_process_group(run: ScriptRun, original: Original, /, *args: Any, **kwargs: Any) -> None:
     if run.inside:
         return original(*args, **kwargs)
-    _end_rehearsal(run, own_group=True)
+    end_rehearsal(run, own_group=True)
     options = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
     if not run.on_cuda:
         options.pop("device_id", None)
@@ -127,7 +57,7 @@ def group_if_started(run: ScriptRun, original: Original) -> bool:
 
 
 def init_horovod(run: ScriptRun, original: Original, /, *args: Any, **kwargs: Any) -> None:
-    _end_rehearsal(run, own_group=True)
+    end_rehearsal(run, own_group=True)
     original(*args, **kwargs)
     horovod = sys.modules["horovod.torch"]
     _require_own_ranks(run, horovod.rank(), horovod.size())

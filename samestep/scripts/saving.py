@@ -9,9 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from samestep.backends.saving import model_on_host
 from samestep.scripts.placement import Original
 from samestep.scripts.state import ScriptRun
 from samestep.utils.devices import is_recorded
+from samestep.utils.trees import map_tensors
 
 
 def save(
@@ -47,7 +49,11 @@ def _on_host(tensor: Tensor) -> Tensor:
     return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
 
 
-def save_file(run: ScriptRun, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
+def save_file(run: ScriptRun, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     _require_weights(run)
-    on_host = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
-    original(on_host, *args, **kwargs)
+    return original(map_tensors(lambda tensor: tensor.detach().cpu(), tensors), *args, **kwargs)
+
+
+def save_model(run: ScriptRun, original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
+    with model_on_host(run.backend, model):
+        original(model, *args, **kwargs)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -31,6 +32,11 @@ from samestep.utils import rng
 from samestep.utils.callers import Site
 
 _REPEATING = "so the ranks would only repeat each other's work."
+_ONE_RANKS = (
+    "samestep run: in training, each rank has {} of a batch's {} rows. `loss.item()` is the whole "
+    "batch's, but `len(x)` and any count are one rank's, so divide a total by the rows that the "
+    "loop has counted, and not by `len(dataset)`."
+)
 
 
 @dataclass(eq=False)
@@ -143,6 +149,8 @@ class BatchShares:
                 "Seed alike each generator that makes, shuffles or augments the data.",
                 loop.site,
             )
+        if not self.has_split and backend.world_size > 1 and backend.rank == 0:
+            print(_ONE_RANKS.format(rows, size), file=sys.stderr)
         loop.rows, self.has_split = rows, True
         loop.split_batches += 1
         return loop.splitter.cut(batch, range(backend.rank * rows, (backend.rank + 1) * rows))

@@ -8,6 +8,7 @@ from typing import Any
 from samestep.scripts import (
     children,
     cuda,
+    files,
     frameworks,
     loops,
     losses,
@@ -145,10 +146,15 @@ PATCHES = [
         },
     ),
     Patch(
-        "`torch.save`, safetensors' `save_file`",
+        "`torch.save`, safetensors' `save_file` and `save_model`, Accelerate's `save_state`",
         GRAPHS,
         "The device's tensors are saved as the host's.",
-        {"torch:save": saving.save, "safetensors.torch:save_file": saving.save_file},
+        {
+            "torch:save": saving.save,
+            "safetensors.torch:save_file": saving.save_file,
+            "safetensors.torch:save_model": saving.save_model,
+            "accelerate.utils.other:clean_state_dict_for_safetensors": saving.save_file,
+        },
     ),
     Patch(
         "A call of a model outside such a loop",
@@ -200,26 +206,26 @@ PATCHES = [
         [noise.register_kernels],
     ),
     Patch(
-        "`torch.save`, `save_pretrained`, safetensors' `save_file`, the frameworks' checkpoints",
+        "`torch.save`, `save_pretrained`, safetensors' `save_file`, the frameworks' checkpoints; "
+        "`os` and `shutil` where they make, move, copy or remove",
         RANKS,
-        "One rank writes while the others wait, and only that one renames or removes the file. "
-        "`torch.load` waits for it.",
+        "One rank acts while the others wait. An installed package's calls of `os` and `shutil` "
+        "stay its own, unless they touch what was saved.",
         {
-            "torch:save": ranks.save,
-            "torch:load": ranks.load,
-            "safetensors.torch:save_file": ranks.save_file,
-            "transformers.modeling_utils:PreTrainedModel.save_pretrained": ranks.save_pretrained,
-            "peft.peft_model:PeftModel.save_pretrained": ranks.save_pretrained,
-            "transformers.trainer:Trainer._save": ranks.write_once,
+            "torch:save": files.save,
+            "safetensors.torch:save_file": files.save_file,
+            "transformers.modeling_utils:PreTrainedModel.save_pretrained": files.save_pretrained,
+            "peft.peft_model:PeftModel.save_pretrained": files.save_pretrained,
+            "transformers.trainer:Trainer._save": files.write_once,
             "transformers.trainer:Trainer._save_checkpoint": frameworks.trainer_checkpoint,
-            "accelerate.accelerator:Accelerator.save_state": ranks.write_once,
+            "accelerate.accelerator:Accelerator.save_state": files.write_once,
         }
-        | _each("os:{}", ("remove", "rename", "replace", "unlink"), ranks.move_file)
+        | dict.fromkeys(files.CHANGES, files.change)
         | _each(
-            "{}.plugins.io.torch_io:TorchCheckpointIO.save_checkpoint", _FABRIC, ranks.write_once
+            "{}.plugins.io.torch_io:TorchCheckpointIO.save_checkpoint", _FABRIC, files.write_once
         )
         | _each(
-            "{}.plugins.io.torch_io:TorchCheckpointIO.remove_checkpoint", _FABRIC, ranks.write_once
+            "{}.plugins.io.torch_io:TorchCheckpointIO.remove_checkpoint", _FABRIC, files.write_once
         ),
     ),
     Patch(

@@ -81,13 +81,14 @@ class Rewritten(ss.Backend):
 
 def check_rewrites(vendor):
     """Every one of them takes some call, and gives torch's results and gradients."""
-    chosen = [rewrite for rewrite in rewrites(vendor) if rewrite.name != "complex128"]  # a refusal
-    backend, idle = Rewritten(), {rewrite.op for rewrite in chosen}
+    of_the_device = ("complex128", "host-operands")  # a refusal, and moves
+    chosen = [rewrite for rewrite in rewrites(vendor) if rewrite.name not in of_the_device]
+    backend, idle = Rewritten(), {rewrite[:2] for rewrite in chosen}
 
     def watched(rewrite):
         def function(*args, **kwargs):
             if (result := rewrite.function(*args, **kwargs)) is not NotImplemented:
-                idle.discard(rewrite.op)
+                idle.discard(rewrite[:2])
             return result
 
         return rewrite._replace(function=function)
@@ -102,8 +103,10 @@ def check_rewrites(vendor):
     for name in CASES:
         check_case(backend, name)
     # One function makes each form that writes from the plain one.
-    plain = {op_info(rewrite.op).name for rewrite in chosen if rewrite.op not in idle}
-    idle = {op for op in idle if not (op_info(op).written and op_info(op).name in plain)}
+    plain = {op_info(rewrite.op).name for rewrite in chosen if rewrite[:2] not in idle}
+    idle = {
+        (name, op) for name, op in idle if not (op_info(op).written and op_info(op).name in plain)
+    }
     assert not idle, idle
 
 

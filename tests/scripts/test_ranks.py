@@ -53,6 +53,51 @@ def test_ranks_take_one_devices_steps_on_their_own_rows_and_noise(tmp_path):
         assert whole == (first if len(whole.split()) == 3 else f"{first} {second}")
 
 
+def test_files_are_made_moved_and_removed_once(tmp_path):
+    source = """
+    import pathlib, shutil
+    os.makedirs("out")
+    for epoch in range(12):
+        for x, y in loader:
+            update(F.cross_entropy(model(x), y))
+        pathlib.Path(folder := f"out/{epoch}").mkdir()
+        torch.save(model.state_dict(), "draft.pt")
+        if os.path.exists("model.pt"):
+            os.remove("model.pt")
+        os.rename("draft.pt", "model.pt")
+        shutil.copy("model.pt", folder)
+        try:
+            shutil.rmtree(f"out/{epoch - 2}")
+        except FileNotFoundError:
+            assert epoch < 2
+        assert os.path.exists("model.pt") and len(os.listdir("out")) == min(epoch + 1, 2)
+    """
+    assert_trains_like_plain_torch(write(tmp_path, source), *TWO)
+    assert sorted(map(str, (tmp_path / "out").glob("*/*"))) == [
+        str(tmp_path / "out" / epoch / "model.pt") for epoch in ("10", "11")
+    ]
+
+
+def test_a_signal_reaches_all_ranks_after_the_same_update(tmp_path, cold):
+    source = """
+    import signal
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    steps = 0
+    try:
+        while True:
+            for x, y in loader:
+                update(F.cross_entropy(model(x), y))
+                if (steps := steps + 1) == 9 and os.environ["RANK"] == "1":
+                    os.kill(os.getppid(), signal.SIGTERM)
+    except KeyboardInterrupt:
+        torch.save(model.state_dict(), "model.pt")
+        open(f"rank{os.environ['RANK']}", "w").write(f"{steps} {model[0].weight.tolist()}")
+    """
+    samestep_run(write(tmp_path, source), *TWO)
+    assert (tmp_path / "rank0").read_text() == (tmp_path / "rank1").read_text()
+    assert (tmp_path / "model.pt").exists()
+
+
 @pytest.mark.parametrize(
     ("name", "target"),
     [("vae", "horovod*2"), ("with_trainer", "cpu*2"), ("with_lightning", "cpu*2")],

@@ -100,6 +100,7 @@ class _CerebrasMode(Backend):
         self._lost: WeakKeyDictionary[nn.Module, Finding] = WeakKeyDictionary()  # and why
         self._traced_callbacks: list[Callable[[], None]] | None = None
         self._mender = Mender(CEREBRAS, own=REWRITES)
+        self._mender.device_type = self.device.type
         self._mender.report = lambda finding: self._refuse([finding])
         self._reader = HostReader(self) if self._vendor.is_csx else None
 

@@ -66,10 +66,18 @@ class Execution:
                         if self._is_whole and executor.run_context.is_final_step:
                             return
                         self.is_cut_short = self._is_whole or self.number > 0
+                        if not (self.is_cut_short or self.has_run):
+                            self._return_batch()
                         raise
                     self.run_step()
         finally:
             forget_carried()
+
+    def _return_batch(self) -> None:
+        """The program has only looked at its first batch, and may keep it."""
+        for moved, value in zip(tensors_in(self.batch), tensors_in(self.first_batch), strict=True):
+            vendor_backend().device.functional_tensors.pop(moved, None)
+            torch._C._swap_tensor_impl(moved, value.clone())  # noqa: SLF001
 
     def run_step(self) -> None:
         """End the current step, and wait for what it sends."""

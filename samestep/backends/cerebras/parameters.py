@@ -14,6 +14,9 @@ from cerebras.pytorch.backend import current_backend_impl
 from cerebras.pytorch.nn.parameter import _WrapperTensorMixin
 from torch import Tensor
 
+from samestep.quirks.findings import ValueNeeded
+from samestep.utils.callers import calling_site
+
 
 def _is_traced(tensor: Tensor) -> bool:
     return tensor.device.type == "lazy" and current_backend_impl().is_tracing
@@ -22,7 +25,7 @@ def _is_traced(tensor: Tensor) -> bool:
 @functools.cache
 def mend_parameters() -> None:
     """For the rest of the process."""
-    vendors_to = _WrapperTensorMixin.to
+    vendors_to, vendors_deepcopy = _WrapperTensorMixin.to, _WrapperTensorMixin.__deepcopy__
 
     def detach(self: Tensor) -> Tensor:
         stops_gradients = self.requires_grad and torch.is_grad_enabled() and _is_traced(self)
@@ -36,4 +39,13 @@ def mend_parameters() -> None:
         stays = device is None or device.type == "lazy"
         return (Tensor.to if stays else vendors_to)(self, *args, **kwargs)
 
+    def deepcopy(self: Tensor, memo: dict[int, Any]) -> Any:
+        try:
+            return vendors_deepcopy(self, memo)
+        except RuntimeError:
+            if not current_backend_impl().device.config.drop_data:
+                raise
+        raise ValueNeeded.at(calling_site())
+
     _WrapperTensorMixin.detach, _WrapperTensorMixin.to = detach, to
+    _WrapperTensorMixin.__deepcopy__ = deepcopy

@@ -170,7 +170,7 @@ _SEES_NEW_WEIGHTS = _set_cpu_flags()  # on import, since launching starts the ru
 
 def _skips_autograd(args: Any) -> bool:
     """In inference mode, a call of XLA's tensors never meets the kernels of "AutogradXLA"."""
-    return torch.is_inference_mode_enabled() and next(tensors_in(args)).device.type == "xla"
+    return torch.is_inference_mode_enabled() and any(t.is_xla for t in tensors_in(args))
 
 
 def _serve_replica(serve: Callable[[], None], index: int) -> None:
@@ -213,6 +213,7 @@ class XLABackend(Backend):
         kernels.register(rewrites(XLA), "Functionalize", _skips_autograd)
         kernels.register_on_device(rewrites(XLA), "XLA")
         self._mender = Mender(XLA)
+        self._mender.device_type = device.type
         # In a forked process, torch rebuilds autograd's engine here. Two threads at once can hang.
         with _autograd_lock:
             devices.let_autograd_reach(device)

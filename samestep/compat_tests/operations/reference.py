@@ -96,7 +96,8 @@ class Reference:
     def _perturbed(self, values: Tensor, rounding: torch.dtype) -> Tensor:
         if not rounding.is_floating_point:
             return values
-        steps = torch.randint(-2, 3, values.shape, generator=self._generator)
+        most = 1 if rounding.itemsize == 2 else 2
+        steps = torch.randint(-most, most + 1, values.shape, generator=self._generator)
         return (values * (1 + steps * torch.finfo(rounding).eps)).to(values.dtype)
 
     def _allowed(self, index: int, error: float) -> float:
@@ -119,7 +120,8 @@ class Reference:
                 weights = [self._perturbed(weight, result.dtype) for weight, result in pairs]
                 moved = results_and_gradients(self._sample, tensors, weights, _CPU)[index]
                 if moved.shape == want.shape:
-                    allowed = max(allowed, 4 * _largest(_wide(moved) - _wide(want)))
+                    safety = 2 if is_half else 4
+                    allowed = max(allowed, safety * _largest(_wide(moved) - _wide(want)))
         return allowed
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from samestep.utils.trees import leaves, map_tensors, tensors_in
 
 _SAMPLES = 6  # of each operator in float32. The first is tried in the other forms too.
+_LONG = 640  # elements in a row, whose sum bfloat16 cannot add up
 _LARGEST = 100_000  # elements
 
 
@@ -24,7 +25,8 @@ class Sample:
     """One call of an operator.
 
     Attributes:
-        form: how it differs from the call in `op_db`: "bfloat16", "in place" or "channels last".
+        form: how it differs from the call in `op_db`: "bfloat16", "in place", "channels last",
+            "long" or "far from zero".
         invariant: leaves of the result only what every right answer shares.
     """
 
@@ -134,6 +136,18 @@ def _features(sample: Sample) -> set[object]:
     return {(path, coarse(value)) for path, value in leaves((sample.args, sample.kwargs))}
 
 
+def _changed(sample: Sample, change: Callable[[Tensor], Tensor], form: str) -> Sample:
+    """With other values for its first tensor, and for any like that."""
+
+    def changed(tensor: Tensor) -> Tensor:
+        if (tensor.shape, tensor.dtype) != (sample.args[0].shape, sample.args[0].dtype):
+            return tensor
+        return change(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+    args, kwargs = map_tensors(changed, (sample.args, sample.kwargs))
+    return replace(sample, args=args, kwargs=kwargs, form=form)
+
+
 def _other_forms(op: Any, samples: list[Sample], dtypes: set[torch.dtype]) -> Iterator[Sample]:
     def narrowed(tensor: Tensor) -> Tensor:
         half = tensor.detach().bfloat16() if tensor.dtype is torch.float32 else tensor
@@ -145,6 +159,19 @@ def _other_forms(op: Any, samples: list[Sample], dtypes: set[torch.dtype]) -> It
             yield replace(sample, args=args, kwargs=kwargs, form="bfloat16")
         if op.inplace_variant is not None and isinstance(sample.args[0], Tensor):
             yield replace(sample, function=op.inplace_variant, form="in place")
+    if "Ufunc" not in type(op).__name__:  # these show how it adds up
+        floats = [s for s in samples if getattr(s.args[0], "dtype", None) is torch.float32]
+        # Some of torch's own kernels crash on operands whose sizes no longer fit.
+        alike = [s for s in floats if {t.shape for t in s.tensors} == {s.args[0].shape} != {()}]
+        for sample in alike[: 2 * (torch.bfloat16 in dtypes)]:
+            repeats = [1] * (sample.args[0].ndim - 1) + [
+                math.ceil(_LONG / sample.args[0].shape[-1])
+            ]
+            long = _changed(sample, lambda t, n=repeats: t.abs().repeat(n), "long")  # type: ignore[misc]
+            args, kwargs = map_tensors(narrowed, (long.args, long.kwargs))
+            yield from filter(_is_plain, [replace(long, args=args, kwargs=kwargs)])
+        for sample in floats[:1]:
+            yield _changed(sample, lambda t: t / 10 + 1000, "far from zero")
     images = (s for s in samples if isinstance(s.args[0], Tensor) and s.args[0].ndim == 4)
     if (image := next(images, None)) is not None:
         yield replace(image, form="channels last")

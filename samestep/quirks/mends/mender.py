@@ -58,11 +58,13 @@ class Mender:
 
     Attributes:
         used: the names of those that have rewritten a call.
+        device_type: the backend's, unless that is the CPU.
         report: is told why a mend must read the host, which a backend may then refuse.
     """
 
     def __init__(self, *vendors: str, own: Mapping[str, Callable[..., Any]] | None = None) -> None:
         self.used: set[str] = set()
+        self.device_type = ""
         self.report: Callable[[Finding], None] = lambda finding: None
         self._vendors, self._own = vendors, own or {}
         self._by_call: dict[str, list[Mend]] = {}
@@ -133,6 +135,7 @@ class _MendingMode(Resumable):
     def __init__(self, mender: Mender, paths: Sequence[str], routing: Routing) -> None:
         super().__init__()
         self._mender, self._paths, self._routing = mender, paths, routing
+        self.device_type = mender.device_type
         self._detours = DETOURS | rows.DETOURS | {path: _handler(path) for path in paths}
 
     def as_it_is(self) -> _MendingMode:

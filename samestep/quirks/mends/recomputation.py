@@ -17,7 +17,13 @@ from samestep.utils.trees import tensors_in
 
 
 class Resumable(torch.overrides.TorchFunctionMode):
-    """A mode that recomputations run under too."""
+    """A mode that recomputations run under too.
+
+    Attributes:
+        device_type: that of its backend, where a function's arguments may not show it.
+    """
+
+    device_type = ""
 
     def as_it_is(self) -> Resumable:
         """The mode for recomputing what comes next."""
@@ -62,8 +68,9 @@ def _resumable_modes() -> list[Resumable]:
 
 
 def _region(function: Callable[..., Any], arguments: object) -> Recomputation:
-    classes = filter(None, (BY_DEVICE.get(tensor.device.type) for tensor in tensors_in(arguments)))
-    return next(classes, Recomputation)(function)
+    types = [tensor.device.type for tensor in tensors_in(arguments)]
+    types += [mode.device_type for mode in _resumable_modes()]
+    return next(filter(None, map(BY_DEVICE.get, types)), Recomputation)(function)
 
 
 def _reentrant(original: Any, function: Callable[..., Any], /, *args: Any) -> Any:

@@ -24,7 +24,7 @@ used: set[str] = set()
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.operators: set[Any] = set()
+        self.rewrites: set[int] = set()
 
 
 _running = _Running()
@@ -35,24 +35,31 @@ def register(
 ) -> None:
     """Give a dispatch key, such as "AutogradXLA", these kernels for the rest of the process."""
     above = (rewrite for rewrite in rewrites if not rewrite.is_below_autograd)
-    _register(above, key, lambda rewrite: _kernel(rewrite, key, applies), with_keyset=True)
+    _register(above, key, lambda chain: _kernel(chain, key, applies), with_keyset=True)
 
 
 def register_on_device(rewrites: Iterable[Rewrite], key: str) -> None:
     """Give a device's own key, such as "XLA", those that autograd never sees."""
     below = (rewrite for rewrite in rewrites if rewrite.is_below_autograd)
-    _register(below, key, lambda rewrite: functools.partial(_noted, rewrite), with_keyset=False)
+    _register(below, key, lambda chain: functools.partial(_noted, chain[0]), with_keyset=False)
 
 
 def _register(
-    rewrites: Iterable[Rewrite], key: str, kernel_of: Callable[[Rewrite], Any], *, with_keyset: bool
+    rewrites: Iterable[Rewrite],
+    key: str,
+    kernel_of: Callable[[list[Rewrite]], Any],
+    *,
+    with_keyset: bool,
 ) -> None:
+    chains: dict[Any, list[Rewrite]] = {}
+    for rewrite in rewrites:
+        chains.setdefault(rewrite.op, []).append(rewrite)
     with _registering, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of replacing the vendor's kernel, which we still call
-        for rewrite in rewrites:
-            if (rewrite.op, key) not in _registered:
-                _library.impl(rewrite.op, kernel_of(rewrite), key, with_keyset=with_keyset)
-                _registered.add((rewrite.op, key))
+        for op, chain in chains.items():
+            if (op, key) not in _registered:
+                _library.impl(op, kernel_of(chain), key, with_keyset=with_keyset)
+                _registered.add((op, key))
 
 
 def _noted(rewrite: Rewrite, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,21 +67,22 @@ def _noted(rewrite: Rewrite, /, *args: Any, **kwargs: Any) -> Any:
     return rewrite.function(*args, **kwargs)
 
 
-def _kernel(rewrite: Rewrite, key: str, applies: Callable[[Any], bool]) -> Callable[..., Any]:
-    name, op, function = rewrite.name, rewrite.op, rewrite.function
-    original = _original(op, key)
+def _kernel(chain: list[Rewrite], key: str, applies: Callable[[Any], bool]) -> Callable[..., Any]:
+    """The first of one operator's rewrites that takes a call has it."""
+    original = _original(chain[0].op, key)
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        running = _running.operators
-        if op not in running and applies(args):  # a rewrite may call the operator that it mends
-            running.add(op)
-            try:
-                result = function(*args, **kwargs)
-            finally:
-                running.remove(op)
-            if result is not NotImplemented:
-                used.add(name)
-                return result
+        running = _running.rewrites
+        for rewrite in chain if applies(args) else ():
+            if id(rewrite) not in running:  # a rewrite may call the operator that it mends
+                running.add(id(rewrite))
+                try:
+                    result = rewrite.function(*args, **kwargs)
+                finally:
+                    running.remove(id(rewrite))
+                if result is not NotImplemented:
+                    used.add(rewrite.name)
+                    return result
         return original(keys, *args, **kwargs)
 
     return kernel

@@ -29,6 +29,18 @@ def scaled_addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any =
     return plus_product(torch.mm, x, a, b, beta=beta, alpha=alpha)
 
 
+def without_addend(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """`baddbmm` onto a buffer from `torch.empty`, which may hold NaN."""
+    return plus_product(torch.bmm, x, a, b, beta=0, alpha=alpha) if beta == 0 else NotImplemented
+
+
+def einsum(equation: str, operands: list[Tensor], **options: Any) -> Any:
+    """With an ellipsis, which XLA takes only in some equations."""
+    if "." not in equation:
+        return NotImplemented
+    return torch.ops.aten.einsum.default.decompose(equation, operands, **options)
+
+
 def matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
     return matrix.mm(vector.unsqueeze(1)).squeeze(1)
 

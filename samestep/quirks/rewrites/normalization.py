@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samestep.quirks.rewrites.building import widened
+from samestep.utils.trees import map_tensors
 
 aten = torch.ops.aten
 
@@ -22,6 +23,12 @@ def update_stats(
         running.copy_(running * (1 - momentum) + batch_stat * momentum)
 
 
+def _centred(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
+    """XLA takes a variance as E[x²] - E[x]², which loses it far from zero. Norms ignore shifts."""
+    shift = (wide := widened(x)).detach().mean(dims, keepdim=True)
+    return wide - shift, shift
+
+
 def native_batch_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -33,12 +40,18 @@ def native_batch_norm(
     eps: float,
 ) -> Any:
     """Keeps the unbiased running variance, and has a gradient in eval mode."""
+    if training:
+        dims, wide = [0, *range(2, x.ndim)], map_tensors(widened, (weight, bias))
+        centred, shift = _centred(x, dims)
+        output, rest, spread = aten.native_batch_norm(
+            centred, *wide, None, None, True, momentum, eps
+        )
+        if mean is not None and variance is not None:
+            update_stats(mean, variance, x, dims, momentum)
+        dtype = x.dtype if weight is None else weight.dtype
+        return output.to(x.dtype), (rest + shift.flatten()).to(dtype), spread.to(dtype)
     if mean is None or variance is None:
         return NotImplemented
-    if training:
-        result = aten.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)
-        update_stats(mean, variance, x, [0, *range(2, x.ndim)], momentum)
-        return result
     if not (
         torch.is_grad_enabled()
         and any(t is not None and t.requires_grad for t in (x, weight, bias))
@@ -126,11 +139,13 @@ def instance_norm(
     return group_norm(x, x.shape[1], weight, bias, eps) if use_input_stats else NotImplemented
 
 
-def layer_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, *args: Any) -> Any:
-    """In half precision with weights in float32, whose dtype XLA would give the result."""
-    if weight is None or weight.dtype is x.dtype:
+def layer_norm(x: Tensor, shape: list[int], *args: Any) -> Any:
+    if not 0 < len(shape) <= x.ndim:
         return NotImplemented
-    return aten.layer_norm(x.to(weight.dtype), shape, weight, *args).to(x.dtype)
+    centred, _ = _centred(x, list(range(-len(shape), 0)))
+    if x.dtype is centred.dtype:
+        return aten.layer_norm.default(centred, shape, *args)
+    return aten.layer_norm.default(centred, shape, *map_tensors(widened, args)).to(x.dtype)
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:

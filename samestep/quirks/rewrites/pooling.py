@@ -116,6 +116,8 @@ def max_pool_with_indices(
         return NotImplemented
     options, windows = [per_dim(o, dims) for o in (kernel, stride or kernel, padding, dilation)], []
     for dim, (width, step, pad, gap) in enumerate(zip(*options, strict=True), x.ndim - dims):
+        if 2 * pad > width:
+            raise RuntimeError(f"pad should be at most half of kernel size, but got {pad}.")
         taps = range(0, gap * (width - 1) + 1, gap)
         starts = _starts(x, dim, taps.stop, step, pad, ceil_mode)
         windows.append((starts, starts + taps.stop, taps))

@@ -24,17 +24,6 @@ def of_a_scalar(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return map_tensors(lambda t: t.reshape(()) if t.numel() == 1 else t, result)
 
 
-def wide_sum(
-    x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> Any:
-    """Half precision is added up in float32, as torch does."""
-    if not x.ndim:
-        return x.sum(dtype=dtype)
-    if (dtype or x.dtype) not in (torch.bfloat16, torch.float16):
-        return NotImplemented
-    return x.float().sum(dim, keepdim).to(dtype or x.dtype)
-
-
 def cast_first(op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
     """A reduction with `dtype=`, or of a 0-dim tensor. XLA would cast only the result."""
     if dtype not in (None, x.dtype):
@@ -84,6 +73,8 @@ def extreme(op: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) 
     """`amax` or `amin`, over one dimension, and with torch's infinities and NaNs."""
     if not x.ndim:
         return x.clone()
+    for d in dim or ():
+        x.size(d)  # which raises for a dimension that `x` lacks
     dims = [d % x.ndim for d in dim or range(x.ndim)]
     others = [d for d in range(x.ndim) if d not in dims]
     # In one reduction, so that ties share the gradient as they would have.

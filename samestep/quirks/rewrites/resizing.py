@@ -64,6 +64,8 @@ def _ratios(x: Tensor, size: Sizes, scales: Sequence[float | None]) -> list[floa
 def nearest(centre: float, x: Tensor, size: Sizes, *scales: float | None) -> Tensor:
     """`centre` is 0.5 in the exact mode."""
     for dim, (new, ratio) in enumerate(zip(size, _ratios(x, size, scales), strict=True), 2):
+        if x.ndim == 4 and not centre and new in (x.shape[dim], 2 * x.shape[dim]):
+            ratio = x.shape[dim] / new  # torch's shortcut for images, whatever the scale
         coords = (torch.arange(new, device=x.device).float() + centre) * ratio
         x = x.index_select(dim, coords.long().clamp(max=x.shape[dim] - 1))
     return x

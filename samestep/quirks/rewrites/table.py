@@ -18,6 +18,7 @@ from samestep.quirks.rewrites import (
     linalg,
     losses,
     normalization,
+    operands,
     pooling,
     reductions,
     resizing,
@@ -43,7 +44,11 @@ aten = torch.ops.aten
 
 
 # A key lists overloads. With "(_)", the rewrite serves the in-place form too.
+# Where several mend one overload, a vendor's own come first.
 _BOTH: dict[str, dict[str, Function]] = {
+    "float-operands": given_the_operator(
+        operands.of_integers, "clamp clamp_min clamp_max remainder.Scalar"
+    ),
     "elementwise": {
         **formulas(
             elementwise,
@@ -138,6 +143,7 @@ _BOTH: dict[str, dict[str, Function]] = {
     "products": {
         "addbmm(_)": partial(linalg.plus_product, linalg.summed_products),
         "addmv(_)": partial(linalg.plus_product, linalg.matrix_vector),
+        "baddbmm(_)": linalg.without_addend,
         "linalg_cross": linalg.cross,
         "vdot": lambda a, b: a.conj().dot(b),
     },
@@ -173,13 +179,29 @@ _BOTH: dict[str, dict[str, Function]] = {
 }
 # Every call of these passes through Python, in every step.
 _XLA: dict[str, dict[str, Function]] = {
+    "half-sums": {
+        **given_the_operator(
+            operands.in_float32,
+            "avg_pool2d avg_pool3d binary_cross_entropy binary_cross_entropy_with_logits cumprod "
+            "cumsum linalg_vector_norm _log_softmax mean mean.dim mse_loss nll_loss_forward "
+            "nll_loss2d_forward norm.Scalar norm.ScalarOpt_dim prod prod.dim_int smooth_l1_loss "
+            "_softmax std.correction std_mean.correction sum sum.dim_IntList trace var.correction "
+            "var_mean.correction",
+        ),
+        "convolution": convolution.with_wide_bias,
+    },
+    "host-operands": given_the_operator(
+        operands.on_one_device,
+        "atan2 clamp(_).Tensor index.Tensor lerp(_).Tensor pow.Tensor_Tensor where.self",
+    ),
+    "centring": {"group_norm": normalization.group_norm, "layer_norm": normalization.layer_norm},
     "running-variance": {
         "native_batch_norm _native_batch_norm_legit": normalization.native_batch_norm
     },
     "bounds": {
         **given_the_operator(
             reductions.of_a_scalar,
-            "index_select squeeze.dims squeeze_copy.dim squeeze_copy.dims",
+            "index_select squeeze.dims squeeze_copy.dim squeeze_copy.dims sum.dim_IntList",
         ),
         **given_the_operator(elementwise.broadcast, "clamp_min(_).Tensor clamp_max(_).Tensor"),
         **{
@@ -206,7 +228,6 @@ _XLA: dict[str, dict[str, Function]] = {
         **given_the_operator(reductions.cast_first, "mean mean.dim"),
         **given_the_operator(elementwise.broadcast, "fmod.Tensor remainder.Tensor"),
         **given_the_operator(elementwise.of_one_dtype, "maximum minimum"),
-        "layer_norm": normalization.layer_norm,
         "where.self": elementwise.promoted_where,
     },
     "inverse": {"linalg_inv_ex": linalg.inverse},
@@ -229,14 +250,11 @@ _XLA: dict[str, dict[str, Function]] = {
         "__rshift__.Scalar": lambda x, bits: x.div(2**bits, rounding_mode="floor"),
         "floor_divide_.Tensor": in_place(elementwise.integer_division),
     },
-    "half-sums": {
-        "convolution": convolution.with_wide_bias,
-        "sum.dim_IntList": reductions.wide_sum,
-    },
     "on-device": {
         **formulas(elementwise, "angle"),
         "addmm(_)": linalg.scaled_addmm,
         "_cdist_forward": reductions.distances,
+        "einsum": linalg.einsum,
         "glu": elementwise.glu,
         "index_put(_)": scattering.put_by_mask,
         "linalg_solve_triangular": linalg.solve_triangular,
@@ -361,7 +379,7 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
 @functools.cache
 def rewrites(vendor: str) -> list[Rewrite]:
     """Those that `vendor` needs."""
-    return list(listed(_BOTH | {XLA: _XLA, CEREBRAS: _CEREBRAS}[vendor]))
+    return [*listed({XLA: _XLA, CEREBRAS: _CEREBRAS}[vendor]), *listed(_BOTH)]
 
 
 def lacking_operators() -> set[str]:

@@ -52,6 +52,7 @@ class Routing:
         """One for recomputing what the step does next."""
         again = Routing(self._report)
         again._counts, again.device = set(self._counts), self.device
+        again.has_padded = self.has_padded  # its arguments may be padded rows
         return again
 
     def note_router(self, name: str, args: object, result: object) -> None:

@@ -328,9 +328,10 @@ def assign_by_mask(target: Tensor, selection: Selection, rows: PaddedRows) -> An
     mask, source = selection.mask, rows.selection
     if rows.leading or rows.row_shape != target.shape[mask.ndim :]:
         return NotImplemented
-    if rows.padded.dtype != target.dtype:
+    # A wafer narrows the results of products by itself, so torch would have found no fault.
+    if rows.padded.dtype != target.dtype and target.device.type != "lazy":
         return NotImplemented
-    values = source.filled(source.spread(rows.padded), 0)
+    values = source.filled(source.spread(rows.padded), 0).to(target.dtype)
     if source is not selection:
         values = values.flatten(0, source.ndim - 1)
         counts = source.mask.flatten().int().cumsum(0)
