@@ -19,9 +19,9 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 
 import torch
@@ -115,12 +115,11 @@ def write(results: Path, backend: str, environment: str, name: str, found: str) 
 
 
 def judge_in(environment: str, backend: str, names: list[str], results: Path) -> None:
-    """Those of `names` that belong in `environment`, and that `results` lacks."""
+    """Those of `names` that `results` lacks."""
 
     def left() -> list[str]:
         done = read(results)
-        wanted = (name for name in names if environment in environments(name, backend))
-        return [name for name in wanted if (name, backend, environment) not in done]
+        return [name for name in names if (name, backend, environment) not in done]
 
     python = ROOT / ".envs" / environment / "bin" / "python"
     command = [python, "-m", "benchmarks.models", "--only", backend, "--results", results]
@@ -132,10 +131,24 @@ def judge_in(environment: str, backend: str, names: list[str], results: Path) ->
             write(results, backend, environment, left()[0], "crashed: it aborted")
 
 
+def missed(found: Verdicts, names: list[str]) -> Iterator[tuple[str, str]]:
+    """Each family that `strict` has passed, with an environment in which a vendor has not.
+
+    Its libraries may be older there, so `strict` is wrong only if it passes those too.
+    """
+    for name, backend in product(names, ENVIRONMENTS):
+        pairs = zip(environments(name, "strict"), environments(name, backend), strict=True)
+        for ours, theirs in pairs:
+            has_failed = found[name, backend, theirs].partition(":")[0] not in (OK, ABSENT)
+            if has_failed and found[name, "strict", ours] == OK:
+                yield name, theirs
+
+
 def report(found: Verdicts, names: list[str]) -> str:
     """The support table of docs/evidence.md."""
     working: dict[str, list[str]] = {families.FAMILIES[name].library: [] for name in names}
-    exceptions, false_passes = [], 0
+    exceptions = []
+    false_passes = len({n for n, where in missed(found, names) if found[n, "strict", where] == OK})
     for name in names:
         runs = {b: [found[name, b, e] for e in environments(name, b)] for b in ENVIRONMENTS}
         words = [[text.partition(":")[0] for text in row] for row in runs.values()]
@@ -143,8 +156,6 @@ def report(found: Verdicts, names: list[str]) -> str:
             working[families.FAMILIES[name].library].append(name)
         if set(chain(*words)) != {OK}:
             exceptions.append(f"| {name} | {' | '.join(map(' / '.join, words))} |")
-        by_version = zip(*words, strict=True)
-        false_passes += any(row[0] == OK and set(row) - {OK, ABSENT} != set() for row in by_version)
     good, total = (sum(":" not in n for n in part) for part in (chain(*working.values()), names))
     lines = [f"{good} of {total} families work everywhere. `strict` wrongly passes {false_passes}."]
     lines += ["", "| Library | Work everywhere |", "| --- | --- |"]
@@ -171,7 +182,10 @@ def main() -> None:
             return
         for backend, both in ENVIRONMENTS.items():
             for environment in both:
-                judge_in(environment, backend, args.names, results)
+                names = [name for name in args.names if environment in environments(name, backend)]
+                judge_in(environment, backend, names, results)
+        for name, environment in missed(read(results), args.names):
+            judge_in(environment, "strict", [name], results)
         print(table := report(read(results), args.names))
     if args.update_docs:
         before, _, after = EVIDENCE.read_text().split(MARK)

@@ -121,7 +121,6 @@ FAMILIES = {
         axes_dims_rope=(2, 2, 4),
         **_LAYERS | _TEXTS,
     ),
-    # Held out.
     "sana": _family(
         "encoder",
         "SanaTransformer2DModel",
@@ -141,6 +140,21 @@ FAMILIES = {
         decoder_block_out_channels=(8, 8),
         num_encoder_blocks=(1, 1),
         num_decoder_blocks=(1, 1),
+        **_ENDS,
+    ),
+    # Held out.
+    "auraflow": _family(
+        "encoder",
+        "AuraFlowTransformer2DModel",
+        _prompted,
+        sample_size=SIZE,
+        num_mmdit_layers=1,
+        num_single_dit_layers=1,
+        num_attention_heads=2,
+        attention_head_dim=8,
+        joint_attention_dim=TEXT,
+        caption_projection_dim=16,
+        pos_embed_max_size=64,
         **_ENDS,
     ),
 }

@@ -32,7 +32,10 @@ FAMILIES = {
     "vera": _family("adapter", "Vera"),
     "prefix-tuning": _family("prompt", "PrefixTuning", num_virtual_tokens=4),
     "prompt-tuning": _family("prompt", "PromptTuning", num_virtual_tokens=4),
-    # Held out.
     "hra": _family("adapter", "HRA", target_modules=["q_proj", "v_proj"]),
     "vblora": _family("adapter", "VBLoRA", vector_length=8),
+    # Held out.
+    "lokr": _family("adapter", "LoKr", target_modules=["q_proj", "v_proj"]),
+    "oft": _family("adapter", "OFT", oft_block_size=4, target_modules=["q_proj", "v_proj"]),
+    "p-tuning": _family("prompt", "PromptEncoder", num_virtual_tokens=4, encoder_hidden_size=8),
 }

@@ -58,7 +58,6 @@ FAMILIES = {
         depths=(2, 1),
         num_heads=(2, 2),
     ),
-    # Held out.
     "timm-densenet": _family("convolutional", "densenet121", block_config=(1, 1), growth_rate=8),
     "timm-maxvit": _family(
         "windowed", "maxvit_tiny_rw_224", 64, img_size=64, depths=(1, 1), embed_dim=(32, 32)
@@ -75,4 +74,9 @@ FAMILIES = {
         depths=(2, 2),
         num_heads=(2, 2),
     ),
+    # Held out.
+    "timm-mobilenetv3": _family("convolutional", "mobilenetv3_small_050", 64),
+    "timm-ghostnet": _family("convolutional", "ghostnet_050", 64),
+    "timm-edgenext": _family("encoder", "edgenext_xx_small", 64, depths=(1, 2, 1, 1)),
+    "timm-gmlp": _family("encoder", "gmlp_ti16_224", img_size=PIXELS),
 }

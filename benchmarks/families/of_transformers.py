@@ -120,7 +120,6 @@ _TABLE: dict[str, tuple[Any, ...]] = {
     "wav2vec2": ("audio", AUDIO, WAVEFORM),
     "wavlm": ("audio", AUDIO, WAVEFORM),
     "whisper": ("audio", SPEECH, {"max_source_positions": 4}),
-    # Held out.
     "cohere": ("decoder", CAUSAL),
     "gpt_neo": (
         "decoder",
@@ -147,5 +146,13 @@ _TABLE: dict[str, tuple[Any, ...]] = {
         STAGES | {"num_encoder_blocks": 2, "num_attention_heads": [1, 2]},
     ),
     "data2vec-audio": ("audio", AUDIO, WAVEFORM),
+    # Held out.
+    "starcoder2": ("decoder", CAUSAL),
+    "xglm": ("decoder", CAUSAL, {"attention_heads": 2}),
+    "granitemoe": ("experts", CAUSAL),
+    "mt5": ("encoder-decoder", SEQ2SEQ, {"num_decoder_layers": 1}),
+    "mpnet": ("encoder", MASKED),
+    "dinov2": ("encoder", IMAGE),
+    "hubert": ("audio", AUDIO, WAVEFORM),
 }
 FAMILIES = {name: _family(name, *row) for name, row in _TABLE.items()}

@@ -11,16 +11,18 @@ def verdicts(names, exceptions):
 
 
 def test_a_family_works_only_if_it_does_on_every_backend_and_version():
-    names = ["gpt2", "bert", "falcon", "flux", "llama:eager", "lora"]
+    names = ["gpt2", "bert", "falcon", "flux", "llama:eager", "lora", "t5"]
     exceptions = {
         ("bert", "xla", "xla-models"): "slow: a false pass",
+        ("t5", "cerebras:validate", "cerebras-models"): "refused: in an older library",
+        ("t5", "strict", "cerebras-models"): "refused: there too",
         ("falcon", "cerebras:cpu", "cerebras-models"): "absent: on one version",
         ("flux", "strict", "xla-models"): "refused: rightly",
         ("flux", "cerebras:validate", "cerebras-models"): "refused: float64",
         ("lora", "cerebras:cpu", "cerebras-models"): "absent: on its only version",
     }
     table = models.report(verdicts(names, exceptions), names)
-    assert table.startswith("2 of 5 families work everywhere. `strict` wrongly passes 1.")
+    assert table.startswith("2 of 6 families work everywhere. `strict` wrongly passes 1.")
     assert "| transformers | falcon, gpt2, llama:eager |" in table
     assert "| bert | ok / ok | ok / slow | ok / ok | ok / ok |" in table
 
