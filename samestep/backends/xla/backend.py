@@ -170,7 +170,7 @@ _SEES_NEW_WEIGHTS = _set_cpu_flags()  # on import, since launching starts the ru
 
 def _skips_autograd(args: Any) -> bool:
     """In inference mode, a call of XLA's tensors never meets the kernels of "AutogradXLA"."""
-    return torch.is_inference_mode_enabled() and any(t.is_xla for t in tensors_in(args))
+    return torch.is_inference_mode_enabled() and any(map(devices.is_recorded, tensors_in(args)))
 
 
 def _serve_replica(serve: Callable[[], None], index: int) -> None:

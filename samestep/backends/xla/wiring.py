@@ -123,7 +123,7 @@ def _digest(text: str) -> int:
 def _is_on_xla(value: object) -> bool:
     if isinstance(value, Tensor):
         with torch._C.DisableTorchFunction():  # noqa: SLF001
-            return bool(value.is_xla)
+            return bool(value.is_xla)  # type: ignore[attr-defined]
     return isinstance(value, tuple | list) and any(map(_is_on_xla, value))
 
 
