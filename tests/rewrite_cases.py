@@ -5,6 +5,8 @@ import math
 import torch
 import torch.nn.functional as F
 
+ARITHMETIC = ("add", "div", "fmod", "mul", "sub")
+
 
 def masked_row(x):
     return x.masked_fill(torch.arange(6, device=x.device)[:, None] == 1, -math.inf)
@@ -179,6 +181,11 @@ CASES = {
     + n.clamp_min(0.5)
     + n.clamp_max(0.5)
     + n % 0.75,
+    "integers with whole floats": lambda x: torch.stack(
+        [getattr(torch.ops.aten, name).Scalar(indices(x, 4), 2.0) for name in ARITHMETIC]
+    )
+    + indices(x, 4) // 2.0,
+    "a range of doubles": lambda x: torch.linspace(0, 1, 7, dtype=torch.float64, device=x.device),
     "operands from the host": lambda x: torch.where(x > 0, x, h := torch.tensor(0.7))
     + x.clamp(max=h)
     + x.abs() ** (h + 1)

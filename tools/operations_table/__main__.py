@@ -2,7 +2,7 @@
 
     python -m tools.operations_table                     # needs `make envs`
     python -m tools.operations_table --again 'sort' examples
-    python -m tools.operations_table --audit --seed 1
+    python -m tools.operations_table --audit --seeds 2
 
 The vendors' answers are kept in `--folder`, so a second call asks only what `--again` names.
 """
@@ -31,11 +31,12 @@ ENVIRONMENTS = ("main", *VENDORS)  # each torch makes a function of other operat
 _RESTARTS = 50
 
 
-def ask(vendor: str, folder: Path, seed: int) -> None:
+def ask(vendor: str, folder: Path, seed: int, common: bool) -> None:
     backend = asking.start(vendor)  # first, since `op_db` starts autograd
-    from samestep.compat_tests.operations.samples import operators
+    from samestep.compat_tests.operations.samples import common_operators, operators
 
-    asking.ask_all(backend, [EXAMPLES, *operators()], seed, folder / vendor)
+    names = sorted(common_operators() & set(operators())) if common else [EXAMPLES, *operators()]
+    asking.ask_all(backend, names, seed, folder / vendor)
     os._exit(0)  # a vendor can crash as it shuts down
 
 
@@ -52,11 +53,13 @@ def replays_of(vendor: str, folder: Path, environments: tuple[str, ...]) -> list
     return [replay for path in paths for replay in pickle.loads(path.read_bytes())]
 
 
-def write_table(folder: Path) -> None:
+def write_table(folders: list[Path]) -> None:
     rows = [
         (operator, vendor, verdict, ", ".join(sorted(features)))
         for vendor in VENDORS
-        for operator, verdict, features in rows_from(replays_of(vendor, folder, ENVIRONMENTS))
+        for operator, verdict, features in rows_from(
+            [r for folder in folders for r in replays_of(vendor, folder, ENVIRONMENTS)]
+        )
     ]
     lines = [("operator", "vendor", "verdict", "features"), *sorted(rows)]
     TABLE.write_text("".join("\t".join(line).rstrip() + "\n" for line in lines))
@@ -85,38 +88,44 @@ def _in(environment: str, *arguments: object) -> bool:
         return not subprocess.run(command, cwd=scratch, env=variables, check=False).returncode
 
 
+def gather(args: argparse.Namespace, seed: int) -> None:
+    """Have the vendors answer one seed's probes, and each torch replay them."""
+    common = "--folder", args.folder.resolve(), "--seeds", seed, *["--common"] * args.common
+    for vendor in VENDORS:
+        (folder := args.folder / str(seed) / vendor).mkdir(parents=True, exist_ok=True)
+        for path in folder.iterdir():
+            is_stale = args.audit and path.suffix == ".main"  # the table may have changed
+            if is_stale or any(fnmatch.fnmatch(path.stem, glob) for glob in args.again):
+                path.unlink()
+        if not any(_in(vendor, *common, "--ask", vendor) for _ in range(_RESTARTS)):
+            raise SystemExit(f"{vendor} crashed {_RESTARTS} times. Run `samestep backends`.")
+    for environment in ("main",) if args.audit else ENVIRONMENTS:
+        if not _in(environment, *common, "--replay", environment):
+            raise SystemExit(2)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--folder", type=Path, default=ROOT / ".envs" / "operations")
     parser.add_argument("--again", nargs="+", default=[], metavar="GLOB")
     parser.add_argument("--audit", action="store_true", help="judge the table, and leave it")
+    parser.add_argument("--common", action="store_true", help="audit only what models use")
     parser.add_argument("--ask", choices=VENDORS, help=argparse.SUPPRESS)
     parser.add_argument("--replay", choices=ENVIRONMENTS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    folder, common = args.folder.resolve() / str(args.seed), ("--folder", args.folder.resolve())
+    folders = [args.folder.resolve() / str(seed) for seed in args.seeds]
     if args.ask:
-        ask(args.ask, folder, args.seed)
+        ask(args.ask, folders[0], args.seeds[0], args.common)
     if args.replay:
-        replay_all(args.replay, folder)
+        replay_all(args.replay, folders[0])
         return 0
-    for vendor in VENDORS:
-        (folder / vendor).mkdir(parents=True, exist_ok=True)
-        for path in (folder / vendor).iterdir():
-            is_stale = args.audit and path.suffix == ".main"  # the table may have changed
-            if is_stale or any(fnmatch.fnmatch(path.stem, glob) for glob in args.again):
-                path.unlink()
-        if not any(
-            _in(vendor, *common, "--seed", args.seed, "--ask", vendor) for _ in range(_RESTARTS)
-        ):
-            raise SystemExit(f"{vendor} crashed {_RESTARTS} times. Run `samestep backends`.")
-    for environment in ("main",) if args.audit else ENVIRONMENTS:
-        if not _in(environment, *common, "--seed", args.seed, "--replay", environment):
-            return 2
+    for seed in args.seeds:
+        gather(args, seed)
     if args.audit:
-        return int(audit(folder) > 0)
-    write_table(folder)
+        return int(sum(map(audit, folders)) > 0)
+    write_table(folders)
     return 0
 
 

@@ -91,6 +91,12 @@ def on_the_host(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def made_on_the_host(op: Any, *args: Any, device: torch.device, **options: Any) -> Tensor:
+    """For a factory whose dtype XLA would ignore."""
+    made: Tensor = op(*args, **options, device="cpu")
+    return made.to(device)
+
+
 def batch_on_the_host(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return on_the_host(op, x, *args, **kwargs) if x.ndim > 2 else NotImplemented
 

@@ -21,9 +21,11 @@ def in_float32(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, result)
 
 
-def of_integers(op: Any, x: Tensor, *numbers: Any) -> Any:
+def of_integers(op: Any, x: Any, *numbers: Any) -> Any:
     """With a float among the numbers, for which the result must be of floats too."""
-    if x.is_floating_point() or x.is_complex() or float not in map(type, numbers):
+    if float not in map(type, numbers) or not isinstance(x, Tensor):
+        return NotImplemented
+    if x.is_floating_point() or x.is_complex():
         return NotImplemented
     return op(x.to(torch.get_default_dtype()), *numbers)
 

@@ -217,6 +217,7 @@ _XLA: dict[str, dict[str, Function]] = {
     },
     "on-host": {
         **given_the_operator(linalg.batch_on_the_host, "_linalg_svd"),
+        **given_the_operator(linalg.made_on_the_host, "linspace logspace"),
         "abs": linalg.magnitude,
         **given_the_operator(linalg.on_the_host, "as_strided_scatter __rshift__.Tensor"),
     },
@@ -262,6 +263,9 @@ _XLA: dict[str, dict[str, Function]] = {
     },
 }
 _CEREBRAS: dict[str, dict[str, Function]] = {
+    "whole-floats": given_the_operator(
+        operands.of_integers, "add.Scalar div.Scalar floor_divide fmod.Scalar mul.Scalar sub.Scalar"
+    ),
     "triangles": {
         "triu(_)": partial(indexing.triangle, True),
         "tril(_)": partial(indexing.triangle, False),
