@@ -185,6 +185,7 @@ CASES = {
         [getattr(torch.ops.aten, name).Scalar(indices(x, 4), 2.0) for name in ARITHMETIC]
     )
     + indices(x, 4) // 2.0,
+    "a stack of two dtypes": lambda x: torch.stack([x, x.detach().bfloat16()]),
     "a range of doubles": lambda x: torch.linspace(0, 1, 7, dtype=torch.float64, device=x.device),
     "operands from the host": lambda x: torch.where(x > 0, x, h := torch.tensor(0.7))
     + x.clamp(max=h)

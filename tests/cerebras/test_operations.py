@@ -35,6 +35,8 @@ REFUSED = {
     "a write to a diagonal",
     "a scalar squeezed",
     "a spectrum",
+    "a range of doubles",
+    "rarer ones in half precision",
 }
 
 

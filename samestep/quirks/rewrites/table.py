@@ -348,6 +348,7 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
             "bitwise_and(_).Scalar bitwise_or(_).Scalar bitwise_xor(_).Scalar",
         ),
         "linalg_vector_norm": wafer.vector_norm,
+        "stack": wafer.stack,
         "rsub.Tensor": wafer.rsub,
         "sort.stable": sorting.sort,
         "argsort.stable": sorting.argsort,

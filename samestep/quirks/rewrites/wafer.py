@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -54,6 +55,14 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
     sides = (condition, *(side.to(condition.device, dtype) for side in (a, b)))
     condition, a, b = (side.expand(shape or (1,)) for side in sides)
     return torch.where(condition, a, b).reshape(shape)
+
+
+def stack(tensors: list[Tensor], dim: int = 0) -> Any:
+    """Of several dtypes, as the vendor's own casts may leave them."""
+    if len(dtypes := {tensor.dtype for tensor in tensors}) < 2:
+        return NotImplemented
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    return torch.stack([tensor.to(dtype) for tensor in tensors], dim)
 
 
 def copy(x: Tensor, source: Any, non_blocking: bool = False) -> Any:
