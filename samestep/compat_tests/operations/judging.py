@@ -90,6 +90,8 @@ def case_of(sample: Sample, name: str) -> Case | None:
         reference = Reference(sample, uninitialized="empty" in name or "resize" in name)
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError, AttributeError):
         return None
+    if sample.form == "far from zero" and any((t.abs() > 1e30).any() for t in reference.expected):
+        return None  # whether it overflows depends on the order of the operations
     are_dense = (tensor.layout is torch.strided and tensor.numel() for tensor in reference.expected)
     return (sample, reference) if reference.expected and all(are_dense) else None
 

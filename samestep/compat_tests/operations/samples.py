@@ -167,7 +167,7 @@ def _other_forms(op: Any, samples: list[Sample], dtypes: set[torch.dtype]) -> It
             repeats = [1] * (sample.args[0].ndim - 1) + [
                 math.ceil(_LONG / sample.args[0].shape[-1])
             ]
-            long = _changed(sample, lambda t, n=repeats: t.abs().repeat(n), "long")  # type: ignore[misc]
+            long = _changed(sample, lambda t, n=repeats: t.sigmoid().repeat(n), "long")  # type: ignore[misc]
             args, kwargs = map_tensors(narrowed, (long.args, long.kwargs))
             yield from filter(_is_plain, [replace(long, args=args, kwargs=kwargs)])
         for sample in floats[:1]:

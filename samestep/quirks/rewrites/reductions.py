@@ -65,6 +65,17 @@ def cumsum(op: Any, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) ->
     return of_a_scalar(op, x, dim, dtype=dtype)
 
 
+def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+    """By doubling. The graph of torch's own gradient grows with the square of the length."""
+    if not (x.requires_grad and x.ndim):
+        return NotImplemented
+    x, size, reach = x.to(dtype or x.dtype, copy=True), x.shape[dim], 1
+    while reach < size:
+        products = x.narrow(dim, reach, size - reach) * x.narrow(dim, 0, size - reach)
+        x, reach = torch.cat([x.narrow(dim, 0, reach), products], dim), 2 * reach
+    return x
+
+
 def count_nonzero(x: Tensor, dim: Any = None) -> Tensor:
     return (x != 0).long().sum(dim)
 

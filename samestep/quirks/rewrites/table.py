@@ -255,6 +255,7 @@ _XLA: dict[str, dict[str, Function]] = {
         **formulas(elementwise, "angle"),
         "addmm(_)": linalg.scaled_addmm,
         "_cdist_forward": reductions.distances,
+        "cumprod": reductions.cumprod,
         "einsum": linalg.einsum,
         "glu": elementwise.glu,
         "index_put(_)": scattering.put_by_mask,
