@@ -106,6 +106,10 @@ CASES = {
         call(lambda x: checkpoint(lambda x, by: x.sin() * by, x, by=2, use_reentrant=False)),
     ],
     "count-bools": [call(lambda x: x * (x > 0).cumsum(-1))],
+    "bytes": [
+        call(lambda x: x * ((x * 90).round().byte() / 255.0)),
+        call(lambda x: x + (x * 50).to(torch.int8).float() + (x > 0).byte() * x),
+    ],
     "masked-assignment": [
         assigning(lambda x: x[..., 0] > 0, lambda x: 0.5),
         assigning(lambda x: (slice(None), x[0, ..., 0] > 0), lambda x: 0.5),

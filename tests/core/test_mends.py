@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils import checkpoint
 
 from samestep.backends.registry import create_backend
-from samestep.quirks.findings import CEREBRAS, VENDORS, XLA
+from samestep.quirks.findings import CEREBRAS, VENDORS, XLA, PortabilityError
 from samestep.quirks.mends import Mender
 from samestep.quirks.mends.table import MENDS
 from samestep.quirks.rewrites.table import rewrites
@@ -112,3 +112,11 @@ def test_a_mend_keeps_the_errors_of_plain_torch(call):
     with pytest.raises(expected.type, match=re.escape(str(expected.value))):
         create_backend("strict").step(call)(x, indices)
     assert not x.any()
+
+
+@pytest.mark.parametrize(
+    "use", [lambda b: b, lambda b: (b + 1).float(), lambda b: b.add_(1).float(), lambda b: b[0] / 2]
+)
+def test_bytes_that_are_used_as_bytes_are_still_refused(use):
+    with pytest.raises(PortabilityError, match=r"8-bit|uint8"):
+        create_backend("strict").step(lambda x: use(x.byte()))(torch.ones(2))

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from samestep.quirks.findings import Finding
-from samestep.quirks.mends import inference
+from samestep.quirks.mends import inference, narrow
 from samestep.quirks.mends.detours import Handler, diverted, unseen
 from samestep.quirks.mends.experts import rows
 from samestep.quirks.mends.experts.routing import ROUTERS, Routing
@@ -87,10 +87,15 @@ class Mender:
             yield
             return
         routing, handled = Routing(self.report), sys.exc_info()[1]
-        with _MendingMode(self, self._paths, routing).resumed():
-            yield
+        try:
+            with _MendingMode(self, self._paths, routing).resumed():
+                yield
+        finally:
+            outliving = narrow.outliving(self.device_type or "cpu")
         if sys.exc_info()[1] is handled:  # a hook or a loop ends the block even after an error
             routing.finish()
+            for finding in outliving:
+                self.report(finding)
 
     def follow(self, model: nn.Module) -> None:
         """Be active in `model`'s forward pass, for loops that mark no step."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from samestep.quirks.findings import CEREBRAS, XLA
-from samestep.quirks.mends import control, indexing, layers, recurrent, tensors
+from samestep.quirks.mends import control, indexing, layers, narrow, recurrent, tensors
 from samestep.quirks.mends.experts.grouped import grouped_mm
 from samestep.quirks.mends.recomputation import device_type
 
@@ -53,6 +53,7 @@ _CEREBRAS: dict[str, dict[str, Callable[..., Any]]] = {
         "__iand__": tensors.and_into,
     },
     "mixed-products": layers.PRODUCTS,
+    "bytes": narrow.REWRITES,
     "float-fill": {"full": tensors.full},
     "one-hot": {"one_hot": tensors.one_hot},
     "recurrence": {
