@@ -76,7 +76,7 @@ FAMILIES = {
     ),
     # Held out.
     "timm-mobilenetv3": _family("convolutional", "mobilenetv3_small_050", 64),
-    "timm-ghostnet": _family("convolutional", "ghostnet_050", 64, drop_rate=0.0),
+    "timm-ghostnet": _family("convolutional", "ghostnet_050", 96, drop_rate=0.0),
     "timm-edgenext": _family("encoder", "edgenext_xx_small", 64, depths=(1, 2, 1, 1)),
     "timm-gmlp": _family("encoder", "gmlp_ti16_224", img_size=PIXELS),
 }
