@@ -81,6 +81,12 @@ def fix_for(name: str) -> str:
     return _FIXES.get(name.partition(":")[0], general)
 
 
+def import_path(name: str) -> tuple[str, str]:
+    """The module and the attribute that a backend is registered as."""
+    entry = _entries()[name]
+    return entry.module, entry.attr
+
+
 def backend_class(name: str) -> type[Backend]:
     """Import the adapter for `name`, or raise a `SetupError` that says how to fix it."""
     entry = _entries()[resolve_name(name)]

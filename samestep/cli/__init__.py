@@ -52,7 +52,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    args = _parser().parse_args(argv)
+    argv = list(sys.argv[1:] if argv is None else argv)
+    # argparse cannot take a script's arguments after options that follow its name.
+    end = argv.index("--") if argv[:1] == ["compare"] and "--" in argv else len(argv)
+    args = _parser().parse_args(argv[:end], argparse.Namespace(passed_on=argv[end + 1 :]))
     with Output(as_json=args.json) as output:
         try:
             return int(_COMMANDS[args.command].run(args, output))

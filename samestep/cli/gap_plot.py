@@ -1,4 +1,4 @@
-"""Draws each backend's gap over the steps, on a log scale, for a terminal."""
+"""Draws each backend's share of the allowed distance by step, on a log scale, for a terminal."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from rich.text import Text
 _MARKS = [("●", "cyan"), ("▲", "magenta"), ("■", "yellow"), ("◆", "green"), ("✚", "blue")]
 _OVERLAP = ("✱", "bold")
 _WIDTH = 60
-_SMALLEST, _LARGEST = -9, 2  # powers of ten; anything beyond them is drawn at the edge
+_SMALLEST, _LARGEST = -3, 6  # powers of ten; anything beyond them is drawn at the edge
 
 
-def plot(gaps: Mapping[str, Sequence[float]], tolerance: float) -> Text:
+def plot(gaps: Mapping[str, Sequence[float]]) -> Text:
     """A row for each power of ten, and one for no gap at all."""
     steps = max(map(len, gaps.values()))
     stride = math.ceil(steps / _WIDTH)  # steps to a column, of which the worst is shown
@@ -26,7 +26,7 @@ def plot(gaps: Mapping[str, Sequence[float]], tolerance: float) -> Text:
             cell = _power(max(series[first : first + stride])), column * spacing
             cells[cell] = _OVERLAP if cell in cells else marks[name]
 
-    limit = _power(tolerance)
+    limit = 0
     rows = {row for row, _ in cells} | {limit}
     powers = [row for row in rows if row is not None] or [_SMALLEST]
     text = Text()
@@ -34,7 +34,7 @@ def plot(gaps: Mapping[str, Sequence[float]], tolerance: float) -> Text:
         text.append(f"{_label(row):>6} ┤ ", "dim")
         for column in range(width):
             text.append(*cells.get((row, column), ("╌" if row == limit else " ", "dim")))
-        text.append(" tolerance\n" if row == limit else "\n", "dim")
+        text.append(" allowed\n" if row == limit else "\n", "dim")
     last = f"{steps:>{max(width - 1, 4)}}" if steps > 1 else ""
     text.append(f"{'':>6} └{'─' * (width + 1)}\n{'step':>6}   1{last}\n", "dim")
     legend = marks | ({"several": _OVERLAP} if _OVERLAP in cells.values() else {})
@@ -45,7 +45,7 @@ def plot(gaps: Mapping[str, Sequence[float]], tolerance: float) -> Text:
 
 
 def _power(gap: float) -> int | None:
-    """The power of ten at or above `gap`, so that rows above the tolerance's exceed it."""
+    """The power of ten at or above `gap`, so that rows above that of 1 exceed it."""
     if gap == 0:
         return None
     return max(_SMALLEST, math.ceil(math.log10(min(gap, 10.0**_LARGEST))))

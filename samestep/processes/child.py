@@ -143,20 +143,24 @@ def call(
             child = Child(_answer, function, args, python=python, env=env, stdout=log, stderr=log)
         try:
             answer = child.receive(limit)
-        except TimeoutError as late:
-            advice = "If it is only slow, raise --timeout."
-            raise Lost(f"The process had not finished after {limit:g} s. {advice}") from late
-        except Lost as crash:
-            last = "".join(output.read_text(errors="replace").strip().splitlines()[-1:])
-            if "No module named 'samestep" in last:
-                problem = f"{python} lacks this samestep. Install the same version there."
-                raise SetupError(problem) from None
-            raise Lost(f"The process {crash}{f': {last}' if last else '.'}") from None
+        except (TimeoutError, Lost) as error:
+            raise explain_crash(error, python, limit, output.read_text(errors="replace")) from error
         finally:
             child.end()
             if not quiet:
                 sys.stderr.write(output.read_text(errors="replace"))
     return _unpickled(answer)
+
+
+def explain_crash(error: Exception, python: str, limit: float, output: str) -> Exception:
+    """What to raise for a child that has printed `output`, and given no answer."""
+    if isinstance(error, TimeoutError):
+        advice = "If it is only slow, raise --timeout."
+        return Lost(f"The process had not finished after {limit:g} s. {advice}")
+    last = "".join(output.strip().splitlines()[-1:])
+    if "No module named 'samestep" in last:
+        return SetupError(f"{python} lacks this samestep. Install the same version there.")
+    return Lost(f"The process {error}{f': {last}' if last else '.'}")
 
 
 def _answer(link: Connection, function: Callable[..., object], args: tuple[Any, ...]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import pkgutil
 import random
 from collections.abc import Callable
 from typing import NoReturn
@@ -14,7 +13,6 @@ import numpy as np
 import torch
 
 from samestep._errors import SetupError
-from samestep.backends.base import Backend
 from samestep.backends.inspector import Inspector
 from samestep.backends.registry import get_backend
 from samestep.quirks.findings import ValueNeeded
@@ -28,17 +26,21 @@ from samestep.scripts.state import Refused, ScriptRun, script_site
 from samestep.scripts.table import PATCHES
 from samestep.scripts.verdict import ScriptLines, explain
 
+Watch = Callable[[ScriptRun], contextlib.AbstractContextManager[object]]
+
 
 def execute(
     job: ScriptJob,
     rehearsal: Rehearsal | None = None,
     finish: Callable[[], NoReturn] | None = None,
+    watch: Watch = lambda run: contextlib.nullcontext(),
 ) -> ScriptResult:
     """Run the script in this process, which stays patched.
 
     Args:
         rehearsal: on several ranks, what one rank did.
         finish: makes this that one rank. It is called once `rehearsal` has been filled.
+        watch: gives a context for the script, whose modes lie above the backend's.
     """
     backend = get_backend(job.backend)
     if backend.world_size != (1 if finish else job.ranks):
@@ -48,12 +50,10 @@ def execute(
     if rehearsal is not None:
         _become_a_rank(run, rehearsal, finish)
     install(run, PATCHES)
-    if job.setup is not None:
-        pkgutil.resolve_name(job.setup)(run)
 
     lines, result = ScriptLines(), ScriptResult(0, backend.device_name, backend.evidence)
     with (backend.inspector or Inspector()).findings() as gathered:
-        for part in (lambda: _run_script(job, backend), lambda: loops.close_all(run)):
+        for part in (lambda: _run_script(run, watch), lambda: loops.close_all(run)):
             try:
                 part()
             except BaseException as error:
@@ -68,10 +68,12 @@ def execute(
     return dataclasses.replace(result, status=result.status or int(bool(result.findings)))
 
 
-def _run_script(job: ScriptJob, backend: Backend) -> None:
+def _run_script(run: ScriptRun, watch: Watch) -> None:
+    backend = run.backend
     # A wafer applies its mends in each step. XLA's steps need not be in any loop.
-    with backend.mending() if backend.capabilities.retrace else contextlib.nullcontext():
-        run_as_main(job)
+    mending = backend.mending() if backend.capabilities.retrace else contextlib.nullcontext()
+    with mending, watch(run):
+        run_as_main(run.job)
 
 
 def _record(error: BaseException, run: ScriptRun, result: ScriptResult) -> None:

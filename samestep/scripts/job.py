@@ -19,7 +19,6 @@ class ScriptJob:
         argv: the script or module, and then its arguments.
         reduction: how the loss combines a batch's examples, if the user has said.
         accumulation_steps: the batches for each update, which a wafer must be told.
-        setup: "module:function", which each process calls with its `ScriptRun` before the script.
     """
 
     argv: tuple[str, ...]
@@ -28,7 +27,6 @@ class ScriptJob:
     ranks: int = 1
     reduction: Reduction | None = None
     accumulation_steps: int = 1
-    setup: str | None = None
 
 
 @dataclass

@@ -41,18 +41,16 @@ _PARTED = (
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
-def run_script(job: ScriptJob, *, here: bool = False, python: str | None = None) -> ScriptResult:
+def run_script(job: ScriptJob, *, here: bool = False) -> ScriptResult:
     """Run a job to its end.
 
     Args:
         here: one rank may run in this process, which then stays patched.
-        python: another environment's interpreter, for one rank.
 
     Raises:
         SetupError, UsageError: the script could not be started.
     """
-    if python is None:
-        require_script(job)
+    require_script(job)
     if (started := launchers.current_job()) is not None:
         return _join_launcher(job, started.size)
     if job.ranks == 1 and here:
@@ -60,7 +58,7 @@ def run_script(job: ScriptJob, *, here: bool = False, python: str | None = None)
     with plain_folder() as name:
         folder = Path(name)
         if job.ranks == 1:
-            return _run_ranks(job, None, [{}], folder, python)
+            return _run_ranks(job, None, [{}], folder)
         backend = _class_for_ranks(job)
         backend.check_ranks(job.ranks)
         if isinstance(rehearsal := _rehearse(job, folder), ScriptResult):
@@ -135,7 +133,6 @@ def _run_ranks(
     rehearsal: Rehearsal | None,
     environments: list[dict[str, str]],
     folder: Path,
-    python: str | None = None,
 ) -> ScriptResult:
     requests = [folder / f"rank-{rank}" for rank in range(job.ranks)]
     with contextlib.ExitStack() as logs:
@@ -148,7 +145,7 @@ def _run_ranks(
                 if rank and not rehearsal.own_group:
                     options["stderr"] = logs.enter_context(request.with_suffix(".log").open("wb"))
             starts.append((request, options))
-        statuses = _supervise(starts, python)
+        statuses = _supervise(starts)
     results: dict[int, Any] = {rank: _answer(requests[rank], statuses[rank]) for rank in statuses}
     failures = [rank for rank, result in results.items() if result.status]
     # A failed collective is mostly caused by another rank's end.
@@ -176,7 +173,7 @@ def _answer(request: Path, status: int) -> Any:
     )
 
 
-def _supervise(starts: list[tuple[Path, Any]], python: str | None = None) -> dict[int, int]:
+def _supervise(starts: list[tuple[Path, Any]]) -> dict[int, int]:
     """Serve each request in a process group of its own. Gives the statuses, as they came."""
     lifeline, held = os.pipe()
     processes: list[subprocess.Popen[bytes]] = []
@@ -186,9 +183,7 @@ def _supervise(starts: list[tuple[Path, Any]], python: str | None = None) -> dic
             for request, options in starts:
                 code = f"from {__name__} import serve; serve({str(request)!r}, {lifeline})"
                 options |= {"pass_fds": [lifeline], "start_new_session": True}
-                processes.append(
-                    subprocess.Popen([python or sys.executable, "-c", code], **options)
-                )
+                processes.append(subprocess.Popen([sys.executable, "-c", code], **options))
             deadline = float("inf")
             while len(statuses) < len(processes) and time.monotonic() < deadline:
                 time.sleep(0.02)

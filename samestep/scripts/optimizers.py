@@ -52,6 +52,8 @@ def _before_step(run: ScriptRun, optimizer: Any, *call: object) -> None:
         prepare_loose_parameters(run)
     if not (run.capabilities.retrace or run.open_loops):
         without_loader(run)
+    for listener in run.before_update:
+        listener(optimizer)
 
 
 @hidden_from_dynamo
@@ -65,6 +67,8 @@ def _after_step(run: ScriptRun, optimizer: Any, *call: object) -> None:
     if run.capabilities.retrace:
         with run.backend.graph():  # ends the graph of an optimizer that was not ported
             pass
+    for listener in run.after_update:
+        listener(optimizer)
 
 
 def without_loader(run: ScriptRun) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -36,6 +36,7 @@ class ScriptRun:
         shares: the `BatchShares` by which the ranks divide batches, unless the script does that.
         models: those that it has moved to the device, by the order in which it did.
         optimizers: those that it has built, in the same way.
+        before_update, after_update: each is called with the optimizer that steps.
         open_loops: on a backend that traces once, how many loops over a loader it is in.
         lowered: how many tensors each lowered loop carries.
         prepared_layout: how many parameters each optimizer had when they were last prepared.
@@ -59,6 +60,8 @@ class ScriptRun:
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self.findings: list[Finding] = []
         self.lowered: dict[Site, int] = {}
+        self.before_update: list[Callable[[Any], None]] = []
+        self.after_update: list[Callable[[Any], None]] = []
         self.updates = self.open_loops = 0
         self.prepared_layout: object = None
         self._is_refused = False

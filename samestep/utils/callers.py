@@ -35,6 +35,7 @@ OURS_AND_TORCHS = (_OURS, _TORCH)
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 # These are written as a user would write them, so an error may point into them.
 _OUR_WORKLOADS = tuple(os.path.join(_OURS, name, "") for name in ("optimizers", "compat_tests"))
+_INSTRUMENTS = os.path.join(_OURS, "compat_tests", "comparing", "")
 
 
 @functools.cache
@@ -48,9 +49,9 @@ def is_user_code(file: str) -> bool:
 
 
 @functools.cache
-def _can_be_at_fault(file: str) -> bool:
+def can_be_at_fault(file: str) -> bool:
     if file.startswith(_OUR_WORKLOADS):
-        return os.path.basename(file) != "ema.py"
+        return os.path.basename(file) != "ema.py" and not file.startswith(_INSTRUMENTS)
     return is_user_code(file) and not (_is_vendors(file) and file.endswith("optimizer.py"))
 
 
@@ -61,7 +62,7 @@ def _is_vendors(file: str) -> bool:
 def calling_site() -> Site:
     """The innermost line above the caller that belongs to a model or an optimizer."""
     for frame, line in traceback.walk_stack(sys._getframe(2)):  # noqa: SLF001
-        if _can_be_at_fault(frame.f_code.co_filename):
+        if can_be_at_fault(frame.f_code.co_filename):
             site = Site(frame.f_code.co_filename, line or 0)
             for listener in site_listeners:
                 listener(site)
@@ -69,7 +70,7 @@ def calling_site() -> Site:
     return NOWHERE
 
 
-def raising_site(error: BaseException, among: Callable[[str], bool] = _can_be_at_fault) -> Site:
+def raising_site(error: BaseException, among: Callable[[str], bool] = can_be_at_fault) -> Site:
     """The innermost line of `error`'s traceback whose file `among` accepts."""
     frames = traceback.walk_tb(error.__traceback__)
     sites = [Site(_absolute_path(frame.f_code.co_filename), line) for frame, line in frames]

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +14,7 @@ from torch.overrides import (
     TorchFunctionMode,
     _get_current_function_mode_stack,
     _pop_mode_temporarily,
+    handle_torch_function,
 )
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
@@ -42,6 +46,31 @@ def pushed(mode: TorchFunctionMode) -> Iterator[None]:
         yield
     finally:
         TorchFunctionMode.__exit__(mode, None, None, None)
+
+
+@functools.cache
+def inlined(function: Any) -> Callable[..., Any]:
+    """A copy of a Python function of torch's, in which modes see the inner calls and not it."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(
+        function.__code__, names, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def staying_active(mode: TorchFunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
+    """Run a backward pass under `mode`. The modes beneath still see it as one call."""
+
+    @functools.wraps(func)
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        if _get_current_function_mode_stack():
+            return handle_torch_function(backward, (), *args, **kwargs)
+        with pushed(mode):
+            return inlined(inspect.unwrap(func))(*args, **kwargs)
+
+    return backward(*args, **kwargs)
 
 
 class ModeLayer:

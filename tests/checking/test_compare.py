@@ -2,13 +2,13 @@
 
 import json
 import math
+import shutil
+from pathlib import Path
 
 import pytest
-import torch
 
 from samestep.cli import main
 from samestep.cli.gap_plot import plot
-from samestep.compat_tests.comparing import gap
 from tests.checking import workloads
 from tests.support import env_python
 
@@ -42,6 +42,7 @@ def test_it_names_the_first_step_and_tensor_that_differ(capfd):
     assert main(["compare", f"{workloads.__file__}:drifting", "--steps=4"]) == 1
     printed = " ".join(capfd.readouterr().out.split())
     assert "differs first at step 3, in bias, by" in printed
+    assert "SGD.step makes another update of gradients that agree, in bias" in printed
     assert "0 ┤ ● ● └" in printed, "the first two steps are the same to the bit"
 
 
@@ -70,6 +71,39 @@ def test_a_crash_or_a_hang_is_a_failed_row_and_the_others_come(compare, tmp_path
     assert ["not finished after 0.2 s" in error for error in errors] == [True, True]
 
 
+@pytest.mark.parametrize(
+    ("factory", "reason"),
+    [("diverging", "NaN from step"), ("by_the_clock", "Two runs of the job on the CPU differ")],
+)
+def test_what_cannot_be_decided_never_agrees(compare, factory, reason):
+    _, row = compare(factory, "--backends cpu,cpu", status=1)
+    assert row["status"] == "undecided" and reason in row["error"]
+
+
+def test_a_tolerance_overrides_the_job_s_own(compare):
+    assert compare("drifting", "--tolerance 10", status=0)[1]["status"] == "agrees"
+
+
+def test_a_run_is_compared_with_one_from_another_machine(compare, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("record")
+    compare("drifting", f"--backends cpu --record {folder}", status=0)
+    recorded, same, other = compare(
+        "drifting", f"--backends cpu,strict --against {folder}", status=1
+    )
+    assert (recorded["backend"], same["status"]) == ("cpu (recorded)", "agrees")
+    assert (other["status"], other["culprit"]["step"]) == ("differs", 3)
+
+    shutil.rmtree(folder / "start")  # which has the weights that this factory does not seed
+    (_, row) = compare("drifting", f"--backends cpu --against {folder}", status=1)
+    assert row["status"] == "undecided" and "`start` folder" in row["error"]
+
+
+def test_a_stored_record_still_opens(compare):
+    folder = Path(__file__).with_name("data") / "record-1"
+    recorded, row = compare("waves", f"--backends cpu --against {folder}", status=0)
+    assert row["losses"] == pytest.approx(recorded["losses"]) and len(row["gaps"]) == 4
+
+
 def test_a_backend_that_is_not_installed_is_a_set_up_error(compare):
     (row,) = compare(None, "--backends xla", status=2)
     assert row["status"] == "unavailable" and "--python xla=PATH" in row["error"]
@@ -85,30 +119,18 @@ def test_a_backend_that_is_not_installed_is_a_set_up_error(compare):
         (None, "--python python", "BACKEND=PATH"),
         (None, "--steps 0", "1 or more"),
         (None, "--tolerance nan", "from 0 up"),
+        (None, "--report missing/page.html", "cannot be written"),
+        (None, "--backends cpu --against missing", "no whole record"),
+        (None, "--backends cpu --record /", "is in use"),
     ],
 )
 def test_bad_input_exits_2(compare, factory, flags, message):
     assert message in compare(factory, flags, status=2)
 
 
-@pytest.mark.parametrize(
-    ("ours", "reference", "expected"),
-    [
-        ([1.0, 2.0], [0.5, 1.99], 0.25),
-        ([math.nan, math.inf, 1.0], [math.nan, math.inf, 1.0], 0),
-        ([math.nan], [1.0], math.inf),
-        ([1.0], [math.nan], math.inf),
-        ([1.0], [1.0, 1.0], math.inf),
-        ([], [], 0),
-    ],
-)
-def test_the_gap_hides_no_nan(ours, reference, expected):
-    assert gap(torch.tensor(ours), torch.tensor(reference)) == pytest.approx(expected)
-
-
 def test_a_long_plot_keeps_its_width_and_its_worst_step():
     gaps = [1e-6] * 1000
     gaps[501] = math.inf
-    lines = plot({"xla": gaps}, 1e-4).plain.splitlines()
+    lines = plot({"xla": gaps}).plain.splitlines()
     assert max(map(len, lines)) <= 80
     assert lines[0].split() == ["more", "┤", "●"]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import samestep as ss
+from tests.loops import wave
 
 
 def squared_error(model, batch):
@@ -77,3 +78,20 @@ class Mended(nn.Linear):
 
 def mended():
     return unseeded(model=Mended)
+
+
+def diverging():
+    return unseeded(lambda model, backend: ss.SGD(model.parameters(), lr=1e30, backend=backend))
+
+
+def by_the_clock():
+    *parts, _ = unseeded()
+    return *parts, lambda model, batch: squared_error(model, batch) * (1 + os.getpid() % 1000 / 10)
+
+
+def waves():
+    """The same on every machine and version of torch."""
+    model = nn.Linear(30, 6)
+    for param in model.parameters():
+        param.data.copy_(wave(*param.shape) / 8)
+    return model, sgd, [{"x": wave(4, 30, phase=n), "y": wave(4, 6)} for n in (1, 2)], squared_error

@@ -33,7 +33,6 @@ class CheckedJob(Job):
     Attributes:
         around_step: wraps the Python of each step.
         after_step: each is called after each step, with its batch and what it returned.
-        keep_gradients: a step returns the gradients too, and not only the loss.
     """
 
     def __init__(
@@ -45,7 +44,7 @@ class CheckedJob(Job):
         loss: Loss,
     ) -> None:
         super().__init__(backend, model, partial(_build, make_optimizer), loss)
-        self.batches, self.keep_gradients = batches, False
+        self.batches = batches
         self._steppers = [self._stepper_for(optimizer) for optimizer in self.optimizers]
         self.around_step: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
         self.after_step: list[Callable[[Any, dict[str, Tensor]], None]] = []
@@ -79,25 +78,25 @@ class CheckedJob(Job):
         return optimizer.step
 
     def step(self, batch: Any) -> dict[str, Tensor]:
-        def closure() -> Tensor:
-            self.model.zero_grad()
-            loss = self.loss(self.model, batch)
-            loss.backward()
-            return loss
-
         with self.around_step():
-            results = {"loss": closure().detach()}
-            for name, param in self.model.named_parameters() if self.keep_gradients else ():
-                if param.grad is not None:
-                    results[f"gradient of {name}"] = param.grad.clone()
-            for optimizer, step in zip(self.optimizers, self._steppers, strict=True):
-                if _needs_closure(optimizer):
-                    step(closure)
-                else:
-                    with suspended():  # no mends, so the verdict holds outside `backend.step` too
-                        step()
-            self.optimizer.zero_grad()
-        return results
+            loss = self.compute_gradients(batch).detach()
+            self.update(batch)
+        return {"loss": loss}
+
+    def compute_gradients(self, batch: Any) -> Tensor:
+        self.model.zero_grad()
+        loss = self.loss(self.model, batch)
+        loss.backward()
+        return loss
+
+    def update(self, batch: Any) -> None:
+        for optimizer, step in zip(self.optimizers, self._steppers, strict=True):
+            if _needs_closure(optimizer):
+                step(partial(self.compute_gradients, batch))
+            else:
+                with suspended():  # no mends, so the verdict holds outside `backend.step` too
+                    step()
+        self.optimizer.zero_grad()
 
 
 def _build(make_optimizer: MakeOptimizer, model: nn.Module, backend: Backend) -> Any:

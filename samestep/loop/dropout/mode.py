@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import math
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from torch.overrides import (
     _get_current_function_mode,
     _get_current_function_mode_stack,
     _pop_mode_temporarily,
-    handle_torch_function,
 )
 
 from samestep.loop.dropout.masks import DropoutMasks
@@ -25,6 +23,7 @@ from samestep.loop.loop_state import Carried
 from samestep.quirks.mends.detours import diverted
 from samestep.quirks.mends.recomputation import DETOURS, Resumable
 from samestep.state.slots import working_dtype
+from samestep.utils.modes import inlined, staying_active
 from samestep.utils.trees import tensors_in
 
 _SELU_FLOOR = -1.7580993408473766  # what alpha dropout leaves in place of an element
@@ -42,7 +41,7 @@ def portable_dropout(
     importlib.import_module("torch._dynamo")  # which replaces manual_seed, and must not keep ours
     tracker = RowTracker(arguments)
     masks = DropoutMasks(state, ranks, tracker.size, lambda: ends_early and state["step"].add_(1))
-    with diverted(_DETOURS), _DropoutMode(tracker, masks), contextlib.closing(masks):
+    with diverted(_DETOURS), DropoutMode(tracker, masks), contextlib.closing(masks):
         yield
     if masks.were_drawn and not ends_early:
         state["step"].add_(1)
@@ -50,7 +49,7 @@ def portable_dropout(
 
 def dropout_set_aside() -> contextlib.AbstractContextManager[object]:
     """Leave the mode for a block that has no dropout, if it is the innermost one."""
-    if isinstance(_get_current_function_mode(), _DropoutMode):
+    if isinstance(_get_current_function_mode(), DropoutMode):
         return _pop_mode_temporarily()
     return contextlib.nullcontext()
 
@@ -58,7 +57,7 @@ def dropout_set_aside() -> contextlib.AbstractContextManager[object]:
 def _active_masks() -> list[DropoutMasks]:
     # Unlike a thread's own variables, the modes reach the threads of backward().
     modes = _get_current_function_mode_stack()
-    return [mode.masks for mode in modes if isinstance(mode, _DropoutMode)]
+    return [mode.masks for mode in modes if isinstance(mode, DropoutMode)]
 
 
 def _get_rng_state(original: Callable[[], Tensor]) -> Tensor:
@@ -84,7 +83,7 @@ _DETOURS: dict[str, Any] = DETOURS | {
 }
 
 
-class _DropoutMode(Resumable):
+class DropoutMode(Resumable):
     """Matches functions by name, since Cerebras replaces many of them with wrappers.
 
     Each rewrite has the signature of torch's function, and may return `NotImplemented`.
@@ -101,12 +100,12 @@ class _DropoutMode(Resumable):
             name = getattr(func.__self__, "__name__", "")
         is_backward = func in _BACKWARDS and self.masks.were_drawn  # it may compute them again
         if is_backward:
-            return self._backward(func, args, kwargs)
+            return staying_active(self, func, args, kwargs)
         if name == "multi_head_attention_forward":
             with self:
-                return _inlined(func)(*args, **kwargs)
+                return inlined(func)(*args, **kwargs)
         result = NotImplemented
-        if name.removesuffix("_") in _DROPOUTS:
+        if name.removesuffix("_") in DROPOUTS:
             result = self._dropout(name, *args, **kwargs)
         elif name == "scaled_dot_product_attention":
             result = self._attention(*args, **kwargs)
@@ -118,18 +117,6 @@ class _DropoutMode(Resumable):
             result = func(*args, **kwargs)
         self._tracker.follow(name, func, args, kwargs, result)
         return result
-
-    def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Stay active in the backward pass, which the modes beneath still see as one call."""
-
-        @functools.wraps(func)
-        def backward(*args: Any, **kwargs: Any) -> Any:
-            if _get_current_function_mode_stack():
-                return handle_torch_function(backward, (), *args, **kwargs)
-            with self:
-                return _inlined(func)(*args, **kwargs)
-
-        return backward(*args, **kwargs)
 
     def _dropout(
         self,
@@ -143,7 +130,7 @@ class _DropoutMode(Resumable):
         if not (training or train) or not 0 < p < 1 or not input.numel():
             return NotImplemented
         trail, shape = self._tracker.trail_of(input), input.shape
-        if drawn := _DROPOUTS[name.removesuffix("_")](input.ndim):
+        if drawn := DROPOUTS[name.removesuffix("_")](input.ndim):
             shape = torch.Size([*shape[:drawn], *[1] * (input.ndim - drawn)])
         keep = self.masks.draw(shape, trail, 1 - p).to(input.dtype)
         if "alpha" in name:
@@ -161,6 +148,8 @@ class _DropoutMode(Resumable):
         if trail.rows is None or generator is not None or isinstance(p, Tensor) or not 0 < p < 1:
             return NotImplemented
         return tensor.copy_(self.masks.draw(tensor.shape, trail, p).to(tensor.dtype))
+
+    # Hooks
 
     def _attention(
         self,
@@ -216,7 +205,7 @@ class _DropoutMode(Resumable):
 
 
 #: Given a tensor's `ndim`, the leading dimensions along which its mask varies. 0 means all.
-_DROPOUTS: dict[str, Callable[[int], int]] = {
+DROPOUTS: dict[str, Callable[[int], int]] = {
     "dropout": lambda ndim: 0,
     "alpha_dropout": lambda ndim: 0,
     "dropout1d": lambda ndim: 2 if ndim == 3 else 1,
@@ -240,15 +229,3 @@ def _for_each_head(tensor: Tensor, heads: int) -> Tensor:
 def _layer_slice(whole: Sequence[Any] | Tensor, layer: int, layers: int) -> Any:
     size = len(whole) // layers
     return whole[layer * size : (layer + 1) * size]
-
-
-@functools.cache
-def _inlined(function: Any) -> Callable[..., Any]:
-    """A copy of a Python function of torch's, in which modes see the inner calls and not it."""
-    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
-    copy = types.FunctionType(
-        function.__code__, names, None, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
