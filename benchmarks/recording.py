@@ -62,6 +62,8 @@ def main() -> None:
         for link, seconds in zip(links, times, strict=True):
             link.send(True)
             seconds.append(link.recv())
+    for link in links:
+        link.send(False)
     ours, plain = (statistics.median(seconds[WARM_UP:]) for seconds in times)
     print(f"{ours * 1e3:.0f} ms beside {plain * 1e3:.0f} ms: {ours / plain:.2f} (target 1)")
 

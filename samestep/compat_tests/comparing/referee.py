@@ -26,6 +26,7 @@ from samestep.utils.trees import map_tensors, tensors_in
 #: For results of 32 bits or more, and of 16: the epsilons of the largest element that always pass,
 #: and how many times further than torch's own kernel, or perturbed inputs, move the result.
 _WIDE, _HALF = (32, 4), (2, 3)
+_HUGE = 1e30
 
 
 @dataclass
@@ -247,8 +248,8 @@ class _Hearing:
 
         with contextlib.suppress(RuntimeError):
             yield self._natively
-        # Each breaks a tie the other way with a chance of a half. A large call has many ties.
-        for _ in range(3 if sum(map(torch.numel, self._inputs)) > 2**20 else 16):
+        # Each breaks a tie the other way with a chance of a half. A large call has many.
+        for _ in range(2 if sum(map(torch.numel, self._inputs)) > 2**20 else 16):
             with contextlib.suppress(RuntimeError):  # the inputs have left its domain
                 yield self._results(perturbed)
 
@@ -263,13 +264,18 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
 
+def _parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Pieces that stay in the processor's cache while they are compared."""
+    return tensor.detach().reshape(-1).split(2**16) if tensor.numel() else ()
+
+
 def _largest(tensor: Tensor) -> float:
     """Of the finite elements that are no stand-ins for infinity, as in an attention mask."""
-    if not tensor.numel() or tensor.dtype is torch.bool:
-        return 0.0
-    sizes = tensor.detach().abs()
-    if not (largest := float(sizes.max())) < 1e30:
-        largest = float(sizes.masked_fill(~(sizes < 1e30), 0).max())
+    largest = 0.0
+    for part in () if tensor.dtype is torch.bool else _parts(tensor):
+        if not (size := float(part.abs().max())) < _HUGE:
+            size = float(part.abs().masked_fill(~(part.abs() < _HUGE), 0).max())
+        largest = max(largest, size)
     return largest
 
 
@@ -277,13 +283,15 @@ def _error(got: Tensor, want: Tensor) -> float:
     """The largest difference, which is infinite where only one is NaN."""
     if got.shape != want.shape:
         return math.inf
-    if not got.numel():
-        return 0.0
-    got, want = got.detach(), want.detach()
     wide = torch.promote_types(torch.promote_types(got.dtype, want.dtype), torch.int64)
-    gaps = (got.to(wide) - want.to(wide)).abs()
-    if not (largest := float(gaps.max())) < 1e25:
-        both_huge = ((got.abs() >= 1e30) & (want.abs() >= 1e30)) & (got.sgn() == want.sgn())
-        gaps = gaps.masked_fill(both_huge | (got.isnan() & want.isnan()), 0)
-        largest = float(gaps.nan_to_num(math.inf, math.inf).max())
+    largest = 0.0
+    for ours, theirs in zip(_parts(got), _parts(want), strict=True):
+        gaps = (ours.to(wide) - theirs.to(wide)).abs()
+        if not (gap := float(gaps.max())) < _HUGE * 1e-9:
+            are_huge = (
+                (ours.abs() >= _HUGE) & (theirs.abs() >= _HUGE) & (ours.sgn() == theirs.sgn())
+            )
+            gaps = gaps.masked_fill(are_huge | (ours.isnan() & theirs.isnan()), 0)
+            gap = float(gaps.nan_to_num(math.inf, math.inf).max())
+        largest = max(largest, gap)
     return largest
