@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import pickle
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -30,17 +31,8 @@ from samestep.utils.torch_internals import in_backward, version_of
 from samestep.utils.trees import tensors_in
 
 # Their results depend on memory and not on values, or they compute nothing.
-_UNCOMPUTED = (
-    "empty",
-    "as_strided",
-    "resize",
-    "set_",
-    "detach",
-    "requires_grad",
-    "hook",
-    "storage",
-    "deepcopy",
-    "record_",
+_UNCOMPUTED = re.compile(
+    "empty|as_strided|resize|^set_|detach|requires_grad|hook|storage|deepcopy|record_"
 )
 _SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 _MOST_REPETITIONS = 2
@@ -111,46 +103,34 @@ class Auditor:
         is_small = all(shape.numel() < 2**16 for shape, _ in shapes)
         if is_small and self._observer.backend.capabilities.eager:  # and so cheap to judge
             return False
-        key = (
-            self._observer.step,
-            made.name,
-            *shapes,
-            made.is_question or self._observer.locator.here(),
-        )
+        place = None if made.is_question else self._observer.locator.here()
+        key = self._observer.step, made.name, place, *shapes
         self._repetitions[key] += 1
         return self._repetitions[key] > _MOST_REPETITIONS
 
-    def _is_on_device(self, inputs: list[Tensor], kwargs: dict[str, Any]) -> bool:
-        device = self._observer.backend.device.type
+    def _is_on_device(self, made: TorchCall) -> bool:
+        device, inputs = self._observer.backend.device.type, made.tensors
         if any(t.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(t) for t in inputs):  # noqa: SLF001
             return False
-        asked = kwargs.get("device")
+        asked = made.kwargs.get("device")
         return any(t.device.type == device for t in inputs) or str(asked).startswith(device)
 
     def _describe(self, made: TorchCall) -> JudgedCall | None:
-        device = self._observer.backend.device
-        is_idle = made.is_question or made.is_read or any(part in made.name for part in _UNCOMPUTED)
-        if (
-            is_idle
-            or made.name.startswith(".")
-            or not self._is_on_device(made.tensors, made.kwargs)
-        ):
+        device = self._observer.backend.device.type
+        is_idle = made.is_question or made.is_read or made.name.startswith(".")
+        if is_idle or _UNCOMPUTED.search(made.name) or not self._is_on_device(made):
             return None
         if any(tensor.layout is not torch.strided for tensor in made.tensors):
             self._observer.record.unjudged.add(f"{made.name} of a sparse tensor")
             return None
 
         def on_host(value: Any) -> Any:
-            names_device = isinstance(value, torch.device | str) and str(value).startswith(
-                device.type
-            )
+            names_device = isinstance(value, torch.device | str) and str(value).startswith(device)
             return torch.device("cpu") if names_device else value
 
-        casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
-            device.type
-        )
+        casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         kwargs = {key: on_host(value) for key, value in made.kwargs.items()}
-        autocast = torch.get_autocast_dtype(device.type) if casts else None
+        autocast = torch.get_autocast_dtype(device) if casts else None
         return JudgedCall(path_of(made.function), tuple(map(on_host, made.args)), kwargs, autocast)
 
     def _place(self, inputs: Any) -> Place:
@@ -190,12 +170,8 @@ class Auditor:
 
     def accuse(self, func: Any, ruling: Ruling, phase: Phase, place: Place) -> NoReturn:
         observer, operation = self._observer, func.__name__
-        is_operator = ruling.call.path.startswith("torch.ops.")
-        if (
-            observer.backend.capabilities.eager
-            and not is_operator
-            and (inner := self._operator(func, ruling.call))
-        ):
+        has_parts = observer.backend.capabilities.eager and "torch.ops." not in ruling.call.path
+        if has_parts and (inner := self._operator(func, ruling.call)):
             operation += f" ({inner})"
         about = observer.backend.name, operation, phase, observer.step
         error = min(ruling.error, sys.float_info.max)  # which JSON can hold
@@ -354,7 +330,7 @@ class _OperatorAudit(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = functools.partial(func, *args, **kwargs or {})
         is_skipped = self._only and not (func in self._only and self._auditor.is_on)
-        if is_skipped or any(part in func.__name__ for part in _UNCOMPUTED):
+        if is_skipped or _UNCOMPUTED.search(func.__name__):
             return run()
         if any(tensor.layout is not torch.strided for tensor in tensors_in(args)):
             return run()

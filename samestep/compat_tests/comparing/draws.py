@@ -184,14 +184,13 @@ def _misfit(ours: list[Tensor], theirs: list[Tensor]) -> tuple[float, float]:
     count = min(len(flat[1]), 4 * int((flat[1].diff() != 0).sum()) + len(theirs))
     eps = torch.finfo(flat[1].dtype).eps if flat[1].is_floating_point() else 0.0
     a, b = (sample.double().nan_to_num(math.inf).sort().values for sample in flat)
-    ahead = (
-        (
-            torch.arange(1, len(x) + 1)
-            - torch.searchsorted(y, x + min(64 * eps, 0.03) * x.abs(), right=True)
-        ).max()
-        for x, y in ((a, b), (b, a))
-    )
-    alike = (abs(_alike(ours, dim) - _alike(theirs, dim)) for dim in range(theirs[0].ndim))
-    return max(float(max(ahead)) / len(a), *(gap / 2 for gap in alike), 0), math.sqrt(
-        math.log(2 / _CHANCE) / count
-    )
+    slack = min(64 * eps, 0.03)  # so that a value which is rounded otherwise keeps its place
+    apart = max(_lead(a, b, slack), _lead(b, a, slack))
+    alike = (abs(_alike(ours, dim) - _alike(theirs, dim)) / 2 for dim in range(theirs[0].ndim))
+    return max([apart, *alike]), math.sqrt(math.log(2 / _CHANCE) / count)
+
+
+def _lead(ours: Tensor, theirs: Tensor, slack: float) -> float:
+    """How far the distribution function of one sorted sample rises above the other's."""
+    below = torch.searchsorted(theirs, ours + slack * ours.abs(), right=True)
+    return float((torch.arange(1, len(ours) + 1) - below).max()) / len(ours)

@@ -15,11 +15,7 @@ from samestep._errors import SetupError, UsageError
 from samestep.backends.base import Backend
 from samestep.compat_tests.checking.jobs import CheckedJob
 from samestep.compat_tests.checking.judges import can_judge, judge
-from samestep.compat_tests.comparing.instruments import (
-    Instruments,
-    InstrumentsFor,
-    seed_all,
-)
+from samestep.compat_tests.comparing.instruments import Instruments, InstrumentsFor, seed_all
 from samestep.compat_tests.comparing.results import Place, RunRequest
 from samestep.compat_tests.workloads import digits, targets
 from samestep.compat_tests.workloads.job import Loss, MakeOptimizer, classification_loss

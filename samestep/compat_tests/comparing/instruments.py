@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from samestep.backends.base import Backend
+from samestep.compat_tests.comparing.activations import Activations
 from samestep.compat_tests.comparing.audit import Auditor
 from samestep.compat_tests.comparing.collectives import CollectiveLog, culprit_among
 from samestep.compat_tests.comparing.draws import SharedDraws
-from samestep.compat_tests.comparing.observer import Activations, Observer
+from samestep.compat_tests.comparing.observer import Observer
 from samestep.compat_tests.comparing.places import Locator
 from samestep.compat_tests.comparing.referee import Referee
 from samestep.compat_tests.comparing.results import RunRecord, RunRequest
@@ -57,22 +58,14 @@ class Instruments:
     def active(self) -> Iterator[None]:
         """The last of these is the first to see a call."""
         audit = self.auditor and self.auditor.active()
-        with contextlib.ExitStack() as block:
-            for context in (
-                diverted(DETOURS),
-                self._rounding,
-                audit,
-                self._activations,
-                self._draws,
-            ):
-                block.enter_context(context or contextlib.nullcontext())
+        with diverted(DETOURS), contextlib.ExitStack() as block:
+            for context in filter(None, (self._rounding, audit, self._activations, self._draws)):
+                block.enter_context(context)
             yield
 
     def set_updating(self, is_updating: bool) -> None:
         self.observer.phase = "update" if is_updating else "forward"
-        if (
-            self._rounding is not None
-        ):  # which fused kernels would not see, and so are audited against
+        if self._rounding is not None:  # a fused kernel would then disagree with its own rule
             self._rounding.is_paused = is_updating
 
     def end_step(self, held: dict[str, Tensor], optimizers: list[Any]) -> None:

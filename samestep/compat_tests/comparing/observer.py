@@ -14,23 +14,21 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from samestep.backends.base import Backend
 from samestep.compat_tests.comparing.places import Locator
-from samestep.compat_tests.comparing.results import Phase, Place, RunRecord, RunRequest
+from samestep.compat_tests.comparing.results import Phase, RunRecord, RunRequest
 from samestep.compat_tests.comparing.summaries import Role, Summaries, distance, summarize
 from samestep.engine.lifecycle import ManagedOptimizer
 from samestep.state.slots import REMAINDER
 from samestep.utils.devices import is_recorded
 from samestep.utils.modes import unseen
-from samestep.utils.trees import tensors_in
 
 _MOST_OF_A_NAME = 32  # in one step, such as the inputs of an evaluation between two updates
 
 
 class Observer:
-    """One run's eyes.
+    """Gathers each step's summaries into the record.
 
     Attributes:
         folder: for files that the comparison may want.
@@ -197,35 +195,3 @@ def _tensors_of(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
 
 def _owner(name: str) -> str:
     return name.rpartition(".")[0] or name
-
-
-class Activations(TorchFunctionMode):
-    """Keeps the last result of each module and line in one step's forward pass.
-
-    A compiler fuses less around what is kept, so modules below `depth` are taken as wholes.
-    """
-
-    def __init__(self, observer: Observer, step: int, depth: int) -> None:
-        super().__init__()
-        self._observer, self._step, self._depth = observer, step, depth
-        self._last: tuple[str, Place, Tensor] | None = None
-        self._visits: Counter[Place] = Counter()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        observer, name = self._observer, getattr(func, "__name__", "")
-        if observer.step != self._step or observer.phase == "update" or name == "__get__":
-            return func(*args, **kwargs or {})
-        place = observer.locator.here()
-        if len(path := (place.module or "").split(".")) > self._depth:
-            place = Place(".".join(path[: self._depth]))
-        if self._last is not None and (self._last[1] != place or name == "backward"):
-            (operation, where, tensor), self._last = self._last, None
-            self._visits[where] += 1
-            key = f"result {self._visits[where]} of {where.module}, line {where.line}"
-            observer.record.activations[key] = operation, where
-            observer.keep(key, tensor, "activation", where.module)
-        result = func(*args, **kwargs or {})
-        made = next((tensor for tensor in tensors_in(result) if tensor.requires_grad), None)
-        if made is not None and not isinstance(made, nn.Parameter):
-            self._last = name, place, made
-        return result

@@ -12,10 +12,7 @@ from samestep.backends.base import Backend
 from samestep.backends.registry import get_backend
 from samestep.compat_tests.comparing.collectives import culprit_among
 from samestep.compat_tests.comparing.factories import run_factory
-from samestep.compat_tests.comparing.instruments import (
-    Finish,
-    Instruments,
-)
+from samestep.compat_tests.comparing.instruments import Finish, Instruments
 from samestep.compat_tests.comparing.referee import Referee
 from samestep.compat_tests.comparing.results import RunRecord, RunRequest
 from samestep.compat_tests.comparing.scripts import run_script

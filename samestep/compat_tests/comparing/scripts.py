@@ -10,11 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from samestep.compat_tests.comparing.instruments import (
-    Instruments,
-    InstrumentsFor,
-    seed_all,
-)
+from samestep.compat_tests.comparing.instruments import Instruments, InstrumentsFor, seed_all
 from samestep.compat_tests.comparing.journal import Journal
 from samestep.compat_tests.comparing.results import RunRecord
 from samestep.scripts.execution import execute
