@@ -17,8 +17,9 @@ from multiprocessing.connection import Connection
 import torch
 
 import samestep as ss
+from benchmarks.sizes import sized
 
-STEPS, WARM_UP = 30, 3
+STEPS, WARM_UP, LAYERS = sized((30, 3, 12), (1, 0, 1))
 
 
 def serve(link: Connection, is_ours: bool) -> None:
@@ -26,7 +27,7 @@ def serve(link: Connection, is_ours: bool) -> None:
     import torch_xla
     import transformers
 
-    config = transformers.GPT2Config(n_embd=24, vocab_size=128, n_positions=16)
+    config = transformers.GPT2Config(n_layer=LAYERS, n_embd=24, vocab_size=128, n_positions=16)
     model, tokens = transformers.GPT2LMHeadModel(config).train(), torch.randint(128, (2, 16))
     optimizer: torch.optim.Optimizer
     if is_ours:

@@ -48,13 +48,14 @@ from samestep.scripts.job import ScriptJob
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    parser.usage = "samestep compare [SCRIPT | FACTORY] [options] [-- ARGS ...]"
     add(
         "job",
         nargs="?",
-        metavar="JOB",
+        metavar="FACTORY",
         help="a script, or a factory as file.py:name or module:name (default: a small net)",
     )
-    add("-m", action="store_true", dest="is_module", help="JOB is a module, to run as a script")
+    add("-m", action="store_true", dest="is_module", help="SCRIPT is a module")
     add("--backends", metavar="A,B", help="the reference, then the others (default: cpu,strict)")
     add(
         "--python",

@@ -23,6 +23,7 @@ SMOKE = {
     "models": ("gpt2 --only strict", r"gpt2 on strict: ok"),
     "network": ("", r"DGC at 0.001 .* bytes on the wire"),
     "porting": ("--column strict --only torch.optim:Adadelta", r"torch.optim \| 1 of 1"),
+    "recording": ("", r"\d+ ms beside"),
     "replica_check": ("", r"small tensors: a step"),
     "run_overhead": ("", r"[\d.]+ of that under run"),
     "scripts": ("", r"\| distillation \| 0 \|"),
@@ -45,7 +46,6 @@ def test_it_runs(name, tmp_path):
         require(os.geteuid() == 0 and shutil.which("tc"), "its two hosts need root and iproute2")
     arguments, expected = SMOKE[name]
     env = importing_from(ROOT) | {"BENCHMARK_SMOKE": "1"}
-    done = run(
-        sys.executable, "-m", f"benchmarks.{name}", *arguments.split(), cwd=tmp_path, env=env
-    )
+    python = env_python("xla") if name == "recording" else sys.executable
+    done = run(python, "-m", f"benchmarks.{name}", *arguments.split(), cwd=tmp_path, env=env)
     assert re.search(expected, done.stdout), done.stdout

@@ -253,7 +253,7 @@ class _CerebrasMode(Backend):
         if body and execution and (execution.has_run or not (body.is_marked or body.is_paused)):
             body.on_host(functools.partial(function, *args, **kwargs))
         elif self._executor is not None and (execution or not self._is_in_a_plain_body()):
-            with unwatched(self):
+            with unwatched(self), torch.inference_mode(False), torch.no_grad():
                 self._refuse(self._unreadable((args, kwargs)))
                 cstorch.step_closure(call)(args, kwargs)
         elif self.capabilities.numbers:

@@ -102,7 +102,9 @@ class Execution:
         def receive(results: list[Tensor]) -> None:
             self.received.update(zip(sent, map(plain_copy, results), strict=True))
 
-        with RepeatStepClosure() if always else contextlib.nullcontext():
+        repeated = RepeatStepClosure() if always else contextlib.nullcontext()
+        # The vendor takes a view of each, which it cannot of an ordinary tensor in inference mode.
+        with repeated, torch.inference_mode(False), torch.no_grad():
             cstorch.step_closure(receive)(list(sent.values()))
 
 

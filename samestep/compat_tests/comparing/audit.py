@@ -56,7 +56,7 @@ class Auditor:
         self._pid = os.getpid()
         self._repetitions: Counter[object] = Counter()
         self._is_waiting = False  # the referee has a call, and not yet its results
-        self._open: _Gradients | None = None
+        self._open: _CallGradients | None = None
         self.is_paused: Callable[[], bool] = lambda: False
 
     @contextlib.contextmanager
@@ -92,7 +92,9 @@ class Auditor:
         if edges:
             outputs = list(tensors_in(made.args[:1] if result is None else result))
             with unseen():
-                gradients = _Gradients(self, made.function, saved, self._observer.locator.here())
+                gradients = _CallGradients(
+                    self, made.function, saved, self._observer.locator.here()
+                )
                 gradients.hook(edges, outputs, first_node)
         return result
 
@@ -215,7 +217,7 @@ class Auditor:
         place = self._observer.locator.here() if self._open is None else self._open.place
         self.accuse(func.overloadpacket, ruling, "backward", place)
 
-    def turn_to(self, gradients: _Gradients | None) -> None:
+    def turn_to(self, gradients: _CallGradients | None) -> None:
         """Autograd runs one call's nodes in a row, so the last call's are done."""
         if gradients is not self._open:
             done, self._open = self._open, gradients
@@ -229,7 +231,7 @@ def _edges_of(inputs: list[Tensor]) -> dict[Any, int]:
     return {get_gradient_edge(t)[:2]: index for index, t in pairs if t.requires_grad}
 
 
-class _Gradients:
+class _CallGradients:
     """Gathers what enters and leaves the autograd nodes that one call has made."""
 
     def __init__(self, auditor: Auditor, func: Any, call: JudgedCall, place: Place) -> None:

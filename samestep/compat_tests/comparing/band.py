@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
-from samestep.compat_tests.comparing.summaries import Role, Summaries, Summary, distance
+from samestep.compat_tests.comparing.summaries import Role, Summaries, TensorSummary, distance
 
 _SAFETY = 4  # times the furthest that a perturbed run has been from the float64 one
 _WIDE = 1e-3  # of a typical gradient. A band beyond this could hide a fault.
@@ -18,7 +18,7 @@ class Gap(NamedTuple):
 
     step: int
     name: str
-    summary: Summary
+    summary: TensorSummary
     distance: float
     allowed: float
 
@@ -49,7 +49,7 @@ class Band:
                 furthest[name] = max(furthest.get(name, 0), distance(ours.get(name), summary))
                 self._spreads[step, name] = max(self._spreads.get((step, name), 0), furthest[name])
 
-    def allowed(self, step: int, name: str, summary: Summary) -> float:
+    def allowed(self, step: int, name: str, summary: TensorSummary) -> float:
         if self.tolerance is not None:
             return self.tolerance * summary.scale
         if summary.role == "initial":

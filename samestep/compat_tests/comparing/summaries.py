@@ -26,7 +26,7 @@ _FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Summary:
+class TensorSummary:
     """A random projection of a tensor, which keeps distances to within about a fifth.
 
     Attributes:
@@ -50,10 +50,10 @@ class Summary:
         return self.norm + 0.01 * math.sqrt(math.prod(self.shape) or 1)
 
 
-Summaries = dict[str, Summary]  # one step's, by name
+Summaries = dict[str, TensorSummary]  # one step's, by name
 
 
-def summarize(tensor: Tensor, role: Role, module: str | None = None) -> Summary:
+def summarize(tensor: Tensor, role: Role, module: str | None = None) -> TensorSummary:
     """Of a tensor on the host."""
     dense = tensor.detach().to_dense()
     flat = (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1)
@@ -65,7 +65,9 @@ def summarize(tensor: Tensor, role: Role, module: str | None = None) -> Summary:
         places = torch.arange(1, len(sketch) + 1, dtype=torch.float64, device="cpu")
         infinities, has_nan = float(_project(codes)[0] @ places), bool(flat.isnan().any())
     eps = torch.finfo(flat.dtype).eps if flat.is_floating_point() else 0.0
-    return Summary(role, module, tuple(dense.shape), eps, norm, infinities, has_nan, sketch.numpy())
+    return TensorSummary(
+        role, module, tuple(dense.shape), eps, norm, infinities, has_nan, sketch.numpy()
+    )
 
 
 def _project(flat: Tensor) -> tuple[Tensor, float]:
@@ -99,7 +101,7 @@ def _signs() -> Tensor:
     return _weights(_WIDTH * _ROWS_AT_ONCE).sign().flip(0)
 
 
-def distance(ours: Summary | None, theirs: Summary | None) -> float:
+def distance(ours: TensorSummary | None, theirs: TensorSummary | None) -> float:
     """An estimate of the norm of the difference. It is infinite where that makes no sense."""
     if ours is None or theirs is None:
         only = ours or theirs
@@ -138,5 +140,7 @@ def read_summaries(path: Path) -> tuple[dict[str, str], list[Summaries]]:
         steps.append({})
         for name, row in table.items():
             sketch, start = sketches[start : start + row["sketch"]], start + row["sketch"]
-            steps[-1][name] = Summary(**row | {"shape": tuple(row["shape"]), "sketch": sketch})
+            steps[-1][name] = TensorSummary(
+                **row | {"shape": tuple(row["shape"]), "sketch": sketch}
+            )
     return header["about"], steps

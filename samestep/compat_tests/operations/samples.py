@@ -159,7 +159,7 @@ def _other_forms(op: Any, samples: list[Sample], dtypes: set[torch.dtype]) -> It
             yield replace(sample, args=args, kwargs=kwargs, form="bfloat16")
         if op.inplace_variant is not None and isinstance(sample.args[0], Tensor):
             yield replace(sample, function=op.inplace_variant, form="in place")
-    if "Ufunc" not in type(op).__name__:  # these show how it adds up
+    if op.supports_autograd and "Ufunc" not in type(op).__name__:  # these show how it adds up
         floats = [s for s in samples if getattr(s.args[0], "dtype", None) is torch.float32]
         # Some of torch's own kernels crash on operands whose sizes no longer fit.
         alike = [s for s in floats if {t.shape for t in s.tensors} == {s.args[0].shape} != {()}]

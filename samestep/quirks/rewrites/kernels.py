@@ -92,7 +92,8 @@ def _original(op: Any, key: str) -> Callable[..., Any]:
     """What `key` runs for `op` now."""
     if hasattr(torch.library, "get_kernel"):  # from torch 2.9
         boxed: Callable[..., Any] = torch.library.get_kernel(op, key).call_boxed
-        return _taking_numbers(boxed) if op_info(op).name in _TAKE_NUMBERS else boxed
+        takes_numbers = op_info(op).name in _TAKE_NUMBERS and "Scalar" not in op.__name__
+        return _taking_numbers(boxed) if takes_numbers else boxed
     keys = torch._C.DispatchKey  # noqa: SLF001
     has, device = op.has_kernel_for_dispatch_key, getattr(keys, key.removeprefix("Autograd"))
     alias = keys.CompositeImplicitAutograd
