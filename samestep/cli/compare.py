@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     parser.usage = "samestep compare [SCRIPT | FACTORY] [options] [-- ARGS ...]"
     add(
-        "job",
+        "factory",
         nargs="?",
         metavar="FACTORY",
         help="a script, or a factory as file.py:name or module:name (default: a small net)",
@@ -99,7 +99,9 @@ def run(args: argparse.Namespace, output: Output) -> int:
     if args.repro and not any(o.culprit and o.culprit.is_one_call for o in outcomes):
         output.show(Text(f"No single call is at fault, so {args.repro} was not written."))
     if args.report:
-        args.report.write_text(page.render(args.job or "the digits", outcomes), "utf-8", "replace")
+        args.report.write_text(
+            page.render(args.factory or "the digits", outcomes), "utf-8", "replace"
+        )
     return 0 if not bad else 2 if bad == {"unavailable"} else 1
 
 
@@ -125,7 +127,7 @@ def _options(args: argparse.Namespace) -> ComparisonOptions:
 
 
 def _job(args: argparse.Namespace) -> ScriptJob | str | None:
-    name: str | None = args.job
+    name: str | None = args.factory
     if name is None or (":" in name and not os.path.exists(name)):
         if args.passed_on:
             raise UsageError("Only a script takes arguments after --. A factory takes none.")
@@ -140,8 +142,8 @@ def _job(args: argparse.Namespace) -> ScriptJob | str | None:
 
 def _check_paths(args: argparse.Namespace) -> None:
     """Before the runs, which may take long."""
-    source = args.job and Path(
-        args.job if os.path.exists(args.job) else args.job.rpartition(":")[0]
+    source = args.factory and Path(
+        args.factory if os.path.exists(args.factory) else args.factory.rpartition(":")[0]
     )
     for path in filter(None, (args.report, args.repro)):
         if path.is_dir() or not os.access(path.parent, os.W_OK):

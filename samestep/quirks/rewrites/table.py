@@ -60,7 +60,6 @@ _BOTH: dict[str, dict[str, Function]] = {
         "isneginf": pointwise(lambda x: x == -math.inf),
         "isposinf": pointwise(lambda x: x == math.inf),
         "logaddexp2": pointwise(partial(elementwise.logaddexp, unit=math.log(2))),
-        "logspace": elementwise.logspace,
         "round(_).decimals": pointwise(elementwise.round_to),
         "sgn(_)": pointwise(torch.sign, keeps_integers=True),
         "special_spherical_bessel_j0": pointwise(
@@ -372,6 +371,7 @@ _CEREBRAS: dict[str, dict[str, Function]] = {
         "diag_embed": indexing.diag_embed,
         "linalg_solve_triangular": linalg.substitution,
         "linspace": wafer.linspace,
+        "logspace": elementwise.logspace,
         "mv": linalg.matrix_vector,
         "nan_to_num(_)": elementwise.nan_to_num,
         "soft_margin_loss": losses.soft_margin_loss,
