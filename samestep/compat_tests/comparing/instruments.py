@@ -58,8 +58,9 @@ class Instruments:
     def active(self) -> Iterator[None]:
         """The last of these is the first to see a call."""
         audit = self.auditor and self.auditor.active()
+        contexts: list[Any] = [self._rounding, audit, self._activations, self._draws]
         with diverted(DETOURS), contextlib.ExitStack() as block:
-            for context in filter(None, (self._rounding, audit, self._activations, self._draws)):
+            for context in filter(None, contexts):
                 block.enter_context(context)
             yield
 
